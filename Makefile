@@ -1,0 +1,74 @@
+# Every target does its own set-up, into .tools/, .venv/ and build/.
+PYTHON ?= python3
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+PROTOS := $(shell find protos -name '*.proto' | sort)
+NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
+
+.PHONY: install demo test test-all test-system test-sanitized lint format generate clean
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet 'uv>=0.13,<0.14'
+
+# Without build isolation, a C++ edit recompiles only what changed.
+install: $(UV)
+	@$(UV) sync --quiet --locked --python $(PYTHON) --no-build-isolation-package ranklink
+
+demo: install
+	ranklink run -n 4 -- python clients/examples/demo.py
+
+test: install
+	pytest tests --ignore tests/system
+
+test-all: test test-system test-sanitized
+
+# These need root, iproute2 and micromamba.
+test-system: install .tools/grpcurl/bin/grpcurl
+	PATH="$(CURDIR)/.tools/grpcurl/bin:$$PATH" pytest tests/system
+
+.tools/grpcurl/bin/grpcurl:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl
+
+# The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
+# C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
+test-sanitized: install
+	UV_PROJECT_ENVIRONMENT=build/sanitized/venv $(UV) sync --quiet --locked --python $(PYTHON) \
+		--no-install-project
+	$(UV) pip install --quiet --python build/sanitized/venv --no-deps --no-build-isolation \
+		--no-cache --reinstall -C build-dir=build/sanitized/cmake -C cmake.build-type=Debug \
+		-C cmake.define.RANKLINK_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
+		build/sanitized/venv/bin/python -m pytest tests/contract
+
+lint: install build/generated
+	ruff check
+	ruff format --check
+	mypy
+	mypy clients/examples
+	lint-imports
+	clang-format --dry-run --Werror $(NATIVE)
+	buf lint protos
+	diff -r -x __init__.py -x __pycache__ build/generated/ranklink/v1 clients/ranklink/v1
+	diff -r -x __init__.py -x __pycache__ build/generated/ranklinkd/peers/v1 service/ranklinkd/peers/v1
+
+format: install
+	ruff check --fix-only
+	ruff format
+	clang-format -i $(NATIVE)
+
+generate: build/generated
+	cp build/generated/ranklink/v1/* clients/ranklink/v1/
+	cp build/generated/ranklinkd/peers/v1/* service/ranklinkd/peers/v1/
+
+build/generated: $(PROTOS) uv.lock | install
+	rm -rf $@ && mkdir -p $@
+	python -m grpc_tools.protoc -I protos --python_out=$@ --mypy_out=quiet:$@ $(PROTOS)
+	python -m grpc_tools.protoc -I protos --grpc_python_out=$@ --mypy_grpc_out=quiet:$@ \
+		$$(grep -l '^service ' $(PROTOS))
+
+clean:
+	rm -rf .tools .venv build dist

@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(ranklink_native LANGUAGES CXX)
+
+option(RANKLINK_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE .)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+if(RANKLINK_SANITIZE)
+  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${sanitize} -O1 -g -fno-omit-frame-pointer)
+  target_link_options(_native PRIVATE ${sanitize})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION ranklink)

@@ -1,0 +1,121 @@
+"""The errors that ranklink raises, in the library and in the daemon alike."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any, ClassVar, Self
+
+
+class Cause(StrEnum):
+    """Why a call failed. Compares equal to its text."""
+
+    INVALID = "invalid"
+    MISMATCH = "mismatch"
+    NEVER_JOINED = "never_joined"
+    NOT_CALLING = "not_calling"
+    FROZEN = "frozen"
+    DEADLOCK = "deadlock"
+    DAEMON_DOWN = "daemon_down"
+    LINK_DOWN = "link_down"
+    DIED = "died"
+    LEFT = "left"
+    NODE_LOST = "node_lost"
+    STALE = "stale"
+    UNAVAILABLE = "unavailable"
+    DENIED = "denied"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Error(Exception):
+    """The base of every ranklink error.
+
+    `ranks` are the ranks at fault, the first failure leading. `node` and `pid` say where that
+    rank runs, when known. `details` describes the call that failed: job, group, operation and so on.
+    """
+
+    default_cause: ClassVar[Cause] = Cause.UNAVAILABLE
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        cause: str | None = None,
+        ranks: Iterable[int] = (),
+        node: str | None = None,
+        pid: int | None = None,
+        details: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause or self.default_cause
+        self.ranks = list(ranks)
+        self.node = node
+        self.pid = pid
+        self.details = details or {}
+
+    def reworded(self, message: str, **details: Any) -> Self:
+        """The same fault as a new exception, so that no two raises share a traceback."""
+        return type(self)(
+            message,
+            cause=self.cause,
+            ranks=self.ranks,
+            node=self.node,
+            pid=self.pid,
+            details=self.details | details,
+        )
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument is wrong. Nothing was done."""
+
+    default_cause = Cause.INVALID
+
+    @classmethod
+    def of(cls, operation: str, parameter: str, value: object, expected: str) -> Self:
+        shown = repr(value)
+        if len(shown) > _LONGEST_VALUE:
+            shown = f"{shown[:_LONGEST_VALUE]}..."
+        return cls(f"{operation}: {parameter} is {shown}; expected {expected}")
+
+
+class Mismatch(Error):
+    """Two ranks disagree about something that must be the same at both."""
+
+    default_cause = Cause.MISMATCH
+
+
+class Timeout(Error, TimeoutError):
+    """A wait reached its deadline."""
+
+    default_cause = Cause.NOT_CALLING
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # OSError's own version would drop the fields.
+        return type(self), self.args, self.__dict__
+
+
+class PeerLost(Error):
+    """A rank that the call depends on is gone."""
+
+    default_cause = Cause.DIED
+
+
+class StaleHandle(Error):
+    """A channel, region or group was used after its end, or in a forked child."""
+
+    default_cause = Cause.STALE
+
+
+class Unavailable(Error):
+    """Something that the call needs is missing on this host."""
+
+    default_cause = Cause.UNAVAILABLE
+
+
+class PermissionDenied(Error):
+    """The caller, or its daemon, did not prove a right to do this."""
+
+    default_cause = Cause.DENIED
+
+
+_LONGEST_VALUE = 240
