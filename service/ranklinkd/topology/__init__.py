@@ -1,0 +1,6 @@
+"""Rank tables: which ranks run on which servers, and at what addresses. Nothing here does I/O."""
+
+from ranklinkd.topology.reader import read_table
+from ranklinkd.topology.table import Device, RankTable, Server
+
+__all__ = ["Device", "RankTable", "Server", "read_table"]
