@@ -1,0 +1,53 @@
+#include "base/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include "base/failure.h"
+
+namespace ranklink {
+
+Mapping::Mapping(const Fd& file, size_t size) : size_(size) {
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  require(seals >= 0 && (seals & F_SEAL_SHRINK), "shared memory is not a sealed memfd");
+  struct stat status;
+  require(fstat(file.get(), &status) == 0 && static_cast<size_t>(status.st_size) >= size,
+          "shared memory is smaller than it is said to be");
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (address == MAP_FAILED) throw system_failure("cannot map shared memory");
+  data_ = static_cast<std::byte*>(address);
+}
+
+Mapping::~Mapping() {
+  if (data_) munmap(data_, size_);
+}
+
+void reserve(const Fd& file, size_t size) {
+  while (fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) {
+      throw system_failure("cannot reserve " + std::to_string(size) + " bytes of shared memory");
+    }
+  }
+}
+
+Fd create_memfd(const char* name, size_t size) {
+  // A memfd has no size limit: reserving more than the machine has would wake the OOM killer.
+  struct sysinfo machine;
+  sysinfo(&machine);
+  const uint64_t memory = uint64_t{machine.totalram} * machine.mem_unit;
+  if (size > memory) {
+    throw Failure{Code::kUnavailable, "cannot allocate " + std::to_string(size) +
+                                          " bytes: this machine has " + std::to_string(memory)};
+  }
+  Fd file = Fd::opened(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "cannot make a memfd");
+  reserve(file, size);
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw system_failure("cannot seal a memfd");
+  }
+  return file;
+}
+
+}  // namespace ranklink

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "base/fd.h"
+
+namespace ranklink {
+
+// A shared mapping of a memfd that is sealed against shrinking, so touching it cannot fault.
+class Mapping {
+ public:
+  // Throws unless `file` is sealed and holds at least `size` bytes.
+  Mapping(const Fd& file, size_t size);
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+  Mapping& operator=(Mapping&&) = delete;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  std::byte* data_;
+  size_t size_;
+};
+
+// Takes the file's first `size` bytes from memory now. That charges them to this process, not to
+// whoever made the file, and turns a shortage into an error instead of a later SIGBUS.
+void reserve(const Fd& file, size_t size);
+
+// A sealed, reserved memfd.
+Fd create_memfd(const char* name, size_t size);
+
+}  // namespace ranklink

@@ -1,0 +1,141 @@
+#include "binding/arguments.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/failure.h"
+#include "engine/dtype.h"
+
+namespace ranklink {
+namespace {
+
+constexpr Duration kSlice = 50ms;
+constexpr size_t kLongestValue = 80;
+
+constexpr const char* kNotABuffer =
+    "an object with the buffer protocol or DLPack, such as a NumPy array (view a dtype that has "
+    "neither, such as bfloat16 or datetime64, as integers)";
+constexpr const char* kNotContiguous =
+    "C-contiguous memory, as it is never copied; use numpy.ascontiguousarray or Tensor.contiguous";
+constexpr const char* kNotWritable = "writable memory, and this is read-only";
+
+// From a struct-module format of one native-endian element. Anything else is opaque.
+TypeCode type_code(std::string_view format) {
+  if (format.starts_with('@') || format.starts_with('=') || format.starts_with('<')) {
+    format.remove_prefix(1);
+  }
+  if (format.size() == 2 && format[0] == 'Z') return TypeCode::kComplex;
+  if (format.size() != 1) return TypeCode::kOpaque;
+  const auto among = [&](std::string_view codes) { return codes.find(format[0]) != codes.npos; };
+  if (among("efdg")) return TypeCode::kFloat;
+  if (among("bhilqn")) return TypeCode::kInt;
+  if (among("BHILQNc")) return TypeCode::kUint;
+  return among("?") ? TypeCode::kBool : TypeCode::kOpaque;
+}
+
+// Pointers mean nothing to another process, and receiving over them would crash this one.
+bool holds_objects(std::string_view format) {
+  bool in_field_name = false;
+  for (const char letter : format) {
+    if (letter == ':') in_field_name = !in_field_name;
+    if (letter == 'O' && !in_field_name) return true;
+  }
+  return false;
+}
+
+bool is_contiguous(const nb::ndarray<nb::ro>& tensor) {
+  int64_t stride = 1;
+  for (size_t axis = tensor.ndim(); axis-- > 0 && tensor.size() > 0;) {
+    if (tensor.shape(axis) != 1 && tensor.stride(axis) != stride) return false;
+    stride *= tensor.shape(axis);
+  }
+  return true;
+}
+
+}  // namespace
+
+void Argument::refuse(const std::string& shown, const std::string& expected) const {
+  throw Failure{Code::kInvalid,
+                std::string(operation) + ": " + name + " is " + shown + "; expected " + expected};
+}
+
+void Argument::refuse(nb::handle value, const std::string& expected) const {
+  const std::string shown = nb::repr(value).c_str();
+  refuse(shown.size() > kLongestValue ? shown.substr(0, kLongestValue) + "..." : shown, expected);
+}
+
+uint64_t Argument::integer(nb::handle value, uint64_t highest, const char* what) const {
+  int overflow = 0;
+  const bool is_integer = PyIndex_Check(value.ptr()) && !PyBool_Check(value.ptr());
+  const long long number = is_integer ? PyLong_AsLongLongAndOverflow(value.ptr(), &overflow) : -1;
+  if (number < 0 || static_cast<uint64_t>(number) > highest) {
+    PyErr_Clear();
+    refuse(value, std::string(what) + " from 0 to " + std::to_string(highest));
+  }
+  return number;
+}
+
+Duration patience(const char* operation, nb::handle timeout) {
+  if (timeout.is_none()) return kSlice;
+  const double seconds = PyBool_Check(timeout.ptr()) ? -1 : PyFloat_AsDouble(timeout.ptr());
+  if (!(seconds >= 0)) {
+    PyErr_Clear();
+    Argument{operation, "timeout"}.refuse(timeout, "a number of seconds, 0 or more");
+  }
+  using Seconds = std::chrono::duration<double>;
+  return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kSlice));
+}
+
+Buffer::Buffer(nb::handle object, Access access, Argument argument) : Buffer() {
+  const char* expected = PyObject_CheckBuffer(object.ptr()) ? open_buffer_protocol(object, access)
+                                                            : open_dlpack(object, access);
+  if (expected) argument.refuse(std::string("a ") + Py_TYPE(object.ptr())->tp_name, expected);
+}
+
+Buffer::Buffer(Buffer&& other) noexcept
+    : view_(std::exchange(other.view_, {})),
+      tensor_(std::move(other.tensor_)),
+      data_(other.data_),
+      size_(other.size_),
+      dtype_(other.dtype_) {}
+
+Buffer::~Buffer() {
+  if (view_.obj) PyBuffer_Release(&view_);
+}
+
+const char* Buffer::open_buffer_protocol(nb::handle object, Access access) {
+  if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    view_ = {};
+    return kNotABuffer;
+  }
+  const std::string_view format = view_.format ? view_.format : "B";
+  const TypeCode code = type_code(format);
+  if (code == TypeCode::kOpaque && holds_objects(format)) return "numbers, not Python objects";
+  if (!PyBuffer_IsContiguous(&view_, 'C')) return kNotContiguous;
+  if (access == Access::kWrite && view_.readonly) return kNotWritable;
+  data_ = static_cast<std::byte*>(view_.buf);
+  size_ = view_.len;
+  dtype_ = make_dtype(code, view_.itemsize);
+  return nullptr;
+}
+
+const char* Buffer::open_dlpack(nb::handle object, Access access) {
+  // With conversion, a receive could land in a temporary copy.
+  constexpr bool kConvert = false;
+  if (nb::ndarray<> writable; !object.is_none() && nb::try_cast(object, writable, kConvert)) {
+    tensor_ = nb::ndarray<nb::ro>(writable);
+  } else if (object.is_none() || !nb::try_cast(object, tensor_, kConvert)) {
+    return kNotABuffer;
+  } else if (access == Access::kWrite) {
+    return kNotWritable;
+  }
+  if (tensor_.device_type() != nb::device::cpu::value) return "host memory, and this is a device's";
+  if (!is_contiguous(tensor_)) return kNotContiguous;
+  data_ = static_cast<std::byte*>(const_cast<void*>(tensor_.data()));
+  size_ = tensor_.nbytes();
+  dtype_ = make_dtype(static_cast<TypeCode>(tensor_.dtype().code), tensor_.itemsize());
+  return nullptr;
+}
+
+}  // namespace ranklink

@@ -1,0 +1,60 @@
+// Checking what Python passes to a transfer. It is done here because these calls are too hot for
+// a Python-level check of each argument.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <cstdint>
+#include <string>
+
+#include "base/clock.h"
+
+namespace ranklink {
+
+namespace nb = nanobind;
+
+// Names an argument in errors.
+struct Argument {
+  const char* operation;
+  const char* name;
+
+  [[noreturn]] void refuse(const std::string& shown, const std::string& expected) const;
+  [[noreturn]] void refuse(nb::handle value, const std::string& expected) const;
+
+  // An integer from 0 to `highest`.
+  uint64_t integer(nb::handle value, uint64_t highest, const char* what = "an integer") const;
+};
+
+// How long a native wait may last for a `timeout` argument. It is always short, so that Python
+// runs its signal handlers and keeps the real deadline.
+Duration patience(const char* operation, nb::handle timeout);
+
+enum class Access { kRead, kWrite };
+
+// Contiguous host memory, kept alive and in place. Make and destroy it with the GIL held.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(nb::handle object, Access access, Argument argument);
+  Buffer(Buffer&& other) noexcept;
+  Buffer& operator=(Buffer&&) = delete;
+  ~Buffer();
+
+  std::byte* data() const { return data_; }
+  uint64_t size() const { return size_; }
+  uint16_t dtype() const { return dtype_; }
+
+ private:
+  // Each returns what is wrong with the object, or null.
+  const char* open_buffer_protocol(nb::handle object, Access access);
+  const char* open_dlpack(nb::handle object, Access access);
+
+  Py_buffer view_ = {};
+  nb::ndarray<nb::ro> tensor_;
+  std::byte* data_ = nullptr;
+  uint64_t size_ = 0;
+  uint16_t dtype_ = 0;
+};
+
+}  // namespace ranklink

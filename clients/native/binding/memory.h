@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "base/mapping.h"
+#include "binding/arguments.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// A region's bytes: a Python object's, or shared memory that a peer on this machine can map.
+class Memory {
+ public:
+  explicit Memory(nb::handle object) : buffer_(object, Access::kWrite, {"register", "buffer"}) {}
+
+  // A mapping cannot be empty, so an empty region gets a byte that it does not show.
+  explicit Memory(size_t size)
+      : file_(create_memfd("ranklink-region", std::max<size_t>(size, 1))),
+        mapping_(std::in_place, file_, std::max<size_t>(size, 1)),
+        size_(size) {}
+
+  Region region() const {
+    if (!mapping_) return {buffer_.data(), buffer_.size()};
+    return {mapping_->data(), size_, file_.get()};
+  }
+
+  // For when no channel publishes it any more. Arrays over it stay valid.
+  void unshare() { file_ = {}; }
+
+ private:
+  Buffer buffer_;
+  Fd file_;
+  std::optional<Mapping> mapping_;
+  size_t size_ = 0;
+};
+
+}  // namespace ranklink

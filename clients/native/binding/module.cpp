@@ -1,0 +1,195 @@
+// ranklink._native. Its stub, _native.pyi, documents each call.
+#include <nanobind/stl/string.h>
+
+#include "binding/memory.h"
+#include "binding/transfers.h"
+#include "engine/dtype.h"
+#include "transport/shm.h"
+#include "transport/tcp.h"
+
+namespace ranklink {
+namespace {
+
+using nb::literals::operator""_a;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// A descriptor from the daemon, on its way to a transport.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : file_(number) {}
+  Fd take() { return std::move(file_); }
+
+ private:
+  Fd file_;
+};
+
+Failure stated(const nb::bytes& fault) { return {Code::kStated, {fault.c_str(), fault.size()}}; }
+
+// Binds a method that takes a serialized Fault, and runs it without the GIL.
+template <class Handle, class Target>
+auto with_fault(void (Target::*method)(const Failure&)) {
+  return [method](Handle& self, const nb::bytes& fault) {
+    const Failure why = stated(fault);
+    Target& target = self.get();
+    nb::gil_scoped_release unlocked;
+    (target.*method)(why);
+  };
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Failure& failure) {
+    const char* name = failure.code == Code::kInvalid ? "InvalidArgument"
+                       : failure.code == Code::kStale ? "StaleHandle"
+                                                      : "Unavailable";
+    const nb::object type = nb::module_::import_("ranklink.errors").attr(name);
+    const nb::object text =
+        nb::steal(PyUnicode_DecodeUTF8(failure.text.data(), failure.text.size(), "replace"));
+    PyErr_SetObject(type.ptr(), text.ptr());
+  }
+}
+
+int export_memory(PyObject* self, Py_buffer* view, int flags) {
+  const Region region = nb::inst_ptr<Memory>(self)->region();
+  return PyBuffer_FillInfo(view, self, region.data, region.size, /*readonly=*/0, flags);
+}
+
+void bind_memory(nb::module_& module) {
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory)}, {}};
+  nb::class_<Memory>(module, "Memory", nb::type_slots(slots))
+      .def_static(
+          "pin", [](nb::handle object) { return new Memory(object); }, "buffer"_a.none())
+      .def_static(
+          "allocate", [](size_t size) { return new Memory(size); }, Unlocked())
+      .def_prop_ro("nbytes", [](const Memory& self) { return self.region().size; })
+      .def("unshare", &Memory::unshare);
+}
+
+void bind_pending(nb::module_& module) {
+  nb::class_<Pending>(module, "Pending")
+      .def_prop_ro("id", &Pending::id)
+      .def_prop_ro("operation", &Pending::operation)
+      .def_prop_ro("peer", [](const Pending& self) { return self.request().peer; })
+      .def_prop_ro("tag", [](const Pending& self) { return self.request().key; })
+      .def_prop_ro("slot", [](const Pending& self) { return self.request().slot; })
+      .def_prop_ro(
+          "started",
+          [](const Pending& self) {
+            return std::chrono::duration<double>(self.started().time_since_epoch()).count();
+          })
+      .def("done", &Pending::done)
+      .def("wait", &Pending::wait, "timeout"_a.none())
+      .def("watch", &Pending::watch)
+      .def("abandon", [](Pending& self, nb::bytes fault) { return self.abandon(stated(fault)); })
+      .def("failure", [](const Pending& self) -> nb::object {
+        if (!self.done() || !self.request().failure) return nb::none();
+        const Failure& why = *self.request().failure;
+        return nb::make_tuple(why.code, nb::bytes(why.text.data(), why.text.size()));
+      });
+}
+
+void bind_channel(nb::module_& module) {
+  nb::class_<ChannelHandle> channel(module, "Channel");
+  bind_channel_transfers(channel);
+  channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
+      .def(
+          "connect_tcp",
+          [](ChannelHandle& self, Descriptor& socket) {
+            self.get().connect(open_tcp(socket.take()));
+          },
+          Unlocked())
+      .def(
+          "connect_shm",
+          [](ChannelHandle& self, Descriptor& memfd, Descriptor& socket) {
+            Worker& worker = self.runtime->worker();
+            const auto report = [&worker, id = self.channel->id()](std::string reason) {
+              worker.mailbox().post({id, std::move(reason)});
+            };
+            const int side = worker.rank() < self.channel->peer() ? 0 : 1;
+            self.get().connect(open_shm(memfd.take(), socket.take(), side, report));
+          },
+          Unlocked())
+      .def(
+          "grant",
+          [](ChannelHandle& self, uint64_t token, const Memory& memory) {
+            self.get().grant(token, memory.region());
+          },
+          Unlocked())
+      .def(
+          "revoke", [](ChannelHandle& self, uint64_t token) { return self.get().revoke(token); },
+          Unlocked())
+      .def("close", with_fault<ChannelHandle>(&Channel::close))
+      .def("close_after_reading", with_fault<ChannelHandle>(&Channel::close_after_reading))
+      .def(
+          "is_sending", [](ChannelHandle& self) { return self.get().is_sending(); }, Unlocked())
+      .def(
+          "is_released", [](ChannelHandle& self) { return self.get().is_released(); }, Unlocked())
+      .def(
+          "release",
+          [](ChannelHandle& self, bool impatient) { return self.get().release(impatient); },
+          "impatient"_a, Unlocked());
+}
+
+void bind_worker(nb::module_& module) {
+  nb::class_<WorkerHandle> worker(module, "Worker");
+  bind_group_transfers(worker);
+  worker
+      .def("__init__",
+           [](WorkerHandle* self, int rank, int size) {
+             new (self) WorkerHandle{std::make_shared<Runtime>(rank, size)};
+           })
+      .def("check", [](WorkerHandle& self) { self.get(); })
+      .def("lane",
+           [](WorkerHandle& self, int peer) {
+             return ChannelHandle{self.runtime, self.get().lane(peer).shared_from_this()};
+           })
+      .def(
+          "make_channel",
+          [](WorkerHandle& self, int peer, bool threaded) {
+            const Engine engine = threaded ? Engine::kProgressThread : Engine::kCaller;
+            return ChannelHandle{self.runtime, self.get().make_channel(peer, engine)};
+          },
+          "peer"_a, "threaded"_a)
+      .def("close_lanes", with_fault<WorkerHandle>(&Worker::close_lanes))
+      .def("fail_any_source", with_fault<WorkerHandle>(&Worker::fail_any_source))
+      .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
+      .def("collect",
+           [](WorkerHandle& self) {
+             nb::list letters;
+             for (const auto& letter : self.get().mailbox().collect()) {
+               self.runtime->finished(letter.id);
+               letters.append(nb::make_tuple(letter.id, letter.text));
+             }
+             return letters;
+           })
+      .def("stop", [](WorkerHandle& self) { self.get().stop(); }, Unlocked());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // A frozen peer can oblige a rank to keep a region alive until the process exits.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  nb::enum_<Code>(module, "Code")
+      .value("STATED", Code::kStated)
+      .value("INVALID", Code::kInvalid)
+      .value("MISMATCH", Code::kMismatch)
+      .value("STALE", Code::kStale)
+      .value("UNAVAILABLE", Code::kUnavailable)
+      .value("HANGUP", Code::kHangup)
+      .value("PROTOCOL", Code::kProtocol);
+  nb::class_<Descriptor>(module, "Descriptor").def(nb::init<int>());
+  module.def("describe", [](nb::handle object) {
+    const Buffer buffer(object, Access::kRead, {"describe", "buffer"});
+    return nb::make_tuple(buffer.size() / element_bytes(buffer.dtype()),
+                          dtype_name(buffer.dtype()));
+  });
+  bind_memory(module);
+  bind_pending(module);
+  bind_channel(module);
+  bind_worker(module);
+}
+
+}  // namespace ranklink

@@ -1,0 +1,82 @@
+// The objects that stand between Python and the engine. They keep buffers alive while the engine
+// may touch them, and release the GIL whenever it might wait or copy.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "binding/arguments.h"
+#include "engine/worker.h"
+
+namespace ranklink {
+
+// Whatever keeps an operation's bytes alive.
+struct Pin {
+  Buffer buffer;
+  nb::object memory;
+};
+
+class Runtime {
+ public:
+  Runtime(int rank, int size) : size_(size), worker_(new Worker(rank)) {}
+  ~Runtime();
+
+  // Throws in a forked child, which has no progress thread and may have inherited held locks.
+  Worker& worker() const;
+  bool is_inherited() const { return depth_ != fork_depth(); }
+  // Checks a rank that is given as the other end of a call.
+  int peer(nb::handle value, Argument argument) const;
+
+  // Keeps the bytes of an operation that Python has forgotten until it is done.
+  void adopt(uint64_t id, Pin pin) { orphans_.emplace(id, std::move(pin)); }
+  void finished(uint64_t id) { orphans_.erase(id); }
+
+ private:
+  const int size_;
+  const unsigned depth_ = fork_depth();
+  std::unordered_map<uint64_t, Pin> orphans_;
+  std::unique_ptr<Worker> worker_;
+};
+
+// How Python wants an operation run.
+struct Manner {
+  const char* operation;
+  nb::handle timeout;
+  bool async;
+};
+
+// An operation that its call did not finish: it is asynchronous, slow, or has failed.
+class Pending {
+ public:
+  // Posts a request. Returns nothing if it was to block and has succeeded within its patience.
+  static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
+                                        const RequestPtr& request, Pin pin, Manner manner);
+  ~Pending();
+
+  const Request& request() const { return *request_; }
+  const char* operation() const { return operation_; }
+  Time started() const { return started_; }
+  uint64_t id() const { return id_; }
+
+  bool done() const;
+  bool wait(nb::handle timeout);
+  // Has the id posted to the mailbox when the operation ends. False if it has already.
+  bool watch();
+  // Ends the operation now. Returns whether that broke its channel.
+  bool abandon(const Failure& why);
+
+ private:
+  Pending(std::shared_ptr<Runtime> runtime, Channel* channel, RequestPtr request, Pin pin,
+          Manner manner, Time started);
+
+  const std::shared_ptr<Runtime> runtime_;
+  std::shared_ptr<Channel> channel_;
+  const RequestPtr request_;
+  Pin pin_;
+  const char* const operation_;
+  const bool async_;
+  const Time started_;
+  const uint64_t id_;
+};
+
+}  // namespace ranklink

@@ -1,0 +1,168 @@
+#include "binding/transfers.h"
+
+#include <cstring>
+
+#include "binding/memory.h"
+#include "engine/dtype.h"
+
+namespace ranklink {
+namespace {
+
+using nb::literals::operator""_a;
+
+constexpr uint64_t kMaxTag = INT64_MAX;
+constexpr uint64_t kMaxBatch = 1 << 24;
+
+nb::object to_python(std::unique_ptr<Pending> pending) {
+  if (!pending) return nb::none();
+  return nb::cast(pending.release(), nb::rv_policy::take_ownership);
+}
+
+RequestPtr make_message(Op op, int peer, uint32_t context, uint64_t tag, const Buffer& buffer) {
+  auto request = std::make_shared<Request>(op, peer);
+  request->context = context;
+  request->key = tag;
+  request->dtype = buffer.dtype();
+  request->whole = {buffer.data(), 0, buffer.size()};
+  return request;
+}
+
+Access access_for(Op op) {
+  return op == Op::kSend || op == Op::kPut ? Access::kRead : Access::kWrite;
+}
+
+int slot_of(nb::handle value, Argument argument) {
+  return static_cast<int>(argument.integer(value, kNotifySlots - 1, "a slot"));
+}
+
+// A receive that is done returns its source.
+template <Op op>
+nb::object group_message(WorkerHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
+                         uint32_t context, nb::handle timeout, bool async) {
+  constexpr const char* name = op == Op::kSend ? "send" : "recv";
+  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
+  const int peer = op == Op::kRecv && rank.is_none()
+                       ? kAnySource
+                       : self.runtime->peer(rank, {name, op == Op::kSend ? "dst" : "src"});
+  const auto request =
+      make_message(op, peer, context, Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
+  Channel* lane = peer == kAnySource ? nullptr : &self.get().lane(peer);
+  auto pending =
+      Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, async});
+  if (op == Op::kRecv && !pending) return nb::int_(request->peer);
+  return to_python(std::move(pending));
+}
+
+nb::object start(ChannelHandle& self, const RequestPtr& request, Pin pin, Manner manner) {
+  return to_python(
+      Pending::start(self.runtime, self.channel.get(), request, std::move(pin), manner));
+}
+
+template <Op op>
+nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle timeout, bool async) {
+  constexpr const char* name = op == Op::kSend ? "send" : "recv";
+  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
+  const auto request = make_message(op, self.channel->peer(), 0, 0, pin.buffer);
+  return start(self, request, std::move(pin), {name, timeout, async});
+}
+
+template <Op op>
+nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uint64_t size,
+                     nb::handle offset, nb::handle notify, nb::handle timeout, bool async) {
+  constexpr const char* name = op == Op::kPut ? "put" : "get";
+  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
+  const auto request = make_message(op, self.channel->peer(), 0, token, pin.buffer);
+  Extent& whole = request->whole;
+  whole.offset = Argument{name, "offset"}.integer(offset, size, "a byte offset");
+  if (!fits(whole.offset, whole.length, size)) {
+    Argument{name, "buffer"}.refuse(std::to_string(whole.length) + " bytes",
+                                    "at most " + std::to_string(size - whole.offset) +
+                                        ", for offset " + std::to_string(whole.offset) +
+                                        " in a region of " + std::to_string(size));
+  }
+  if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
+  return start(self, request, std::move(pin), {name, timeout, async});
+}
+
+// `table` is int64, in three rows: local offsets, remote offsets and lengths.
+template <Op op>
+nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_t size,
+                 nb::handle table, nb::handle notify, nb::handle timeout, bool async) {
+  constexpr const char* name = op == Op::kPut ? "put_batch" : "get_batch";
+  const Region local = nb::cast<const Memory&>(memory).region();
+  const Buffer rows(table, Access::kRead, {name, "lengths"});
+  const uint64_t count = rows.size() / (3 * sizeof(int64_t));
+  if (count > kMaxBatch) {
+    Argument{name, "lengths"}.refuse(std::to_string(count) + " entries",
+                                     "at most " + std::to_string(kMaxBatch));
+  }
+  const auto* numbers = reinterpret_cast<const int64_t*>(rows.data());
+  const auto check = [&](const char* row, uint64_t index, int64_t offset, int64_t length,
+                         uint64_t limit) {
+    if (offset >= 0 && length >= 0 && fits(offset, length, limit)) return;
+    const std::string entry = std::string(row) + "[" + std::to_string(index) + "]";
+    Argument{name, entry.c_str()}.refuse(
+        std::to_string(offset) + ", with length " + std::to_string(length),
+        "a range within the region's " + std::to_string(limit) + " bytes");
+  };
+  const auto request = std::make_shared<Request>(op, self.channel->peer());
+  request->key = token;
+  request->dtype = make_dtype(TypeCode::kUint, 1);
+  request->batch.reserve(count);
+  for (uint64_t i = 0; i < count; ++i) {
+    const int64_t here = numbers[i], there = numbers[count + i], length = numbers[2 * count + i];
+    check("local_offsets", i, here, length, local.size);
+    check("remote_offsets", i, there, length, size);
+    request->batch.push_back(
+        {local.data + here, static_cast<uint64_t>(there), static_cast<uint64_t>(length)});
+    request->whole.length += length;
+  }
+  if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
+  return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, async});
+}
+
+template <Op op>
+nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, bool async) {
+  constexpr const char* name = op == Op::kNotify ? "notify" : "wait";
+  const auto request = std::make_shared<Request>(op, self.channel->peer());
+  request->slot = slot_of(slot, {name, "slot"});
+  return start(self, request, {}, {name, timeout, async});
+}
+
+void seal(ChannelHandle& self, uint32_t context, nb::bytes fault) {
+  const auto request = std::make_shared<Request>(Op::kSeal, self.channel->peer());
+  request->context = context;
+  request->text.assign(fault.c_str(), fault.size());
+  start(self, request, {}, {"seal", nb::none(), /*async=*/true});
+}
+
+}  // namespace
+
+void bind_group_transfers(nb::class_<WorkerHandle>& worker) {
+  const auto def = [&](const char* name, auto function) {
+    worker.def(name, function, "buffer"_a.none(), "peer"_a.none(), "tag"_a.none(), "context"_a,
+               "timeout"_a.none(), "async_op"_a);
+  };
+  def("send", &group_message<Op::kSend>);
+  def("recv", &group_message<Op::kRecv>);
+}
+
+void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
+  const auto def = [&](const char* name, auto function, auto... arguments) {
+    channel.def(name, function, arguments..., "timeout"_a.none(), "async_op"_a);
+  };
+  const auto def_one_sided = [&](const char* name, auto function) {
+    def(name, function, "local"_a.none(), "token"_a, "size"_a, "where"_a.none(), "notify"_a.none());
+  };
+  def("send", &channel_message<Op::kSend>, "buffer"_a.none());
+  def("recv", &channel_message<Op::kRecv>, "buffer"_a.none());
+  def_one_sided("put", &one_sided<Op::kPut>);
+  def_one_sided("get", &one_sided<Op::kGet>);
+  def_one_sided("put_batch", &batch<Op::kPut>);
+  def_one_sided("get_batch", &batch<Op::kGet>);
+  def("notify", &signal<Op::kNotify>, "slot"_a.none());
+  def("wait", &signal<Op::kWait>, "slot"_a.none());
+  channel.def("seal", &seal);
+}
+
+}  // namespace ranklink

@@ -1,0 +1,108 @@
+// A protocol and its transport, made safe for threads.
+//
+// A channel is either cold or hot. A cold one is armed in the worker's epoll set, and its peer pays
+// a system call to wake it. A hot one is polled: by callers while they wait, and by the progress
+// thread once no caller has for a moment. Idle channels cool down.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "base/clock.h"
+#include "engine/protocol.h"
+
+namespace ranklink {
+
+class Worker;
+
+// Who moves a channel's bytes while a caller waits.
+enum class Engine { kCaller, kProgressThread };
+
+class Channel : public std::enable_shared_from_this<Channel> {
+ public:
+  // What the progress thread should do next, the most urgent last.
+  enum class Attention { kNone, kLookLater, kKeepPolling, kMoving };
+
+  Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> matcher);
+
+  uint64_t id() const { return id_; }
+  int peer() const { return peer_; }
+  Engine engine() const { return engine_; }
+  Matcher& matcher() const { return protocol_.matcher(); }
+
+  void connect(std::unique_ptr<Transport> transport);
+
+  void post(const RequestPtr& request);
+  void deliver(const RequestPtr& receive, Message& message);
+  // Ends a request now. If it had started, that breaks the channel, and the result is true.
+  bool abandon(const RequestPtr& request, const Failure& why);
+
+  void grant(uint64_t token, const Region& region);
+  bool revoke(uint64_t token);
+
+  // Ends the channel from this side, and tells the peer why.
+  void close(const Failure& why);
+  // Ends it on the daemon's word that the peer has, after reading what the peer sent.
+  void close_after_reading(const Failure& why);
+  bool is_sending();
+  // After a close: whether the peer has hung up, and so will do nothing more.
+  bool is_released();
+  // After a close: lets go of the transport if the peer has the goodbye, or regardless when
+  // `impatient`, but never while the peer is copying from or to this process. Returns
+  // is_released().
+  bool release(bool impatient);
+  // For a worker that stops: lets go of the transport whatever the peer is doing.
+  void disconnect();
+
+  // A caller that waits on this channel polls it. Returns whether anything moved.
+  bool drive(Time now);
+  // A caller that waits on another channel polls this one, or cools it.
+  bool assist(Time now);
+  // A caller stops polling, and the progress thread must take over without delay.
+  void hand_over();
+  // The progress thread's two calls.
+  void on_event();
+  Attention tend(Time now);
+
+ private:
+  // Pollers retake the lock in a tight loop, so they stand back for anyone who is queueing.
+  class Lock {
+   public:
+    void lock();
+    bool try_lock() { return queueing_.load(std::memory_order_relaxed) == 0 && mutex_.try_lock(); }
+    void unlock() { mutex_.unlock(); }
+
+   private:
+    std::mutex mutex_;
+    std::atomic<int> queueing_ = 0;
+  };
+
+  // Runs a step of the protocol, and ends the channel if it throws.
+  template <class Step>
+  bool guarded(Step step);
+  bool pump();
+  bool poll_or_cool(Time now, Duration idle_limit);
+  void start_work();
+  void end(const Failure& why);
+  void break_off(const Failure& why);
+  void drop_transport();
+  void heat();
+  bool cool();
+  void watch(uint32_t events);
+
+  Worker& worker_;
+  const uint64_t id_;
+  const int peer_;
+  const Engine engine_;
+  std::atomic<Time> caller_seen_ = {};
+
+  Lock lock_;
+  std::unique_ptr<Transport> transport_;
+  Protocol protocol_;
+  bool hot_ = false;
+  uint32_t watched_ = 0;
+  Time active_at_ = {};
+};
+
+}  // namespace ranklink

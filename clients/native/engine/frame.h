@@ -1,0 +1,61 @@
+// The framing that every transport carries. docs/wire.md gives each field's meaning.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+namespace ranklink {
+
+enum class Kind : uint8_t {
+  kHello = 1,
+  kMessage = 2,
+  kOffer = 3,
+  kAccept = 4,
+  kData = 5,
+  kPut = 6,
+  kGet = 7,
+  kReply = 8,
+  kDone = 9,
+  kNotify = 10,
+  kCredit = 11,
+  kSeal = 12,
+  kClose = 13,
+};
+
+// How a put or get fared at its target.
+enum class Status : uint32_t { kOk = 0, kNoSuchRegion = 1, kOutOfRange = 2 };
+
+// With 16 bytes of payload this still fits in one slot of a ring.
+struct Frame {
+  static constexpr uint8_t kMore = 1;      // The operation goes on in the next frame.
+  static constexpr uint8_t kNotifies = 2;  // A put that raises slot `arg` once it has landed.
+
+  Kind kind;
+  uint8_t flags;
+  uint16_t dtype;
+  uint32_t arg;
+  uint32_t payload;  // Bytes that follow, which lets a reader skip a kind it does not know.
+  uint32_t reserved;
+  uint64_t seq;
+  uint64_t key;
+  uint64_t value;
+};
+static_assert(sizeof(Frame) == 40 && std::endian::native == std::endian::little);
+
+constexpr uint64_t kMagic = 0x6b6e696c6b6e6172;  // "ranklink"
+constexpr uint32_t kFramingVersion = 1;
+
+// Longer transfers are cut up, so that a channel can close cleanly in the middle of one.
+constexpr uint32_t kMaxPayload = 1 << 20;
+constexpr uint32_t kNotifySlots = 64;
+
+// What a sender may make its peer hold. Past the window, small messages are offered like large
+// ones; past the other two, operations queue at the sender.
+constexpr uint64_t kEagerWindow = 2 << 20;
+constexpr uint64_t kMaxOffers = 1 << 16;
+constexpr uint64_t kMaxUnanswered = 4096;
+
+// A held message's share of the window, its bookkeeping included.
+constexpr uint64_t eager_cost(uint64_t size) { return size + 256; }
+
+}  // namespace ranklink

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+
+namespace ranklink {
+
+// An eventfd: readable from ring() until clear().
+class Bell {
+ public:
+  void ring() const { eventfd_write(fd(), 1); }
+  void clear() const {
+    eventfd_t count;
+    eventfd_read(fd(), &count);
+  }
+  int fd() const { return file_.get(); }
+
+ private:
+  Fd file_ = Fd::opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot make an eventfd");
+};
+
+// News for Python, from threads that must never wait for the GIL.
+class Mailbox {
+ public:
+  struct Letter {
+    uint64_t id;       // Of a watched request that is done, or of a channel.
+    std::string text;  // Why the channel takes a slower path.
+  };
+
+  void post(Letter letter) {
+    std::lock_guard lock(mutex_);
+    if (letters_.empty()) bell_.ring();
+    letters_.push_back(std::move(letter));
+  }
+
+  std::vector<Letter> collect() {
+    std::lock_guard lock(mutex_);
+    bell_.clear();
+    return std::exchange(letters_, {});
+  }
+
+  int fd() const { return bell_.fd(); }
+
+ private:
+  Bell bell_;
+  std::mutex mutex_;
+  std::vector<Letter> letters_;
+};
+
+}  // namespace ranklink

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "engine/request.h"
+
+namespace ranklink {
+
+// A message as the receiver knows it before its receive is found.
+struct Message {
+  int source;
+  uint16_t dtype;
+  uint64_t size;
+  bool offered = false;  // Its bytes are still with the sender, at `address`.
+  uint64_t seq = 0;
+  uint64_t address = 0;
+  std::string bytes;
+};
+
+// Pairs receives with messages, in order for each source, context and tag. It may be called with
+// a channel's lock held, and never calls a channel.
+class Matcher {
+ public:
+  struct Key {
+    uint32_t context;
+    uint64_t tag;
+    bool operator==(const Key&) const = default;
+  };
+  static constexpr uint32_t kEveryContext = UINT32_MAX;
+
+  // Returns the message that the receive must take, if one is held. Otherwise the receive waits
+  // here, or fails if its source is sealed.
+  std::optional<Message> post(const RequestPtr& receive);
+  // Fails a receive if it is still waiting, and says whether it was.
+  bool withdraw(const RequestPtr& receive, const Failure& why);
+
+  // Takes the first receive that waits for this source.
+  RequestPtr claim(Key key, int source);
+  // The same, but if there is none the message is moved here.
+  RequestPtr claim_or_hold(Key key, Message& message);
+
+  // No more will come from `source`, which may be kAnySource. What is held can still be received.
+  void seal(int source, uint32_t context, const Failure& why);
+  void discard(int source);
+
+ private:
+  struct Hash {
+    size_t operator()(const Key& key) const { return key.tag ^ uint64_t{key.context} << 48; }
+  };
+  struct Bucket {
+    std::list<RequestPtr> receives;
+    std::list<Message> messages;
+    bool empty() const { return receives.empty() && messages.empty(); }
+  };
+  using Buckets = std::unordered_map<Key, Bucket, Hash>;
+
+  RequestPtr claim_locked(Key key, int source);
+  void prune(Buckets::iterator bucket);
+  void prune_all();
+
+  std::mutex mutex_;
+  Buckets buckets_;
+  std::map<std::pair<int, uint32_t>, Failure> seals_;
+};
+
+}  // namespace ranklink

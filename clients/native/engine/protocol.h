@@ -1,0 +1,152 @@
+// The rules of one channel: what is sent for each operation, and what each frame does on arrival.
+// It knows nothing of threads; its Channel holds a lock round every call.
+//
+//   small send   Message ->                      within the window; Credit refills it
+//   large send   Offer ->  <- Done               the receiver copies the bytes itself, or
+//                Offer ->  <- Accept  Data ->
+//   put          Put ... Put ->  <- Done         or a direct copy, then Notify if asked
+//   get          Get ->  <- Reply                for each piece, or a direct copy
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <unordered_map>
+
+#include "engine/matcher.h"
+#include "engine/outbox.h"
+
+namespace ranklink {
+
+class Protocol {
+ public:
+  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher)
+      : rank_(rank), peer_(peer), matcher_(std::move(matcher)) {}
+
+  // Operations that were posted before this start now. The transport outlives every call up to
+  // disconnect().
+  void connect(Transport& transport);
+  void disconnect() { transport_ = nullptr; }
+
+  // deliver, transmit and receive throw a Failure when the channel must break, and this when the
+  // peer has closed it.
+  struct PeerClosed {
+    Failure why;
+  };
+  // Queues anything but a receive, which goes to the matcher.
+  void post(RequestPtr request);
+  // Gives a receive the held message that the matcher found for it.
+  void deliver(const RequestPtr& receive, Message& message);
+  // Each does a bounded amount of work, and says whether it did any.
+  bool transmit();
+  bool receive();
+
+  // Fails a request if nothing of it has left yet, and says whether that was so.
+  bool withdraw(const RequestPtr& request, const Failure& why);
+
+  void grant(uint64_t token, const Region& region);
+  // True once the peer can no longer touch the region; until then, call it again.
+  bool revoke(uint64_t token);
+
+  // Fails everything in flight and to come. Messages and notifies that arrived whole stay.
+  void fail(const Failure& why);
+  void discard_received();
+  // After fail(): tells the peer why.
+  void say_goodbye();
+
+  const std::optional<Failure>& failure() const { return failure_; }
+  Matcher& matcher() const { return *matcher_; }
+  // Whether a send, put, get or notify is unfinished.
+  bool is_sending() const { return !queued_.empty() || !awaited_.empty() || !outbox_.empty(); }
+  bool has_backlog() const { return !queued_.empty() || is_writing() || is_copying(); }
+  // Whether there are bytes that the transport has not taken.
+  bool is_writing() const { return !outbox_.empty(); }
+  // Whether transmit() has work that does not depend on the transport or the peer.
+  bool is_copying() const { return !pulls_.empty() || copying_; }
+
+ private:
+  // A large message that the receiver copies from the sender's buffer.
+  struct Pull {
+    RequestPtr receive;
+    uint64_t seq;
+    uint64_t address;
+  };
+  // The frame that is being read.
+  struct Inbound {
+    Frame frame;
+    size_t header_read = 0;
+    std::byte* into = nullptr;  // Null to discard the payload.
+    size_t left = 0;
+    RequestPtr request;  // Whose buffer `into` points at.
+    std::string text;    // The payload, if it has no buffer yet.
+  };
+  enum class Step { kFinished, kUnfinished, kBlocked };
+
+  // protocol_transmit.cpp
+  bool start_queued();
+  Step start(const RequestPtr& request);
+  Step start_send(const RequestPtr& send);
+  Step copy_directly(const RequestPtr& request);
+  Step frame_put(const RequestPtr& put);
+  Step frame_get(const RequestPtr& get);
+  void frame_notify(const RequestPtr& request);
+  bool pull();
+  void accept(const RequestPtr& receive, uint64_t seq);
+
+  // protocol_receive.cpp
+  bool read_header();
+  bool read_payload();
+  void begin_frame();
+  void end_frame();
+  void read_as_text();
+  void check_greeting();
+  void check_sequence();
+  void check_match(const RequestPtr& receive, const Message& message);
+  void begin_message();
+  void end_message();
+  void end_offer();
+  void end_accept();
+  void begin_data();
+  void end_data();
+  void begin_put();
+  void end_put();
+  void end_get();
+  void begin_reply();
+  void end_reply();
+  void end_done();
+  void raise_slot(uint32_t slot);
+  void refund(uint64_t size);
+  void answer(Outbox::Entry entry);
+  const RequestPtr& awaited(Op op);
+  std::pair<Status, std::byte*> locate(uint64_t length) const;
+
+  const int rank_;
+  const int peer_;
+  const std::shared_ptr<Matcher> matcher_;
+  Transport* transport_ = nullptr;
+  std::optional<Failure> failure_;
+  std::unordered_map<uint64_t, Region> grants_;
+
+  std::deque<RequestPtr> queued_;
+  bool copying_ = false;                              // The first of them is being copied directly.
+  std::unordered_map<uint64_t, RequestPtr> awaited_;  // Offers, puts and gets, by my number.
+  Outbox outbox_;
+  uint64_t next_seq_ = 1;
+  uint64_t credit_ = kEagerWindow;
+  uint64_t offers_out_ = 0;
+  uint64_t unanswered_ = 0;
+
+  Inbound in_;
+  bool greeted_ = false;
+  uint64_t expected_seq_ = 1;
+  uint64_t window_used_ = 0;  // As the sender sees it: `refundable_` has not been sent yet.
+  uint64_t refundable_ = 0;
+  uint64_t offers_in_ = 0;
+  Status put_status_ = Status::kOk;
+  std::deque<Pull> pulls_;
+  std::unordered_map<uint64_t, RequestPtr> accepted_;  // Receives, by the peer's number.
+  std::array<uint64_t, kNotifySlots> raised_ = {};
+  std::list<RequestPtr> slot_waits_;
+};
+
+}  // namespace ranklink

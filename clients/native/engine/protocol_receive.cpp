@@ -1,0 +1,362 @@
+// Reading frames and acting on them. Nothing in a frame is used before it is checked.
+#include <algorithm>
+#include <cstring>
+
+#include "engine/dtype.h"
+#include "engine/protocol.h"
+
+namespace ranklink {
+namespace {
+
+// These bound how long one receive() holds the channel's lock.
+constexpr size_t kFramesPerTurn = 256;
+constexpr size_t kBytesPerTurn = 2 << 20;
+
+// Credit goes back in lumps, so that it costs a small message next to nothing.
+constexpr uint64_t kRefundBytes = kEagerWindow / 8;
+
+bool is_numbered(Kind kind) {
+  return kind == Kind::kMessage || kind == Kind::kOffer || kind == Kind::kPut ||
+         kind == Kind::kGet || kind == Kind::kNotify || kind == Kind::kSeal;
+}
+
+Status status_of(const Frame& frame) {
+  require(frame.arg <= static_cast<uint32_t>(Status::kOutOfRange), "an answer has a bad status");
+  return static_cast<Status>(frame.arg);
+}
+
+Failure refusal(Status status) {
+  if (status == Status::kOutOfRange) return {Code::kInvalid, "the range lies outside the region"};
+  return {Code::kStale, "the peer has withdrawn the region"};
+}
+
+std::string describe(uint64_t size, uint16_t dtype) {
+  return std::to_string(size / element_bytes(dtype)) + " x " + dtype_name(dtype) + " (" +
+         std::to_string(size) + " bytes)";
+}
+
+}  // namespace
+
+bool Protocol::receive() {
+  if (!transport_) return false;
+  if (failure_) {
+    // Only the peer's hang-up is of interest now.
+    std::array<std::byte, 16 << 10> ignored;
+    return transport_->read(ignored.data(), ignored.size()) > 0;
+  }
+  bool moved = false;
+  for (size_t frames = 0, bytes = 0; frames < kFramesPerTurn && bytes < kBytesPerTurn; ++frames) {
+    while (in_.header_read < sizeof(Frame)) {
+      if (!read_header()) return moved;
+      moved = true;
+    }
+    while (in_.left > 0) {
+      if (!read_payload()) return moved;
+      moved = true;
+    }
+    bytes += in_.frame.payload;
+    end_frame();
+    in_.header_read = 0;
+    in_.request = nullptr;
+  }
+  return true;
+}
+
+bool Protocol::read_header() {
+  auto* into = reinterpret_cast<std::byte*>(&in_.frame) + in_.header_read;
+  const size_t got = transport_->read(into, sizeof(Frame) - in_.header_read);
+  in_.header_read += got;
+  if (in_.header_read == sizeof(Frame)) begin_frame();
+  return got > 0;
+}
+
+bool Protocol::read_payload() {
+  size_t got;
+  if (in_.into) {
+    got = transport_->read(in_.into, in_.left);
+    in_.into += got;
+  } else {
+    std::array<std::byte, 16 << 10> ignored;
+    got = transport_->read(ignored.data(), std::min(in_.left, ignored.size()));
+  }
+  in_.left -= got;
+  return got > 0;
+}
+
+void Protocol::read_as_text() {
+  in_.text.resize(in_.frame.payload);
+  in_.into = reinterpret_cast<std::byte*>(in_.text.data());
+}
+
+// Decides where the payload goes.
+void Protocol::begin_frame() {
+  if (!greeted_) check_greeting();
+  require(in_.frame.payload <= kMaxPayload, "a frame is too long");
+  in_.left = in_.frame.payload;
+  in_.into = nullptr;
+  if (is_numbered(in_.frame.kind)) check_sequence();
+  switch (in_.frame.kind) {
+    case Kind::kMessage:
+      return begin_message();
+    case Kind::kData:
+      return begin_data();
+    case Kind::kPut:
+      return begin_put();
+    case Kind::kReply:
+      return begin_reply();
+    case Kind::kOffer:
+    case Kind::kSeal:
+    case Kind::kClose:
+      return read_as_text();
+    default:
+      return;
+  }
+}
+
+void Protocol::end_frame() {
+  const Frame& frame = in_.frame;
+  switch (frame.kind) {
+    case Kind::kMessage:
+      return end_message();
+    case Kind::kOffer:
+      return end_offer();
+    case Kind::kAccept:
+      return end_accept();
+    case Kind::kData:
+      return end_data();
+    case Kind::kPut:
+      return end_put();
+    case Kind::kGet:
+      return end_get();
+    case Kind::kReply:
+      return end_reply();
+    case Kind::kDone:
+      return end_done();
+    case Kind::kNotify:
+      return raise_slot(frame.arg);
+    case Kind::kCredit:
+      require(frame.value <= kEagerWindow - credit_, "more credit came back than was spent");
+      credit_ += frame.value;
+      return;
+    case Kind::kSeal:
+      return matcher_->seal(peer_, frame.arg, {Code::kStated, in_.text});
+    case Kind::kClose:
+      require(frame.arg <= static_cast<uint32_t>(kLastCode), "a close has an unknown reason");
+      throw PeerClosed{{static_cast<Code>(frame.arg), in_.text}};
+    default:
+      return;
+  }
+}
+
+void Protocol::check_greeting() {
+  const Frame& frame = in_.frame;
+  require(frame.kind == Kind::kHello && frame.key == kMagic, "the stream starts with no greeting");
+  if (frame.value > kFramingVersion || frame.arg == 0) {
+    throw Failure{Code::kMismatch, "data framing version differs: rank " + std::to_string(peer_) +
+                                       " speaks versions " + std::to_string(frame.value) + " to " +
+                                       std::to_string(frame.arg) + ", and rank " +
+                                       std::to_string(rank_) + " version " +
+                                       std::to_string(kFramingVersion)};
+  }
+  greeted_ = true;
+}
+
+void Protocol::check_sequence() {
+  const Frame& frame = in_.frame;
+  require(frame.seq == expected_seq_, "a frame is out of sequence");
+  const bool has_parts = frame.kind == Kind::kPut || frame.kind == Kind::kGet;
+  if (!has_parts || !(frame.flags & Frame::kMore)) ++expected_seq_;
+}
+
+void Protocol::check_match(const RequestPtr& receive, const Message& message) {
+  if (receive->whole.length == message.size && receive->dtype == message.dtype) return;
+  const char* field = receive->dtype == message.dtype ? "size" : "dtype";
+  const Failure mismatch{Code::kMismatch, std::string(field) + " differs: rank " +
+                                              std::to_string(peer_) + " sends " +
+                                              describe(message.size, message.dtype) + " and rank " +
+                                              std::to_string(rank_) + " receives " +
+                                              describe(receive->whole.length, receive->dtype)};
+  receive->fail(mismatch);
+  throw mismatch;
+}
+
+void Protocol::deliver(const RequestPtr& receive, Message& message) {
+  check_match(receive, message);
+  if (!message.offered) {
+    std::copy_n(reinterpret_cast<const std::byte*>(message.bytes.data()), message.size,
+                receive->whole.local);
+    receive->complete();
+    refund(message.size);
+  } else if (failure_) {
+    receive->fail(*failure_);
+  } else if (transport_->direct()) {
+    pulls_.push_back({receive, message.seq, message.address});
+  } else {
+    accept(receive, message.seq);
+  }
+}
+
+void Protocol::refund(uint64_t size) {
+  refundable_ += eager_cost(size);
+  if (refundable_ < kRefundBytes || failure_) return;
+  outbox_.push_ahead({.frame = {.kind = Kind::kCredit, .value = refundable_}});
+  window_used_ -= std::exchange(refundable_, 0);
+}
+
+void Protocol::begin_message() {
+  const Frame& frame = in_.frame;
+  window_used_ += eager_cost(frame.payload);
+  require(window_used_ <= kEagerWindow, "messages have overrun the window");
+  in_.request = matcher_->claim({frame.arg, frame.key}, peer_);
+  if (!in_.request) return read_as_text();
+  check_match(in_.request, {peer_, frame.dtype, frame.payload});
+  in_.into = in_.request->whole.local;
+}
+
+void Protocol::end_message() {
+  const Frame& frame = in_.frame;
+  if (in_.request) {
+    in_.request->complete();
+    return refund(frame.payload);
+  }
+  // Its receive may have been posted while it was being read.
+  Message message{.source = peer_, .dtype = frame.dtype, .size = frame.payload};
+  message.bytes = std::exchange(in_.text, {});
+  if (const RequestPtr receive = matcher_->claim_or_hold({frame.arg, frame.key}, message)) {
+    deliver(receive, message);
+  }
+}
+
+void Protocol::end_offer() {
+  const Frame& frame = in_.frame;
+  require(++offers_in_ <= kMaxOffers, "too many messages are on offer");
+  Message message{peer_, frame.dtype, frame.value, /*offered=*/true, frame.seq};
+  require(in_.text.size() >= sizeof message.address, "an offer has no address");
+  std::memcpy(&message.address, in_.text.data(), sizeof message.address);
+  if (const RequestPtr receive = matcher_->claim_or_hold({frame.arg, frame.key}, message)) {
+    deliver(receive, message);
+  }
+}
+
+const RequestPtr& Protocol::awaited(Op op) {
+  const auto found = awaited_.find(in_.frame.seq);
+  require(found != awaited_.end() && found->second->op == op, "an answer matches no request");
+  return found->second;
+}
+
+void Protocol::end_accept() {
+  const RequestPtr send = awaited(Op::kSend);
+  awaited_.erase(send->seq);
+  --offers_out_;
+  for (bool last = false; !last;) {
+    const Extent piece = send->sent.next(send->extents(), kMaxPayload);
+    last = send->sent.at_end(send->extents());
+    const Frame frame{
+        .kind = Kind::kData, .payload = static_cast<uint32_t>(piece.length), .seq = send->seq};
+    outbox_.push({frame, piece.local, send, /*completes=*/last});
+  }
+}
+
+void Protocol::begin_data() {
+  const auto found = accepted_.find(in_.frame.seq);
+  require(found != accepted_.end(), "data came for a message that was not accepted");
+  in_.request = found->second;
+  const Extent piece = in_.request->landed.next(in_.request->extents(), in_.frame.payload);
+  require(piece.length == in_.frame.payload, "a message is longer than its offer");
+  in_.into = piece.local;
+}
+
+void Protocol::end_data() {
+  if (!in_.request->landed.at_end(in_.request->extents())) return;
+  accepted_.erase(in_.frame.seq);
+  in_.request->complete();
+}
+
+std::pair<Status, std::byte*> Protocol::locate(uint64_t length) const {
+  const auto grant = grants_.find(in_.frame.key);
+  if (grant == grants_.end()) return {Status::kNoSuchRegion, nullptr};
+  if (!fits(in_.frame.value, length, grant->second.size)) return {Status::kOutOfRange, nullptr};
+  return {Status::kOk, grant->second.data + in_.frame.value};
+}
+
+void Protocol::answer(Outbox::Entry entry) {
+  require(outbox_.answers() < kMaxUnanswered, "too many puts and gets are unanswered");
+  entry.answers = true;
+  entry.frame.seq = in_.frame.seq;
+  outbox_.push(std::move(entry));
+}
+
+void Protocol::begin_put() {
+  if (put_status_ == Status::kOk) std::tie(put_status_, in_.into) = locate(in_.frame.payload);
+}
+
+void Protocol::end_put() {
+  if (in_.frame.flags & Frame::kMore) return;
+  const Status status = std::exchange(put_status_, Status::kOk);
+  answer({.frame = {.kind = Kind::kDone, .arg = static_cast<uint32_t>(status)}});
+  if (status == Status::kOk && (in_.frame.flags & Frame::kNotifies)) raise_slot(in_.frame.arg);
+}
+
+void Protocol::end_get() {
+  const uint32_t length = in_.frame.arg;
+  require(length <= kMaxPayload, "a get asks for too much at once");
+  const auto [status, source] = locate(length);
+  const bool ok = status == Status::kOk;
+  const Frame frame{
+      .kind = Kind::kReply, .arg = static_cast<uint32_t>(status), .payload = ok ? length : 0};
+  answer({.frame = frame, .borrowed = source, .region = ok ? in_.frame.key : 0});
+}
+
+void Protocol::begin_reply() {
+  in_.request = awaited(Op::kGet);
+  Request& get = *in_.request;
+  require(get.unanswered > 0, "a get is answered before it is asked");
+  const Extent piece = get.landed.next(get.extents(), kMaxPayload);
+  const Status status = status_of(in_.frame);
+  if (status != Status::kOk) {
+    get.failure = refusal(status);
+    return;
+  }
+  require(piece.length == in_.frame.payload, "a get's answer has the wrong length");
+  in_.into = piece.local;
+}
+
+void Protocol::end_reply() {
+  Request& get = *in_.request;
+  --unanswered_;
+  --get.unanswered;
+  if (!get.landed.at_end(get.extents())) return;
+  awaited_.erase(get.seq);
+  get.complete();
+}
+
+void Protocol::end_done() {
+  const auto found = awaited_.find(in_.frame.seq);
+  const bool is_put = found != awaited_.end() && found->second->op == Op::kPut;
+  const RequestPtr request = awaited(is_put ? Op::kPut : Op::kSend);
+  const Status status = status_of(in_.frame);
+  if (is_put) {
+    require(request->unwritten == 0 && request->sent.at_end(request->extents()),
+            "a put is answered before it is sent");
+    --unanswered_;
+  } else {
+    --offers_out_;
+  }
+  awaited_.erase(request->seq);
+  if (status != Status::kOk) request->failure = refusal(status);
+  request->complete();
+}
+
+void Protocol::raise_slot(uint32_t slot) {
+  require(slot < kNotifySlots, "a notify names a slot that does not exist");
+  const auto waiting = std::ranges::find_if(
+      slot_waits_, [&](const RequestPtr& wait) { return wait->slot == static_cast<int>(slot); });
+  if (waiting == slot_waits_.end()) {
+    ++raised_[slot];
+    return;
+  }
+  (*waiting)->complete();
+  slot_waits_.erase(waiting);
+}
+
+}  // namespace ranklink

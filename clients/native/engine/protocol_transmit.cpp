@@ -1,0 +1,203 @@
+// Turning operations into frames and direct copies.
+#include <algorithm>
+
+#include "engine/protocol.h"
+
+namespace ranklink {
+namespace {
+
+// One direct copy holds the channel's lock, and holds up a revocation, for under a millisecond.
+constexpr uint64_t kCopyBytes = 4 << 20;
+// Enough frames to fill a gathering write; the rest of a batch is framed as these leave.
+constexpr size_t kStagedFrames = 512;
+
+}  // namespace
+
+bool Protocol::transmit() {
+  if (!transport_) return false;
+  const bool pulled = !pulls_.empty() && pull();
+  const bool started = !queued_.empty() && start_queued();
+  return outbox_.flush(*transport_) || pulled || started;
+}
+
+// Operations start in order, which is what keeps a notify behind its data.
+bool Protocol::start_queued() {
+  bool moved = false;
+  while (!queued_.empty() && outbox_.size() < kStagedFrames) {
+    const bool is_large = queued_.front()->whole.length >= kMaxPayload;
+    const Step step = start(queued_.front());
+    if (step == Step::kBlocked) break;
+    moved = true;
+    if (step == Step::kFinished) queued_.pop_front();
+    if (step == Step::kUnfinished || is_large) break;
+  }
+  return moved;
+}
+
+Protocol::Step Protocol::start(const RequestPtr& request) {
+  switch (request->op) {
+    case Op::kSend:
+      return start_send(request);
+    case Op::kPut:
+    case Op::kGet:
+      if (request->seq == 0 && transport_->direct()) {
+        const Step step = copy_directly(request);
+        copying_ = step == Step::kUnfinished;
+        if (step != Step::kBlocked) return step;
+      }
+      return request->op == Op::kPut ? frame_put(request) : frame_get(request);
+    case Op::kSeal:
+      request->started = true;
+      outbox_.push({.frame = {.kind = Kind::kSeal,
+                              .arg = request->context,
+                              .payload = static_cast<uint32_t>(request->text.size()),
+                              .seq = next_seq_++},
+                    .request = request,
+                    .completes = true,
+                    .owned = request->text});
+      return Step::kFinished;
+    default:
+      frame_notify(request);
+      return Step::kFinished;
+  }
+}
+
+Protocol::Step Protocol::start_send(const RequestPtr& send) {
+  const uint64_t size = send->whole.length;
+  const bool eager = size <= transport_->eager_limit() && eager_cost(size) <= credit_;
+  if (!eager && offers_out_ == kMaxOffers) return Step::kBlocked;
+  send->started = true;
+  send->seq = next_seq_++;
+  Frame frame{.dtype = send->dtype, .arg = send->context, .seq = send->seq, .key = send->key};
+  if (eager) {
+    credit_ -= eager_cost(size);
+    frame.kind = Kind::kMessage;
+    frame.payload = static_cast<uint32_t>(size);
+    outbox_.push({frame, send->whole.local, send, /*completes=*/true});
+  } else {
+    ++offers_out_;
+    awaited_.emplace(send->seq, send);
+    // Only a peer on this machine has any use for the address.
+    const uint64_t address =
+        transport_->direct() ? reinterpret_cast<uint64_t>(send->whole.local) : 0;
+    frame.kind = Kind::kOffer;
+    frame.value = size;
+    frame.payload = sizeof address;
+    outbox_.push(
+        {.frame = frame, .owned = {reinterpret_cast<const char*>(&address), sizeof address}});
+  }
+  return Step::kFinished;
+}
+
+// kBlocked means that what is left must go as frames, whose answer also explains any refusal.
+Protocol::Step Protocol::copy_directly(const RequestPtr& request) {
+  const auto extents = request->extents();
+  std::array<Extent, DirectAccess::kMaxExtents> pieces;
+  size_t count = 0;
+  Cursor cursor = request->sent;
+  for (uint64_t room = kCopyBytes; room > 0 && count < pieces.size() && !cursor.at_end(extents);) {
+    pieces[count] = cursor.next(extents, room);
+    room -= pieces[count++].length;
+  }
+  const auto direction =
+      request->op == Op::kPut ? DirectAccess::Direction::kPut : DirectAccess::Direction::kGet;
+  if (transport_->direct()->copy(direction, request->key, {pieces.data(), count}) !=
+      DirectAccess::Outcome::kCopied) {
+    return Step::kBlocked;
+  }
+  request->started = true;
+  request->sent = request->landed = cursor;
+  if (!cursor.at_end(extents)) return Step::kUnfinished;
+  if (request->slot == kNoSlot) {
+    request->complete();
+  } else {
+    frame_notify(request);
+  }
+  return Step::kFinished;
+}
+
+Protocol::Step Protocol::frame_put(const RequestPtr& put) {
+  if (put->seq == 0) {
+    if (unanswered_ == kMaxUnanswered) return Step::kBlocked;
+    ++unanswered_;
+    put->started = true;
+    put->seq = next_seq_++;
+    awaited_.emplace(put->seq, put);
+  }
+  const auto extents = put->extents();
+  while (outbox_.size() < kStagedFrames) {
+    const Extent piece = put->sent.next(extents, kMaxPayload);
+    const bool last = put->sent.at_end(extents);
+    Frame frame{.kind = Kind::kPut,
+                .flags = last ? uint8_t{0} : Frame::kMore,
+                .payload = static_cast<uint32_t>(piece.length),
+                .seq = put->seq,
+                .key = put->key,
+                .value = piece.offset};
+    if (last && put->slot != kNoSlot) {
+      frame.flags = Frame::kNotifies;
+      frame.arg = put->slot;
+    }
+    outbox_.push({frame, piece.local, put});
+    if (last) return Step::kFinished;
+  }
+  return Step::kUnfinished;
+}
+
+Protocol::Step Protocol::frame_get(const RequestPtr& get) {
+  if (unanswered_ == kMaxUnanswered) return Step::kBlocked;
+  if (get->seq == 0) {
+    get->started = true;
+    get->seq = next_seq_++;
+    awaited_.emplace(get->seq, get);
+  }
+  const auto extents = get->extents();
+  while (unanswered_ < kMaxUnanswered && outbox_.size() < kStagedFrames) {
+    const Extent piece = get->sent.next(extents, kMaxPayload);
+    const bool last = get->sent.at_end(extents);
+    ++unanswered_;
+    ++get->unanswered;
+    outbox_.push({.frame = {.kind = Kind::kGet,
+                            .flags = last ? uint8_t{0} : Frame::kMore,
+                            .arg = static_cast<uint32_t>(piece.length),
+                            .seq = get->seq,
+                            .key = get->key,
+                            .value = piece.offset}});
+    if (last) return Step::kFinished;
+  }
+  return Step::kUnfinished;
+}
+
+void Protocol::frame_notify(const RequestPtr& request) {
+  request->started = true;
+  const Frame frame{
+      .kind = Kind::kNotify, .arg = static_cast<uint32_t>(request->slot), .seq = next_seq_++};
+  outbox_.push({.frame = frame, .request = request, .completes = true});
+}
+
+bool Protocol::pull() {
+  const Pull& pull = pulls_.front();
+  Request& receive = *pull.receive;
+  const Extent piece = receive.landed.next(receive.extents(), kCopyBytes);
+  if (transport_->direct()->pull(piece.local, pull.address + piece.offset, piece.length) !=
+      DirectAccess::Outcome::kCopied) {
+    accept(pull.receive, pull.seq);
+  } else if (receive.landed.at_end(receive.extents())) {
+    --offers_in_;
+    outbox_.push_ahead({.frame = {.kind = Kind::kDone, .seq = pull.seq}});
+    receive.complete();
+  } else {
+    return true;
+  }
+  pulls_.pop_front();
+  return true;
+}
+
+void Protocol::accept(const RequestPtr& receive, uint64_t seq) {
+  receive->landed = {};
+  accepted_.emplace(seq, receive);
+  --offers_in_;
+  outbox_.push_ahead({.frame = {.kind = Kind::kAccept, .seq = seq}});
+}
+
+}  // namespace ranklink

@@ -1,0 +1,56 @@
+#include "engine/request.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+
+namespace ranklink {
+
+Extent Cursor::next(std::span<const Extent> extents, uint64_t limit) {
+  const Extent& extent = extents[index_];
+  const Extent piece{extent.local + used_, extent.offset + used_,
+                     std::min(limit, extent.length - used_)};
+  used_ += piece.length;
+  if (used_ == extent.length) {
+    ++index_;
+    used_ = 0;
+  }
+  return piece;
+}
+
+void Request::complete() {
+  const uint32_t before = state_.fetch_or(kDone, std::memory_order_acq_rel);
+  if (before & kSleeping) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  if (before & kWatched) mailbox_->post({id_});
+}
+
+// A channel that breaks may find one request in several of its queues.
+void Request::fail(const Failure& why) {
+  if (done()) return;
+  failure = why;
+  complete();
+}
+
+bool Request::sleep_until(Time deadline) {
+  const uint32_t state = state_.fetch_or(kSleeping, std::memory_order_acq_rel) | kSleeping;
+  const auto left = std::chrono::nanoseconds(deadline - Clock::now()).count();
+  if (!(state & kDone) && left > 0) {
+    constexpr long kSecond = 1'000'000'000;
+    const timespec timeout{left / kSecond, left % kSecond};
+    syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, state, &timeout);
+  }
+  return done();
+}
+
+bool Request::watch(Mailbox& mailbox, uint64_t id) {
+  if (!(state_.load(std::memory_order_relaxed) & kWatched)) {
+    mailbox_ = &mailbox;
+    id_ = id;
+  }
+  return !(state_.fetch_or(kWatched, std::memory_order_acq_rel) & kDone);
+}
+
+}  // namespace ranklink

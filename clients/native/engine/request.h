@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/failure.h"
+#include "engine/mailbox.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+enum class Op : uint8_t { kSend, kRecv, kPut, kGet, kNotify, kWait, kSeal };
+
+constexpr int kAnySource = -1;
+constexpr int kNoSlot = -1;
+
+// A position in a list of extents.
+class Cursor {
+ public:
+  bool at_end(std::span<const Extent> extents) const { return index_ == extents.size(); }
+  // Steps over the next piece, of at most `limit` bytes, and returns it.
+  Extent next(std::span<const Extent> extents, uint64_t limit);
+
+ private:
+  size_t index_ = 0;
+  uint64_t used_ = 0;
+};
+
+// One operation. It completes exactly once, and its buffer is not touched after that.
+class Request {
+ public:
+  // What was asked.
+  Op op;
+  int peer;  // A receive from any source gets its source here when it is matched.
+  uint32_t context = 0;
+  uint64_t key = 0;  // A message's tag, or a region's token.
+  int slot = kNoSlot;
+  uint16_t dtype = 0;
+  Extent whole = {};          // The buffer; for a batch, only the total length.
+  std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
+  std::string text;           // What a seal says.
+
+  // How far it has come. The channel's lock covers these.
+  bool started = false;
+  uint64_t seq = 0;
+  Cursor sent;
+  Cursor landed;
+  uint64_t unwritten = 0;  // Frames in the outbox.
+  uint64_t unanswered = 0;
+  std::optional<Failure> failure;  // Read it only once done().
+
+  Request(Op op, int peer) : op(op), peer(peer) {}
+
+  std::span<const Extent> extents() const {
+    return batch.empty() ? std::span(&whole, 1) : std::span(batch);
+  }
+
+  bool done() const { return state_.load(std::memory_order_acquire) & kDone; }
+  bool has_slept() const { return state_.load(std::memory_order_relaxed) & kSleeping; }
+  void complete();
+  void fail(const Failure& why);
+
+  // Returns done(), early if a signal arrives.
+  bool sleep_until(Time deadline);
+  // Has `id` posted when the request completes. False if it has already.
+  bool watch(Mailbox& mailbox, uint64_t id);
+
+ private:
+  static constexpr uint32_t kDone = 1;
+  static constexpr uint32_t kSleeping = 2;
+  static constexpr uint32_t kWatched = 4;
+
+  std::atomic<uint32_t> state_ = 0;
+  Mailbox* mailbox_ = nullptr;
+  uint64_t id_ = 0;
+};
+
+using RequestPtr = std::shared_ptr<Request>;
+
+}  // namespace ranklink

@@ -1,0 +1,208 @@
+#include "engine/worker.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+
+namespace ranklink {
+namespace {
+
+// A wait polls only its own channel for this long, which covers a round trip in shared memory.
+// Then it serves the other channels too, and yields, in case ranks outnumber cores.
+constexpr Duration kTightSpin = 2us;
+// After this long with no byte moving it sleeps. Waking costs about a tenth of that.
+constexpr Duration kSpin = 500us;
+
+constexpr uint64_t kBellId = 0;
+
+}  // namespace
+
+Worker::Worker(int rank)
+    : rank_(rank), epoll_(Fd::opened(epoll_create1(EPOLL_CLOEXEC), "cannot make an epoll set")) {
+  epoll_event event{.events = EPOLLIN, .data = {.u64 = kBellId}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, bell_.fd(), &event) != 0) {
+    throw system_failure("cannot watch an eventfd");
+  }
+  thread_ = std::thread([this] { run(); });
+}
+
+void Worker::stop() {
+  if (stopping_.exchange(true)) return;
+  wake();
+  thread_.join();
+  close_lanes({Code::kStale, "the group is closed"});
+  std::unique_lock lock(mutex_);
+  const auto connected = connected_;
+  lock.unlock();
+  for (const auto& [id, channel] : connected) channel->disconnect();
+}
+
+std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
+  return std::make_shared<Channel>(*this, peer, engine, std::make_shared<Matcher>());
+}
+
+Channel& Worker::lane(int peer) {
+  std::lock_guard lock(mutex_);
+  auto& lane = lanes_[peer];
+  if (!lane) {
+    lane = std::make_shared<Channel>(*this, peer, Engine::kCaller, lane_matcher_);
+    // No other thread has it yet, so the lock order does not apply.
+    if (lanes_closed_) lane->close(*lanes_closed_);
+  }
+  return *lane;
+}
+
+void Worker::close_lanes(const Failure& why) {
+  std::unique_lock lock(mutex_);
+  if (!lanes_closed_) lanes_closed_ = why;
+  const auto lanes = lanes_;
+  lock.unlock();
+  for (const auto& [peer, lane] : lanes) lane->close(why);
+  fail_any_source(why);
+}
+
+void Worker::fail_any_source(const Failure& why) {
+  lane_matcher_->seal(kAnySource, Matcher::kEveryContext, why);
+}
+
+void Worker::post(Channel* channel, const RequestPtr& request) {
+  if (request->op != Op::kRecv) return channel->post(request);
+  Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
+  if (auto message = matcher.post(request)) {
+    (channel ? *channel : lane(message->source)).deliver(request, *message);
+  }
+}
+
+bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure& why) {
+  if (request->op == Op::kRecv) {
+    Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
+    if (matcher.withdraw(request, why) || request->done()) return false;
+  }
+  return (channel ? *channel : lane(request->peer)).abandon(request, why);
+}
+
+bool Worker::wait(Channel* channel, Request& request, Duration patience) {
+  if (request.done()) return true;
+  const Time now = Clock::now();
+  const Time deadline = now + patience;
+  if (channel && channel->engine() == Engine::kProgressThread) {
+    channel->hand_over();
+  } else if (!request.has_slept()) {
+    if (spin(channel, request, now, deadline)) return request.done();
+    hand_over();
+  }
+  return request.sleep_until(deadline);
+}
+
+// False if it is time to sleep.
+bool Worker::spin(Channel* own, Request& request, Time now, Time deadline) {
+  HotList hot;
+  for (Time moved_at = now;;) {
+    bool moved = own && own->drive(now);
+    if (request.done()) return true;
+    if (!moved && (!own || now - moved_at > kTightSpin)) {
+      refresh(hot);
+      for (const auto& other : hot.channels) {
+        if (other.get() != own && other->engine() == Engine::kCaller) moved |= other->assist(now);
+      }
+      if (request.done()) return true;
+      if (!moved) sched_yield();
+    }
+    now = Clock::now();
+    if (moved) moved_at = now;
+    if (now >= deadline) return true;
+    if (now - moved_at > kSpin) return false;
+  }
+}
+
+void Worker::hand_over() {
+  HotList hot;
+  refresh(hot);
+  for (const auto& channel : hot.channels) channel->hand_over();
+}
+
+void Worker::refresh(HotList& list) {
+  if (list.version == hot_version_.load(std::memory_order_acquire)) return;
+  Channels dropped = std::move(list.channels);  // Outlives the lock, as it may be a last owner.
+  std::lock_guard lock(mutex_);
+  list = {hot_, hot_version_.load(std::memory_order_relaxed)};
+}
+
+void Worker::add(std::shared_ptr<Channel> channel) {
+  std::lock_guard lock(mutex_);
+  connected_.emplace(channel->id(), channel);
+}
+
+void Worker::remove(const Channel& channel) {
+  set_cold(channel);
+  std::lock_guard lock(mutex_);
+  connected_.erase(channel.id());
+}
+
+void Worker::set_hot(std::shared_ptr<Channel> channel) {
+  std::lock_guard lock(mutex_);
+  hot_.push_back(std::move(channel));
+  ++hot_version_;
+  if (std::exchange(parked_, false)) wake();
+}
+
+void Worker::set_cold(const Channel& channel) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(hot_, [&](const auto& hot) { return hot.get() == &channel; });
+  ++hot_version_;
+}
+
+void Worker::watch(const Channel& channel, int fd, uint32_t before, uint32_t events) {
+  const int change = before == 0 ? EPOLL_CTL_ADD : events == 0 ? EPOLL_CTL_DEL : EPOLL_CTL_MOD;
+  epoll_event event{.events = events, .data = {.u64 = channel.id()}};
+  epoll_ctl(epoll_.get(), change, fd, &event);
+}
+
+void Worker::run() {
+  sigset_t signals;
+  sigfillset(&signals);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // They are for the threads that Python runs.
+  pthread_setname_np(pthread_self(), "ranklink");
+
+  using Attention = Channel::Attention;
+  HotList hot;
+  while (!stopping_.load()) {
+    refresh(hot);
+    const Time now = Clock::now();
+    Attention attention = Attention::kNone;
+    for (const auto& channel : hot.channels) attention = std::max(attention, channel->tend(now));
+    if (attention == Attention::kKeepPolling) sched_yield();
+
+    int timeout_ms = attention == Attention::kLookLater ? 1 : 0;
+    if (attention == Attention::kNone) {
+      hot = {};
+      std::lock_guard lock(mutex_);
+      parked_ = hot_.empty();
+      if (parked_) timeout_ms = -1;
+    }
+    dispatch_events(timeout_ms);
+  }
+}
+
+void Worker::dispatch_events(int timeout_ms) {
+  std::array<epoll_event, 64> events;
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
+  for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
+    if (event.data.u64 == kBellId) {
+      bell_.clear();
+      continue;
+    }
+    std::unique_lock lock(mutex_);
+    parked_ = false;
+    const auto found = connected_.find(event.data.u64);
+    if (found == connected_.end()) continue;
+    const auto channel = found->second;
+    lock.unlock();
+    channel->on_event();
+  }
+}
+
+}  // namespace ranklink

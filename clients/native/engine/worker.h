@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/channel.h"
+#include "engine/mailbox.h"
+
+namespace ranklink {
+
+// One rank's channels, and the progress thread that serves them while no caller does.
+// Lock order: a channel, then a matcher or the worker.
+class Worker {
+ public:
+  explicit Worker(int rank);
+  ~Worker() { stop(); }
+  // Ends the progress thread and every channel.
+  void stop();
+
+  int rank() const { return rank_; }
+  uint64_t next_id() { return ++last_id_; }
+  Mailbox& mailbox() { return mailbox_; }
+
+  // A channel whose messages are its own.
+  std::shared_ptr<Channel> make_channel(int peer, Engine engine);
+  // The channel that carries the group's messages to `peer`. It lasts as long as the worker.
+  // Lanes share a matcher, so that a receive can take any source.
+  Channel& lane(int peer);
+  // Closes every lane, those not yet made included.
+  void close_lanes(const Failure& why);
+  void fail_any_source(const Failure& why);
+
+  // `channel` is null for a receive from any source.
+  void post(Channel* channel, const RequestPtr& request);
+  bool abandon(Channel* channel, const RequestPtr& request, const Failure& why);
+  // Polls for a moment, then sleeps. Returns whether the request is done.
+  bool wait(Channel* channel, Request& request, Duration patience);
+  // For a caller that will wait in some other way.
+  void hand_over();
+
+  // For channels, under their own lock.
+  void add(std::shared_ptr<Channel> channel);
+  void remove(const Channel& channel);
+  void set_hot(std::shared_ptr<Channel> channel);
+  void set_cold(const Channel& channel);
+  void watch(const Channel& channel, int fd, uint32_t before, uint32_t events);
+  void wake() { bell_.ring(); }
+
+ private:
+  using Channels = std::vector<std::shared_ptr<Channel>>;
+
+  // A thread's own copy of the hot channels, which it can poll without the worker's lock.
+  struct HotList {
+    Channels channels;
+    uint64_t version = 0;
+  };
+
+  void refresh(HotList& list);
+  bool spin(Channel* channel, Request& request, Time now, Time deadline);
+  void run();
+  void dispatch_events(int timeout_ms);
+
+  const int rank_;
+  std::atomic<uint64_t> last_id_ = 0;
+  Mailbox mailbox_;
+  Bell bell_;
+  Fd epoll_;
+  const std::shared_ptr<Matcher> lane_matcher_ = std::make_shared<Matcher>();
+
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<Channel>> connected_;
+  std::unordered_map<int, std::shared_ptr<Channel>> lanes_;
+  std::optional<Failure> lanes_closed_;
+  Channels hot_;
+  std::atomic<uint64_t> hot_version_ = 0;
+  bool parked_ = false;  // The progress thread sleeps with no time limit.
+
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ranklink

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "base/fd.h"
+#include "transport/shm_direct.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// Over a memfd and a socket from the daemon. `side` is 0 at the lower rank and 1 at the higher.
+std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side,
+                                    DowngradeHandler on_downgrade);
+
+}  // namespace ranklink

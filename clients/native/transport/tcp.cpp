@@ -1,0 +1,88 @@
+#include "transport/tcp.h"
+
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/failure.h"
+
+namespace ranklink {
+namespace {
+
+// One system call fetches a header with its payload, or several small frames.
+constexpr size_t kStageBytes = 64 << 10;
+// From this size a read goes straight to its destination: the extra copy would cost more than the
+// system call that it saves.
+constexpr size_t kUnstagedBytes = 16 << 10;
+// Below this, a round trip for the receiver's consent costs more than a copy at its end.
+constexpr size_t kEagerLimit = 256 << 10;
+
+class Tcp final : public Transport {
+ public:
+  explicit Tcp(Fd socket) : socket_(std::move(socket)), stage_(new std::byte[kStageBytes]) {
+    const int on = 1;
+    setsockopt(fd(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  }
+
+  size_t write(std::span<const iovec> pieces) override {
+    msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+    // read() reports a lost peer, after handing over what the peer did send.
+    return std::max<ssize_t>(sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL), 0);
+  }
+
+  size_t read(std::byte* into, size_t size) override {
+    if (staged_.empty()) {
+      if (size >= kUnstagedBytes) return receive(into, size);
+      // A short read emptied the socket, so asking again at once would only delay the caller.
+      if (std::exchange(emptied_, false)) return 0;
+      staged_ = {stage_.get(), receive(stage_.get(), kStageBytes)};
+      emptied_ = !staged_.empty() && staged_.size() < kStageBytes;
+    }
+    size = std::min(size, staged_.size());
+    std::copy_n(staged_.data(), size, into);
+    staged_ = staged_.subspan(size);
+    return size;
+  }
+
+  bool delivered() override {
+    int unacknowledged = 0;
+    return ioctl(fd(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+  }
+
+  int fd() const override { return socket_.get(); }
+  void on_event() override { emptied_ = false; }
+  uint32_t start_polling() override { return 0; }
+  uint32_t stop_polling(bool writing) override {
+    if (!staged_.empty()) return 0;
+    return writing ? EPOLLIN | EPOLLOUT : EPOLLIN;
+  }
+
+  size_t eager_limit() const override { return kEagerLimit; }
+  DirectAccess* direct() override { return nullptr; }
+
+ private:
+  size_t receive(std::byte* into, size_t size) {
+    const ssize_t got = recv(fd(), into, size, MSG_DONTWAIT);
+    if (got > 0) return got;
+    if (got == 0) throw Failure{Code::kHangup, "its connection closed"};
+    if (errno == EAGAIN || errno == EINTR) return 0;
+    throw Failure{Code::kHangup, "its connection failed (" + describe_errno(errno) + ")"};
+  }
+
+  Fd socket_;
+  std::unique_ptr<std::byte[]> stage_;
+  std::span<std::byte> staged_;
+  bool emptied_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> open_tcp(Fd socket) { return std::make_unique<Tcp>(std::move(socket)); }
+
+}  // namespace ranklink

@@ -1,0 +1,76 @@
+// What a channel needs from whatever carries its bytes. The channel's lock covers every call, and
+// none of them blocks.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace ranklink {
+
+// Local memory that a peer may put to and get from.
+struct Region {
+  std::byte* data;
+  uint64_t size;
+  int memfd = -1;  // Set if the peer can map it.
+};
+
+// A piece of a one-sided transfer: local bytes, and their offset in the peer's region.
+struct Extent {
+  std::byte* local;
+  uint64_t offset;
+  uint64_t length;
+};
+
+// Copies that need no work from the peer. They are only ever a short cut: whenever one is not
+// possible, the channel sends frames instead.
+class DirectAccess {
+ public:
+  enum class Direction { kPut, kGet };
+  enum class Outcome { kCopied, kNotPossible };
+  static constexpr size_t kMaxExtents = 1024;  // IOV_MAX
+
+  virtual ~DirectAccess() = default;
+
+  virtual void grant(uint64_t token, const Region& region) = 0;
+  // Stops new copies. True once none is in flight; until then, call it again.
+  virtual bool revoke(uint64_t token) = 0;
+  // The same for every region, and for buffers that the peer was invited to pull.
+  virtual bool revoke_all() = 0;
+
+  virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents) = 0;
+  // Reads from a send buffer that the peer has offered.
+  virtual Outcome pull(std::byte* into, uint64_t address, uint64_t length) = 0;
+};
+
+// A reliable, ordered byte stream to one peer.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Both return the bytes moved, which may be 0. When the peer is gone and all that it wrote has
+  // been read, read() throws a kHangup failure. A 0 from read() is final only if it comes twice.
+  virtual size_t write(std::span<const iovec> pieces) = 0;
+  virtual size_t read(std::byte* into, size_t size) = 0;
+
+  // Whether what was written will reach the peer even if this end closes now.
+  virtual bool delivered() = 0;
+
+  // The descriptor to watch, and what to call when it has events.
+  virtual int fd() const = 0;
+  virtual void on_event() = 0;
+  // Says that a thread is polling. Returns the epoll events that must be watched nonetheless.
+  virtual uint32_t start_polling() = 0;
+  // Says that no thread will poll. Returns the epoll events that then signal work, or 0 if there
+  // is work already.
+  virtual uint32_t stop_polling(bool writing) = 0;
+
+  // Messages up to this size are sent without waiting for their receive.
+  virtual size_t eager_limit() const = 0;
+  // Null if there is none.
+  virtual DirectAccess* direct() = 0;
+};
+
+}  // namespace ranklink

@@ -1,0 +1,150 @@
+"""The C++ data path. A `fault` is a serialized ranklink.v1.Fault, which it carries unread.
+
+Transfers check their own arguments and raise InvalidArgument. A blocking one waits for at most
+50 ms, or its `timeout` if that is less, and returns a Pending unless it has succeeded by then.
+"""
+
+import enum
+
+class Code(enum.Enum):
+    STATED = 0
+    INVALID = 1
+    MISMATCH = 2
+    STALE = 3
+    UNAVAILABLE = 4
+    HANGUP = 5
+    PROTOCOL = 6
+
+def describe(buffer: object) -> tuple[int, str]:
+    """A buffer's element count and dtype."""
+
+class Descriptor:
+    """Owns a descriptor until a channel takes it. A forked child does not inherit it."""
+
+    def __init__(self, number: int) -> None: ...
+
+class Memory:
+    @staticmethod
+    def pin(buffer: object) -> Memory: ...
+    @staticmethod
+    def allocate(nbytes: int) -> Memory: ...
+    @property
+    def nbytes(self) -> int: ...
+    def unshare(self) -> None:
+        """Closes an allocation's memfd, once no channel publishes it."""
+    def __buffer__(self, flags: int) -> memoryview: ...
+
+class Pending:
+    """An operation in flight. Dropping it abandons a blocking one, and not an asynchronous one."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def operation(self) -> str: ...
+    @property
+    def peer(self) -> int:
+        """-1 for a receive from any source, until it is matched."""
+    @property
+    def tag(self) -> int: ...
+    @property
+    def slot(self) -> int: ...
+    @property
+    def started(self) -> float:
+        """On the clock of time.monotonic()."""
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None) -> bool:
+        """Waits for at most 50 ms, and returns done()."""
+    def watch(self) -> bool:
+        """Has Worker.collect() report the id when it is done. False if it is already."""
+    def abandon(self, fault: bytes) -> bool:
+        """Ends it now. True if it had started, which breaks its channel."""
+    def failure(self) -> tuple[Code, bytes] | None: ...
+
+class Channel:
+    """Operations queue until it is connected."""
+
+    @property
+    def id(self) -> int: ...
+    def connect_tcp(self, socket: Descriptor) -> None: ...
+    def connect_shm(self, memfd: Descriptor, socket: Descriptor) -> None: ...
+    def send(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
+    def recv(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
+    def put(
+        self,
+        local: object,
+        token: int,
+        size: int,
+        where: int,
+        notify: int | None,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Pending | None: ...
+    get = put
+    def put_batch(
+        self,
+        local: Memory,
+        token: int,
+        size: int,
+        where: object,
+        notify: int | None,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Pending | None:
+        """`where` is int64, in three rows: local offsets, remote offsets and lengths."""
+    get_batch = put_batch
+    def notify(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
+    def wait(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
+    def seal(self, context: int, fault: bytes) -> None:
+        """Tells the peer that no more messages will come in this context."""
+    def grant(self, token: int, memory: Memory) -> None:
+        """The caller keeps `memory` alive until revoke() or release() has returned True."""
+    def revoke(self, token: int) -> bool:
+        """True once the peer can no longer touch the memory; until then, call it again."""
+    def close(self, fault: bytes) -> None:
+        """Fails what is pending and to come, here and at the peer."""
+    def close_after_reading(self, fault: bytes) -> None:
+        """The same, but what the peer has sent can still be received."""
+    def is_sending(self) -> bool: ...
+    def is_released(self) -> bool:
+        """After a close: whether the peer has hung up too."""
+    def release(self, impatient: bool) -> bool:
+        """After a close: frees the transport if the peer has been told, or if `impatient`.
+
+        It is kept, and the result is False, while the peer is copying to or from this process.
+        """
+
+class Worker:
+    """One rank's channels and its progress thread."""
+
+    def __init__(self, rank: int, size: int) -> None: ...
+    def check(self) -> None:
+        """Raises StaleHandle in a forked child, as every other call does."""
+    def lane(self, peer: int) -> Channel:
+        """The channel that send() and recv() use for a peer."""
+    def make_channel(self, peer: int, threaded: bool) -> Channel: ...
+    def send(
+        self,
+        buffer: object,
+        peer: int,
+        tag: int,
+        context: int,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Pending | None: ...
+    def recv(
+        self,
+        buffer: object,
+        peer: int | None,
+        tag: int,
+        context: int,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Pending | int:
+        """Returns the source if it is done."""
+    def close_lanes(self, fault: bytes) -> None: ...
+    def fail_any_source(self, fault: bytes) -> None: ...
+    def fileno(self) -> int:
+        """Readable when there is something to collect."""
+    def collect(self) -> list[tuple[int, str]]:
+        """Ids of watched operations that are done, and of channels with why they are slower."""
+    def stop(self) -> None: ...
