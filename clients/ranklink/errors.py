@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 
 class Cause(StrEnum):
@@ -27,11 +27,24 @@ class Cause(StrEnum):
         return repr(self.value)
 
 
+class Fault(Protocol):
+    """An error on the wire: the message ranklink.v1.Fault."""
+
+    type: str
+    cause: str
+    message: str
+    node: str
+    pid: int
+
+    @property
+    def ranks(self) -> Iterable[int]: ...
+
+
 class Error(Exception):
     """The base of every ranklink error.
 
     `ranks` are the ranks at fault, the first failure leading. `node` and `pid` say where that
-    rank runs, when known. `details` describes the call that failed: job, group, operation and so on.
+    rank runs, when known. `details` describes the call that failed: job, operation, tag and so on.
     """
 
     default_cause: ClassVar[Cause] = Cause.UNAVAILABLE
@@ -53,6 +66,13 @@ class Error(Exception):
         self.pid = pid
         self.details = details or {}
 
+    @classmethod
+    def about(cls, rank: int, node: str, pid: int, cause: str, deed: str) -> Self:
+        """An error that names a rank and where it runs. `pid` is 0 if it is not known."""
+        where = f"node {node}, pid {pid}" if pid else f"node {node}"
+        message = f"rank {rank} ({where}) {deed}"
+        return cls(message, cause=cause, ranks=[rank], node=node, pid=pid or None)
+
     def reworded(self, message: str, **details: Any) -> Self:
         """The same fault as a new exception, so that no two raises share a traceback."""
         return type(self)(
@@ -62,6 +82,28 @@ class Error(Exception):
             node=self.node,
             pid=self.pid,
             details=self.details | details,
+        )
+
+    def fault_fields(self) -> dict[str, Any]:
+        """The fields of the Fault that carries this error to another process."""
+        return {
+            "type": type(self).__name__,
+            "cause": str(self.cause),
+            "message": str(self).encode(errors="backslashreplace").decode()[:_LONGEST_MESSAGE],
+            "ranks": self.ranks,
+            "node": self.node,
+            "pid": self.pid,
+        }
+
+    @staticmethod
+    def from_fault(fault: Fault) -> "Error":
+        kind = next((k for k in Error.__subclasses__() if k.__name__ == fault.type), Error)
+        return kind(
+            fault.message[:_LONGEST_MESSAGE],
+            cause=fault.cause[:_LONGEST_VALUE],
+            ranks=fault.ranks,
+            node=fault.node[:_LONGEST_VALUE] or None,
+            pid=fault.pid or None,
         )
 
 
@@ -119,3 +161,5 @@ class PermissionDenied(Error):
 
 
 _LONGEST_VALUE = 240
+# An error travels in gRPC trailers, and in one packet of the attach socket.
+_LONGEST_MESSAGE = 2000

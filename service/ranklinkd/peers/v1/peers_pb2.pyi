@@ -565,7 +565,6 @@ class Offer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
-    REGIONS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     id: _builtins.str
@@ -573,8 +572,6 @@ class Offer(_message.Message):
     ticket: _builtins.bytes
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
-    @_builtins.property
-    def regions(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Region]: ...
     def __init__(
         self,
         *,
@@ -584,11 +581,10 @@ class Offer(_message.Message):
         id: _builtins.str = ...,
         transport: _builtins.str = ...,
         ticket: _builtins.bytes = ...,
-        regions: _abc.Iterable[_types_pb2.Region] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "rank", b"rank", "regions", b"regions", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "rank", b"rank", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

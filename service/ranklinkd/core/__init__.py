@@ -1,0 +1,1 @@
+"""Everything that the daemon decides. It does no I/O: see `node.Node.handle`."""

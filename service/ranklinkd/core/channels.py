@@ -1,0 +1,148 @@
+"""The commands of ChannelService. Each checks its whole batch before it changes anything."""
+
+from dataclasses import replace
+
+from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
+from ranklinkd.core import limits
+from ranklinkd.core.context import Context
+from ranklinkd.core.creation import Creation
+from ranklinkd.core.endpoints import candidates, choose_pair
+from ranklinkd.core.events import (
+    CloseEndpointPair,
+    CreateChannels,
+    DestroyChannels,
+    Listen,
+    UpdateMemory,
+)
+from ranklinkd.core.links import Links
+from ranklinkd.core.listeners import Listeners
+from ranklinkd.core.memory import check_regions
+from ranklinkd.core.model import End, Lease
+from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.reports import Listening
+from ranklinkd.core.syncs import Syncs
+from ranklinkd.core.values import ChannelKey, ChannelSpec, Endpoint, Transport
+
+_AUTOMATIC_TAG = "default"
+
+
+class Channels:
+    def __init__(
+        self, context: Context, links: Links, listeners: Listeners, pairing: Pairing, syncs: Syncs
+    ) -> None:
+        self._context = context
+        self._links = links
+        self._listeners = listeners
+        self._pairing = pairing
+        self._syncs = syncs
+
+    def listen(self, call: int, lease: Lease, command: Listen) -> None:
+        (endpoint,) = candidates("listen", "endpoint", lease, lease.rank, command.endpoint)
+        address = endpoint.socket_address
+
+        def answer(error: Error | None) -> None:
+            listening = Listening(endpoint, self._listeners.holders(address))
+            self._context.reply(call, error or listening)
+
+        if command.release:
+            lease.listening.discard(address)
+            self._listeners.release(address, lease)
+            answer(None)
+        else:
+            self._check_port("listen", "endpoint", lease, endpoint)
+            lease.listening.add(address)
+            self._listeners.hold(address, lease, answer)
+
+    def create(self, call: int, lease: Lease, command: CreateChannels) -> None:
+        batch = [(self._key_for(lease, spec), spec) for spec in command.specs]
+        wishes: dict[ChannelKey, Transport] = {}
+        for key, spec in batch:
+            end = lease.find(key)
+            check_regions("create_channel", spec.memory, end.local if end else None)
+            if spec.transport:
+                held = end and (end.transport or end.wish)
+                expected = wishes.setdefault(key, held or spec.transport)
+                if spec.transport != expected:
+                    raise InvalidArgument.of(
+                        "create_channel",
+                        "transport",
+                        spec.transport.value,
+                        f"{expected.value!r}, which channel {key.name!r} already has; "
+                        "use another tag or reuse_index for a second channel",
+                    )
+        creation = Creation(call, self._context, self._links, self._pairing, self._syncs)
+        creation.start(lease, batch, command.timeout)
+
+    def _key_for(self, lease: Lease, spec: ChannelSpec) -> ChannelKey:
+        operation, generation = "create_channel", lease.generation
+        if spec.automatic:
+            if spec != ChannelSpec(spec.peer, "", transport=spec.transport, automatic=True):
+                raise InvalidArgument.of(
+                    operation, "automatic", True, "only peer and transport to be set with it"
+                )
+            spec = replace(spec, tag=_AUTOMATIC_TAG)
+        if not 0 < len(spec.tag.encode()) <= limits.TAG_BYTES:
+            expected = f"text of 1 to {limits.TAG_BYTES} bytes, not {len(spec.tag.encode())}"
+            raise InvalidArgument.of(operation, "tag", spec.tag, expected)
+        local, remote = choose_pair(operation, lease, spec.peer, spec.local, spec.remote)
+        if spec.local:
+            self._check_port(operation, "local", lease, local)
+        self._check_transport(lease, spec)
+        if error := generation.gone.get(spec.peer):
+            raise error.reworded(str(error))
+        return ChannelKey.of(generation.id, lease.rank, spec, local, remote)
+
+    def _check_port(self, operation: str, parameter: str, lease: Lease, local: Endpoint) -> None:
+        if local not in lease.generation.roster.site_of(lease.rank).endpoints:
+            self._listeners.check_port(operation, parameter, local)
+
+    def _check_transport(self, lease: Lease, spec: ChannelSpec) -> None:
+        node = lease.generation.node_of(spec.peer)
+        if spec.transport is Transport.RDMA:
+            raise Unavailable(
+                "create_channel: this release has no rdma transport; ask for shm or tcp, "
+                "or leave the choice to the daemon"
+            )
+        if spec.transport is Transport.SHM and node != self._context.node:
+            raise Unavailable(
+                f"create_channel: shm needs both ranks on one node, but rank {lease.rank} is on "
+                f"{self._context.node} and rank {spec.peer} on {node}; ask for tcp, or leave the "
+                "choice to the daemon",
+                ranks=[spec.peer],
+                node=node,
+            )
+
+    def destroy(self, call: int, lease: Lease, command: DestroyChannels) -> None:
+        ends = [lease.ready[id_] for id_ in dict.fromkeys(command.ids) if id_ in lease.ready]
+        self._destroy(call, lease, ends, command.timeout)
+
+    def close_pair(self, call: int, lease: Lease, command: CloseEndpointPair) -> None:
+        endpoints = choose_pair("close", lease, command.peer, command.local, command.remote)
+        pair = lease.pairs.get(command.peer, {}).get(endpoints)
+        ends = [end for end in pair.ends() if not end.key.automatic] if pair else []
+        self._destroy(call, lease, ends, command.timeout)
+
+    def _destroy(self, call: int, lease: Lease, ends: list[End], timeout: float) -> None:
+        for end in ends:
+            self._pairing.destroy(end)
+        targets = (lease.generation.target_of(end.peer) for end in ends)
+        self._syncs.reply(call, None, targets, timeout)
+
+    def update_memory(self, call: int, lease: Lease, command: UpdateMemory) -> None:
+        ends = []
+        for update in command.updates:
+            end = lease.ready.get(update.channel_id)
+            if end is None:
+                raise StaleHandle(
+                    f"update_mem: rank {lease.rank} has no channel {update.channel_id!r}; "
+                    "it was destroyed, or its peer has gone"
+                )
+            check_regions("update_mem", update.add, end.local)
+            ends.append(end)
+        versions = []
+        for end, update in zip(ends, command.updates, strict=True):
+            self._pairing.publish(end, update.add, update.remove)
+            versions.append(end.local.version)
+        # Also when nothing changed: this may be the retry of a call that timed out.
+        targets = (lease.generation.target_of(end.peer) for end in ends)
+        self._syncs.reply(call, versions, targets, command.timeout)

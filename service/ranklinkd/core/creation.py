@@ -1,0 +1,103 @@
+"""One CreateChannels call: a batch of ends that succeeds whole, or is undone."""
+
+from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core.context import Context
+from ranklinkd.core.links import Links
+from ranklinkd.core.model import End, Lease, State
+from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.reports import Created
+from ranklinkd.core.syncs import Syncs
+from ranklinkd.core.values import ChannelKey, ChannelSpec
+from ranklinkd.core.wording import MOST_RANKS
+
+
+class Creation:
+    def __init__(
+        self, call: int, context: Context, links: Links, pairing: Pairing, syncs: Syncs
+    ) -> None:
+        self._call = call
+        self._context = context
+        self._links = links
+        self._pairing = pairing
+        self._syncs = syncs
+        self._items: list[tuple[End, ChannelSpec]] = []
+        self._unready: dict[End, None] = {}
+        self._deadline = 0.0
+
+    def start(
+        self, lease: Lease, batch: list[tuple[ChannelKey, ChannelSpec]], timeout: float
+    ) -> None:
+        self._deadline = self._context.now + timeout
+        made = []
+        for key, spec in batch:
+            end = lease.find(key)
+            if end is None:
+                end = End(lease, key, spec.transport)
+                end.local.update(spec.memory)
+                lease.add(end)
+                made.append(end)
+            if self not in end.waiters:
+                end.waiters.append(self)
+            if end.state is not State.READY:
+                self._unready[end] = None
+            self._items.append((end, spec))
+        if not self._unready:
+            self._succeed()
+            return
+        self._context.defer(self._call, timeout, self._time_out, self._undo)
+        for end in made:
+            # Opening one can fail the call, which closes the rest.
+            if end.state is State.WAITING:
+                self._pairing.open(end)
+
+    def on_ready(self, end: End) -> None:
+        del self._unready[end]
+        if not self._unready:
+            self._succeed()
+
+    def on_failed(self, end: End, error: Error) -> None:
+        self._fail(error)
+
+    def _leave_ends(self) -> list[End]:
+        ends = list(dict.fromkeys(end for end, _ in self._items))
+        for end in ends:
+            end.waiters.remove(self)
+        return ends
+
+    # Reused channels get their regions only now, so that a failed batch leaves them as they were.
+    def _succeed(self) -> None:
+        self._leave_ends()
+        changed, reused = [], []
+        for end, spec in self._items:
+            if spec.memory and end.state is State.READY and self._pairing.publish(end, spec.memory):
+                changed.append(end.lease.generation.target_of(end.peer))
+            reused.append(end.is_claimed)
+            end.is_claimed = True
+        created = [
+            Created(end.report(), was) for (end, _), was in zip(self._items, reused, strict=True)
+        ]
+        self._syncs.reply(self._call, created, changed, self._deadline - self._context.now)
+
+    def _undo(self) -> None:
+        for end in self._leave_ends():
+            if not (end.is_claimed or end.waiters or end.key.automatic):
+                self._pairing.destroy(end)
+
+    def _fail(self, error: Error) -> None:
+        self._undo()
+        self._context.reply(self._call, error)
+
+    def _time_out(self) -> None:
+        end = next(iter(self._unready))
+        generation, name = end.lease.generation, end.key.name
+        trouble = end.trouble
+        if not self._links.is_up(generation.node_of(end.peer)):
+            trouble = self._links.trouble(generation.target_of(end.peer))
+        if trouble:
+            deed = f"is out of reach, so channel {name!r} is not ready: {trouble}"
+            error = generation.blame(type(trouble), trouble.cause, end.peer, deed)
+        else:
+            deed = f"is alive, but has not asked for channel {name!r} on engine {end.key.engine}"
+            error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, deed)
+        error.ranks = list(dict.fromkeys(end.peer for end in self._unready))[:MOST_RANKS]
+        self._fail(error)

@@ -1,0 +1,209 @@
+"""What can happen to a node."""
+
+from dataclasses import dataclass
+
+from ranklink.errors import Error
+from ranklinkd.core.messages import Message
+from ranklinkd.core.values import Address, Caller, ChannelSpec, Endpoint, Region, Target
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    caller: Caller | None
+    job: str
+    secret: str
+    rank: int
+    world_size: int
+    table: str
+    """The rank table's digest, or empty."""
+    root: tuple[Address, ...]
+    """Empty if this node is the root."""
+    interfaces: tuple[str, ...]
+    """The machine's addresses now, which a wildcard listener stands for."""
+    lease_ttl: float
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    lease: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    lease: str
+    error: Error | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Listen:
+    lease: str
+    endpoint: Endpoint
+    release: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CreateChannels:
+    lease: str
+    specs: tuple[ChannelSpec, ...]
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class DestroyChannels:
+    lease: str
+    ids: tuple[str, ...]
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryUpdate:
+    channel_id: str
+    add: tuple[Region, ...] = ()
+    remove: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateMemory:
+    lease: str
+    updates: tuple[MemoryUpdate, ...]
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class CloseEndpointPair:
+    lease: str
+    peer: int
+    local: Endpoint | None
+    remote: Endpoint | None
+    timeout: float
+
+
+Command = (
+    Join
+    | Renew
+    | Leave
+    | Listen
+    | CreateChannels
+    | DestroyChannels
+    | UpdateMemory
+    | CloseEndpointPair
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Called:
+    """Gets exactly one Reply, unless it is cancelled first."""
+
+    call: int
+    command: Command
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    call: int
+
+
+@dataclass(frozen=True, slots=True)
+class Adopted:
+    """A rank that joined over gRPC alone has attached."""
+
+    lease: str
+    caller: Caller
+
+
+@dataclass(frozen=True, slots=True)
+class Detached:
+    """An attached process has ended, or has closed its socket."""
+
+    session: int
+
+
+@dataclass(frozen=True, slots=True)
+class PathNoted:
+    session: int
+    channel_id: str
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    """A connection has passed the handshake. `target` is None if the other node dialled."""
+
+    connection: int
+    node: str
+    boot: str
+    local_host: str
+    target: Target | None
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    connection: int
+
+
+@dataclass(frozen=True, slots=True)
+class DialFailed:
+    """The cause is daemon_down if the host answered, and link_down if nothing did."""
+
+    target: Target
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    connection: int
+    messages: tuple[Message, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ListenerOpened:
+    address: Address
+    error: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Wired:
+    """The client end's descriptors are ready. The core passes them on unseen, or releases them."""
+
+    channel_id: str
+    descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
+class WiringFailed:
+    """A Timeout means that the server was out of reach, which is worth another try."""
+
+    channel_id: str
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class TicketShown:
+    """The server end's descriptors are ready."""
+
+    ticket: bytes
+    descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """The deadline that the node asked for has come."""
+
+
+Event = (
+    Called
+    | Cancelled
+    | Adopted
+    | Detached
+    | PathNoted
+    | LinkUp
+    | LinkDown
+    | DialFailed
+    | Received
+    | ListenerOpened
+    | Wired
+    | WiringFailed
+    | TicketShown
+    | Tick
+)

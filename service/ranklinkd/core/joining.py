@@ -1,0 +1,153 @@
+"""A member's side of joining: keeps each waiting rank enrolled at its root."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+from ranklink.errors import Error, InvalidArgument, PermissionDenied, StaleHandle, Timeout
+from ranklinkd.core import limits
+from ranklinkd.core.context import Context
+from ranklinkd.core.events import Join
+from ranklinkd.core.links import Links
+from ranklinkd.core.listeners import Listeners
+from ranklinkd.core.messages import Enrol, Rejected, Withdraw
+from ranklinkd.core.values import JobKey, Target
+
+# How long a join that has timed out waits for the root to say who is absent.
+_ROOT_PATIENCE = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class Joiner:
+    call: int
+    ticket: str
+    job: JobKey
+    request: Join
+    root: str | None = None
+    """The root's node, while it is linked."""
+
+    @property
+    def target(self) -> Target:
+        return Target(self.request.root)
+
+
+class Joining:
+    def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
+        self._context = context
+        self._links = links
+        self._listeners = listeners
+        self.joiners: dict[str, Joiner] = {}
+        self._roots: dict[Target, str] = {}
+
+    def join(self, call: int, request: Join) -> None:
+        _check(request)
+        self._listeners.interfaces = request.interfaces
+        joiner = Joiner(call, self._context.new_id(), _job_key(request), request)
+        self.joiners[joiner.ticket] = joiner
+        self._context.defer(
+            call, request.timeout, lambda: self._time_out(joiner), lambda: self._withdraw(joiner)
+        )
+        root = self._roots.get(joiner.target) if request.root else self._context.node
+        if root:
+            self._enrol(joiner, root)
+        else:
+            self._links.dial(joiner.target)
+
+    def _enrol(self, joiner: Joiner, root: str) -> None:
+        joiner.root, request = root, joiner.request
+        enrol = Enrol(
+            ticket=joiner.ticket,
+            job=joiner.job,
+            rank=request.rank,
+            world_size=request.world_size,
+            table=request.table,
+            pid=request.caller.pid if request.caller else 0,
+            endpoints=self._listeners.endpoints(self._links.local_host(root)),
+        )
+        self._links.send(root, enrol)
+
+    def _withdraw(self, joiner: Joiner) -> None:
+        del self.joiners[joiner.ticket]
+        if joiner.root:
+            self._links.send(joiner.root, Withdraw(joiner.ticket, timed_out=False))
+
+    def _fail(self, joiner: Joiner, error: Error) -> None:
+        self._withdraw(joiner)
+        self._context.reply(joiner.call, error)
+
+    def _time_out(self, joiner: Joiner) -> None:
+        def blame_root() -> None:
+            trouble = self._links.trouble(joiner.target)
+            error = trouble.reworded(f"join: cannot reach the root: {trouble}")
+            error.ranks = [0]
+            self._fail(joiner, error)
+
+        if joiner.root is None:
+            blame_root()
+            return
+        # The root decides, since the generation may have formed a moment ago.
+        self._links.send(joiner.root, Withdraw(joiner.ticket, timed_out=True))
+        self._context.defer(joiner.call, _ROOT_PATIENCE, blame_root, lambda: self._withdraw(joiner))
+
+    def on_rejected(self, message: Rejected) -> None:
+        if joiner := self.joiners.pop(message.ticket, None):
+            self._context.reply(joiner.call, message.error)
+
+    def of_session(self, session: int) -> Joiner | None:
+        callers = ((joiner, joiner.request.caller) for joiner in self.joiners.values())
+        return next((j for j, caller in callers if caller and caller.session == session), None)
+
+    def on_detached(self, session: int) -> None:
+        if joiner := self.of_session(session):
+            self._fail(joiner, StaleHandle("join: the caller's attach socket has closed"))
+
+    def _unenrolled(self, target: Target) -> list[Joiner]:
+        return [j for j in self.joiners.values() if j.root is None and j.target == target]
+
+    def wants(self, target: Target) -> bool:
+        return bool(self._unenrolled(target))
+
+    def on_reached(self, target: Target, node: str) -> None:
+        self._roots[target] = node
+        for joiner in self._unenrolled(target):
+            self._enrol(joiner, node)
+
+    def on_dial_failed(self, target: Target, error: Error) -> None:
+        if not isinstance(error, Timeout):
+            for joiner in self._unenrolled(target):
+                self._fail(joiner, error.reworded(f"join: {error}"))
+
+    def restate(self, node: str) -> None:
+        for joiner in self.joiners.values():
+            if joiner.root == node:
+                self._enrol(joiner, node)
+
+    def on_link_down(self, node: str) -> None:
+        self._roots = {target: root for target, root in self._roots.items() if root != node}
+        for joiner in self.joiners.values():
+            if joiner.root == node:
+                joiner.root = None
+                self._links.dial(joiner.target)
+
+
+def _check(request: Join) -> None:
+    if not 0 < len(request.job.encode()) <= limits.JOB_NAME_BYTES:
+        expected = f"a name of 1 to {limits.JOB_NAME_BYTES} bytes"
+        raise InvalidArgument.of("join", "job", request.job, expected)
+    if not 0 < request.world_size <= limits.WORLD_SIZE:
+        expected = f"a number from 1 to {limits.WORLD_SIZE}"
+        raise InvalidArgument.of("join", "world_size", request.world_size, expected)
+    if request.rank >= request.world_size:
+        expected = f"a rank from 0 to {request.world_size - 1}"
+        raise InvalidArgument.of("join", "rank", request.rank, expected)
+
+
+def _job_key(request: Join) -> JobKey:
+    if request.secret:
+        salted = f"{request.job}\0{request.secret}".encode()
+        return JobKey(request.job, f"secret {sha256(salted).hexdigest()}")
+    if request.caller is None:
+        raise PermissionDenied(
+            "join: a caller with no token needs a secret; set the same `secret` at every rank, "
+            "or get a token from attach.sock and send it as the metadata 'ranklink-token'"
+        )
+    return JobKey(request.job, f"uid {request.caller.uid}")

@@ -1,0 +1,117 @@
+"""This node's endpoints, and the listeners that serve them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+
+from ranklink.errors import Error, InvalidArgument
+from ranklinkd.core.context import Context
+from ranklinkd.core.effects import CloseListener, OpenListener
+from ranklinkd.core.events import ListenerOpened
+from ranklinkd.core.reports import ListenerStatus
+from ranklinkd.core.values import Address, Endpoint
+
+Then = Callable[[Error | None], None]
+
+
+@dataclass(slots=True)
+class _Listener:
+    on_demand: bool
+    is_open: bool
+    holders: set[object] = field(default_factory=set)
+    waiting: list[tuple[object, Then]] = field(default_factory=list)
+
+
+def covers(served: Address, host: str) -> bool:
+    """Whether a listener accepts connections to `host`, if that is an address of this machine."""
+    return served.host in (host, "::" if ":" in host else "0.0.0.0")
+
+
+class Listeners:
+    """Listeners are shared, and one that was opened on demand closes with its last holder."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._served = context.config.served
+        self._listeners = {
+            address: _Listener(on_demand=False, is_open=True) for address in self._served
+        }
+        self.interfaces: tuple[str, ...] = ()
+
+    def endpoints(self, via: str | None) -> tuple[Endpoint, ...]:
+        """This node's endpoints, led by `via`: the address that another node reaches it at.
+
+        With no `via` the job is on this node alone. Otherwise a wildcard listener does not stand
+        for loopback, which would mean another machine to another node.
+        """
+        found = [
+            Endpoint(host, served.port)
+            for served in self._served
+            for host in dict.fromkeys(filter(None, (via, *self.interfaces, served.host)))
+            if covers(served, host) and not ip_address(host).is_unspecified
+            if via is None or host in (via, served.host) or not ip_address(host).is_loopback
+        ]
+        return tuple(sorted(found, key=lambda endpoint: endpoint.address != via))
+
+    def check_port(self, operation: str, parameter: str, endpoint: Endpoint) -> None:
+        low, high = self._context.config.port_range
+        if not low <= endpoint.port <= high:
+            raise InvalidArgument.of(
+                operation,
+                parameter,
+                str(endpoint.socket_address),
+                f"the daemon's own port, or one in its port_range of {low}-{high}",
+            )
+
+    def _listening_address(self, address: Address) -> Address:
+        for served in self._served:
+            if served.port == address.port and covers(served, address.host):
+                return served
+        return address
+
+    def hold(self, address: Address, holder: object, then: Then) -> None:
+        """Calls `then` once the listener is open or has failed, unless it is released first."""
+        address = self._listening_address(address)
+        listener = self._listeners.get(address)
+        if listener is None:
+            listener = self._listeners[address] = _Listener(on_demand=True, is_open=False)
+            self._context.emit(OpenListener(address))
+        listener.holders.add(holder)
+        if listener.is_open:
+            then(None)
+        else:
+            listener.waiting.append((holder, then))
+
+    def release(self, address: Address, holder: object) -> None:
+        address = self._listening_address(address)
+        if listener := self._listeners.get(address):
+            listener.holders.discard(holder)
+            self._close_if_unused(address, listener)
+
+    def holders(self, address: Address) -> int:
+        listener = self._listeners.get(self._listening_address(address))
+        return len(listener.holders) if listener else 0
+
+    def on_opened(self, event: ListenerOpened) -> None:
+        listener = self._listeners[event.address]
+        waiting, listener.waiting = listener.waiting, []
+        if event.error:
+            del self._listeners[event.address]
+        else:
+            listener.is_open = True
+            self._close_if_unused(event.address, listener)
+        for holder, then in waiting:
+            if holder in listener.holders:
+                then(event.error)
+
+    def _close_if_unused(self, address: Address, listener: _Listener) -> None:
+        if listener.on_demand and listener.is_open and not listener.holders:
+            del self._listeners[address]
+            self._context.emit(CloseListener(address))
+
+    def report(self) -> tuple[ListenerStatus, ...]:
+        return tuple(
+            ListenerStatus(*address, listener.on_demand, len(listener.holders))
+            for address, listener in self._listeners.items()
+            if listener.is_open
+        )

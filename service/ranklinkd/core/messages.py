@@ -1,0 +1,144 @@
+"""What daemons say to each other, and a daemon to itself when both ranks are on its node.
+
+A link keeps messages in order, but loses any that are in flight when it breaks. So nothing is
+queued or acknowledged: when a link comes up, each side states again all that it holds, and every
+message is safe to receive twice.
+"""
+
+from dataclasses import dataclass
+
+from ranklink.errors import Error
+from ranklinkd.core.values import ChannelKey, Endpoint, JobKey, Region, Roster, Transport
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Keeps a quiet link from being taken for dead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sync:
+    """Asks to be told when everything sent before it has been applied."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Synced:
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Enrol:
+    """To the root: a rank on the sender's node wants to join."""
+
+    ticket: str
+    job: JobKey
+    rank: int
+    world_size: int
+    table: str
+    pid: int
+    endpoints: tuple[Endpoint, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """To the root. A join that has timed out is answered, with the ranks that are absent."""
+
+    ticket: str
+    timed_out: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    ticket: str
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Formed:
+    """From the root, or from any node in answer to Missed."""
+
+    roster: Roster
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class Missed:
+    """The sender could not use a message about this generation, and needs to hear it all again."""
+
+    generation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Gone:
+    generation: str
+    rank: int
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class AboutChannel:
+    """From the end of `key` that belongs to `rank`."""
+
+    key: ChannelKey
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Want(AboutChannel):
+    """From a waiting client end. A server end sends it only to invite an automatic channel."""
+
+    ask: str
+    transport: Transport | None
+    attached: bool
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Unwant(AboutChannel):
+    """Takes back a Want. With an error, it also fails the other end if that is waiting."""
+
+    error: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(AboutChannel):
+    """From the server end, once both have asked. With no ticket there is no data path to wire."""
+
+    ask: str
+    id: str
+    transport: Transport
+    ticket: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Hold(AboutChannel):
+    """This end has the channel. From the server, it means that the channel is ready."""
+
+    id: str
+    version: int
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Publish(AboutChannel):
+    id: str
+    version: int
+    add: tuple[Region, ...]
+    remove: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Drop(AboutChannel):
+    """This end does not have the channel. An other end that is not ready yet goes back to waiting,
+    unless there is an error.
+    """
+
+    id: str
+    error: Error | None
+
+
+JoinMessage = Enrol | Withdraw | Rejected | Formed
+ChannelMessage = Want | Unwant | Offer | Hold | Publish | Drop
+Message = Ping | Sync | Synced | Missed | Gone | JoinMessage | ChannelMessage

@@ -1,0 +1,220 @@
+"""The node's tables. Each level owns the next, so a rank's end frees all that it held:
+
+Generation > Lease > EndpointPair > End
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Protocol
+
+from ranklink.errors import Error
+from ranklinkd.core.context import Timer
+from ranklinkd.core.memory import Published
+from ranklinkd.core.messages import Want
+from ranklinkd.core.reports import ChannelReport
+from ranklinkd.core.values import (
+    Address,
+    Caller,
+    ChannelKey,
+    Endpoint,
+    Engine,
+    Roster,
+    Target,
+    Transport,
+)
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    CONNECTING = "connecting"
+    READY = "ready"
+    CLOSED = "closed"
+
+
+class Waiter(Protocol):
+    """A call that has asked for an end, and has not been answered."""
+
+    def on_ready(self, end: End) -> None: ...
+
+    def on_failed(self, end: End, error: Error) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class End:
+    """One rank's end of a channel, from the moment that it is asked for."""
+
+    lease: Lease
+    key: ChannelKey
+    wish: Transport | None
+    state: State = State.WAITING
+    ask: str = ""
+    """Names the request that an Offer answers. A server end keeps the client's here."""
+    is_announced: bool = False
+    """Whether it may pair: its listener is open, and it is not pausing between tries."""
+    id: str = ""
+    transport: Transport | None = None
+    ticket: bytes = b""
+    data_path: bool = False
+    descriptors: object = None
+    is_confirmed: bool = False
+    """Whether a client end has heard that the server is ready."""
+    is_claimed: bool = False
+    """Whether a call has returned it, after which no other call's failure may undo it."""
+    waiters: list[Waiter] = field(default_factory=list)
+    local: Published = field(default_factory=Published)
+    remote: Published = field(default_factory=Published)
+    trouble: Error | None = None
+    note: str = ""
+
+    @property
+    def peer(self) -> int:
+        return self.key.other(self.lease.rank)
+
+    @property
+    def is_server(self) -> bool:
+        return self.lease.rank == self.key.lower
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, Endpoint]:
+        return self.key.endpoint(self.lease.rank), self.key.endpoint(self.peer)
+
+    def report(self, *, with_keys: bool = True) -> ChannelReport:
+        key, rank = self.key, self.lease.rank
+        local, remote = self.local.snapshot(), self.remote.snapshot()
+        if not with_keys:
+            local, remote = (
+                tuple(replace(region, token=0, opaque=b"") for region in regions)
+                for regions in (local, remote)
+            )
+        return ChannelReport(
+            id=self.id,
+            name=key.name,
+            job=self.lease.generation.roster.job,
+            generation=key.generation,
+            rank=rank,
+            peer=self.peer,
+            role=key.role(rank),
+            engine=key.engine,
+            tag=key.tag,
+            reuse_index=key.reuse_index,
+            automatic=key.automatic,
+            transport=self.transport or "",
+            state=self.state,
+            local=key.endpoint(rank),
+            remote=key.endpoint(self.peer),
+            local_regions=local,
+            local_version=self.local.version,
+            remote_regions=remote,
+            remote_version=self.remote.version,
+            data_path=self.data_path,
+            note=self.note,
+        )
+
+
+@dataclass(slots=True)
+class EndpointPair:
+    """A local and a remote endpoint. It exists while it has channels."""
+
+    local: Endpoint
+    remote: Endpoint
+    channels: dict[Engine, dict[ChannelKey, End]] = field(default_factory=dict)
+
+    def ends(self) -> list[End]:
+        return [end for ends in self.channels.values() for end in ends.values()]
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    id: str
+    generation: Generation
+    rank: int
+    caller: Caller | None
+    ttl: float
+    expiry: Timer | None = None
+    pairs: dict[int, dict[tuple[Endpoint, Endpoint], EndpointPair]] = field(default_factory=dict)
+    """By peer, then by local and remote endpoint."""
+    ready: dict[str, End] = field(default_factory=dict)
+    """By channel id."""
+    wants: dict[ChannelKey, Want] = field(default_factory=dict)
+    """What peers have asked for and this rank has not, yet."""
+    listening: set[Address] = field(default_factory=set)
+
+    def find(self, key: ChannelKey) -> End | None:
+        peer = key.other(self.rank)
+        pair = self.pairs.get(peer, {}).get((key.endpoint(self.rank), key.endpoint(peer)))
+        return pair.channels.get(key.engine, {}).get(key) if pair else None
+
+    def add(self, end: End) -> None:
+        pairs = self.pairs.setdefault(end.peer, {})
+        pair = pairs.setdefault(end.endpoints, EndpointPair(*end.endpoints))
+        pair.channels.setdefault(end.key.engine, {})[end.key] = end
+
+    def remove(self, end: End) -> None:
+        self.ready.pop(end.id, None)
+        pairs = self.pairs[end.peer]
+        channels = pairs[end.endpoints].channels
+        del channels[end.key.engine][end.key]
+        if not channels[end.key.engine]:
+            del channels[end.key.engine]
+        if not channels:
+            del pairs[end.endpoints]
+        if not pairs:
+            del self.pairs[end.peer]
+
+    def ends_to(self, peer: int) -> list[End]:
+        return [end for pair in self.pairs.get(peer, {}).values() for end in pair.ends()]
+
+    def ends(self) -> list[End]:
+        return [end for peer in self.pairs for end in self.ends_to(peer)]
+
+
+@dataclass(eq=False, slots=True)
+class Generation:
+    roster: Roster
+    owner: str
+    leases: dict[int, Lease] = field(default_factory=dict)
+    """The ranks that are on this node and still there."""
+    gone: dict[int, Error] = field(default_factory=dict)
+    """What calls that depend on each departed rank fail with, in the order heard."""
+    contacts: set[str] = field(default_factory=set)
+    """The nodes that this one keeps a link to for the job's sake."""
+    timer: Timer | None = None
+    targets: dict[str, Target] = field(init=False)
+    ranks_by_node: dict[str, list[int]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        sites = self.roster.sites
+        self.targets = {
+            site.node: Target(tuple(e.socket_address for e in site.endpoints), site.node)
+            for site in sites
+        }
+        self.ranks_by_node = {site.node: [] for site in sites}
+        for rank, member in enumerate(self.roster.members):
+            self.ranks_by_node[sites[member.site].node].append(rank)
+
+    @property
+    def id(self) -> str:
+        return self.roster.generation
+
+    @property
+    def size(self) -> int:
+        return len(self.roster.members)
+
+    def node_of(self, rank: int) -> str:
+        return self.roster.site_of(rank).node
+
+    def target_of(self, rank: int) -> Target:
+        return self.targets[self.node_of(rank)]
+
+    def living(self, node: str) -> Iterator[int]:
+        return (rank for rank in self.ranks_by_node.get(node, ()) if rank not in self.gone)
+
+    def has_living(self, node: str) -> bool:
+        return next(self.living(node), None) is not None
+
+    def blame(self, kind: type[Error], cause: str, rank: int, deed: str) -> Error:
+        """An error that names a rank, with its node and pid."""
+        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, deed)

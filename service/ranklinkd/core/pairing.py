@@ -1,0 +1,290 @@
+"""The life of a channel's end: waiting, connecting, ready, closed.
+
+    client (higher rank)                server (lower rank)
+    waiting     -- Want ------------->  waiting      either may have asked first
+    connecting  <------------ Offer --  connecting
+                == ticket ==========>   ready        on the data connection itself
+    ready       <------------- Hold --
+
+An end that is told of a channel which it does not have answers Drop, so the two always converge.
+"""
+
+from collections.abc import Iterable
+
+from ranklink.errors import Error, Mismatch, StaleHandle, Timeout
+from ranklinkd.core.context import Context
+from ranklinkd.core.effects import (
+    ChannelClosed,
+    ChannelReady,
+    MemoryChanged,
+    Notice,
+    Release,
+    Tell,
+    Wire,
+)
+from ranklinkd.core.events import TicketShown, Wired, WiringFailed
+from ranklinkd.core.links import Links
+from ranklinkd.core.listeners import Listeners
+from ranklinkd.core.memory import Change, Published
+from ranklinkd.core.messages import ChannelMessage, Drop, Hold, Offer, Publish, Unwant, Want
+from ranklinkd.core.model import End, Lease, State
+from ranklinkd.core.values import ChannelKey, Region, Transport
+
+_TICKET_BYTES = 16
+_REDIAL_PAUSE = 0.25
+
+
+class Pairing:
+    def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
+        self._context = context
+        self._links = links
+        self._listeners = listeners
+        self._by_ticket: dict[bytes, End] = {}
+        self._wiring: dict[str, End] = {}
+
+    def open(self, end: End) -> None:
+        """Starts pairing an end that has been added to its lease."""
+        generation = end.lease.generation
+        generation.contacts.add(generation.node_of(end.peer))
+        self._links.dial(generation.target_of(end.peer))
+
+        def listening(error: Error | None) -> None:
+            if error:
+                blame = f"cannot create channel {end.key.name!r}: {error}"
+                self.fail(end, generation.blame(type(error), error.cause, end.lease.rank, blame))
+            else:
+                self._announce(end)
+
+        self._listeners.hold(end.endpoints[0].socket_address, end, listening)
+
+    def destroy(self, end: End) -> None:
+        """Ends the channel, or takes back the request for it."""
+        if end.state is not State.CLOSED:
+            self._say_gone(end, None)
+            self._close(end, _destroyed(end, end.lease.rank))
+
+    def fail(self, end: End, error: Error) -> None:
+        """The same, but a peer that is waiting for the channel fails too."""
+        self._say_gone(end, error)
+        self._close(end, error)
+
+    def publish(self, end: End, add: Iterable[Region], remove: Iterable[str] = ()) -> bool:
+        """Returns whether anything changed."""
+        if change := end.local.update(add, remove):
+            version = end.local.version
+            self._say(end, Publish(*_sender(end), end.id, version, change.add, change.remove))
+        return bool(change)
+
+    def restate(self, end: End) -> None:
+        """Tells the other end where this one stands."""
+        if end.state is State.WAITING:
+            if end.is_announced and (end.key.automatic or not end.is_server):
+                attached = end.lease.caller is not None
+                self._say(
+                    end, Want(*_sender(end), end.ask, end.wish, attached, end.local.snapshot())
+                )
+        elif end.state is State.CONNECTING and end.is_server and end.transport:
+            self._say(end, Offer(*_sender(end), end.ask, end.id, end.transport, end.ticket))
+        else:
+            self._say(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
+
+    def on_rank_gone(self, lease: Lease, rank: int, error: Error) -> None:
+        """Closes a lease's ends to a rank that has gone, or all of them if it is its own."""
+        own = rank == lease.rank
+        lease.wants = {k: want for k, want in lease.wants.items() if want.rank != rank}
+        for end in lease.ends() if own else lease.ends_to(rank):
+            # The root's news can overtake the peer's Hold, and what the peer sent must arrive.
+            if not own and end.descriptors is not None:
+                self._become_ready(end)
+            self._close(end, error, quietly=True)
+
+    def on_message(self, lease: Lease, message: ChannelMessage) -> None:
+        end = lease.find(message.key)
+        match message:
+            case Want():
+                self._on_want(lease, end, message)
+            case Unwant():
+                lease.wants.pop(message.key, None)
+                if message.error and end and end.state is State.WAITING:
+                    self._say_gone(end, None)
+                    self._close(end, message.error)
+            case Offer() if end and end.id == message.id:
+                self.restate(end)
+            case Offer() if end and end.state is State.WAITING and end.ask == message.ask:
+                self._on_offer(end, message)
+            case Hold() if end and end.id == message.id:
+                self._on_hold(end, message)
+            case Publish() if end and end.id == message.id:
+                self._tell_change(
+                    end, end.remote.follow(message.version, message.add, message.remove)
+                )
+            case Drop():
+                if end and end.id == message.id:
+                    self._on_drop(end, message.error)
+            case _:
+                drop = Drop(message.key, lease.rank, message.id, None)
+                self._links.send(lease.generation.node_of(message.rank), drop)
+
+    def on_wired(self, event: Wired) -> None:
+        end = self._wiring.pop(event.channel_id, None)
+        if end is None:
+            self._context.emit(Release(event.descriptors))
+            return
+        end.descriptors = event.descriptors
+        if end.is_confirmed:
+            self._become_ready(end)
+
+    def on_wiring_failed(self, event: WiringFailed) -> None:
+        end = self._wiring.get(event.channel_id)
+        if end is None:
+            return
+        if not isinstance(event.error, Timeout):
+            self.fail(end, event.error)
+            return
+        end.trouble = event.error
+        self._say_gone(end, None)
+        self._rewind(end)
+        self._context.after(_REDIAL_PAUSE, lambda: self._announce(end))
+
+    def on_ticket(self, event: TicketShown) -> None:
+        end = self._by_ticket.pop(event.ticket, None)
+        if end is None:
+            self._context.emit(Release(event.descriptors))
+            return
+        end.descriptors = event.descriptors
+        self._become_ready(end)
+
+    def _announce(self, end: End) -> None:
+        if end.state is not State.WAITING:
+            return
+        end.is_announced = True
+        if end.is_server and end.key in end.lease.wants:
+            self._pair(end, end.lease.wants.pop(end.key))
+        else:
+            end.ask = self._context.new_id()
+            self.restate(end)
+
+    def _on_want(self, lease: Lease, end: End | None, want: Want) -> None:
+        is_server = lease.rank == want.key.lower
+        if is_server and end and end.state is not State.WAITING:
+            if end.ask == want.ask:
+                return
+            # A new request means that the client no longer has this channel.
+            self._on_drop(end, None)
+            end = lease.find(want.key)
+        if is_server:
+            lease.wants[want.key] = want
+            if end and end.is_announced:
+                self._announce(end)
+        if end is None and want.key.automatic:
+            end = End(lease, want.key, wish=None)
+            lease.add(end)
+            self.open(end)
+
+    def _pair(self, end: End, want: Want) -> None:
+        key, generation = end.key, end.lease.generation
+        if end.wish and want.transport and end.wish != want.transport:
+            message = (
+                f"transport differs for channel {key.name!r}: rank {key.lower} asks for "
+                f"{end.wish} and rank {key.higher} for {want.transport}"
+            )
+            self.fail(end, Mismatch(message, ranks=[key.lower, key.higher]))
+            return
+        is_local = generation.node_of(end.peer) == self._context.node
+        end.transport = end.wish or want.transport or (Transport.SHM if is_local else Transport.TCP)
+        end.state, end.ask, end.id = State.CONNECTING, want.ask, self._context.new_id()
+        end.remote.update(want.regions)
+        end.data_path = want.attached and end.lease.caller is not None
+        if end.data_path:
+            end.ticket = self._context.random.randbytes(_TICKET_BYTES)
+            self._by_ticket[end.ticket] = end
+        self.restate(end)
+
+    def _on_offer(self, end: End, offer: Offer) -> None:
+        end.state, end.id, end.transport = State.CONNECTING, offer.id, offer.transport
+        end.data_path = bool(offer.ticket)
+        if not end.data_path:
+            self.restate(end)
+            return
+        self._wiring[end.id] = end
+        client, server = end.key.client.socket_address, end.key.server.socket_address
+        self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket))
+
+    def _on_hold(self, end: End, hold: Hold) -> None:
+        self._tell_change(end, end.remote.follow(hold.version, hold.regions, end.remote.regions))
+        end.is_confirmed = True
+        if end.state is State.CONNECTING and (end.descriptors is not None or not end.data_path):
+            self._become_ready(end)
+
+    def _on_drop(self, end: End, error: Error | None) -> None:
+        if error or end.state is State.READY:
+            self._close(end, error or _destroyed(end, end.peer))
+        else:
+            self._rewind(end)
+            self._announce(end)
+
+    def _become_ready(self, end: End) -> None:
+        end.state = State.READY
+        end.lease.ready[end.id] = end
+        descriptors, end.descriptors = end.descriptors, None
+        if end.lease.caller:
+            self._context.emit(
+                Tell(end.lease.caller.session, ChannelReady(end.report()), descriptors)
+            )
+        if end.is_server:
+            self.restate(end)
+        for waiter in list(end.waiters):
+            waiter.on_ready(end)
+
+    def _unwire(self, end: End) -> None:
+        self._by_ticket.pop(end.ticket, None)
+        if not end.is_server:
+            self._wiring.pop(end.id, None)
+        if end.descriptors is not None:
+            self._context.emit(Release(end.descriptors))
+            end.descriptors = None
+
+    def _rewind(self, end: End) -> None:
+        self._unwire(end)
+        end.state, end.id, end.ask, end.ticket, end.transport = State.WAITING, "", "", b"", None
+        end.is_announced = end.is_confirmed = end.data_path = False
+        end.remote = Published()
+
+    def _close(self, end: End, error: Error, *, quietly: bool = False) -> None:
+        if end.state is State.CLOSED:
+            return
+        was_ready = end.state is State.READY
+        end.state = State.CLOSED
+        self._unwire(end)
+        end.lease.remove(end)
+        self._listeners.release(end.endpoints[0].socket_address, end)
+        if not was_ready:
+            for waiter in list(end.waiters):
+                waiter.on_failed(end, error)
+        elif not quietly:
+            self._tell(end, ChannelClosed(end.id, error))
+
+    def _say_gone(self, end: End, error: Error | None) -> None:
+        if end.id:
+            self._say(end, Drop(*_sender(end), end.id, error))
+        elif error or not end.is_server:
+            self._say(end, Unwant(*_sender(end), error))
+
+    def _say(self, end: End, message: ChannelMessage) -> None:
+        self._links.send(end.lease.generation.node_of(end.peer), message)
+
+    def _tell(self, end: End, notice: Notice) -> None:
+        if end.lease.caller:
+            self._context.emit(Tell(end.lease.caller.session, notice))
+
+    def _tell_change(self, end: End, change: Change) -> None:
+        if change and end.state is State.READY:
+            self._tell(end, MemoryChanged(end.id, change.remove, change.add))
+
+
+def _sender(end: End) -> tuple[ChannelKey, int]:
+    return end.key, end.lease.rank
+
+
+def _destroyed(end: End, rank: int) -> StaleHandle:
+    return StaleHandle(f"channel {end.key.name!r} was destroyed by rank {rank}", ranks=[rank])

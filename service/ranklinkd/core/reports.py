@@ -1,0 +1,105 @@
+"""Snapshots of the core's state for callers. Each mirrors a message of the public API."""
+
+from dataclasses import dataclass
+
+from ranklinkd.core.values import Endpoint, Region, Roster
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    lease: str
+    lease_ttl: float
+    roster: Roster
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    endpoint: Endpoint
+    holders: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelReport:
+    id: str
+    name: str
+    job: str
+    generation: str
+    rank: int
+    peer: int
+    role: str
+    engine: str
+    tag: str
+    reuse_index: int
+    automatic: bool
+    transport: str
+    state: str
+    local: Endpoint
+    remote: Endpoint
+    local_regions: tuple[Region, ...]
+    local_version: int
+    remote_regions: tuple[Region, ...]
+    remote_version: int
+    data_path: bool
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class Created:
+    channel: ChannelReport
+    reused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PairReport:
+    peer: int
+    local: Endpoint
+    remote: Endpoint
+    channels: dict[str, list[ChannelReport]]
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    rank: int
+    pid: int
+    state: str
+    channels: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    name: str
+    generation: str
+    world_size: int
+    ranks: tuple[RankStatus, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ListenerStatus:
+    address: str
+    port: int
+    on_demand: bool
+    holders: int
+
+
+@dataclass(frozen=True, slots=True)
+class LinkStatus:
+    node: str
+    state: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    jobs: int
+    ranks: int
+    channel_ends: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    node: str
+    totals: Totals
+    jobs: tuple[JobStatus, ...]
+    listeners: tuple[ListenerStatus, ...]
+    links: tuple[LinkStatus, ...]

@@ -1,0 +1,64 @@
+"""Holds a call's answer back until other daemons have applied what it changed.
+
+Without this, a rank could update its memory, tell its peer over the data path, and find that the
+peer's daemon has not heard yet.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from ranklinkd.core.context import Context
+from ranklinkd.core.links import Links
+from ranklinkd.core.messages import Sync, Synced
+from ranklinkd.core.values import Target
+
+
+@dataclass(slots=True)
+class _Wait:
+    call: int
+    outcome: object
+    unsynced: dict[str | None, Target]
+
+
+class Syncs:
+    def __init__(self, context: Context, links: Links) -> None:
+        self._context = context
+        self._links = links
+        self._waits: dict[int, _Wait] = {}
+        self._last = 0
+
+    def reply(self, call: int, outcome: object, targets: Iterable[Target], timeout: float) -> None:
+        wait = _Wait(call, outcome, {target.node: target for target in targets})
+        if not wait.unsynced:
+            self._context.reply(call, outcome)
+            return
+        number = self._last = self._last + 1
+        self._waits[number] = wait
+        self._context.defer(
+            call, timeout, partial(self._time_out, number), partial(self._forget, number)
+        )
+        for node in filter(None, wait.unsynced):
+            self._links.send(node, Sync(number))
+
+    def on_synced(self, node: str, message: Synced) -> None:
+        wait = self._waits.get(message.number)
+        if wait and wait.unsynced.pop(node, None) and not wait.unsynced:
+            self._forget(message.number)
+            self._context.reply(wait.call, wait.outcome)
+
+    def restate(self, node: str) -> None:
+        for number, wait in self._waits.items():
+            if node in wait.unsynced:
+                self._links.send(node, Sync(number))
+
+    def _forget(self, number: int) -> None:
+        del self._waits[number]
+
+    def _time_out(self, number: int) -> None:
+        wait = self._waits.pop(number)
+        trouble = self._links.trouble(next(iter(wait.unsynced.values())))
+        self._context.reply(
+            wait.call,
+            trouble.reworded(f"the change is made here, but the peer has not heard: {trouble}"),
+        )

@@ -1,0 +1,164 @@
+"""The values that the core's tables are keyed by and its messages are made of."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+
+class Engine(StrEnum):
+    CPU = "cpu"
+    CPU_TS = "cpu_ts"
+    CUDA = "cuda"
+    AICPU = "aicpu"
+    AICPU_TS = "aicpu_ts"
+    AIV = "aiv"
+    CCU = "ccu"
+
+
+class Transport(StrEnum):
+    SHM = "shm"
+    TCP = "tcp"
+    RDMA = "rdma"
+
+
+class Role(StrEnum):
+    SERVER = "server"
+    CLIENT = "client"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    address: str
+    port: int
+    protocol: str = "tcp"
+    location: str = "host"
+    die: int = 0
+    bandwidth: int = 1
+
+    @property
+    def socket_address(self) -> Address:
+        return Address(self.address, self.port)
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.address
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    name: str
+    nbytes: int
+    token: int = 0
+    opaque: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """A process that has attached, as the kernel describes it."""
+
+    session: int
+    uid: int
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class JobKey:
+    name: str
+    owner: str
+    """A uid or the hash of a secret, so that strangers who use the same name never meet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    node: str
+    endpoints: tuple[Endpoint, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    site: int
+    pid: int
+    ticket: str
+
+
+@dataclass(frozen=True, slots=True)
+class Roster:
+    generation: str
+    job: str
+    root: str
+    sites: tuple[Site, ...]
+    members: tuple[Member, ...]
+
+    def site_of(self, rank: int) -> Site:
+        return self.sites[self.members[rank].site]
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelSpec:
+    """What one end asks for."""
+
+    peer: int
+    tag: str
+    reuse_index: int = 0
+    engine: Engine = Engine.CPU
+    memory: tuple[Region, ...] = ()
+    transport: Transport | None = None
+    local: Endpoint | None = None
+    remote: Endpoint | None = None
+    automatic: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelKey:
+    """A channel's identity, which its two ends compute alike."""
+
+    generation: str
+    lower: int
+    higher: int
+    server: Endpoint
+    client: Endpoint
+    engine: Engine
+    tag: str
+    reuse_index: int
+    automatic: bool
+
+    @classmethod
+    def of(
+        cls, generation: str, rank: int, spec: ChannelSpec, local: Endpoint, remote: Endpoint
+    ) -> Self:
+        if rank < spec.peer:
+            ends = rank, spec.peer, local, remote
+        else:
+            ends = spec.peer, rank, remote, local
+        return cls(generation, *ends, spec.engine, spec.tag, spec.reuse_index, spec.automatic)
+
+    @property
+    def name(self) -> str:
+        """For people. Different keys can have the same name."""
+        suffix = f"_{self.reuse_index}" if self.reuse_index else ""
+        return f"{self.tag}_{self.lower}_{self.higher}{suffix}"
+
+    def other(self, rank: int) -> int:
+        return self.higher if rank == self.lower else self.lower
+
+    def role(self, rank: int) -> Role:
+        return Role.SERVER if rank == self.lower else Role.CLIENT
+
+    def endpoint(self, rank: int) -> Endpoint:
+        return self.server if rank == self.lower else self.client
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A daemon to dial. A root is known only by its addresses until it has answered."""
+
+    addresses: tuple[Address, ...]
+    node: str | None = None
