@@ -1,0 +1,5 @@
+import sys
+
+from ranklinkd.main import main
+
+sys.exit(main())

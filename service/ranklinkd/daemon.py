@@ -1,0 +1,99 @@
+"""Puts the core and its edges together, and takes them apart again."""
+
+import asyncio
+import errno
+import secrets
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack
+from hashlib import sha256
+from pathlib import Path
+from random import SystemRandom
+
+import structlog
+
+from ranklink.errors import Unavailable
+from ranklinkd.core.context import Config
+from ranklinkd.core.node import Node
+from ranklinkd.core.values import Address
+from ranklinkd.edges import run_dir, sockets
+from ranklinkd.edges.api import serve_api
+from ranklinkd.edges.attach import Attach
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.peer_links import PeerLinks
+from ranklinkd.edges.ports import Ports
+from ranklinkd.edges.roots import Roots
+from ranklinkd.edges.tasks import Tasks
+from ranklinkd.edges.wiring import Wiring
+from ranklinkd.peers.handshake import Identity
+from ranklinkd.settings import Settings
+
+_MACHINE_ID = Path("/etc/machine-id")
+_IDLE_CHECKS = 10
+_log = structlog.get_logger()
+
+
+async def run(settings: Settings, key: bytes | None, on_ready: Callable[[], None]) -> None:
+    """Serves until SIGTERM or SIGINT. Raises an Error if it cannot start."""
+    async with AsyncExitStack() as stack:
+        paths = stack.enter_context(run_dir.own(settings.run_dir))
+        listeners = [stack.enter_context(listener) for listener in _listen(settings)]
+        served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
+        identity = Identity(node_name(settings), boot=secrets.token_hex(8), key=key)
+        driver = Driver(Node(Config(identity.node, served, settings.port_range), SystemRandom()))
+
+        tasks = Tasks(driver.crash)
+        stack.push_async_callback(tasks.close)
+        Wiring(driver, tasks)
+        stack.callback(Ports(driver, tasks, PeerLinks(driver, tasks, identity), listeners).close)
+        attach = Attach(driver, paths.attach)
+        stack.callback(attach.close)
+        roots = Roots(served, has_key=key is not None)
+        await stack.enter_async_context(serve_api(paths.api, driver, attach, roots))
+
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, driver.stop)
+        if settings.idle_exit:
+            tasks.spawn(_stop_when_idle(driver, attach, settings.idle_exit))
+        _log.info(
+            "ready",
+            node=identity.node,
+            run_dir=str(settings.run_dir),
+            listen=", ".join(map(str, served)),
+        )
+        on_ready()
+        await driver.stopped
+        _log.info("stopping")
+
+
+def node_name(settings: Settings) -> str:
+    """The same after a restart, and different for two daemons on one machine."""
+    if settings.node_name:
+        return settings.node_name
+    machine = _MACHINE_ID.read_bytes() if _MACHINE_ID.exists() else b""
+    place = repr((machine, str(settings.run_dir.resolve()), settings.addresses))
+    return f"{socket.gethostname()}-{sha256(place.encode()).hexdigest()[:6]}"
+
+
+def _listen(settings: Settings) -> Iterator[socket.socket]:
+    for address in map(Address._make, settings.addresses):
+        try:
+            yield sockets.listen(address)
+        except Unavailable as error:
+            # The default covers both families, and a host may have IPv6 switched off.
+            is_optional = not settings.listen and address.host == "::"
+            if not is_optional or getattr(error.__cause__, "errno", None) == errno.EADDRINUSE:
+                raise
+            _log.info("serving IPv4 alone", reason=str(error))
+
+
+async def _stop_when_idle(driver: Driver, attach: Attach, seconds: float) -> None:
+    idle_checks = 0
+    while idle_checks <= _IDLE_CHECKS:
+        await asyncio.sleep(seconds / _IDLE_CHECKS)
+        node = driver.node
+        is_idle = attach.is_idle and not node.jobs.running and not node.joining.joiners
+        idle_checks = idle_checks + 1 if is_idle else 0
+    driver.stop()

@@ -1,0 +1,150 @@
+"""attach.sock, for what gRPC cannot do: show who calls, pass descriptors and push events."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import assert_never, cast
+
+from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied
+from ranklink.v1 import attach_pb2 as pb
+from ranklink.v1.types_pb2 import Fault
+from ranklinkd import codec
+from ranklinkd.core import effects
+from ranklinkd.core.events import Adopted, Detached, PathNoted
+from ranklinkd.core.values import Caller, Region
+from ranklinkd.edges import descriptors, sockets
+from ranklinkd.edges.descriptors import Descriptors
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.session import Session
+
+VERSION = 1
+
+_ATTACH_TIMEOUT = 5.0
+_LONGEST_NOTE = 512
+# So many of the largest regions still fit in a packet.
+_REGIONS_PER_PACKET = 100
+
+
+class Attach:
+    def __init__(self, driver: Driver, path: Path) -> None:
+        self._driver = driver
+        self._sessions: dict[int, Session] = {}
+        self._by_token: dict[str, Session] = {}
+        self._deadlines: dict[Session, asyncio.TimerHandle] = {}
+        self._ids = count()
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener.bind(str(path))
+        listener.listen(sockets.BACKLOG)
+        self._acceptor = sockets.Acceptor(listener, self._on_connection)
+        driver.on(effects.Tell, self._tell)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sessions
+
+    def caller(self, token: str) -> Caller:
+        if session := self._by_token.get(token):
+            return session.caller
+        raise PermissionDenied(
+            "the token is not valid: its attach socket has closed, or the daemon has restarted; "
+            "attach again"
+        )
+
+    def close(self) -> None:
+        self._acceptor.close()
+        for session in list(self._sessions.values()):
+            session.close()
+
+    def _on_connection(self, connection: socket.socket) -> None:
+        number = next(self._ids)
+        try:
+            session = self._sessions[number] = Session(
+                number, connection, self._on_packet, self._on_end
+            )
+        except OSError:
+            connection.close()
+            return
+        loop = asyncio.get_running_loop()
+        self._deadlines[session] = loop.call_later(_ATTACH_TIMEOUT, session.close)
+
+    def _on_end(self, session: Session) -> None:
+        del self._sessions[session.caller.session]
+        self._by_token.pop(session.token, None)
+        if deadline := self._deadlines.pop(session, None):
+            deadline.cancel()
+        self._driver.submit(Detached(session.caller.session))
+
+    def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
+        kind = packet.WhichOneof("kind")
+        if deadline := self._deadlines.pop(session, None):
+            deadline.cancel()
+            self._attach(session, packet)
+        elif kind == "path_note":
+            note = packet.path_note
+            text = note.note[:_LONGEST_NOTE]
+            self._driver.submit(PathNoted(session.caller.session, note.channel_id, text))
+
+    def _attach(self, session: Session, packet: pb.FromRank) -> None:
+        try:
+            if not packet.HasField("attach"):
+                raise InvalidArgument("attach: the first packet is not Attach; expected that")
+            if packet.attach.version < VERSION:
+                raise Mismatch(
+                    f"attach version differs: the rank speaks {packet.attach.version} and the "
+                    f"daemon {VERSION}; upgrade the rank's ranklink"
+                )
+            if packet.attach.lease:
+                self._driver.node.jobs.unattached(packet.attach.lease)
+        except Error as error:
+            session.send(pb.ToRank(refused=Fault(**error.fault_fields())))
+            session.close()
+            return
+        session.token = secrets.token_hex(16)
+        self._by_token[session.token] = session
+        attached = pb.Attached(version=VERSION, token=session.token, node=self._driver.node.name)
+        session.send(pb.ToRank(attached=attached))
+        if packet.attach.lease and session.caller.session in self._sessions:
+            self._driver.submit(Adopted(packet.attach.lease, session.caller))
+
+    def _tell(self, tell: effects.Tell) -> None:
+        session = self._sessions.get(tell.session)
+        if session is None:
+            descriptors.close(tell.descriptors)
+            return
+        passed = cast(Descriptors | None, tell.descriptors)
+        for packet in _packets(tell.notice):
+            session.send(packet, passed)
+            passed = None
+
+
+def _packets(notice: effects.Notice) -> Iterator[pb.ToRank]:
+    match notice:
+        case effects.ChannelReady(channel):
+            bare = effects.ChannelReady(replace(channel, local_regions=(), remote_regions=()))
+            yield pb.ToRank(channel_ready=pb.ChannelReady(**codec.encode(bare)))
+            yield from _memory_packets(channel.id, (), channel.remote_regions)
+        case effects.MemoryChanged():
+            yield from _memory_packets(notice.channel_id, notice.remove, notice.add)
+        case effects.ChannelClosed():
+            yield pb.ToRank(channel_closed=pb.ChannelClosed(**codec.encode(notice)))
+        case effects.RankGone():
+            yield pb.ToRank(rank_gone=pb.RankGone(**codec.encode(notice)))
+        case _:
+            assert_never(notice)
+
+
+def _memory_packets(
+    channel_id: str, remove: Sequence[str], add: Sequence[Region]
+) -> Iterator[pb.ToRank]:
+    step = _REGIONS_PER_PACKET
+    parts = [
+        *((tuple(remove[at : at + step]), ()) for at in range(0, len(remove), step)),
+        *(((), tuple(add[at : at + step])) for at in range(0, len(add), step)),
+    ]
+    for part in parts:
+        change = effects.MemoryChanged(channel_id, *part)
+        yield pb.ToRank(memory_changed=pb.MemoryChanged(**codec.encode(change)))

@@ -1,0 +1,43 @@
+"""The descriptors that a rank gets with a channel."""
+
+import fcntl
+import os
+import socket
+from contextlib import ExitStack
+
+# Room for the ranks' layout, which is theirs to define. Pages cost nothing until they are taken.
+_SEGMENT_BYTES = 4 << 20
+
+
+class Descriptors:
+    def __init__(self, *numbers: int) -> None:
+        self.numbers = numbers
+
+    def close(self) -> None:
+        numbers, self.numbers = self.numbers, ()
+        for number in numbers:
+            os.close(number)
+
+
+def close(descriptors: object) -> None:
+    """Takes them back from the core, to which they are opaque."""
+    if isinstance(descriptors, Descriptors):
+        descriptors.close()
+
+
+def shared_memory() -> tuple[Descriptors, Descriptors]:
+    """A memfd and a socket for each end.
+
+    The daemon never touches the memory, so it is charged to the ranks. The seals keep either from
+    shrinking it under the other.
+    """
+    with ExitStack() as stack:
+        memfd = os.memfd_create("ranklink-channel", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        stack.callback(os.close, memfd)
+        os.ftruncate(memfd, _SEGMENT_BYTES)
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, seals)
+        one, other = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
+        copy = os.dup(memfd)
+        stack.pop_all()
+    return Descriptors(memfd, one.detach()), Descriptors(copy, other.detach())

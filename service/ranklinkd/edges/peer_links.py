@@ -1,0 +1,170 @@
+"""The connections that carry links between daemons."""
+
+import asyncio
+import socket
+import struct
+from contextlib import closing
+from itertools import count
+
+import structlog
+
+from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core.effects import Dial, HangUp, Send
+from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Received
+from ranklinkd.core.messages import Message
+from ranklinkd.core.values import Address, Target
+from ranklinkd.edges import sockets
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.tasks import Tasks
+from ranklinkd.peers import preamble
+from ranklinkd.peers.frames import LARGEST_FRAME, Framer
+from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Identity, Refused
+
+HANDSHAKE_TIMEOUT = 5.0
+
+_LENGTH = struct.Struct(">I")
+_log = structlog.get_logger()
+
+
+class _Stream:
+    """Length-prefixed frames on a TCP connection."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self.writer = writer
+
+    def write(self, frame: bytes) -> None:
+        if frame and not self.writer.is_closing():
+            self.writer.write(_LENGTH.pack(len(frame)) + frame)
+
+    async def read(self, limit: int) -> bytes:
+        """Raises EOFError, OSError or ValueError."""
+        (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+        if length > limit:
+            raise ValueError(f"a frame of {length} bytes is past the limit of {limit}")
+        return await self._reader.readexactly(length)
+
+    async def shake(self, handshake: Handshake) -> Framer:
+        """Raises Refused, besides what `read` does."""
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+            self.write(handshake.start())
+            while handshake.framer is None:
+                try:
+                    self.write(handshake.receive(await self.read(LARGEST_GREETING)))
+                except Refused as refused:
+                    self.write(refused.farewell)
+                    raise
+        return handshake.framer
+
+    def close(self) -> None:
+        # A plain close would wait, without limit, for a stalled peer to take what is buffered.
+        if self.writer.transport.get_write_buffer_size():
+            self.writer.transport.abort()
+        else:
+            self.writer.close()
+
+
+class _Link:
+    """Sends all that one turn of the loop has to say as one frame."""
+
+    def __init__(self, stream: _Stream, framer: Framer) -> None:
+        self.stream = stream
+        self._framer = framer
+        self._outgoing: list[Message] = []
+
+    def send(self, message: Message) -> None:
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outgoing.append(message)
+
+    def _flush(self) -> None:
+        outgoing, self._outgoing = self._outgoing, []
+        for frame in self._framer.pack(outgoing):
+            self.stream.write(frame)
+
+    async def receive(self) -> tuple[Message, ...]:
+        return self._framer.unpack(await self.stream.read(LARGEST_FRAME))
+
+
+class PeerLinks:
+    def __init__(self, driver: Driver, tasks: Tasks, identity: Identity) -> None:
+        self._driver = driver
+        self._tasks = tasks
+        self._identity = identity
+        self._links: dict[int, _Link] = {}
+        self._ids = count()
+        driver.on(Dial, self._on_dial)
+        driver.on(Send, self._on_send)
+        driver.on(HangUp, self._on_hang_up)
+
+    def _on_dial(self, effect: Dial) -> None:
+        self._tasks.spawn(self._dial(effect.target))
+
+    def _on_send(self, effect: Send) -> None:
+        if link := self._links.get(effect.connection):
+            link.send(effect.message)
+
+    def _on_hang_up(self, effect: HangUp) -> None:
+        if link := self._links.get(effect.connection):
+            link.stream.close()
+
+    async def _dial(self, target: Target) -> None:
+        errors: list[Error] = []
+        for address in target.addresses:
+            try:
+                await self._dial_address(target, address)
+                return
+            except Error as error:
+                error.node = target.node
+                errors.append(error)
+        # Any answer says more than silence does.
+        clearest = min(errors, key=lambda error: error.cause == Cause.LINK_DOWN)
+        self._driver.submit(DialFailed(target, clearest))
+
+    async def _dial_address(self, target: Target, address: Address) -> None:
+        """Serves the link until it ends. Raises an Error if it never comes up."""
+        try:
+            connection = await sockets.connect(address)
+        except OSError as error:
+            raise sockets.unreachable(address, error) from error
+        handshake = Handshake(self._identity, dialling=True, expected=target.node)
+        with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
+            try:
+                stream.writer.write(preamble.pack(preamble.Purpose.LINK))
+                framer = await stream.shake(handshake)
+            except Refused as refused:
+                message = f"no link to the daemon at {address}: {refused}"
+                raise refused.error.reworded(message) from refused
+            except (EOFError, OSError, ValueError) as error:
+                message = f"{address} accepts connections, but no daemon answers there"
+                raise Timeout(message, cause=Cause.DAEMON_DOWN) from error
+            await self._serve(_Link(stream, framer), handshake, target)
+
+    async def answer(self, connection: socket.socket, origin: str) -> None:
+        """Takes over a connection whose preamble asked for a link."""
+        handshake = Handshake(self._identity, dialling=False)
+        with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
+            try:
+                framer = await stream.shake(handshake)
+            except Refused as refused:
+                _log.warning("refused a link", origin=origin, reason=str(refused))
+            except (EOFError, OSError, ValueError) as error:
+                _log.debug("a handshake broke off", origin=origin, reason=str(error))
+            else:
+                await self._serve(_Link(stream, framer), handshake, None)
+
+    async def _serve(self, link: _Link, handshake: Handshake, target: Target | None) -> None:
+        number, peer = next(self._ids), handshake.peer
+        self._links[number] = link
+        local_host = link.stream.writer.get_extra_info("sockname")[0]
+        self._driver.submit(LinkUp(number, peer.node, peer.boot, local_host, target))
+        try:
+            while True:
+                self._driver.submit(Received(number, await link.receive()))
+        except ValueError as error:
+            _log.warning("closing a link", node=peer.node, reason=str(error))
+        except (EOFError, OSError):
+            pass
+        finally:
+            del self._links[number]
+            self._driver.submit(LinkDown(number))

@@ -1,0 +1,77 @@
+"""The TCP listeners. Any of them takes both links and data connections, for every job."""
+
+import asyncio
+import socket
+from collections.abc import Iterable
+
+import structlog
+
+from ranklink.errors import Unavailable
+from ranklinkd.core.effects import CloseListener, OpenListener
+from ranklinkd.core.events import ListenerOpened, TicketShown
+from ranklinkd.core.values import Address
+from ranklinkd.edges import sockets
+from ranklinkd.edges.descriptors import Descriptors
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.peer_links import HANDSHAKE_TIMEOUT, PeerLinks
+from ranklinkd.edges.tasks import Tasks
+from ranklinkd.peers import preamble
+
+_log = structlog.get_logger()
+
+
+class Ports:
+    def __init__(
+        self, driver: Driver, tasks: Tasks, links: PeerLinks, served: Iterable[socket.socket]
+    ) -> None:
+        self._driver = driver
+        self._tasks = tasks
+        self._links = links
+        self._acceptors = {
+            Address(*listener.getsockname()[:2]): sockets.Acceptor(listener, self._on_connection)
+            for listener in served
+        }
+        driver.on(OpenListener, self._open)
+        driver.on(CloseListener, lambda effect: self._acceptors.pop(effect.address).close())
+
+    def close(self) -> None:
+        for acceptor in self._acceptors.values():
+            acceptor.close()
+
+    def _open(self, effect: OpenListener) -> None:
+        try:
+            listener = sockets.listen(effect.address)
+        except Unavailable as error:
+            self._driver.submit(ListenerOpened(effect.address, error))
+        else:
+            self._acceptors[effect.address] = sockets.Acceptor(listener, self._on_connection)
+            self._driver.submit(ListenerOpened(effect.address, None))
+
+    def _on_connection(self, connection: socket.socket) -> None:
+        self._tasks.spawn(self._greet(connection))
+
+    async def _greet(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                origin = connection.getpeername()[0]
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                    purpose, ticket = preamble.unpack(await _read_preamble(connection))
+            except (OSError, ValueError) as error:
+                _log.debug("closed a stray connection", reason=str(error) or "it was silent")
+                return
+            number = connection.detach()
+        if purpose is preamble.Purpose.DATA:
+            self._driver.submit(TicketShown(ticket, Descriptors(number)))
+        else:
+            await self._links.answer(socket.socket(fileno=number), origin)
+
+
+async def _read_preamble(connection: socket.socket) -> bytes:
+    """Reads not a byte more, since what follows on a data connection is the ranks'."""
+    loop, data = asyncio.get_running_loop(), b""
+    while len(data) < preamble.SIZE:
+        part = await loop.sock_recv(connection, preamble.SIZE - len(data))
+        if not part:
+            break
+        data += part
+    return data

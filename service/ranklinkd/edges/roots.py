@@ -1,0 +1,95 @@
+"""Works out where a job's root is: this daemon, or one to dial."""
+
+import asyncio
+import socket
+from ipaddress import ip_address
+
+import psutil
+
+from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
+from ranklinkd.addresses import canonical_ip, split_host_port
+from ranklinkd.core.listeners import covers
+from ranklinkd.core.values import Address
+
+# In Kubernetes, rank 0's name resolves only once its pod is up.
+_LOOKUP_PAUSE = 0.5
+
+
+def interfaces() -> tuple[str, ...]:
+    """This machine's addresses. Link-local ones are left out: their zones differ between hosts."""
+    found = (
+        entry.address
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    )
+    return tuple(host for host in found if not ip_address(host).is_link_local)
+
+
+class Roots:
+    def __init__(self, served: tuple[Address, ...], *, has_key: bool) -> None:
+        self._served = served
+        self._has_key = has_key
+
+    async def locate(self, root: str, timeout: float) -> tuple[Address, ...]:
+        """The addresses to dial, or none if this daemon is the root."""
+        if not root:
+            return ()
+        host, port = _parse(root)
+        if port is None and host in self._own_names():
+            return ()
+        hosts = await _resolve(host, timeout)
+        addresses = tuple(Address(host, port or self._served[0].port) for host in hosts)
+        here = interfaces()
+        if any(self._is_own(address, port is not None, here) for address in addresses):
+            return ()
+        if not self._has_key:
+            raise Unavailable(
+                f"join: the root {root!r} is not this daemon, which has no cluster key and so "
+                "serves one node; run ranklinkd with the same --key-file on every node"
+            )
+        return addresses
+
+    def _own_names(self) -> tuple[str, ...]:
+        return ("localhost",) if self._has_key else ("localhost", socket.gethostname().lower())
+
+    def _is_own(self, address: Address, port_given: bool, here: tuple[str, ...]) -> bool:
+        is_loopback = ip_address(address.host).is_loopback
+        if not is_loopback and address.host not in here:
+            return False
+        if any(
+            covers(served, address.host) and (served.port == address.port or not port_given)
+            for served in self._served
+        ):
+            return True
+        # Daemons that share a machine are told apart by address. A lone one answers to any.
+        shares_loopback = any(ip_address(served.host).is_loopback for served in self._served)
+        return not port_given and (not self._has_key or (is_loopback and not shares_loopback))
+
+
+def _parse(root: str) -> tuple[str, int | None]:
+    # MASTER_ADDR and a table's host_ip never have a port, so a whole address is read as one.
+    if address := canonical_ip(root.strip()):
+        return address, None
+    try:
+        return split_host_port(root)
+    except ValueError as error:
+        raise InvalidArgument.of("join", "root", root, f"HOST[:PORT], but {error}") from error
+
+
+async def _resolve(host: str, timeout: float) -> list[str]:
+    if canonical_ip(host):
+        return [host]
+    loop, reason = asyncio.get_running_loop(), "the resolver does not answer"
+    try:
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+                    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+                except socket.gaierror as error:
+                    reason = str(error.strerror)
+                    await asyncio.sleep(_LOOKUP_PAUSE)
+    except TimeoutError as error:
+        message = f"join: the root {host!r} does not resolve ({reason}); check the name"
+        raise Timeout(message, cause=Cause.LINK_DOWN, ranks=[0]) from error

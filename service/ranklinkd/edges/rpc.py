@@ -1,0 +1,87 @@
+"""What every RPC shares: finding out who calls, and turning errors into statuses."""
+
+import functools
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import grpc
+from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.status_pb2 import Status
+
+from ranklink import errors
+from ranklink.v1.types_pb2 import Fault
+from ranklinkd.core.values import Caller
+from ranklinkd.core.views import Viewer
+from ranklinkd.edges.attach import Attach
+from ranklinkd.edges.driver import Driver
+
+Context = grpc.aio.ServicerContext[Any, Any]
+S = TypeVar("S", bound="Service")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+_TOKEN_KEY = "ranklink-token"
+_DETAILS_KEY = "grpc-status-details-bin"
+_CODES = {
+    errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.Mismatch: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Timeout: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.PeerLost: grpc.StatusCode.ABORTED,
+    errors.StaleHandle: grpc.StatusCode.NOT_FOUND,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
+}
+
+
+class Service:
+    def __init__(self, driver: Driver, attach: Attach) -> None:
+        self._driver = driver
+        self._attach = attach
+
+    def _caller(self, context: Context) -> Caller | None:
+        for key, value in context.invocation_metadata() or ():
+            if key == _TOKEN_KEY:
+                return self._attach.caller(str(value))
+        return None
+
+    def _viewer(self, context: Context, lease_id: str) -> Viewer:
+        lease = self._driver.node.jobs.lease(lease_id) if lease_id else None
+        caller = self._caller(context)
+        if caller is None:
+            return Viewer(lease=lease)
+        return Viewer(caller.uid, sees_all=caller.uid in (0, os.geteuid()), lease=lease)
+
+
+def rpc(
+    method: Callable[[S, Request, Context], Awaitable[Response]],
+) -> Callable[[S, Request, Context], Coroutine[Any, Any, Response]]:
+    @functools.wraps(method)
+    async def handle(self: S, request: Request, context: Context) -> Response:
+        try:
+            return await method(self, request, context)
+        except errors.Error as error:
+            code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
+            status = _status(code, error)
+        details = ((_DETAILS_KEY, status.SerializeToString()),)
+        return await context.abort(code, status.message, details)
+
+    return handle
+
+
+def _status(code: grpc.StatusCode, error: errors.Error) -> Status:
+    fault = Fault(**error.fault_fields())
+    info = ErrorInfo(
+        reason=fault.cause.upper(),
+        domain="ranklink",
+        metadata={
+            "type": fault.type,
+            "cause": fault.cause,
+            "ranks": ",".join(map(str, fault.ranks)),
+            "node": fault.node,
+        },
+    )
+    status = Status(code=code.value[0], message=fault.message)
+    status.details.add().Pack(info)
+    status.details.add().Pack(fault)
+    return status

@@ -1,0 +1,203 @@
+"""The public API. Its reference is the comments in protos/ranklink/v1."""
+
+# ruff: noqa: N802
+
+import os
+import time
+from importlib.metadata import version
+
+from ranklink.errors import Error, InvalidArgument
+from ranklink.v1 import (
+    channel_pb2,
+    channel_pb2_grpc,
+    job_pb2,
+    job_pb2_grpc,
+    node_pb2,
+    node_pb2_grpc,
+    topology_pb2,
+    topology_pb2_grpc,
+)
+from ranklinkd import codec
+from ranklinkd.core import events, views
+from ranklinkd.core.limits import check_batch
+from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.edges import requests, roots
+from ranklinkd.edges.attach import Attach
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.roots import Roots
+from ranklinkd.edges.rpc import Context, Service, rpc
+from ranklinkd.edges.tables import Tables
+from ranklinkd.topology import RankTable
+
+_DEFAULT_LEASE_TTL = 60.0
+_LEASE_TTLS = (1, 3600)
+_VERSION = version("ranklink")
+
+
+class JobService(Service, job_pb2_grpc.JobServiceServicer):
+    def __init__(self, driver: Driver, attach: Attach, tables: Tables, roots: Roots) -> None:
+        super().__init__(driver, attach)
+        self._tables = tables
+        self._roots = roots
+
+    @rpc
+    async def Join(self, request: job_pb2.JoinRequest, context: Context) -> job_pb2.JoinResponse:
+        timeout = requests.timeout("join", request)
+        deadline = time.monotonic() + timeout
+        ttl = request.lease_ttl if request.HasField("lease_ttl") else _DEFAULT_LEASE_TTL
+        if not _LEASE_TTLS[0] <= ttl <= _LEASE_TTLS[1]:
+            raise InvalidArgument.of("join", "lease_ttl", ttl, "1 to 3,600 seconds")
+        table = await self._tables.read(request.rank_table) if request.rank_table else None
+        if table and request.world_size not in (0, table.world_size):
+            expected = f"{table.world_size}, the number of ranks in the rank table"
+            raise InvalidArgument.of("join", "world_size", request.world_size, expected)
+        root = await self._roots.locate(_root(request.root, table), timeout)
+        join = events.Join(
+            # Looked up after the waits above, during which the process may have died.
+            caller=self._caller(context),
+            job=request.job,
+            secret=request.secret,
+            rank=request.rank,
+            world_size=table.world_size if table else request.world_size,
+            table=table.digest if table else "",
+            root=root,
+            interfaces=roots.interfaces(),
+            lease_ttl=ttl,
+            timeout=deadline - time.monotonic(),
+        )
+        return job_pb2.JoinResponse(**codec.encode(await self._driver.start_call(join)))
+
+    @rpc
+    async def Renew(self, request: job_pb2.RenewRequest, context: Context) -> job_pb2.RenewResponse:
+        ttl = await self._driver.start_call(events.Renew(request.lease))
+        return job_pb2.RenewResponse(lease_ttl=ttl)
+
+    @rpc
+    async def Leave(self, request: job_pb2.LeaveRequest, context: Context) -> job_pb2.LeaveResponse:
+        error = None
+        if request.HasField("fault"):
+            del request.fault.ranks[MOST_RANKS:]
+            error = Error.from_fault(request.fault)
+        await self._driver.start_call(events.Leave(request.lease, error))
+        return job_pb2.LeaveResponse()
+
+
+def _root(named: str, table: RankTable | None) -> str:
+    if table is None:
+        return named
+    if len(table.servers) == 1:
+        return ""
+    if root := named or table.root_host:
+        return root
+    raise InvalidArgument(
+        f"join: the rank table has {len(table.servers)} servers, but no host_ip for rank 0's; "
+        "add one, or name that host in `root`, RANKLINK_ROOT or MASTER_ADDR"
+    )
+
+
+class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
+    @rpc
+    async def Listen(
+        self, request: channel_pb2.ListenRequest, context: Context
+    ) -> channel_pb2.ListenResponse:
+        endpoint = requests.endpoint("listen", "endpoint", request.endpoint)
+        command = events.Listen(request.lease, endpoint, request.release)
+        return channel_pb2.ListenResponse(**codec.encode(await self._driver.start_call(command)))
+
+    @rpc
+    async def CreateChannels(
+        self, request: channel_pb2.CreateChannelsRequest, context: Context
+    ) -> channel_pb2.CreateChannelsResponse:
+        check_batch("create_channel", len(request.channels))
+        specs = tuple(map(requests.spec, request.channels))
+        timeout = requests.timeout("create_channel", request)
+        created = await self._driver.start_call(
+            events.CreateChannels(request.lease, specs, timeout)
+        )
+        response = channel_pb2.CreateChannelsResponse()
+        for channel in created:
+            response.channels.add(**codec.encode(channel))
+        return response
+
+    @rpc
+    async def DestroyChannels(
+        self, request: channel_pb2.DestroyChannelsRequest, context: Context
+    ) -> channel_pb2.DestroyChannelsResponse:
+        check_batch("destroy", len(request.channel_ids))
+        timeout = requests.timeout("destroy", request)
+        command = events.DestroyChannels(request.lease, tuple(request.channel_ids), timeout)
+        await self._driver.start_call(command)
+        return channel_pb2.DestroyChannelsResponse()
+
+    @rpc
+    async def UpdateMemory(
+        self, request: channel_pb2.UpdateMemoryRequest, context: Context
+    ) -> channel_pb2.UpdateMemoryResponse:
+        check_batch("update_mem", len(request.updates))
+        updates = tuple(codec.decode(events.MemoryUpdate, update) for update in request.updates)
+        timeout = requests.timeout("update_mem", request)
+        versions = await self._driver.start_call(
+            events.UpdateMemory(request.lease, updates, timeout)
+        )
+        return channel_pb2.UpdateMemoryResponse(versions=versions)
+
+    @rpc
+    async def ListChannels(
+        self, request: channel_pb2.ListChannelsRequest, context: Context
+    ) -> channel_pb2.ListChannelsResponse:
+        viewer = self._viewer(context, request.lease)
+        response = channel_pb2.ListChannelsResponse()
+        for channel in views.channels(self._driver.node, viewer, request.job):
+            response.channels.add(**codec.encode(channel))
+        return response
+
+    @rpc
+    async def ListEndpointPairs(
+        self, request: channel_pb2.ListEndpointPairsRequest, context: Context
+    ) -> channel_pb2.ListEndpointPairsResponse:
+        response = channel_pb2.ListEndpointPairsResponse()
+        for pair in views.pairs(self._driver.node.jobs.lease(request.lease)):
+            listed = response.pairs.add(
+                peer=pair.peer, local=codec.encode(pair.local), remote=codec.encode(pair.remote)
+            )
+            for engine, channels in pair.channels.items():
+                for channel in channels:
+                    listed.channels[engine].channels.add(**codec.encode(channel))
+        return response
+
+    @rpc
+    async def CloseEndpointPair(
+        self, request: channel_pb2.CloseEndpointPairRequest, context: Context
+    ) -> channel_pb2.CloseEndpointPairResponse:
+        local, remote = requests.endpoint_pair("close", request)
+        timeout = requests.timeout("close", request)
+        await self._driver.start_call(
+            events.CloseEndpointPair(request.lease, request.peer, local, remote, timeout)
+        )
+        return channel_pb2.CloseEndpointPairResponse()
+
+
+class TopologyService(Service, topology_pb2_grpc.TopologyServiceServicer):
+    def __init__(self, driver: Driver, attach: Attach, tables: Tables) -> None:
+        super().__init__(driver, attach)
+        self._tables = tables
+
+    @rpc
+    async def DescribeTable(
+        self, request: topology_pb2.DescribeTableRequest, context: Context
+    ) -> topology_pb2.DescribeTableResponse:
+        table = await self._tables.read(request.rank_table)
+        return topology_pb2.DescribeTableResponse(
+            format=table.format,
+            world_size=table.world_size,
+            servers=[topology_pb2.TableServer(id=s.id, ranks=s.ranks) for s in table.servers],
+        )
+
+
+class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
+    @rpc
+    async def GetStatus(
+        self, request: node_pb2.GetStatusRequest, context: Context
+    ) -> node_pb2.GetStatusResponse:
+        status = views.status(self._driver.node, self._viewer(context, request.lease))
+        return node_pb2.GetStatusResponse(version=_VERSION, pid=os.getpid(), **codec.encode(status))

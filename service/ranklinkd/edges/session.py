@@ -1,0 +1,117 @@
+"""One connection to the attach socket: a process, and the packets on their way to it."""
+
+import array
+import asyncio
+import errno
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+
+from ranklink.v1.attach_pb2 import FromRank, ToRank
+from ranklinkd.core.values import Caller
+from ranklinkd.edges.descriptors import Descriptors
+
+LARGEST_PACKET = 65536
+
+_CREDENTIALS = struct.Struct("iII")
+# Enough for the largest batch of channels. A rank further behind than this has stopped reading.
+_MOST_QUEUED = 1 << 18
+_PACKETS_PER_TURN = 64
+_IN_FLIGHT_PAUSE = 0.01
+
+
+class Session:
+    """It ends when the socket closes or the process does: a forked child may keep the socket."""
+
+    def __init__(
+        self,
+        number: int,
+        connection: socket.socket,
+        on_packet: Callable[["Session", FromRank], None],
+        on_end: Callable[["Session"], None],
+    ) -> None:
+        """Raises OSError, and then the connection is still the caller's."""
+        self._loop = asyncio.get_running_loop()
+        self._connection = connection
+        self._on_packet = on_packet
+        self._on_end = on_end
+        self._queue: deque[tuple[bytes, Descriptors]] = deque()
+        self._is_open = True
+        pid, uid, _ = _CREDENTIALS.unpack(
+            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        self.caller = Caller(number, uid, pid)
+        self.token = ""
+        # The pid is 0 for a process that this PID namespace cannot see.
+        self._process = os.pidfd_open(pid) if pid else None
+        if self._process is not None:
+            self._loop.add_reader(self._process, self.close)
+        self._loop.add_reader(connection.fileno(), self._read)
+
+    def _read(self) -> None:
+        for _ in range(_PACKETS_PER_TURN):
+            try:
+                data = self._connection.recv(LARGEST_PACKET)
+                packet = FromRank.FromString(data) if data else None
+            except BlockingIOError:
+                return
+            except (OSError, DecodeError):
+                packet = None
+            if packet is None:
+                self.close()
+            else:
+                self._on_packet(self, packet)
+            if not self._is_open:
+                return
+
+    def send(self, packet: ToRank, descriptors: Descriptors | None = None) -> None:
+        descriptors = descriptors or Descriptors()
+        if not self._is_open:
+            descriptors.close()
+            return
+        self._queue.append((packet.SerializeToString(), descriptors))
+        if len(self._queue) > _MOST_QUEUED:
+            self.close()
+        elif len(self._queue) == 1:
+            self._write()
+
+    def _write(self) -> None:
+        if not self._is_open:
+            return
+        self._loop.remove_writer(self._connection.fileno())
+        while self._queue:
+            data, descriptors = self._queue[0]
+            numbers = array.array("i", descriptors.numbers)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers)] if numbers else []
+            try:
+                self._connection.sendmsg([data], rights)
+            except BlockingIOError:
+                self._loop.add_writer(self._connection.fileno(), self._write)
+                return
+            except OSError as error:
+                # Descriptors that ranks have yet to read count against the sender's limit.
+                if error.errno == errno.ETOOMANYREFS:
+                    self._loop.call_later(_IN_FLIGHT_PAUSE, self._write)
+                else:
+                    self.close()
+                return
+            descriptors.close()
+            self._queue.popleft()
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._loop.remove_reader(self._connection.fileno())
+        self._loop.remove_writer(self._connection.fileno())
+        self._connection.close()
+        if self._process is not None:
+            self._loop.remove_reader(self._process)
+            os.close(self._process)
+        while self._queue:
+            self._queue.pop()[1].close()
+        self._on_end(self)

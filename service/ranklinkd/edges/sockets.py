@@ -1,0 +1,118 @@
+"""Socket plumbing that the edges share."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Callable
+
+import structlog
+
+from ranklink.errors import Cause, Error, Timeout, Unavailable
+from ranklinkd.core.values import Address
+
+# A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
+BACKLOG = 65535
+
+_ACCEPTS_PER_TURN = 64
+_ACCEPT_PAUSE = 0.1
+_CONNECT_TIMEOUT = 2.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_IP_BIND_ADDRESS_NO_PORT = 24
+
+_log = structlog.get_logger()
+
+
+class Acceptor:
+    """Owns a listening socket, and gives each connection to `on_connection`."""
+
+    def __init__(self, listener: socket.socket, on_connection: Callable[[socket.socket], None]):
+        self._listener = listener
+        self._on_connection = on_connection
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        listener.setblocking(False)
+        self._resume()
+
+    def _resume(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                connection, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno not in _SHORTAGES:
+                    continue
+                # The connection stays queued, so without a pause the loop would spin on it.
+                _log.warning("cannot accept connections", reason=error.strerror)
+                self._loop.remove_reader(self._listener.fileno())
+                self._pause = self._loop.call_later(_ACCEPT_PAUSE, self._resume)
+                return
+            connection.setblocking(False)
+            self._on_connection(connection)
+
+    def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def listen(address: Address) -> socket.socket:
+    """Raises Unavailable."""
+    try:
+        return socket.create_server(address, family=_family(address.host), backlog=BACKLOG)
+    except OSError as error:
+        fix = {
+            errno.EADDRINUSE: "; another daemon or program has that port, so choose another",
+            errno.EADDRNOTAVAIL: "; choose an address that this host has",
+        }.get(error.errno or 0, "")
+        reason = errno_text(error)
+        raise Unavailable(f"cannot listen on {address}: {reason}{fix}") from error
+
+
+async def connect(address: Address, source: str | None = None) -> socket.socket:
+    """Raises OSError, of which TimeoutError is one."""
+    connection = socket.socket(_family(address.host))
+    try:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if source:
+            # Otherwise the port is chosen at bind, and cannot be shared between destinations.
+            connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+            connection.bind((source, 0))
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            await asyncio.get_running_loop().sock_connect(connection, address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def unreachable(address: Address, error: OSError) -> Error:
+    """Tells a host that is up from one that is not: only the first can refuse a connection."""
+    if error.errno in _SHORTAGES:
+        return shortage(f"connect to {address}", error)
+    if isinstance(error, ConnectionError):
+        message = f"no daemon is listening at {address}; start ranklinkd on that node"
+        return Timeout(message, cause=Cause.DAEMON_DOWN)
+    message = f"{address} is out of reach ({errno_text(error)}); check the network and firewall"
+    return Timeout(message, cause=Cause.LINK_DOWN)
+
+
+def shortage(deed: str, error: OSError) -> Unavailable:
+    return Unavailable(
+        f"the daemon cannot {deed}: {errno_text(error)}; raise its limit on open files, "
+        "or destroy channels that are not needed"
+    )
+
+
+def errno_text(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno else "no answer"

@@ -1,0 +1,54 @@
+"""Makes the descriptors of new channels."""
+
+import asyncio
+from weakref import WeakValueDictionary
+
+from ranklinkd.core.effects import Release, Wire
+from ranklinkd.core.events import TicketShown, Wired, WiringFailed
+from ranklinkd.core.values import Address, Transport
+from ranklinkd.edges import descriptors, sockets
+from ranklinkd.edges.descriptors import Descriptors
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.tasks import Tasks
+from ranklinkd.peers import preamble
+
+# Keeps a large batch from holding a descriptor for every channel at once.
+_DIALS_PER_SERVER = 32
+
+
+class Wiring:
+    def __init__(self, driver: Driver, tasks: Tasks) -> None:
+        self._driver = driver
+        self._tasks = tasks
+        self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
+        driver.on(Wire, self._on_wire)
+        driver.on(Release, lambda effect: descriptors.close(effect.descriptors))
+
+    def _on_wire(self, wire: Wire) -> None:
+        if wire.transport is Transport.SHM:
+            # One at a time, so that each is handed over before the next is made.
+            asyncio.get_running_loop().call_soon(self._share, wire)
+        else:
+            self._tasks.spawn(self._dial(wire))
+
+    def _share(self, wire: Wire) -> None:
+        try:
+            client, server = descriptors.shared_memory()
+        except OSError as error:
+            failure = sockets.shortage("make shared memory", error)
+            self._driver.submit(WiringFailed(wire.channel_id, failure))
+        else:
+            self._driver.submit(Wired(wire.channel_id, client))
+            self._driver.submit(TicketShown(wire.ticket, server))
+
+    async def _dial(self, wire: Wire) -> None:
+        turn = self._turns.setdefault(wire.server, asyncio.Semaphore(_DIALS_PER_SERVER))
+        try:
+            async with turn:
+                with await sockets.connect(wire.server, wire.client.host) as connection:
+                    # A new connection's buffer always has room for this.
+                    connection.send(preamble.pack(preamble.Purpose.DATA, wire.ticket))
+                    self._driver.submit(Wired(wire.channel_id, Descriptors(connection.detach())))
+        except OSError as error:
+            failure = sockets.unreachable(wire.server, error)
+            self._driver.submit(WiringFailed(wire.channel_id, failure))

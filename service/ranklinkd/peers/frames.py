@@ -1,0 +1,65 @@
+"""A link's frames after the handshake: batches of messages, each batch with an HMAC."""
+
+import hmac
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from typing import get_args
+
+from google.protobuf.message import DecodeError
+
+from ranklinkd import codec
+from ranklinkd.core.messages import Message
+from ranklinkd.peers.v1.peers_pb2 import Batch
+
+# The largest message, a full set of regions, is 35 MB.
+LARGEST_FRAME = 64 << 20
+
+_BATCH_BYTES = 256 << 10
+_MAC_BYTES = sha256().digest_size
+_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+
+
+class Framer:
+    """Each direction has its own key and counts its frames, so none can be replayed or moved."""
+
+    def __init__(self, *, sending_key: bytes, receiving_key: bytes) -> None:
+        self._sending_key = sending_key
+        self._receiving_key = receiving_key
+        self._sent = 0
+        self._received = 0
+
+    def pack(self, messages: Iterable[Message]) -> Iterator[bytes]:
+        batch, size = Batch(), 0
+        for message in messages:
+            envelope = batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
+            size += envelope.ByteSize()
+            if size >= _BATCH_BYTES:
+                yield self._seal(batch)
+                batch, size = Batch(), 0
+        if batch.messages:
+            yield self._seal(batch)
+
+    def _seal(self, batch: Batch) -> bytes:
+        body = batch.SerializeToString()
+        self._sent += 1
+        return _mac(self._sending_key, self._sent, body) + body
+
+    def unpack(self, frame: bytes) -> tuple[Message, ...]:
+        """Raises ValueError, after which the link must close."""
+        mac, body = frame[:_MAC_BYTES], frame[_MAC_BYTES:]
+        self._received += 1
+        if not hmac.compare_digest(mac, _mac(self._receiving_key, self._received, body)):
+            raise ValueError("a frame is not authentic")
+        try:
+            batch = Batch.FromString(body)
+        except DecodeError as error:
+            raise ValueError("a frame is malformed") from error
+        return tuple(
+            codec.decode(_KINDS[kind], getattr(envelope, kind))
+            for envelope in batch.messages
+            if (kind := envelope.WhichOneof("kind"))
+        )
+
+
+def _mac(key: bytes, number: int, body: bytes) -> bytes:
+    return hmac.digest(key, number.to_bytes(8) + body, sha256)

@@ -1,0 +1,125 @@
+"""Two daemons prove the cluster key to each other.
+
+    dialler   hello ->           proof ->
+    listener           <- hello           <- proof
+
+A proof covers its sender's role and both hellos, with their node names and fresh nonces, so it
+is of no use on any other connection. The listener proves nothing to a stranger.
+"""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from google.protobuf.message import DecodeError
+
+from ranklink.errors import Cause, Error, Mismatch, PermissionDenied, Timeout
+from ranklinkd.peers.frames import Framer
+from ranklinkd.peers.v1.peers_pb2 import Greeting, Hello
+
+VERSION = 1
+OLDEST_VERSION = 1
+LARGEST_GREETING = 4096
+
+_NONCE_BYTES = 32
+_SAME_KEY = "give every node the same --key-file, made by `ranklink keygen`"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    node: str
+    boot: str
+    key: bytes | None = field(repr=False)
+
+
+class Refused(Exception):
+    """The handshake has failed. `farewell` tells the other side why, if it does not know."""
+
+    def __init__(self, error: Error, *, tell: bool = True) -> None:
+        super().__init__(str(error))
+        self.error = error
+        self.farewell = Greeting(refusal=str(error)).SerializeToString() if tell else b""
+
+
+class Handshake:
+    """Takes each greeting and returns the answer, until `framer` is set."""
+
+    def __init__(self, identity: Identity, *, dialling: bool, expected: str | None = None) -> None:
+        self._identity = identity
+        self._dialling = dialling
+        self._expected = expected
+        hello = Hello(
+            version=VERSION,
+            oldest_version=OLDEST_VERSION,
+            node=identity.node,
+            boot=identity.boot,
+            nonce=secrets.token_bytes(_NONCE_BYTES),
+        )
+        self._hello = Greeting(hello=hello).SerializeToString()
+        self._transcript = b""
+        self.peer = Hello()
+        self.framer: Framer | None = None
+
+    def start(self) -> bytes:
+        return self._hello if self._dialling else b""
+
+    def receive(self, data: bytes) -> bytes:
+        """Raises Refused."""
+        try:
+            greeting = Greeting.FromString(data)
+        except DecodeError:
+            greeting = Greeting()
+        kind = greeting.WhichOneof("kind")
+        if kind == "refusal":
+            reason = "".join(filter(str.isprintable, greeting.refusal))
+            raise Refused(PermissionDenied(f"it refused: {reason}"), tell=False)
+        if kind == "hello" and not self._transcript:
+            return self._on_hello(greeting.hello, data)
+        if kind == "proof" and self._transcript:
+            return self._on_proof(greeting.proof)
+        raise Refused(PermissionDenied("the handshake is malformed"))
+
+    def _on_hello(self, hello: Hello, data: bytes) -> bytes:
+        me, self.peer = self._identity, hello
+        if me.key is None:
+            message = f"node {me.node!r} has no cluster key, so it links to no other; {_SAME_KEY}"
+            raise Refused(PermissionDenied(message))
+        if hello.version < OLDEST_VERSION or hello.oldest_version > VERSION:
+            message = (
+                f"link version differs: node {hello.node!r} speaks {hello.oldest_version} to "
+                f"{hello.version}, and node {me.node!r} {OLDEST_VERSION} to {VERSION}; "
+                "upgrade the older daemon"
+            )
+            raise Refused(Mismatch(message))
+        if self._expected not in (None, hello.node):
+            # Another of the node's addresses may still reach it, so this is not final.
+            message = f"node {hello.node!r} answered where node {self._expected!r} was expected"
+            raise Refused(Timeout(message, cause=Cause.LINK_DOWN))
+        if hello.node == me.node and hello.boot != me.boot:
+            message = f"two daemons are named {me.node!r}; give each its own --node-name"
+            raise Refused(PermissionDenied(message))
+        hellos = (self._hello, data) if self._dialling else (data, self._hello)
+        self._transcript = b"".join(sha256(part).digest() for part in hellos)
+        return self._proof() if self._dialling else self._hello
+
+    def _on_proof(self, proof: bytes) -> bytes:
+        if not hmac.compare_digest(proof, self._derive("proof", dialler=not self._dialling)):
+            message = (
+                f"nodes {self.peer.node!r} and {self._identity.node!r} have different cluster "
+                f"keys; {_SAME_KEY}"
+            )
+            raise Refused(PermissionDenied(message))
+        self.framer = Framer(
+            sending_key=self._derive("frames", dialler=self._dialling),
+            receiving_key=self._derive("frames", dialler=not self._dialling),
+        )
+        return b"" if self._dialling else self._proof()
+
+    def _proof(self) -> bytes:
+        return Greeting(proof=self._derive("proof", dialler=self._dialling)).SerializeToString()
+
+    def _derive(self, use: str, *, dialler: bool) -> bytes:
+        label = f"ranklink {use} of the {'dialler' if dialler else 'listener'}\0".encode()
+        assert self._identity.key is not None
+        return hmac.digest(self._identity.key, label + self._transcript, sha256)

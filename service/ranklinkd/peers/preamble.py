@@ -1,0 +1,25 @@
+"""The first bytes of every connection to a daemon's port, which say what it is for."""
+
+import struct
+from enum import IntEnum
+
+_MAGIC = b"ranklnk"
+_LAYOUT = struct.Struct("7sB16s")
+SIZE = _LAYOUT.size
+
+
+class Purpose(IntEnum):
+    LINK = 1
+    DATA = 2
+
+
+def pack(purpose: Purpose, ticket: bytes = b"") -> bytes:
+    return _LAYOUT.pack(_MAGIC, purpose, ticket)
+
+
+def unpack(data: bytes) -> tuple[Purpose, bytes]:
+    """Returns the purpose and a data connection's ticket, or raises ValueError."""
+    if len(data) != SIZE or not data.startswith(_MAGIC):
+        raise ValueError("it is not from a ranklink daemon")
+    _, purpose, ticket = _LAYOUT.unpack(data)
+    return Purpose(purpose), ticket
