@@ -117,6 +117,9 @@ class Worker:
     """One rank's channels and its progress thread."""
 
     def __init__(self, rank: int, size: int) -> None: ...
+    @property
+    def operations(self) -> int:
+        """How many transfers have been started."""
     def check(self) -> None:
         """Raises StaleHandle in a forked child, as every other call does."""
     def lane(self, peer: int) -> Channel:

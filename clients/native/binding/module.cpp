@@ -139,6 +139,7 @@ void bind_worker(nb::module_& module) {
            [](WorkerHandle* self, int rank, int size) {
              new (self) WorkerHandle{std::make_shared<Runtime>(rank, size)};
            })
+      .def_prop_ro("operations", [](WorkerHandle& self) { return self.runtime->operations(); })
       .def("check", [](WorkerHandle& self) { self.get(); })
       .def("lane",
            [](WorkerHandle& self, int peer) {

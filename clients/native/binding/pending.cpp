@@ -34,6 +34,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         const RequestPtr& request, Pin pin, Manner manner) {
   Worker& worker = runtime->worker();
   const Duration limit = patience(manner.operation, manner.timeout);
+  runtime->count_operation();
   Time started = {};
   {
     nb::gil_scoped_release unlocked;
@@ -41,7 +42,8 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
     if (!request->done()) {
       started = Clock::now();
       if (!manner.async) {
-        worker.wait(channel, *request, limit);
+        // Python has yet to ask the daemon for a lane that is not connected.
+        if (!channel || channel->was_connected()) worker.wait(channel, *request, limit);
       } else if (channel && (request->whole.length >= kWorthWaking ||
                              channel->engine() == Engine::kProgressThread)) {
         channel->hand_over();

@@ -27,6 +27,9 @@ class Runtime {
   // Checks a rank that is given as the other end of a call.
   int peer(nb::handle value, Argument argument) const;
 
+  void count_operation() { ++operations_; }
+  uint64_t operations() const { return operations_; }
+
   // Keeps the bytes of an operation that Python has forgotten until it is done.
   void adopt(uint64_t id, Pin pin) { orphans_.emplace(id, std::move(pin)); }
   void finished(uint64_t id) { orphans_.erase(id); }
@@ -34,6 +37,7 @@ class Runtime {
  private:
   const int size_;
   const unsigned depth_ = fork_depth();
+  uint64_t operations_ = 0;
   std::unordered_map<uint64_t, Pin> orphans_;
   std::unique_ptr<Worker> worker_;
 };

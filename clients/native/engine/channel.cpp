@@ -59,6 +59,7 @@ bool Channel::pump() {
 void Channel::connect(std::unique_ptr<Transport> transport) {
   std::lock_guard lock(lock_);
   transport_ = std::move(transport);
+  was_connected_ = true;
   worker_.add(shared_from_this());
   protocol_.connect(*transport_);
   guarded([&] { return protocol_.transmit(); });

@@ -32,6 +32,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Matcher& matcher() const { return protocol_.matcher(); }
 
   void connect(std::unique_ptr<Transport> transport);
+  bool was_connected() const { return was_connected_.load(std::memory_order_relaxed); }
 
   void post(const RequestPtr& request);
   void deliver(const RequestPtr& receive, Message& message);
@@ -96,6 +97,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const int peer_;
   const Engine engine_;
   std::atomic<Time> caller_seen_ = {};
+  std::atomic<bool> was_connected_ = false;
 
   Lock lock_;
   std::unique_ptr<Transport> transport_;

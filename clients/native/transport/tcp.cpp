@@ -30,6 +30,13 @@ class Tcp final : public Transport {
     setsockopt(fd(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   }
 
+  // A reset leaves no socket in TIME_WAIT, so churn cannot use up ports. Linux still lets the peer
+  // read what it has acknowledged.
+  ~Tcp() override {
+    const linger reset{.l_onoff = 1, .l_linger = 0};
+    if (delivered()) setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  }
+
   size_t write(std::span<const iovec> pieces) override {
     msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
     // read() reports a lost peer, after handing over what the peer did send.

@@ -1,0 +1,5 @@
+import sys
+
+from ranklink.cli.main import main
+
+sys.exit(main())

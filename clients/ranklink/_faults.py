@@ -1,0 +1,45 @@
+"""Errors as they cross the native layer and the wire."""
+
+from google.protobuf.message import DecodeError
+
+from ranklink._native import Code
+from ranklink.errors import (
+    Cause,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    PeerLost,
+    StaleHandle,
+    Unavailable,
+)
+from ranklink.v1.types_pb2 import Fault, Roster
+
+_PLAIN = {Code.INVALID: InvalidArgument, Code.STALE: StaleHandle, Code.UNAVAILABLE: Unavailable}
+
+
+def pack(error: Error) -> bytes:
+    return Fault(**error.fault_fields()).SerializeToString()
+
+
+def unpack(code: Code, data: bytes, roster: Roster, rank: int, peer: int) -> Error:
+    """A native failure on the channel between `rank` and `peer`."""
+    if code is Code.STATED:
+        try:
+            return Error.from_fault(Fault.FromString(data))
+        except DecodeError:
+            code, data = Code.PROTOCOL, b"a reason is not a Fault"
+    text = data.decode(errors="replace")
+    if code is Code.MISMATCH:
+        return Mismatch(text, ranks=sorted((rank, peer)))
+    if code is Code.HANGUP:
+        return blame(PeerLost, Cause.DIED, roster, peer, f"has died: {text}")
+    if code is Code.PROTOCOL:
+        deed = f"and rank {rank} dropped their channel, as its framing was broken: {text}"
+        return blame(PeerLost, Cause.LINK_DOWN, roster, peer, deed)
+    return _PLAIN[code](text, ranks=[peer])
+
+
+def blame(kind: type[Error], cause: str, roster: Roster, rank: int, deed: str) -> Error:
+    """An error that names a rank, with its node and pid."""
+    member = roster.members[rank]
+    return kind.about(rank, roster.sites[member.site].node, member.pid, cause, deed)

@@ -1,0 +1,46 @@
+"""Lanes are the automatic channels that carry a group's own messages, one for each peer."""
+
+import time
+
+from ranklink import _faults
+from ranklink._member import Member
+from ranklink._steps import Steps
+from ranklink.errors import Error, PeerLost, Timeout
+from ranklink.v1.channel_pb2 import ChannelSpec, CreateChannelsRequest, CreateChannelsResponse
+
+
+def ensure(member: Member, *peers: int) -> None:
+    """Asks for the lanes in the background. Transfers queue on them until they are connected."""
+    with member.lock:
+        missing = {peer for peer in peers if peer not in member.lanes} - member.lanes_wanted
+        member.lanes_wanted |= missing
+    if missing:
+        member.background.start(_create(member, sorted(missing)))
+
+
+def _create(member: Member, peers: list[int]) -> Steps[None]:
+    transport = member.options.transport
+    specs = [ChannelSpec(peer=peer, transport=transport, automatic=True) for peer in peers]
+    request = CreateChannelsRequest(lease=member.lease, channels=specs)
+    while not member.is_closed:
+        try:
+            # Each transfer keeps its own deadline, which may be later than this.
+            deadline = time.monotonic() + max(member.options.setup_timeout, 1)
+            yield from member.call(request, CreateChannelsResponse, deadline)
+        except Timeout as error:
+            if not any(peer in member.gone for peer in peers):
+                continue
+            _on_failure(member, peers, error)
+        except Error as error:
+            _on_failure(member, peers, error)
+        return
+
+
+def _on_failure(member: Member, peers: list[int], error: Error) -> None:
+    if len(peers) > 1:
+        # One peer's fault must not cost the others their lanes.
+        for peer in peers:
+            member.background.start(_create(member, [peer]))
+    # News of a lost peer comes by the attach socket too, after anything that it had sent.
+    elif peers[0] not in member.lanes and not isinstance(error, PeerLost | Timeout):
+        member.worker.lane(peers[0]).close(_faults.pack(error))

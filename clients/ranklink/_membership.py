@@ -1,0 +1,134 @@
+"""Joining a job and leaving it."""
+
+import atexit
+import os
+import sys
+import time
+from contextlib import suppress
+
+from ranklink import _daemon, _faults, _place
+from ranklink._daemon import Disconnected
+from ranklink._end import End
+from ranklink._member import Member
+from ranklink._options import Options
+from ranklink._steps import Steps, poll, run
+from ranklink.errors import Cause, Error, PeerLost, StaleHandle
+from ranklink.v1.job_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
+from ranklink.v1.types_pb2 import Fault
+
+# A rank that leaves on an exception is not kept waiting for peers that may never receive.
+_HURRIED_SECONDS = 0.1
+_LEAVE_SECONDS = 1.0
+
+live: list[Member] = []
+# Memory that a frozen peer may yet write to, and what a forked child must not finalize.
+_kept_forever: list[object] = []
+
+
+def join(options: Options) -> Steps[Member]:
+    deadline = time.monotonic() + options.setup_timeout
+    place = _place.find(options.run_dir)
+    request = JoinRequest(
+        job=options.job,
+        rank=options.rank,
+        world_size=options.world_size,
+        secret=options.secret,
+        root=options.root,
+        rank_table=options.rank_table,
+    )
+    while True:
+        daemon = yield from _daemon.connect(place, deadline)
+        try:
+            joined = yield from daemon.call(request, JoinResponse, deadline)
+            member = Member(options, daemon, joined)
+        except Disconnected:
+            daemon.close()
+            if time.monotonic() >= deadline:
+                raise _daemon.daemon_down(place, "stopped while this rank was joining") from None
+        except BaseException:
+            daemon.close()
+            raise
+        else:
+            live.append(member)
+            return member
+
+
+def leave(member: Member, timeout: float | None, raised: BaseException | None) -> Steps[None]:
+    """`raised` is the exception that the rank is leaving with, if any."""
+    if member not in live:
+        return
+    deadline = member.setup_deadline("close", timeout)
+    if isinstance(raised, SystemExit | GeneratorExit):
+        raised = None
+    if raised:
+        deadline = min(deadline, time.monotonic() + _HURRIED_SECONDS)
+    live.remove(member)
+    farewell = _farewell(member, raised)
+    try:
+        yield from poll(lambda: not any(c.is_sending() for c in member.natives()), deadline)
+        for end in _close_channels(member, farewell):
+            yield from member.release(end, deadline)
+        request = LeaveRequest(lease=member.lease, fault=Fault(**farewell.fault_fields()))
+        # Peers have the farewell from the channels themselves, so the daemon's word is optional.
+        with suppress(Error, Disconnected):
+            yield from member.daemon.call(request, LeaveResponse, time.monotonic() + _LEAVE_SECONDS)
+    finally:
+        _close_channels(member, farewell)
+        _free(member)
+
+
+def _farewell(member: Member, raised: BaseException | None) -> Error:
+    cause = member.first_cause()
+    if cause is None and isinstance(raised, Error):
+        cause = raised
+    if cause:
+        return cause.reworded(f"{cause}; rank {member.rank} left after that")
+    after = f" after {type(raised).__name__}: {raised}".rstrip(": ") if raised else ""
+    return member.blame(PeerLost, Cause.LEFT, member.rank, f"has left the job{after}")
+
+
+def _close_channels(member: Member, farewell: Error) -> list[End]:
+    with member.lock:
+        member.is_closed = True
+        member.farewell = _faults.pack(farewell)
+        ends = list(member.ends.values())
+        for end in ends:
+            end.error = end.error or StaleHandle("the group is closed")
+            end.native.close(member.farewell)
+        member.worker.close_lanes(member.farewell)
+    member.changes.announce()
+    return ends
+
+
+def _free(member: Member) -> None:
+    member.background.stop()
+    for end in member.ends.values():
+        if end.native.release(impatient=True):
+            end.forget_all()
+        else:
+            _kept_forever.append(end)
+    member.ends.clear()
+    for region in member.regions.values():
+        region.retire()
+    member.worker.stop()
+    for signal in member.watched.values():
+        signal.set()
+    member.daemon.close()
+
+
+@atexit.register
+def _leave_all() -> None:
+    for member in list(live):
+        # In a terminal, the last exception is one that the user has seen and moved on from.
+        raised = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        run(leave(member, None, raised))
+
+
+def _disown_all() -> None:
+    for member in live:
+        member.daemon.socket.close()
+    _kept_forever.extend(live)
+    live.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,136 @@
+"""Registering regions, publishing them on channels and taking them back."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from ranklink import _checks, _native
+from ranklink._end import End, Registration, RemoteRegion
+from ranklink._member import Member
+from ranklink._steps import Steps, poll
+from ranklink.errors import Cause, InvalidArgument, StaleHandle, Timeout
+from ranklink.v1.channel_pb2 import MemoryUpdate, UpdateMemoryRequest, UpdateMemoryResponse
+
+LONGEST_NAME = 254
+_LARGEST_REGION = 2**62
+
+
+def register(member: Member, buffer: object, name: str) -> Registration:
+    _check_name(member, "register", name)
+    return _add(member, "register", name, _native.Memory.pin(buffer))
+
+
+def allocate(member: Member, nbytes: int, name: str) -> Registration:
+    _check_name(member, "allocate", name)
+    nbytes = _checks.integer("allocate", "nbytes", nbytes, 0, _LARGEST_REGION)
+    return _add(member, "allocate", name, _native.Memory.allocate(nbytes))
+
+
+def _check_name(member: Member, operation: str, name: str) -> None:
+    member.check(operation)
+    if _checks.text(operation, "name", name, LONGEST_NAME) in member.regions:
+        expected = "a name that no open region of this group has; close that one first"
+        raise InvalidArgument.of(operation, "name", name, expected)
+
+
+def _add(member: Member, operation: str, name: str, memory: _native.Memory) -> Registration:
+    with member.lock:
+        _check_name(member, operation, name)
+        region = member.regions[name] = Registration(name, memory)
+    return region
+
+
+def check_open(end: End, operation: str) -> None:
+    if end.error:
+        raise end.error.reworded(f"{operation}: {end.error}")
+
+
+def update(
+    member: Member,
+    end: End,
+    add: Sequence[Registration],
+    remove: Sequence[Registration],
+    deadline: float,
+) -> Steps[None]:
+    with member.lock:
+        check_open(end, "update_mem")
+        remove = [region for region in remove if region not in add]
+        for region in remove:
+            end.withdraw(region)
+        for region in add:
+            end.grant(region)
+        change = _change(end, add, remove)
+    request = UpdateMemoryRequest(lease=member.lease, updates=[change])
+    try:
+        yield from member.command("update_mem", request, UpdateMemoryResponse, deadline)
+    except StaleHandle:
+        yield from member.changes.until(member.is_caught_up, deadline)
+        check_open(end, "update_mem")
+        raise
+    for region in remove:
+        yield from _await_writers(member, "update_mem", region, [end], deadline)
+
+
+def close(member: Member, region: Registration, deadline: float) -> Steps[None]:
+    with member.lock:
+        if member.regions.get(region.name) is region:
+            del member.regions[region.name]
+        ends = list(region.ends)
+        for end in ends:
+            end.withdraw(region)
+        region.retire()
+    while live := [end for end in ends if not end.error]:
+        changes = [_change(end, (), [region]) for end in live]
+        request = UpdateMemoryRequest(lease=member.lease, updates=changes)
+        try:
+            yield from member.command("close", request, UpdateMemoryResponse, deadline)
+            break
+        except StaleHandle:
+            # A channel ended meanwhile, which fails the whole batch.
+            if not (yield from member.changes.until(partial(_has_ended, live), deadline)):
+                raise
+    yield from _await_writers(member, "close", region, ends, deadline)
+
+
+def _has_ended(ends: list[End]) -> bool:
+    return any(end.error for end in ends)
+
+
+def _change(end: End, add: Iterable[Registration], remove: Iterable[Registration]) -> MemoryUpdate:
+    return MemoryUpdate(
+        channel_id=end.info.id,
+        add=[region.describe() for region in add],
+        # A newer region may have the name by now.
+        remove=[region.name for region in remove if region.name not in end.published],
+    )
+
+
+def _await_writers(
+    member: Member, operation: str, region: Registration, ends: list[End], deadline: float
+) -> Steps[None]:
+    for end in ends:
+        if not (yield from poll(partial(end.is_revoked, region), deadline)):
+            deed = (
+                f"has stopped in the middle of a copy, so region {region.name!r} is kept alive and "
+                "may still change; call again to go on waiting"
+            )
+            error = member.blame(Timeout, Cause.FROZEN, end.info.peer, deed)
+            raise member.failed(error.reworded(f"{operation}: {error}"))
+        with member.lock:
+            end.forget(region)
+
+
+def remote(member: Member, end: End, name: str, timeout: float | None) -> Steps[RemoteRegion]:
+    member.check("remote")
+    _checks.text("remote", "name", name, LONGEST_NAME)
+    deadline = member.setup_deadline("remote", timeout)
+    # The peer may have replaced the region and said so over the data path, which is faster.
+    yield from member.changes.until(
+        lambda: member.is_caught_up() and (end.error or name in end.remote), deadline
+    )
+    check_open(end, "remote")
+    if region := end.remote.get(name):
+        return region
+    published = ", ".join(map(repr, sorted(end.remote.copy())[:8])) or "nothing"
+    deed = f"has not published {name!r} on channel {end.info.name!r}; it has published {published}"
+    error = member.blame(Timeout, Cause.NOT_CALLING, end.info.peer, deed)
+    raise member.failed(error.reworded(f"remote: {error}"))

@@ -1,0 +1,199 @@
+"""The same API for asyncio programs: every call that can wait is awaited.
+
+Cancelling an awaited call does what Ctrl-C does to a blocking one.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, cast
+
+from ranklink import _channels, _entry_log, _membership, _memory, _options, channel, group, work
+from ranklink._end import End, RemoteRegion
+from ranklink._member import Member
+from ranklink._steps import run_async
+from ranklink._transfer import Transfer
+from ranklink.pair import BaseEndpointPair, open_ends
+from ranklink.region import BaseRegion
+from ranklink.spec import ChannelSpec
+
+P = ParamSpec("P")
+
+__all__ = ["Channel", "EndpointPair", "Group", "Region", "Work", "init"]
+
+
+class Work(work.BaseWork):
+    """An operation in flight. Await it, or await `wait` to give a time-out."""
+
+    async def wait(self, timeout: float | None = None) -> int | None:
+        return await run_async(self._operation.join(timeout))
+
+
+def _started(
+    method: Callable[Concatenate[Any, P], work.Work],
+) -> Callable[Concatenate[Any, P], Work]:
+    """Adapts a blocking handle's method that only starts an operation."""
+
+    @functools.wraps(method)
+    def start(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Work:
+        return Work(method(self._blocking, *args, **kwargs)._operation)
+
+    return start
+
+
+def _awaited(method: Callable[Concatenate[Any, P], Any]) -> Callable[Concatenate[Any, P], Any]:
+    """Adapts a blocking handle's transfer. The result is a coroutine, or with `async_op` a Work."""
+    start = cast(Callable[..., Work], _started(method))
+
+    async def finish(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        transfer = cast(Transfer, start(self, *args, **kwargs | {"async_op": True})._operation)
+        return await run_async(transfer.finish())
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return (
+            start(self, *args, **kwargs) if kwargs.get("async_op") else finish(self, args, kwargs)
+        )
+
+    return call
+
+
+class Region(BaseRegion):
+    async def close(self, *, timeout: float | None = None) -> None:
+        await run_async(self._close(timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Channel(channel.BaseChannel):
+    def __init__(self, member: Member, end: End, reused: bool) -> None:
+        super().__init__(member, end, reused)
+        self._blocking = channel.Channel(member, end, reused)
+        _entry_log.install(self, member, end)
+
+    async def update_mem(
+        self,
+        add: Iterable[BaseRegion] = (),
+        remove: Iterable[BaseRegion | str] = (),
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        await run_async(self._update_mem(add, remove, timeout))
+
+    async def remote(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
+        return await run_async(_memory.remote(self._member, self._end, name, timeout))
+
+    async def destroy(self, *, timeout: float | None = None) -> None:
+        await run_async(self._destroy(timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.destroy()
+
+    send = _awaited(channel.Channel.send)
+    recv = _awaited(channel.Channel.recv)
+    put = _awaited(channel.Channel.put)
+    get = _awaited(channel.Channel.get)
+    put_batch = _awaited(channel.Channel.put_batch)
+    get_batch = _awaited(channel.Channel.get_batch)
+    notify = _awaited(channel.Channel.notify)
+    wait = _awaited(channel.Channel.wait)
+
+
+class EndpointPair(BaseEndpointPair[Channel]):
+    async def close(self, *, timeout: float | None = None) -> None:
+        await run_async(self._close(timeout))
+
+
+class Group(group.BaseGroup):
+    def __init__(self, member: Member) -> None:
+        super().__init__(member)
+        self._blocking = group.Group(member)
+        self._handle = functools.partial(Channel, member)
+        _entry_log.install(self, member)
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        await run_async(_membership.leave(self._member, timeout, sys.exception()))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await run_async(_membership.leave(self._member, None, raised))
+
+    def register(self, buffer: object, name: str) -> Region:
+        return Region(self._member, _memory.register(self._member, buffer, name))
+
+    def allocate(self, nbytes: int, name: str) -> Region:
+        return Region(self._member, _memory.allocate(self._member, nbytes, name))
+
+    async def create_channel(
+        self, peer: int, tag: str, *, timeout: float | None = None, **spec: Any
+    ) -> Channel:
+        """`spec` holds the other fields of a ChannelSpec."""
+        return (await self.create_channels([ChannelSpec(peer, tag, **spec)], timeout=timeout))[0]
+
+    async def create_channels(
+        self, specs: Iterable[ChannelSpec], *, timeout: float | None = None
+    ) -> list[Channel]:
+        created = await run_async(_channels.create(self._member, specs, timeout))
+        return [self._handle(end, reused) for end, reused in created]
+
+    def endpoint_pairs(self) -> list[EndpointPair]:
+        return [EndpointPair(self._member, key, self._handle) for key in open_ends(self._member)]
+
+    send = _awaited(group.Group.send)
+    recv = _awaited(group.Group.recv)
+    isend = _started(group.Group.isend)
+    irecv = _started(group.Group.irecv)
+
+    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
+        if async_op:
+            return Work(self._blocking.barrier(timeout=timeout, async_op=True)._operation)
+        return run_async(self._blocking._barrier.enter(timeout))
+
+
+class _Joining(Coroutine[Any, Any, Group]):
+    """Serves both `await init()` and `async with init()`."""
+
+    def __init__(self, joining: Coroutine[Any, Any, Group]) -> None:
+        self._joining = joining
+
+    def send(self, value: Any) -> Any:
+        return self._joining.send(value)
+
+    def throw(self, *arguments: Any) -> Any:
+        return self._joining.throw(*arguments)
+
+    def close(self) -> None:
+        self._joining.close()
+
+    def __await__(self) -> Generator[Any, None, Group]:
+        return self._joining.__await__()
+
+    async def __aenter__(self) -> Group:
+        self._group = await self._joining
+        return self._group
+
+    async def __aexit__(self, *raised: Any) -> None:
+        await self._group.__aexit__(*raised)
+
+
+def init(**options: Any) -> _Joining:
+    """Takes the arguments of `ranklink.init`."""
+
+    async def join() -> Group:
+        member = await run_async(_membership.join(_options.resolve(**options)))
+        joined = member.group = Group(member)
+        return joined
+
+    return _Joining(join())

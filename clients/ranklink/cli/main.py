@@ -1,0 +1,90 @@
+"""The ranklink command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from ranklink.cli import bench, channels, keygen, run, status
+from ranklink.cli.output import printable
+from ranklink.errors import Error, InvalidArgument
+
+Command = Callable[[argparse.Namespace], int]
+
+
+def _keygen(arguments: argparse.Namespace) -> int:
+    keygen.write_key(arguments.file)
+    print(f"wrote {printable(arguments.file)}; copy it to every node, and keep it private")
+    return 0
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most 3600")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ranklink", description="Starts and inspects ranklink jobs.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"ranklink {version('ranklink')}")
+    run_dir_help = "the daemon's run directory (default: RANKLINK_RUN_DIR)"
+    parser.add_argument("--run-dir", metavar="DIR", help=run_dir_help)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(main=main)
+        return command
+
+    def add_client(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
+        command = add(name, main, summary)
+        command.add_argument(
+            "--run-dir", metavar="DIR", default=argparse.SUPPRESS, help=run_dir_help
+        )
+        return command
+
+    def add_report(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
+        command = add_client(name, main, summary)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    command = add_client("run", run.main, "start the ranks of a job on this node")
+    command.add_argument("-n", "--ranks", type=int, metavar="N", help="how many ranks to start")
+    command.add_argument("--rank-table", metavar="FILE", help="an HCCL rank table; it sets N")
+    command.add_argument("--job", metavar="NAME", help="the job's name (default: a unique one)")
+    command.add_argument("command", nargs=argparse.REMAINDER, help="-- COMMAND...")
+
+    add_report("status", status.main, "show this node's jobs, ranks, listeners and links")
+
+    command = add_report("channels", channels.main, "list the channel ends on this node")
+    command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")
+    command.add_argument("--transport", action="append", type=str.lower, choices=("shm", "tcp"))
+    command.add_argument("--size", action="append", type=bench.size, help="such as 8, 4K or 64M")
+    command.add_argument("--seconds", type=_seconds, default=0.3, help="time for each figure")
+
+    command = add("keygen", _keygen, "write a new cluster key")
+    command.add_argument("file", type=Path, metavar="FILE")
+    return parser
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    try:
+        result: int = arguments.main(arguments)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"ranklink: {printable(error)}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidArgument) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Otherwise Python tries the flush again at exit, and complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return result

@@ -1,0 +1,55 @@
+"""The addresses at which ranks are reached."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Self
+from urllib.parse import urlsplit
+
+from ranklink import _checks
+from ranklink.errors import InvalidArgument
+from ranklink.v1 import types_pb2
+
+_HIGHEST_PORT = 65535
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    address: str
+    port: int = 0
+    """0 means the port that the node's daemon serves."""
+    protocol: str = "tcp"
+    location: str = "host"
+    die: int = 0
+    bandwidth: int = 1
+
+    @classmethod
+    def _from_wire(cls, wire: types_pb2.Endpoint) -> Self:
+        return cls(**{name: getattr(wire, name) for name in cls.__dataclass_fields__})
+
+    def __str__(self) -> str:
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"{host}:{self.port}" if self.port else self.address
+
+
+def to_wire(operation: str, parameter: str, given: object) -> types_pb2.Endpoint | None:
+    if given is None:
+        return None
+    endpoint = _parse(given.strip()) if isinstance(given, str) else given
+    if not isinstance(endpoint, Endpoint):
+        expected = "an Endpoint, 'ADDRESS', 'ADDRESS:PORT' or '[IPV6]:PORT'"
+        raise InvalidArgument.of(operation, parameter, given, expected)
+    return types_pb2.Endpoint(
+        address=str(endpoint.address),
+        port=_checks.integer(operation, f"{parameter}'s port", endpoint.port, 0, _HIGHEST_PORT),
+        protocol=str(endpoint.protocol),
+        location=str(endpoint.location),
+    )
+
+
+def _parse(text: str) -> Endpoint | None:
+    try:
+        is_bare_ipv6 = text.count(":") > 1 and not text.startswith("[")
+        parts = urlsplit(f"//[{text}]" if is_bare_ipv6 else f"//{text}")
+        return Endpoint(address=str(ip_address(parts.hostname or "")), port=parts.port or 0)
+    except ValueError:
+        return None

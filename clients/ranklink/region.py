@@ -1,0 +1,88 @@
+"""Named memory that peers can put to and get from."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+from ranklink import _memory
+from ranklink._end import Registration
+from ranklink._member import Member
+from ranklink._steps import Steps, run
+from ranklink.errors import InvalidArgument, StaleHandle
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+class BaseRegion:
+    def __init__(self, member: Member, registration: Registration) -> None:
+        self._member = member
+        self._registration = registration
+        self.name = registration.name
+        self.nbytes = registration.nbytes
+
+    def array(self, dtype: "DTypeLike" = "uint8") -> "NDArray[Any]":
+        """The region's own bytes as a flat array. It stays valid after the region is closed."""
+        import numpy as np  # Here, so that the daemon and the CLI start without it.
+
+        memory: Any = self._registration.live_memory("array")
+        try:
+            return np.frombuffer(memory, dtype)
+        except (TypeError, ValueError):
+            expected = f"a NumPy dtype of numbers whose size divides {self.nbytes} bytes"
+            raise InvalidArgument.of("array", "dtype", dtype, expected) from None
+
+    def _close(self, timeout: float | None) -> Steps[None]:
+        member = self._member
+        member.worker.check()
+        if not member.is_closed:
+            deadline = member.setup_deadline("close", timeout)
+            yield from _memory.close(member, self._registration, deadline)
+
+    def __repr__(self) -> str:
+        return f"<Region {self.name!r}, {self.nbytes} bytes>"
+
+
+class Region(BaseRegion):
+    """Made by `Group.register` or `Group.allocate`. It lasts until it or its group is closed."""
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Withdraws it from every channel. Once this returns, no peer's write lands in it."""
+        run(self._close(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def registration_of(member: Member, operation: str, parameter: str, given: object) -> Registration:
+    if not isinstance(given, BaseRegion):
+        expected = "a Region, from group.register() or group.allocate()"
+        raise InvalidArgument.of(operation, parameter, type(given), expected)
+    if given._member is member:
+        return given._registration
+    if given._member.is_closed:
+        raise StaleHandle(f"{operation}: region {given.name!r} belongs to a group that is closed")
+    raise InvalidArgument.of(operation, parameter, given, "a region of this group")
+
+
+def listed(operation: str, parameter: str, given: object) -> list[object]:
+    """One region or name stands for a list of one."""
+    if isinstance(given, BaseRegion | str):
+        return [given]
+    if not isinstance(given, Iterable):
+        raise InvalidArgument.of(operation, parameter, given, "a list of regions")
+    return list(given)
+
+
+def open_registrations(
+    member: Member, operation: str, parameter: str, given: object
+) -> list[Registration]:
+    regions = [
+        registration_of(member, operation, f"an entry of {parameter}", region)
+        for region in listed(operation, parameter, given)
+    ]
+    for region in regions:
+        region.live_memory(operation)
+    return regions

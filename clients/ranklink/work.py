@@ -1,0 +1,55 @@
+"""Operations that run while their caller does something else."""
+
+from collections.abc import Generator
+from typing import Any, Protocol
+
+from ranklink import _checks
+from ranklink._background import Job
+from ranklink._steps import Steps, run, run_async, until_set
+from ranklink.errors import Timeout
+
+
+class Operation(Protocol):
+    def done(self) -> bool: ...
+
+    def join(self, timeout: float | None) -> Steps[int | None]: ...
+
+
+class BaseWork:
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+
+    def done(self) -> bool:
+        """Whether the operation has ended, well or badly."""
+        return self._operation.done()
+
+    def __await__(self) -> Generator[Any, None, int | None]:
+        return run_async(self._operation.join(None)).__await__()
+
+
+class Work(BaseWork):
+    """An operation in flight. It goes on, and keeps its buffer alive, even if this is dropped."""
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Raises the operation's error, or returns a receive's source.
+
+        A Timeout here leaves the operation running, and the wait can be repeated.
+        """
+        return run(self._operation.join(timeout))
+
+
+class Collective:
+    """An operation of several steps, which keeps its own deadline in the background."""
+
+    def __init__(self, name: str, job: Job[None]) -> None:
+        self._name = name
+        self._job = job
+
+    def done(self) -> bool:
+        return self._job.finished.is_set
+
+    def join(self, timeout: float | None) -> Steps[None]:
+        deadline = _checks.deadline("wait", timeout, float("inf"))
+        if not (yield from until_set(self._job.finished, deadline)):
+            raise Timeout(f"wait: the {self._name} is still running after {timeout:g} s")
+        return self._job.result()
