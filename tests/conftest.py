@@ -1,0 +1,140 @@
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from ranklink.cli.keygen import write_key
+from tests.tools.daemons import Daemon, eventually, free_port
+from tests.tools.ranks import Flags, Launcher
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_INHERITED = ("RANK", "WORLD_SIZE", "MASTER_", "HCCL_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="repeat the scenarios in full")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(_INHERITED)]:
+        del os.environ[name]
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture
+def repeats(request):
+    """Chooses between a quick count and the full one."""
+    return lambda quick, full: full if request.config.getoption("--soak") else quick
+
+
+def _short_directory():
+    # pytest's own paths are too long for Unix sockets.
+    directory = Path(tempfile.mkdtemp(prefix="rl", dir="/tmp"))
+    yield directory
+    shutil.rmtree(directory)
+
+
+scratch = pytest.fixture(_short_directory, name="scratch")
+session_scratch = pytest.fixture(_short_directory, name="session_scratch", scope="session")
+
+
+@pytest.fixture(scope="session")
+def key_file(session_scratch):
+    write_key(session_scratch / "key")
+    return session_scratch / "key"
+
+
+@pytest.fixture(scope="session")
+def daemon(session_scratch):
+    """Shared by every test that does not disturb it."""
+    shared = Daemon(session_scratch / "shared").start()
+    yield shared
+    shared.stop()
+
+
+def _start_nodes(make, key_file, count, *flags):
+    port = free_port()
+    nodes = [
+        make(f"--key-file={key_file}", f"--node-name=node{n}", *flags, listen=[f"127.0.0.{n + 2}:{port}"])
+        for n in range(count)
+    ]
+    return [node.wait_ready() for node in [node.start(wait=False) for node in nodes]]
+
+
+@pytest.fixture(scope="session")
+def nodes(session_scratch, key_file):
+    """Two shared daemons that can link to each other."""
+    names = iter("ab")
+    shared = _start_nodes(
+        lambda *flags, listen: Daemon(session_scratch / next(names), *flags, listen=listen),
+        key_file,
+        2,
+    )
+    yield shared
+    for node in shared:
+        node.stop()
+
+
+@pytest.fixture
+def make_daemon(scratch):
+    """Makes daemons of the test's own, not started yet."""
+    made = []
+
+    def make(*flags, **options):
+        made.append(Daemon(scratch / f"node{len(made)}", *flags, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        if each.process:
+            each.stop()
+
+
+@pytest.fixture
+def start_nodes(make_daemon, key_file):
+    return lambda count, *flags: _start_nodes(make_daemon, key_file, count, *flags)
+
+
+@pytest.fixture
+def launch(request, scratch):
+    launcher = Launcher(scratch, lambda: [request.getfixturevalue("daemon")], {})
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def flags(scratch):
+    return Flags(scratch)
+
+
+@pytest.fixture
+def private(scratch):
+    """The environment of a user who has only a private daemon, which is stopped afterwards."""
+    yield {"XDG_RUNTIME_DIR": str(scratch)}
+    lock = scratch / "ranklink/lock"
+    if lock.exists() and psutil.pid_exists(pid := int(lock.read_text())):
+        process = psutil.Process(pid)
+        process.terminate()
+        eventually(lambda: not (scratch / "ranklink/api.sock").exists())
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left(session_scratch):
+    yield
+    left = [
+        child
+        for child in psutil.Process().children(recursive=True)
+        if child.status() == "zombie" or str(session_scratch) + "/" not in _run_dir_flag(child)
+    ]
+    assert not left
+
+
+def _run_dir_flag(process):
+    return next((flag for flag in process.cmdline() if flag.startswith("--run-dir=")), "")

@@ -1,0 +1,112 @@
+"""Real daemons for tests."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import psutil
+
+PATIENCE = 30
+
+
+def eventually(condition, patience=PATIENCE):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    """One that is free on every loopback address, and below those that the kernel hands out."""
+    for _ in range(100):
+        port = 16700 + int.from_bytes(os.urandom(2)) % 3000
+        with socket.socket() as probe:
+            try:
+                probe.bind(("0.0.0.0", port))
+            except OSError:
+                continue
+        return port
+    raise AssertionError("no free port")
+
+
+def cli(*arguments, env=None, prefix=(), **options):
+    return subprocess.run(
+        [*prefix, sys.executable, "-m", "ranklink", *map(str, arguments)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=100,
+        **options,
+    )
+
+
+class Daemon:
+    def __init__(self, run_dir, *flags, listen=("127.0.0.1:0",), prefix=()):
+        self.run_dir = Path(run_dir)
+        self.prefix = list(prefix)
+        """What runs a command on this daemon's node."""
+        self.command = [sys.executable, "-m", "ranklinkd", f"--run-dir={run_dir}", *map(str, flags)]
+        self.command += [f"--listen={address}" for address in listen]
+        self.address = listen[0] if listen else None
+        self._log = self.run_dir.with_suffix(".log")
+        self.process = None
+
+    def start(self, wait=True):
+        self._starts = self.log().count("] ready")
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen([*self.prefix, *self.command], stderr=log)
+        return self.wait_ready() if wait else self
+
+    def wait_ready(self):
+        eventually(
+            lambda: self.log().count("] ready") > self._starts or self.process.poll() is not None
+        )
+        assert self.process.poll() is None, self.log()
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process.poll() is None:
+            self.process.send_signal(how)
+            self.process.send_signal(signal.SIGCONT)
+        status = self.process.wait(PATIENCE)
+        assert status in (0, -signal.SIGKILL), self.log()
+        assert "Traceback" not in self.log(), self.log()
+
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def report(self, *command):
+        done = cli(*command, "--json", "--run-dir", self.run_dir)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def status(self):
+        return self.report("status")
+
+    def channels(self):
+        return self.report("channels")["channels"]
+
+    def ports(self):
+        connections = psutil.Process(self.process.pid).net_connections("tcp")
+        return sorted(c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN)
+
+    @contextmanager
+    def grpc(self):
+        with grpc.insecure_channel(f"unix:{self.run_dir / 'api.sock'}") as channel:
+            yield channel
+
+
+def holdings(pid=None):
+    """A process's descriptors, threads and shared mappings."""
+    process = psutil.Process(pid)
+    maps = Path(f"/proc/{process.pid}/maps").read_text()
+    return process.num_fds(), process.num_threads(), maps.count("memfd:ranklink")

@@ -1,0 +1,70 @@
+"""Helpers for code that runs inside a rank."""
+
+import ctypes
+import os
+import signal
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+
+from tests.tools.daemons import eventually
+
+_PR_SET_DUMPABLE = 4
+_CAPABILITY_VERSION = 0x20080522
+
+
+def pattern(nbytes, seed=0):
+    return np.random.default_rng(seed).integers(256, size=nbytes, dtype=np.uint8)
+
+
+@contextmanager
+def raises(kind, *phrases, **fields):
+    """Like pytest.raises, with phrases that the message must have and values for its fields."""
+    caught = SimpleNamespace()
+    try:
+        yield caught
+    except kind as error:
+        caught.error = error
+        for phrase in phrases:
+            assert phrase in str(error), f"{phrase!r} is not in: {error}"
+        for name, value in fields.items():
+            assert getattr(error, name) == value, f"{name} is {getattr(error, name)!r}: {error}"
+    else:
+        raise AssertionError(f"{kind.__name__} was not raised")
+
+
+def forbid_ptrace():
+    """Other processes may not touch this one's memory, and it may not touch theirs if they do so."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    no_capabilities = (ctypes.c_uint32 * 6)()
+    assert libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), no_capabilities) == 0
+    assert libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def peer_pid(group):
+    """In a group of two."""
+    theirs = np.zeros(1, np.int64)
+    sending = group.isend(np.array([os.getpid()]), 1 - group.rank, tag=999)
+    group.recv(theirs, 1 - group.rank, tag=999)
+    sending.wait()
+    return int(theirs[0])
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    threads = psutil.Process(pid).threads()
+    eventually(lambda: all(psutil.Process(t.id).status() == "stopped" for t in threads))
+
+
+def thaw(pid):
+    os.kill(pid, signal.SIGCONT)
+
+
+def resident_mib():
+    return psutil.Process().memory_info().rss >> 20

@@ -1,0 +1,20 @@
+"""The process of one rank that `ranks.Launcher` starts."""
+
+import inspect
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import ranklink
+from tests.tools.inside import forbid_ptrace
+
+function = pickle.loads(Path(sys.argv[1]).read_bytes())
+if os.environ.get("TEST_FORBID_PTRACE"):
+    forbid_ptrace()
+if inspect.signature(function).parameters:
+    with ranklink.init() as group:
+        result = function(group)
+else:
+    result = function()
+Path(sys.argv[2]).write_bytes(pickle.dumps(result))
