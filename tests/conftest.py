@@ -62,7 +62,12 @@ def daemon(session_scratch):
 def _start_nodes(make, key_file, count, *flags):
     port = free_port()
     nodes = [
-        make(f"--key-file={key_file}", f"--node-name=node{n}", *flags, listen=[f"127.0.0.{n + 2}:{port}"])
+        make(
+            f"--key-file={key_file}",
+            f"--node-name=node{n}",
+            *flags,
+            listen=[f"127.0.0.{n + 2}:{port}"],
+        )
         for n in range(count)
     ]
     return [node.wait_ready() for node in [node.start(wait=False) for node in nodes]]

@@ -92,7 +92,7 @@ class Transfer:
         pending, member = self.pending, self._member
         failure = pending.failure()
         if failure is None:
-            return pending.peer if pending.operation == "recv" else None
+            return pending.peer if pending.operation == "recv" and not self._end else None
         code, data = failure
         if code is Code.STATED and data == member.farewell:
             raise self._in_context(StaleHandle("the group is closed"))
@@ -124,9 +124,9 @@ class Transfer:
             error: Error = Timeout("no rank has sent such a message", ranks=others)
         else:
             error = member.blame(Timeout, Cause.NOT_CALLING, peer, "has not made the matching call")
-        return self._in_context(error)
+        return self._in_context(error, timed_out=True)
 
-    def _in_context(self, error: Error) -> Error:
+    def _in_context(self, error: Error, *, timed_out: bool = False) -> Error:
         member, pending, end = self._member, self.pending, self._end
         operation = self._operation or pending.operation
         waited = time.monotonic() - pending.started
@@ -137,7 +137,7 @@ class Transfer:
             whom = "any rank" if peer is None else f"rank {peer}"
             call += f" {_PREPOSITIONS.get(operation, 'from')} {whom}"
             call += f" on channel {end.info.name!r}" if end else f" with tag {tag}"
-        how = f"timed out after {waited:.1f} s" if isinstance(error, Timeout) else "failed"
+        how = f"timed out after {waited:.1f} s" if timed_out else "failed"
         return error.reworded(
             f"rank {member.rank} of job {member.name!r}: {call} {how}: {error}",
             job=member.name,

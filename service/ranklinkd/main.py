@@ -2,6 +2,7 @@
 
 import os
 import resource
+import stat
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,7 +64,9 @@ def _detach() -> Callable[[], None]:
     def on_ready() -> None:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
-            os.dup2(nowhere, stream)
+            # A log file stays. A pipe or a terminal belongs to whoever started the daemon.
+            if not stat.S_ISREG(os.fstat(stream).st_mode):
+                os.dup2(nowhere, stream)
         os.close(nowhere)
         # Whoever started the daemon may have stopped waiting, and other ranks may still want it.
         with suppress(BrokenPipeError):

@@ -46,7 +46,9 @@ def main(venv, rounds=7):
         for cell, size in enumerate(SIZES):
             pairs = [(ours[cell], theirs[cell]) for ours, theirs in runs]
             ratios = [ours / theirs for ours, theirs in pairs]
-            medians = [f"{statistics.median(side):.2f}" for side in (*zip(*pairs, strict=True), ratios)]
+            medians = [
+                f"{statistics.median(side):.2f}" for side in (*zip(*pairs, strict=True), ratios)
+            ]
             rows.append([transport, size, *medians, f"{min(ratios):.2f}-{max(ratios):.2f}"])
     print_table(("transport", "bytes", "ranklink us", "Open MPI us", "ratio", "range"), rows)
 

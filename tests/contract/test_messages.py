@@ -106,7 +106,9 @@ def test_a_mismatch_breaks_the_channel_at_both_ends(launch, sent, received, phra
     def rank(group):
         channel = group.create_channel(1 - group.rank, "t")
         inbox = np.zeros(*received)
-        with raises(ranklink.Mismatch, *phrases, "rank 0", "rank 1", cause="mismatch", ranks=[0, 1]):
+        with raises(
+            ranklink.Mismatch, *phrases, "rank 0", "rank 1", cause="mismatch", ranks=[0, 1]
+        ):
             if group.rank == 0:
                 channel.send(np.ones(*sent))
                 channel.wait(0)
@@ -252,7 +254,9 @@ def test_threads_use_different_channels_at_once(launch):
                 sending.wait()
                 good.append(np.array_equal(inbox, data))
 
-        threads = [threading.Thread(target=exchange, args=[c]) for c in group.create_channels(specs)]
+        threads = [
+            threading.Thread(target=exchange, args=[c]) for c in group.create_channels(specs)
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:

@@ -99,6 +99,10 @@ class Daemon:
         connections = psutil.Process(self.process.pid).net_connections("tcp")
         return sorted(c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN)
 
+    def established(self):
+        connections = psutil.Process(self.process.pid).net_connections("tcp")
+        return sum(c.status == psutil.CONN_ESTABLISHED for c in connections)
+
     @contextmanager
     def grpc(self):
         with grpc.insecure_channel(f"unix:{self.run_dir / 'api.sock'}") as channel:

@@ -70,6 +70,13 @@ class Job:
         assert not (quiet and any(rank.output() for rank in self.ranks)), self._describe()
         return [result for _, result in outcomes]
 
+    def wait_for(self, flags, *names):
+        """Like Flags.wait, but shows why if a rank ends first."""
+        while not all(map(flags.is_set, names)):
+            if any(rank.process.poll() not in (None, 0, -signal.SIGKILL) for rank in self.ranks):
+                self.results()
+            time.sleep(0.005)
+
     def _describe(self):
         return "\n".join(
             f"--- process {number}, status {rank.process.returncode}\n{rank.output()}"

@@ -182,11 +182,14 @@ NB_MODULE(_native, module) {
       .value("HANGUP", Code::kHangup)
       .value("PROTOCOL", Code::kProtocol);
   nb::class_<Descriptor>(module, "Descriptor").def(nb::init<int>());
-  module.def("describe", [](nb::handle object) {
-    const Buffer buffer(object, Access::kRead, {"describe", "buffer"});
-    return nb::make_tuple(buffer.size() / element_bytes(buffer.dtype()),
-                          dtype_name(buffer.dtype()));
-  });
+  module.def(
+      "describe",
+      [](nb::handle object) {
+        const Buffer buffer(object, Access::kRead, {"describe", "buffer"});
+        return nb::make_tuple(buffer.size() / element_bytes(buffer.dtype()),
+                              dtype_name(buffer.dtype()));
+      },
+      "buffer"_a.none());
   bind_memory(module);
   bind_pending(module);
   bind_channel(module);

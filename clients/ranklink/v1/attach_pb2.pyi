@@ -164,7 +164,7 @@ class PathNote(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     channel_id: _builtins.str
     note: _builtins.str
-    """Up to 512 bytes."""
+    """Up to 512 characters."""
     def __init__(
         self,
         *,

@@ -79,7 +79,7 @@ class Region(_message.Message):
     nbytes: _builtins.int
     token: _builtins.int
     """A random number, chosen by the owner, that every put and get must show.
-    Listings give it only to the leases at the channel's two ends.
+    Listings give it only to the leases at the channel's two ends, and 0 to others.
     """
     opaque: _builtins.bytes
     """Up to 256 bytes that the daemon passes on unread, for engines with handles of their own.

@@ -1,0 +1,43 @@
+"""Sizes that overflow 32-bit integers. Two ranks hold 4 GiB each."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+from tests.tools.inside import pattern, resident_mib
+
+SIZES = [0, 1, 2**31 + 1, 2**32 + 1]
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("path", ["shm", "shm-ring", "tcp"])
+def test_send_and_put_past_four_gibibytes(launch, path):
+    def rank(group):
+        memory = np.empty(SIZES[-1], np.uint8)
+        # A prime length, so that a piece which lands in the wrong place changes the checksum.
+        block = pattern(1_000_003, group.rank)
+        for at in range(0, memory.size, block.size):
+            memory[at : at + block.size] = block[: memory.size - at]
+        channel = group.create_channel(1 - group.rank, "t", memory=[group.register(memory, "r")])
+        before, checksums = resident_mib(), []
+        for size in SIZES:
+            part = memory[:size]
+            for operation in ("send", "put"):
+                if group.rank == 1:
+                    part[::4096] = part[-1:] = 0
+                group.barrier()
+                if operation == "send":
+                    channel.recv(part) if group.rank else channel.send(part)
+                elif group.rank == 0:
+                    channel.put(part, channel.remote("r"), notify=0)
+                else:
+                    channel.wait(0)
+                checksums.append(zlib.crc32(part))
+        assert resident_mib() - before < 64
+        return checksums
+
+    forbid = "1" * (path == "shm-ring")
+    sent, received = launch(rank, RANKLINK_TRANSPORT=path[:3], TEST_FORBID_PTRACE=forbid)
+    assert sent == received
+    assert len(set(sent)) == len(SIZES)

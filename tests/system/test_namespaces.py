@@ -1,0 +1,72 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ranklink
+from ranklink.cli.keygen import write_key
+from tests.tools.daemons import eventually
+from tests.tools.inside import pattern, raises
+
+DEMO = str(Path(__file__).parents[2] / "clients/examples/demo.py")
+
+
+def test_the_demo_runs_across_two_hosts(start_hosts, launch):
+    hosts = start_hosts(2)
+    job = launch.start(lambda: runpy.run_path(DEMO, run_name="__main__") and None, 4, on=hosts)
+    job.results(quiet=False)
+    rows = [line.split() for line in job.ranks[0].output().splitlines()]
+    assert [row[3] for row in rows[1:5]] == ["shm", "tcp", "shm", "tcp"]
+    assert [host.ports() for host in hosts] == [[16600, 16600]] * 2
+
+
+def test_a_host_with_the_wrong_key_is_refused(start_hosts, network, make_daemon, launch, scratch):
+    def rank():
+        with raises(
+            ranklink.PermissionDenied, "'stranger' and 'host0' have different cluster keys"
+        ):
+            ranklink.init()
+
+    (root,) = start_hosts(1)
+    write_key(scratch / "wrong")
+    flags = [f"--key-file={scratch / 'wrong'}", "--node-name=stranger"]
+    stranger = make_daemon(*flags, listen=(), prefix=network.add_host().prefix).start()
+    launch(rank, on=[root, stranger], ranks=[1])
+    for side in (root, stranger):
+        eventually(lambda side=side: "different cluster keys" in side.log())
+
+
+def all_to_all(group):
+    peers = [peer for peer in range(group.size) if peer != group.rank]
+    region = group.allocate(group.size << 20, "r")
+    channels = group.create_channels(ranklink.ChannelSpec(p, "t", memory=[region]) for p in peers)
+    mine, inbox = pattern(1 << 20, group.rank), np.empty(1 << 20, np.uint8)
+    for channel in channels:
+        channel.put(mine, channel.remote("r"), group.rank << 20)
+        channel.send(mine, async_op=True)
+    for channel in channels:
+        channel.recv(inbox)
+        assert np.array_equal(inbox, pattern(1 << 20, channel.peer))
+        assert np.array_equal(inbox, region.array().reshape(group.size, -1)[channel.peer])
+    group.barrier()
+    return {channel.transport for channel in channels}
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "mount -t tmpfs -o size=1m none /dev/shm && head -c 1048576 /dev/zero >/dev/shm/full",
+        "mount -t tmpfs none /dev && mknod /dev/null c 1 3 && mknod /dev/urandom c 1 9",
+    ],
+    ids=["small and full", "absent"],
+)
+def test_shared_memory_needs_no_dev_shm(make_daemon, launch, set_up):
+    prefix = ["unshare", "--mount", "sh", "-c", f'{set_up} && exec "$@"', "sh"]
+    daemon = make_daemon(prefix=prefix).start()
+    assert launch(all_to_all, 8, on=[daemon]) == [{"shm"}] * 8
+
+
+def test_ranks_in_containers_share_memory(launch):
+    container = ["unshare", "--pid", "--ipc", "--mount", "--net", "--fork", "--kill-child"]
+    assert launch(all_to_all, 2, prefix=container) == [{"shm"}] * 2
