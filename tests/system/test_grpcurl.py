@@ -55,12 +55,12 @@ def test_join_create_update_list_and_destroy(grpcurl):
     update = a | {"updates": [{"channel_id": ends[0]["id"], "add": [region]}]}
     assert calls("ChannelService/UpdateMemory", update) == [{"versions": ["1"]}]
     (listing,) = calls("ChannelService/ListChannels", b)
-    assert listing["channels"][0]["remoteRegions"] == [region]
+    assert listing["channels"][0]["remote_regions"] == [region]
 
     calls("ChannelService/DestroyChannels", b | {"channel_ids": [ends[0]["id"]]})
     assert calls("ChannelService/ListChannels", a, b) == [{}, {}]
     refusal = output(grpcurl("ranklink.v1.ChannelService/UpdateMemory", request=update))
     assert "Code: NotFound" in refusal
     assert '"reason": "STALE"' in refusal
-    assert calls("JobService/Renew", a) == [{"leaseTtl": 60}]
+    assert calls("JobService/Renew", a) == [{"lease_ttl": 60}]
     assert calls("JobService/Leave", a, b) == [{}, {}]

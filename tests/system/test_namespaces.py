@@ -1,4 +1,5 @@
 import runpy
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,12 @@ def test_the_demo_runs_across_two_hosts(start_hosts, launch):
     job.results(quiet=False)
     rows = [line.split() for line in job.ranks[0].output().splitlines()]
     assert [row[3] for row in rows[1:5]] == ["shm", "tcp", "shm", "tcp"]
-    assert [host.ports() for host in hosts] == [[16600, 16600]] * 2
+    for host in hosts:
+        listening = subprocess.check_output([*host.prefix, "ss", "-Hltn"], text=True)
+        assert {line.split()[3] for line in listening.splitlines()} == {
+            "0.0.0.0:16600",
+            "[::]:16600",
+        }
 
 
 def test_a_host_with_the_wrong_key_is_refused(start_hosts, network, make_daemon, launch, scratch):

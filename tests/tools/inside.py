@@ -27,16 +27,17 @@ def raises(kind, *phrases, **fields):
         yield caught
     except kind as error:
         caught.error = error
-        for phrase in phrases:
-            assert phrase in str(error), f"{phrase!r} is not in: {error}"
-        for name, value in fields.items():
-            assert getattr(error, name) == value, f"{name} is {getattr(error, name)!r}: {error}"
     else:
         raise AssertionError(f"{kind.__name__} was not raised")
+    raised = caught.error
+    for phrase in phrases:
+        assert phrase in str(raised), f"{phrase!r} is not in: {raised}"
+    for name, value in fields.items():
+        assert getattr(raised, name) == value, f"{name} is {getattr(raised, name)!r}: {raised}"
 
 
 def forbid_ptrace():
-    """Other processes may not touch this one's memory, and it may not touch theirs if they do so."""
+    """Processes that have all called this may not touch each other's memory, even as root."""
     libc = ctypes.CDLL(None, use_errno=True)
     no_capabilities = (ctypes.c_uint32 * 6)()
     assert libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), no_capabilities) == 0
