@@ -23,6 +23,7 @@ from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.ports import Ports
+from ranklinkd.edges.processes import Processes
 from ranklinkd.edges.roots import Roots
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.edges.wiring import Wiring
@@ -41,7 +42,8 @@ async def run(settings: Settings, key: bytes | None, on_ready: Callable[[], None
         listeners = [stack.enter_context(listener) for listener in _listen(settings)]
         served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
         identity = Identity(node_name(settings), boot=secrets.token_hex(8), key=key)
-        driver = Driver(Node(Config(identity.node, served, settings.port_range), SystemRandom()))
+        config = Config(identity.node, served, settings.port_range, settings.node_timeout)
+        driver = Driver(Node(config, SystemRandom()))
 
         tasks = Tasks(driver.crash)
         stack.push_async_callback(tasks.close)
@@ -49,6 +51,7 @@ async def run(settings: Settings, key: bytes | None, on_ready: Callable[[], None
         stack.callback(Ports(driver, tasks, PeerLinks(driver, tasks, identity), listeners).close)
         attach = Attach(driver, paths.attach)
         stack.callback(attach.close)
+        stack.callback(Processes(driver, attach).close)
         roots = Roots(served, has_key=key is not None)
         await stack.enter_async_context(serve_api(paths.api, driver, attach, roots))
 

@@ -117,6 +117,12 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _node_timeout(value: object) -> float:
+    if (seconds := _seconds(value)) < 1:
+        raise ValueError("expected 1 second or more, since a shorter silence proves nothing")
+    return seconds
+
+
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word in ("true", "yes", "on", "1"):
@@ -173,6 +179,9 @@ class Settings(BaseSettings):
             default=(16600, 19999),
             description="the ports on which a job may ask for a listener (default: 16600-19999)",
         )
+    )
+    node_timeout: Annotated[float, _parsed_by(_node_timeout), _Flag("SECONDS")] = Field(
+        default=10.0, description="report a node that is cut off within this long (default: 10)"
     )
     idle_exit: Annotated[float | None, _parsed_by(_seconds), _Flag("SECONDS")] = Field(
         default=None, description="exit after this long with no client (default: never)"

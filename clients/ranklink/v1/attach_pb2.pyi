@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from ranklink.v1 import diagnosis_pb2 as _diagnosis_pb2
 from ranklink.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -29,21 +30,25 @@ class FromRank(_message.Message):
 
     ATTACH_FIELD_NUMBER: _builtins.int
     PATH_NOTE_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attach(self) -> Global___Attach: ...
     @_builtins.property
     def path_note(self) -> Global___PathNote: ...
+    @_builtins.property
+    def page(self) -> Global___Page: ...
     def __init__(
         self,
         *,
         attach: Global___Attach | None = ...,
         path_note: Global___PathNote | None = ...,
+        page: Global___Page | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "path_note", b"path_note"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "page", b"page", "path_note", b"path_note"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "path_note", b"path_note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "page", b"page", "path_note", b"path_note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -178,6 +183,80 @@ class PathNote(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PathNote: _TypeAlias = PathNote  # noqa: Y015
+
+@_typing.final
+class Page(_message.Message):
+    """Comes with a memfd, sealed against shrinking, in which the rank shows what it is doing.
+    docs/wire.md gives the layout. Without one, Diagnose knows only which channels it waits for.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Page: _TypeAlias = Page  # noqa: Y015
+
+@_typing.final
+class PageWaits(_message.Message):
+    """The part of a page that lists the calls which are waiting."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAITS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageWait]: ...
+    def __init__(
+        self,
+        *,
+        waits: _abc.Iterable[Global___PageWait] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageWaits: _TypeAlias = PageWaits  # noqa: Y015
+
+@_typing.final
+class PageWait(_message.Message):
+    """One waiting call. Times are seconds on CLOCK_MONOTONIC."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAIT_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    LAPSED_AT_FIELD_NUMBER: _builtins.int
+    OPERATIONS_FIELD_NUMBER: _builtins.int
+    since: _builtins.float
+    lapsed_at: _builtins.float
+    """When it timed out; 0 while it goes on."""
+    operations: _builtins.int
+    """The page's count of operations at that moment. Once that moves on, the entry is ignored."""
+    @_builtins.property
+    def wait(self) -> _diagnosis_pb2.Wait: ...
+    def __init__(
+        self,
+        *,
+        wait: _diagnosis_pb2.Wait | None = ...,
+        since: _builtins.float = ...,
+        lapsed_at: _builtins.float = ...,
+        operations: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lapsed_at", b"lapsed_at", "operations", b"operations", "since", b"since", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageWait: _TypeAlias = PageWait  # noqa: Y015
 
 @_typing.final
 class ChannelReady(_message.Message):

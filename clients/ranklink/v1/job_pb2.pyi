@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from ranklink.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -31,6 +33,7 @@ class JoinRequest(_message.Message):
     RANK_TABLE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     LEASE_TTL_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """1 to 255 bytes. A job is this name with its secret or, without one, with the caller's uid."""
     rank: _builtins.int
@@ -55,6 +58,10 @@ class JoinRequest(_message.Message):
     """For a caller with no token: the lease ends this long after the last Join or Renew returned.
     From 1 to 3,600; 60 if left out.
     """
+    request_id: _builtins.str
+    """Random text. If the daemon stops during the call, repeat it with the same id: a generation
+    that formed meanwhile is then found again. Use a new id after any other outcome.
+    """
     def __init__(
         self,
         *,
@@ -66,10 +73,11 @@ class JoinRequest(_message.Message):
         rank_table: _builtins.bytes = ...,
         timeout: _builtins.float | None = ...,
         lease_ttl: _builtins.float | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "job", b"job", "lease_ttl", b"lease_ttl", "rank", b"rank", "rank_table", b"rank_table", "root", b"root", "secret", b"secret", "timeout", b"timeout", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "job", b"job", "lease_ttl", b"lease_ttl", "rank", b"rank", "rank_table", b"rank_table", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
     _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015
@@ -111,6 +119,102 @@ class JoinResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
+
+@_typing.final
+class Departure(_message.Message):
+    """A rank that has ended, and what calls that depend on it fail with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    @_builtins.property
+    def fault(self) -> _types_pb2.Fault: ...
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        fault: _types_pb2.Fault | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Departure: _TypeAlias = Departure  # noqa: Y015
+
+@_typing.final
+class RestoreRequest(_message.Message):
+    """All that a rank holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    ROSTER_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    CHANNELS_FIELD_NUMBER: _builtins.int
+    DEPARTURES_FIELD_NUMBER: _builtins.int
+    LEASE_TTL_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
+    """These four are as in its Join."""
+    rank: _builtins.int
+    secret: _builtins.str
+    lease_ttl: _builtins.float
+    """As in Join. A rank that never attached has 60 s from the restart to call this."""
+    @_builtins.property
+    def roster(self) -> _types_pb2.Roster: ...
+    @_builtins.property
+    def channels(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Channel]:
+        """Its ready channels, each with the regions of both ends as the rank knows them."""
+
+    @_builtins.property
+    def departures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Departure]:
+        """The ranks that it knows to have ended, in the order heard."""
+
+    def __init__(
+        self,
+        *,
+        lease: _builtins.str = ...,
+        roster: _types_pb2.Roster | None = ...,
+        rank: _builtins.int = ...,
+        secret: _builtins.str = ...,
+        channels: _abc.Iterable[_types_pb2.Channel] | None = ...,
+        departures: _abc.Iterable[Global___Departure] | None = ...,
+        lease_ttl: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "lease_ttl", b"lease_ttl", "roster", b"roster"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "channels", b"channels", "departures", b"departures", "lease", b"lease", "lease_ttl", b"lease_ttl", "rank", b"rank", "roster", b"roster", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
+    _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease_ttl) -> _WhichOneofReturnType__lease_ttl | None: ...
+
+Global___RestoreRequest: _TypeAlias = RestoreRequest  # noqa: Y015
+
+@_typing.final
+class RestoreResponse(_message.Message):
+    """The lease is valid again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_TTL_FIELD_NUMBER: _builtins.int
+    lease_ttl: _builtins.float
+    def __init__(
+        self,
+        *,
+        lease_ttl: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_ttl", b"lease_ttl"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RestoreResponse: _TypeAlias = RestoreResponse  # noqa: Y015
 
 @_typing.final
 class RenewRequest(_message.Message):

@@ -43,6 +43,11 @@ class JobServiceStub:
                 request_serializer=ranklink_dot_v1_dot_job__pb2.JoinRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_job__pb2.JoinResponse.FromString,
                 _registered_method=True)
+        self.Restore = channel.unary_unary(
+                '/ranklink.v1.JobService/Restore',
+                request_serializer=ranklink_dot_v1_dot_job__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_job__pb2.RestoreResponse.FromString,
+                _registered_method=True)
         self.Renew = channel.unary_unary(
                 '/ranklink.v1.JobService/Renew',
                 request_serializer=ranklink_dot_v1_dot_job__pb2.RenewRequest.SerializeToString,
@@ -70,6 +75,15 @@ class JobServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Restore(self, request, context):
+        """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+        Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
+        afterwards, and take effect once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Renew(self, request, context):
         """Extends the lease of a rank that has not attached.
         """
@@ -91,6 +105,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=ranklink_dot_v1_dot_job__pb2.JoinRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_job__pb2.JoinResponse.SerializeToString,
+            ),
+            'Restore': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=ranklink_dot_v1_dot_job__pb2.RestoreRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_job__pb2.RestoreResponse.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
                     servicer.Renew,
@@ -134,6 +153,33 @@ class JobService:
             '/ranklink.v1.JobService/Join',
             ranklink_dot_v1_dot_job__pb2.JoinRequest.SerializeToString,
             ranklink_dot_v1_dot_job__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ranklink.v1.JobService/Restore',
+            ranklink_dot_v1_dot_job__pb2.RestoreRequest.SerializeToString,
+            ranklink_dot_v1_dot_job__pb2.RestoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

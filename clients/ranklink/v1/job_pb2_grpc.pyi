@@ -41,6 +41,11 @@ class JobServiceStub:
     """Joins the generation of a job that is forming, and returns when every rank has joined.
     Cancelling the call withdraws the rank. After a Timeout the call can be made again.
     """
+    Restore: _grpc.UnaryUnaryMultiCallable[_job_pb2.RestoreRequest, _job_pb2.RestoreResponse]
+    """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+    Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
+    afterwards, and take effect once.
+    """
     Renew: _grpc.UnaryUnaryMultiCallable[_job_pb2.RenewRequest, _job_pb2.RenewResponse]
     """Extends the lease of a rank that has not attached."""
     Leave: _grpc.UnaryUnaryMultiCallable[_job_pb2.LeaveRequest, _job_pb2.LeaveResponse]
@@ -58,6 +63,11 @@ class JobServiceAsyncStub(JobServiceStub):
     Join: _aio.UnaryUnaryMultiCallable[_job_pb2.JoinRequest, _job_pb2.JoinResponse]  # type: ignore[assignment]
     """Joins the generation of a job that is forming, and returns when every rank has joined.
     Cancelling the call withdraws the rank. After a Timeout the call can be made again.
+    """
+    Restore: _aio.UnaryUnaryMultiCallable[_job_pb2.RestoreRequest, _job_pb2.RestoreResponse]  # type: ignore[assignment]
+    """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+    Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
+    afterwards, and take effect once.
     """
     Renew: _aio.UnaryUnaryMultiCallable[_job_pb2.RenewRequest, _job_pb2.RenewResponse]  # type: ignore[assignment]
     """Extends the lease of a rank that has not attached."""
@@ -79,6 +89,17 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_job_pb2.JoinResponse, _abc.Awaitable[_job_pb2.JoinResponse]]:
         """Joins the generation of a job that is forming, and returns when every rank has joined.
         Cancelling the call withdraws the rank. After a Timeout the call can be made again.
+        """
+
+    @_abc_1.abstractmethod
+    def Restore(
+        self,
+        request: _job_pb2.RestoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.RestoreResponse, _abc.Awaitable[_job_pb2.RestoreResponse]]:
+        """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+        Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
+        afterwards, and take effect once.
         """
 
     @_abc_1.abstractmethod

@@ -7,6 +7,8 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from ranklink.v1 import diagnosis_pb2 as _diagnosis_pb2
+from ranklink.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -54,7 +56,9 @@ class RankStatus(_message.Message):
     rank: _builtins.int
     pid: _builtins.int
     state: _builtins.str
-    """"joining", "running", or the cause of its end, such as "left" or "died"."""
+    """"joining", "running", "reconnecting" (after a restart of the daemon), or the cause
+    of its end, such as "left" or "died".
+    """
     channels: _builtins.int
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -241,3 +245,205 @@ class GetStatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class DiagnoseRequest(_message.Message):
+    """Names a job, by one of its leases or by its name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
+    job: _builtins.str
+    """The newest generation of that name which the caller may see."""
+    history: _builtins.bool
+    """Whether to list each rank's last 64 operations."""
+    timeout: _builtins.float
+    """How long to wait for other nodes; at most, and by default, 1.2 s."""
+    @_builtins.property
+    def wait(self) -> _diagnosis_pb2.Wait:
+        """With a lease: explain only this call of that rank."""
+
+    def __init__(
+        self,
+        *,
+        lease: _builtins.str = ...,
+        job: _builtins.str = ...,
+        wait: _diagnosis_pb2.Wait | None = ...,
+        history: _builtins.bool = ...,
+        timeout: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "history", b"history", "job", b"job", "lease", b"lease", "timeout", b"timeout", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___DiagnoseRequest: _TypeAlias = DiagnoseRequest  # noqa: Y015
+
+@_typing.final
+class DiagnoseResponse(_message.Message):
+    """A job's state, and the conclusion."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    CULPRITS_FIELD_NUMBER: _builtins.int
+    CYCLE_FIELD_NUMBER: _builtins.int
+    SILENT_NODES_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    generation: _builtins.str
+    """Empty while it is forming."""
+    world_size: _builtins.int
+    @_builtins.property
+    def culprits(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Culprit]:
+        """The gravest first. Empty if nobody has failed and nobody is waiting."""
+
+    @_builtins.property
+    def cycle(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ranks that each wait for the next, and the last for the first."""
+
+    @_builtins.property
+    def silent_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes that did not answer."""
+
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.RankState]:
+        """With `wait`, only that call's peers."""
+
+    @_builtins.property
+    def fault(self) -> _types_pb2.Fault:
+        """With `wait`: the Timeout that the call should fail with."""
+
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        generation: _builtins.str = ...,
+        world_size: _builtins.int = ...,
+        culprits: _abc.Iterable[_diagnosis_pb2.Culprit] | None = ...,
+        cycle: _abc.Iterable[_builtins.int] | None = ...,
+        silent_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        ranks: _abc.Iterable[_diagnosis_pb2.RankState] | None = ...,
+        fault: _types_pb2.Fault | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["culprits", b"culprits", "cycle", b"cycle", "fault", b"fault", "generation", b"generation", "job", b"job", "ranks", b"ranks", "silent_nodes", b"silent_nodes", "world_size", b"world_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiagnoseResponse: _TypeAlias = DiagnoseResponse  # noqa: Y015
+
+@_typing.final
+class WatchEventsRequest(_message.Message):
+    """Chooses the events to watch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
+    """Lets a caller with no token see this lease's job."""
+    job: _builtins.str
+    """Only jobs of this name, and no events about the node."""
+    def __init__(
+        self,
+        *,
+        lease: _builtins.str = ...,
+        job: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchEventsRequest: _TypeAlias = WatchEventsRequest  # noqa: Y015
+
+@_typing.final
+class Event(_message.Message):
+    """Something that has happened on this node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    CHANNEL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """Seconds since the Unix epoch."""
+    kind: _builtins.str
+    """About a rank: "joined", "join_failed", "restored", "timed_out" or "rank_gone".
+    About one end of a channel: "channel_ready", "channel_failed", "memory_updated" or
+    "channel_closed". About another node: "link_up", "link_down" or "node_lost".
+    """
+    job: _builtins.str
+    generation: _builtins.str
+    rank: _builtins.int
+    channel: _builtins.str
+    """The channel's name."""
+    cause: _builtins.str
+    """Of a failure or an end."""
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        kind: _builtins.str = ...,
+        job: _builtins.str = ...,
+        generation: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+        channel: _builtins.str = ...,
+        cause: _builtins.str = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cause", b"cause", "channel", b"channel", "generation", b"generation", "job", b"job", "kind", b"kind", "message", b"message", "rank", b"rank", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class WatchEventsResponse(_message.Message):
+    """The events since the last response. The first response is empty, and says that the watch is on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    dropped: _builtins.int
+    """How many were dropped before these."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___Event] | None = ...,
+        dropped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped", b"dropped", "events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchEventsResponse: _TypeAlias = WatchEventsResponse  # noqa: Y015

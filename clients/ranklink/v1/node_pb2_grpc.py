@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class NodeServiceStub:
-    """The state of this node.
+    """The state of this node, and of the jobs that run on it.
     """
 
     def __init__(self, channel):
@@ -40,15 +40,41 @@ class NodeServiceStub:
                 request_serializer=ranklink_dot_v1_dot_node__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_node__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/ranklink.v1.NodeService/Diagnose',
+                request_serializer=ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.FromString,
+                _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/ranklink.v1.NodeService/WatchEvents',
+                request_serializer=ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
-    """The state of this node.
+    """The state of this node, and of the jobs that run on it.
     """
 
     def GetStatus(self, request, context):
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
         lease, and everything to root and to the daemon's own user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Diagnose(self, request, context):
+        """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
+        answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchEvents(self, request, context):
+        """Streams what happens on this node from now on, to the jobs that the caller may see.
+        Events that a slow reader would hold up are dropped, and counted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +88,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     request_deserializer=ranklink_dot_v1_dot_node__pb2.GetStatusRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_node__pb2.GetStatusResponse.SerializeToString,
             ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'ranklink.v1.NodeService', rpc_method_handlers)
@@ -71,7 +107,7 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService:
-    """The state of this node.
+    """The state of this node, and of the jobs that run on it.
     """
 
     @staticmethod
@@ -91,6 +127,60 @@ class NodeService:
             '/ranklink.v1.NodeService/GetStatus',
             ranklink_dot_v1_dot_node__pb2.GetStatusRequest.SerializeToString,
             ranklink_dot_v1_dot_node__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ranklink.v1.NodeService/Diagnose',
+            ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.SerializeToString,
+            ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ranklink.v1.NodeService/WatchEvents',
+            ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.SerializeToString,
+            ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class NodeServiceStub:
-    """The state of this node."""
+    """The state of this node, and of the jobs that run on it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,19 +37,35 @@ class NodeServiceStub:
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
     lease, and everything to root and to the daemon's own user.
     """
+    Diagnose: _grpc.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]
+    """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
+    answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
+    """
+    WatchEvents: _grpc.UnaryStreamMultiCallable[_node_pb2.WatchEventsRequest, _node_pb2.WatchEventsResponse]
+    """Streams what happens on this node from now on, to the jobs that the caller may see.
+    Events that a slow reader would hold up are dropped, and counted.
+    """
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
-    """The state of this node."""
+    """The state of this node, and of the jobs that run on it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_node_pb2.GetStatusRequest, _node_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
     lease, and everything to root and to the daemon's own user.
     """
+    Diagnose: _aio.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]  # type: ignore[assignment]
+    """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
+    answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
+    """
+    WatchEvents: _aio.UnaryStreamMultiCallable[_node_pb2.WatchEventsRequest, _node_pb2.WatchEventsResponse]  # type: ignore[assignment]
+    """Streams what happens on this node from now on, to the jobs that the caller may see.
+    Events that a slow reader would hold up are dropped, and counted.
+    """
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The state of this node."""
+    """The state of this node, and of the jobs that run on it."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -59,6 +75,26 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_node_pb2.GetStatusResponse, _abc.Awaitable[_node_pb2.GetStatusResponse]]:
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
         lease, and everything to root and to the daemon's own user.
+        """
+
+    @_abc_1.abstractmethod
+    def Diagnose(
+        self,
+        request: _node_pb2.DiagnoseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.DiagnoseResponse, _abc.Awaitable[_node_pb2.DiagnoseResponse]]:
+        """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
+        answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
+        """
+
+    @_abc_1.abstractmethod
+    def WatchEvents(
+        self,
+        request: _node_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_node_pb2.WatchEventsResponse], _abc.AsyncIterator[_node_pb2.WatchEventsResponse]]:
+        """Streams what happens on this node from now on, to the jobs that the caller may see.
+        Events that a slow reader would hold up are dropped, and counted.
         """
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -321,22 +321,28 @@ class Member(_message.Message):
     SITE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
     """As its daemon sees it; 0 for a rank that joined without attaching."""
     ticket: _builtins.str
     """Identifies the join that made this rank a member."""
+    started: _builtins.int
+    """When the process started, in clock ticks since boot, which tells it from a later one with
+    the same pid. 0 if unknown.
+    """
     def __init__(
         self,
         *,
         site: _builtins.int = ...,
         pid: _builtins.int = ...,
         ticket: _builtins.str = ...,
+        started: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "site", b"site", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
 from ranklinkd.core.creation import Creation
+from ranklinkd.core.diagnosing import Diagnosing
 from ranklinkd.core.endpoints import candidates, choose_pair
 from ranklinkd.core.events import (
     CloseEndpointPair,
@@ -28,8 +29,15 @@ _AUTOMATIC_TAG = "default"
 
 class Channels:
     def __init__(
-        self, context: Context, links: Links, listeners: Listeners, pairing: Pairing, syncs: Syncs
+        self,
+        context: Context,
+        links: Links,
+        listeners: Listeners,
+        pairing: Pairing,
+        syncs: Syncs,
+        diagnosing: Diagnosing,
     ) -> None:
+        self._diagnosing = diagnosing
         self._context = context
         self._links = links
         self._listeners = listeners
@@ -70,7 +78,9 @@ class Channels:
                         f"{expected.value!r}, which channel {key.name!r} already has; "
                         "use another tag or reuse_index for a second channel",
                     )
-        creation = Creation(call, self._context, self._links, self._pairing, self._syncs)
+        creation = Creation(
+            call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
+        )
         creation.start(lease, batch, command.timeout)
 
     def _key_for(self, lease: Lease, spec: ChannelSpec) -> ChannelKey:

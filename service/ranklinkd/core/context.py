@@ -7,7 +7,8 @@ from itertools import count
 from random import Random
 from typing import Literal
 
-from ranklinkd.core.effects import Effect, Log, Reply
+from ranklinkd.core.effects import Announce, Effect, Log, Reply
+from ranklinkd.core.reports import Happening
 from ranklinkd.core.values import Address
 
 Action = Callable[[], None]
@@ -19,6 +20,7 @@ class Config:
     served: tuple[Address, ...]
     """The daemon's own listeners, as bound."""
     port_range: tuple[int, int]
+    node_timeout: float
 
 
 @dataclass(order=True, slots=True)
@@ -51,6 +53,10 @@ class Context:
 
     def log(self, level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
         self.emit(Log(level, event, fields))
+
+    def announce_node(self, kind: str, node: str, message: str) -> None:
+        self.log("info" if kind == "link_up" else "warning", kind.replace("_", " "), node=node)
+        self.emit(Announce(Happening(kind, message), frozenset()))
 
     def new_id(self, nbytes: int = 8) -> str:
         return self.random.randbytes(nbytes).hex()

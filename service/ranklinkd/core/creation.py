@@ -1,7 +1,10 @@
 """One CreateChannels call: a batch of ends that succeeds whole, or is undone."""
 
+from dataclasses import replace
+
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.context import Context
+from ranklinkd.core.diagnosing import Diagnosing
 from ranklinkd.core.links import Links
 from ranklinkd.core.model import End, Lease, State
 from ranklinkd.core.pairing import Pairing
@@ -13,13 +16,20 @@ from ranklinkd.core.wording import MOST_RANKS
 
 class Creation:
     def __init__(
-        self, call: int, context: Context, links: Links, pairing: Pairing, syncs: Syncs
+        self,
+        call: int,
+        context: Context,
+        links: Links,
+        pairing: Pairing,
+        syncs: Syncs,
+        diagnosing: Diagnosing,
     ) -> None:
         self._call = call
         self._context = context
         self._links = links
         self._pairing = pairing
         self._syncs = syncs
+        self._diagnosing = diagnosing
         self._items: list[tuple[End, ChannelSpec]] = []
         self._unready: dict[End, None] = {}
         self._deadline = 0.0
@@ -28,11 +38,13 @@ class Creation:
         self, lease: Lease, batch: list[tuple[ChannelKey, ChannelSpec]], timeout: float
     ) -> None:
         self._deadline = self._context.now + timeout
+        lease.lapsed = None
         made = []
         for key, spec in batch:
             end = lease.find(key)
             if end is None:
-                end = End(lease, key, spec.transport)
+                end = End(lease, key, spec.transport, asked_at=self._context.now)
+                end.names_endpoints = bool(spec.local or spec.remote)
                 end.local.update(spec.memory)
                 lease.add(end)
                 made.append(end)
@@ -78,26 +90,33 @@ class Creation:
         ]
         self._syncs.reply(self._call, created, changed, self._deadline - self._context.now)
 
-    def _undo(self) -> None:
+    def _undo(self, reason: Error | None = None) -> None:
         for end in self._leave_ends():
             if not (end.is_claimed or end.waiters or end.key.automatic):
-                self._pairing.destroy(end)
+                self._pairing.destroy(end, reason)
 
     def _fail(self, error: Error) -> None:
-        self._undo()
+        self._undo(error)
         self._context.reply(self._call, error)
 
     def _time_out(self) -> None:
-        end = next(iter(self._unready))
-        generation, name = end.lease.generation, end.key.name
+        end, now = next(iter(self._unready)), self._context.now
+        lease, generation = end.lease, end.lease.generation
+        peers = tuple(dict.fromkeys(end.peer for end in self._unready))[:MOST_RANKS]
+        wait = replace(end.wait(now), peers=peers)
+        lease.lapsed = wait, now
         trouble = end.trouble
         if not self._links.is_up(generation.node_of(end.peer)):
             trouble = self._links.trouble(generation.target_of(end.peer))
         if trouble:
-            deed = f"is out of reach, so channel {name!r} is not ready: {trouble}"
-            error = generation.blame(type(trouble), trouble.cause, end.peer, deed)
+            deed = f"is out of reach, so channel {end.key.name!r} is not ready: {trouble}"
+            self._fail(generation.blame(type(trouble), trouble.cause, end.peer, deed))
+            return
+        deed = f"has not asked for this channel ({wait.detail})"
+        error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, deed)
+        error.ranks = list(peers)
+        self._undo(error)
+        if end.key.automatic:
+            self._context.reply(self._call, error)
         else:
-            deed = f"is alive, but has not asked for channel {name!r} on engine {end.key.engine}"
-            error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, deed)
-        error.ranks = list(dict.fromkeys(end.peer for end in self._unready))[:MOST_RANKS]
-        self._fail(error)
+            self._diagnosing.explain(self._call, lease, wait, error)

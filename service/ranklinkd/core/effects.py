@@ -5,8 +5,8 @@ from typing import Literal
 
 from ranklink.errors import Error
 from ranklinkd.core.messages import Message
-from ranklinkd.core.reports import ChannelReport
-from ranklinkd.core.values import Address, Region, Target, Transport
+from ranklinkd.core.reports import ChannelReport, Happening
+from ranklinkd.core.values import Address, Member, Region, Target, Transport
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +72,50 @@ class Wire:
 
 @dataclass(frozen=True, slots=True)
 class Dial:
-    """Answered by LinkUp or DialFailed."""
+    """Answered by LinkUp or DialFailed. `patience` is for connecting, to all addresses in turn."""
 
     target: Target
+    patience: float
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Tries a bare connection to a node. Answered by Probed if its host is there."""
+
+    number: int
+    target: Target
+    patience: float
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Asks for ProcessEnded when a rank that has not come back ends, or if it has."""
+
+    generation: str
+    rank: int
+    member: Member
+
+
+@dataclass(frozen=True, slots=True)
+class Unwatch:
+    generation: str
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Examine:
+    """Answered by Examined. Each rank comes with its pid, and its session if it has one."""
+
+    number: int
+    ranks: dict[int, tuple[int, int | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """For those who watch events. With no uids, and no job, it is about the node."""
+
+    happening: Happening
+    uids: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,4 +148,20 @@ class Log:
     fields: dict[str, object]
 
 
-Effect = Reply | Tell | Release | Wire | Dial | Send | HangUp | OpenListener | CloseListener | Log
+Effect = (
+    Reply
+    | Tell
+    | Release
+    | Wire
+    | Dial
+    | Probe
+    | Watch
+    | Unwatch
+    | Examine
+    | Announce
+    | Send
+    | HangUp
+    | OpenListener
+    | CloseListener
+    | Log
+)

@@ -3,8 +3,19 @@
 from dataclasses import dataclass
 
 from ranklink.errors import Error
+from ranklinkd.core.activity import Activity, Observation, Wait
 from ranklinkd.core.messages import Message
-from ranklinkd.core.values import Address, Caller, ChannelSpec, Endpoint, Region, Target
+from ranklinkd.core.values import (
+    Address,
+    Caller,
+    ChannelSpec,
+    Endpoint,
+    Region,
+    Roster,
+    Target,
+    Transport,
+    Viewer,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +32,44 @@ class Join:
     interfaces: tuple[str, ...]
     """The machine's addresses now, which a wildcard listener stands for."""
     lease_ttl: float
+    timeout: float
+    request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class HeldChannel:
+    """A ready channel, as its rank remembers it. `spec.memory` is what the rank publishes."""
+
+    id: str
+    spec: ChannelSpec
+    transport: Transport
+    local: Endpoint
+    remote: Endpoint
+    local_version: int
+    remote_regions: tuple[Region, ...]
+    data_path: bool
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class Restore:
+    caller: Caller | None
+    lease: str
+    roster: Roster
+    rank: int
+    secret: str
+    channels: tuple[HeldChannel, ...]
+    departures: tuple[tuple[int, Error], ...]
+    lease_ttl: float
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnose:
+    viewer: Viewer
+    lease: str
+    job: str
+    wait: Wait | None
+    history: bool
     timeout: float
 
 
@@ -81,6 +130,8 @@ class CloseEndpointPair:
 
 Command = (
     Join
+    | Restore
+    | Diagnose
     | Renew
     | Leave
     | Listen
@@ -117,6 +168,27 @@ class Detached:
     """An attached process has ended, or has closed its socket."""
 
     session: int
+    activity: Activity | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessEnded:
+    generation: str
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    number: int
+    observations: dict[int, Observation]
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    """A node's host has answered, even if only to refuse."""
+
+    number: int
+    node: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +268,9 @@ Event = (
     | Cancelled
     | Adopted
     | Detached
+    | ProcessEnded
+    | Examined
+    | Probed
     | PathNoted
     | LinkUp
     | LinkDown

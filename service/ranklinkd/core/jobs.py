@@ -5,22 +5,24 @@ A node tells the root and the nodes that it has channels with; the root tells ev
 
 from ranklink.errors import Cause, Error, InvalidArgument, PeerLost, StaleHandle
 from ranklinkd.core.context import Context
-from ranklinkd.core.effects import RankGone, Tell
-from ranklinkd.core.events import Adopted, Leave
-from ranklinkd.core.joining import Joiner, Joining
+from ranklinkd.core.effects import RankGone, Tell, Unwatch, Watch
+from ranklinkd.core.events import Adopted, Detached, Leave, ProcessEnded
+from ranklinkd.core.joining import Joining
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
-from ranklinkd.core.messages import ChannelMessage, Formed, Gone, Missed
-from ranklinkd.core.model import Generation, Lease
+from ranklinkd.core.messages import Formed, Gone, Missed, Running
+from ranklinkd.core.model import Generation, Lease, Returning
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.reports import Joined
-from ranklinkd.core.values import Target
+from ranklinkd.core.values import Caller
 
 _LEASE_BYTES = 16
-# An ended generation is remembered, to tell late messages what became of its ranks.
+# An ended generation is remembered, for diagnosis and to tell late messages what became of it.
 _REMEMBERED_SECONDS = 600.0
 _MOST_REMEMBERED = 128
 _ORPHAN_CHECK_SECONDS = 60.0
+# How long a rank whose process cannot be watched has to come back after a restart.
+_RETURN_SECONDS = 60.0
 
 
 class Jobs:
@@ -38,40 +40,84 @@ class Jobs:
         self._joining = joining
         self._pairing = pairing
         self.running: dict[str, Generation] = {}
-        self._ended: dict[str, Generation] = {}
-        self._leases: dict[str, Lease] = {}
+        self.ended: dict[str, Generation] = {}
+        self.leases: dict[str, Lease] = {}
         self.by_session: dict[int, Lease] = {}
+        """A lease that has ended stays here until its session does."""
 
     def lease(self, lease_id: str) -> Lease:
-        if lease := self._leases.get(lease_id):
+        if lease := self.leases.get(lease_id):
             return lease
         raise StaleHandle(
-            "this node has no such lease: the rank has left, or stopped renewing; join again"
+            "this node has no such lease: the rank has left or stopped renewing, and must join "
+            "again; or the daemon has restarted, and the rank must call Restore"
         )
 
-    def _known(self, generation_id: str) -> Generation | None:
-        return self.running.get(generation_id) or self._ended.get(generation_id)
+    def known(self, generation_id: str) -> Generation | None:
+        return self.running.get(generation_id) or self.ended.get(generation_id)
 
-    def on_formed(self, formed: Formed) -> None:
-        roster, here = formed.roster, self._context.node
-        if self._known(roster.generation):
-            return
-        generation = self.running[roster.generation] = Generation(roster, formed.owner)
-        generation.contacts.update(generation.targets if roster.root == here else [roster.root])
-        self._context.log(
-            "info", "job formed", job=roster.job, generation=generation.id, ranks=generation.size
-        )
+    def check_unused(self, operation: str, caller: Caller | None) -> None:
+        if caller and (
+            caller.session in self.by_session or self._joining.of_session(caller.session)
+        ):
+            raise InvalidArgument(
+                f"{operation}: this token's attach socket has served a rank already; "
+                "expected a socket of its own for each"
+            )
+
+    def on_formed(self, formed: Formed) -> Generation:
+        """Seats the ranks that are waiting here. The others joined before a restart."""
+        generation = self.known(formed.roster.generation) or self._learn(formed)
         absent = []
-        for rank in generation.living(here):
-            if joiner := self._joining.joiners.pop(roster.members[rank].ticket, None):
-                self._grant(generation, joiner)
+        for rank in list(generation.returning):
+            member = generation.roster.members[rank]
+            if joiner := self._joining.joiners.pop(member.ticket, None):
+                request = joiner.request
+                lease_id = self._context.new_id(_LEASE_BYTES)
+                lease = Lease(lease_id, generation, rank, request.caller, request.lease_ttl)
+                missed = self.seat(lease, "joined")
+                self._context.reply(
+                    joiner.call, Joined(lease.id, self.renew(lease), generation.roster)
+                )
+                self.ask_again(lease, missed)
             else:
                 absent.append(rank)
         for rank in absent:
-            error = generation.blame(PeerLost, Cause.LEFT, rank, "gave up as the job formed")
-            self._depart(generation, rank, error)
-        self._dial_contacts(generation)
+            self._await_return(generation, rank)
         self._review(generation)
+        return generation
+
+    def _learn(self, formed: Formed) -> Generation:
+        roster, here = formed.roster, self._context.node
+        generation = self.running[roster.generation] = Generation(roster, formed.owner)
+        generation.returning = {rank: Returning() for rank in generation.living(here)}
+        generation.contacts.update(generation.targets if roster.root == here else [roster.root])
+        self._context.log(
+            "info", "job running", job=roster.job, generation=generation.id, ranks=generation.size
+        )
+        for node in sorted(generation.contacts - {here}):
+            self._links.dial(generation.targets[node])
+        return generation
+
+    def _await_return(self, generation: Generation, rank: int) -> None:
+        member, returning = generation.roster.members[rank], generation.returning[rank]
+        if cause := self._joining.withdrawn.pop(member.ticket, None):
+            self.end(generation, rank, cause, f"{cause} just as the job formed")
+        elif not returning.is_awaited and member.pid:
+            self._context.emit(Watch(generation.id, rank, member))
+        elif not returning.is_awaited:
+            deed = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
+            returning.expiry = self._context.after(
+                _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, deed)
+            )
+        returning.is_awaited = True
+
+    def _stop_awaiting(self, generation: Generation, rank: int) -> set[str]:
+        returning = generation.returning.pop(rank, None) or Returning()
+        self._context.stop(returning.expiry)
+        if returning.is_awaited and not returning.expiry:
+            self._context.emit(Unwatch(generation.id, rank))
+        return returning.missed
 
     def formed_with(self, rank: int, ticket: str) -> Formed | None:
         """The generation that a join is part of already, if its answer was lost."""
@@ -80,14 +126,25 @@ class Jobs:
                 return Formed(generation.roster, generation.owner)
         return None
 
-    def _grant(self, generation: Generation, joiner: Joiner) -> None:
-        request = joiner.request
-        lease_id = self._context.new_id(_LEASE_BYTES)
-        lease = Lease(lease_id, generation, request.rank, request.caller, request.lease_ttl)
-        self._leases[lease.id] = generation.leases[lease.rank] = lease
+    def seat(self, lease: Lease, how: str) -> set[str]:
+        """Returns the nodes whose messages for the rank were dropped while it was away."""
+        generation = lease.generation
+        self.leases[lease.id] = generation.leases[lease.rank] = lease
         if lease.caller:
-            self.by_session[lease.caller.session] = lease
-        self._context.reply(joiner.call, Joined(lease.id, self.renew(lease), generation.roster))
+            self._attach(lease, lease.caller)
+        self._context.emit(generation.news(how, lease.rank, f"one of {generation.size} ranks"))
+        return self._stop_awaiting(generation, lease.rank)
+
+    def ask_again(self, lease: Lease, nodes: set[str]) -> None:
+        for node in sorted(nodes):
+            self._links.send(node, Missed(lease.generation.id, lease.rank))
+
+    def _attach(self, lease: Lease, caller: Caller) -> None:
+        lease.caller = caller
+        self.by_session[caller.session] = lease
+        lease.generation.uids |= {caller.uid}
+        for rank, error in lease.generation.gone.items():
+            self._context.emit(Tell(caller.session, RankGone(rank, error)))
 
     def renew(self, lease: Lease) -> float:
         """Returns how long the lease now lasts, or 0 if it lasts as long as its process."""
@@ -95,7 +152,9 @@ class Jobs:
         if lease.caller:
             return 0.0
         deed = f"did not renew its lease within {lease.ttl:g} s"
-        lease.expiry = self._context.after(lease.ttl, lambda: self._end(lease, Cause.DIED, deed))
+        lease.expiry = self._context.after(
+            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, deed)
+        )
         return lease.ttl
 
     def unattached(self, lease_id: str) -> Lease:
@@ -105,62 +164,73 @@ class Jobs:
         return lease
 
     def on_adopted(self, event: Adopted) -> None:
-        lease = self.by_session[event.caller.session] = self.unattached(event.lease)
-        lease.caller = event.caller
+        lease = self.unattached(event.lease)
+        self._attach(lease, event.caller)
         self.renew(lease)
-        for rank, error in lease.generation.gone.items():
-            self._context.emit(Tell(event.caller.session, RankGone(rank, error)))
 
     def leave(self, command: Leave) -> None:
-        lease = self._leases.get(command.lease)
+        lease = self.leases.get(command.lease)
         if lease and command.error:
-            self._depart(lease.generation, lease.rank, command.error)
+            self.depart(lease.generation, lease.rank, command.error)
         elif lease:
-            self._end(lease, Cause.LEFT, "has left the job")
+            self.end(lease.generation, lease.rank, Cause.LEFT, "has left the job")
 
-    def on_detached(self, session: int) -> None:
-        if lease := self.by_session.get(session):
-            self._end(lease, Cause.DIED, "has died")
+    def on_detached(self, event: Detached) -> None:
+        if lease := self.by_session.pop(event.session, None):
+            generation = lease.generation
+            self.end(generation, lease.rank, Cause.DIED, "has died")
+            if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
+                generation.remains[lease.rank] = event.activity, self._context.now
 
-    def _end(self, lease: Lease, cause: Cause, deed: str) -> None:
-        error = lease.generation.blame(PeerLost, cause, lease.rank, deed)
-        self._depart(lease.generation, lease.rank, error)
+    def on_process_ended(self, event: ProcessEnded) -> None:
+        generation = self.running.get(event.generation)
+        if generation and event.rank in generation.returning:
+            self.end(generation, event.rank, Cause.DIED, "ended while its daemon was down")
 
-    def _depart(self, generation: Generation, rank: int, error: Error) -> None:
+    def lose(self, generation: Generation, node: str) -> None:
+        generation.lost.add(node)
+        for rank in list(generation.living(node)):
+            self.end(
+                generation, rank, Cause.NODE_LOST, "is cut off: its node has stopped answering"
+            )
+
+    def end(self, generation: Generation, rank: int, cause: Cause, deed: str) -> None:
+        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, deed))
+
+    def depart(self, generation: Generation, rank: int, error: Error) -> None:
         if rank in generation.gone:
             return
         generation.gone[rank] = error
-        here = self._context.node
+        here, source, fate = self._context.node, generation.node_of(rank), generation.fate(rank)
+        self._context.emit(generation.news("rank_gone", rank, str(error), cause=fate))
+        if source == here and fate != Cause.LEFT:
+            job = generation.roster.job
+            self._context.log("warning", "rank lost", job=job, rank=rank, reason=str(error))
+        audience = self._stop_awaiting(generation, rank)
         if lease := generation.leases.pop(rank, None):
             self._free(lease, error)
         for other in generation.leases.values():
             self._pairing.on_rank_gone(other, rank, error)
             if other.caller:
                 self._context.emit(Tell(other.caller.session, RankGone(rank, error)))
-        source = generation.node_of(rank)
         if here in (source, generation.roster.root):
-            for node in sorted(generation.contacts - {here, source}):
-                if node == generation.roster.root or generation.has_living(node):
-                    self._links.send(node, Gone(generation.id, rank, error))
+            audience.update(generation.needed())
+            audience.discard(source)
+        if fate == Cause.NODE_LOST:
+            # If it can still hear, it must learn that it is out of the job.
+            generation.lost.add(source)
+            audience.add(source)
+        for node in sorted(audience - {here}):
+            self._links.send(node, Gone(generation.id, rank, error))
         self._review(generation)
 
     def _free(self, lease: Lease, error: Error) -> None:
-        generation = lease.generation
-        self._context.log(
-            "debug" if error.cause == Cause.LEFT else "warning",
-            "rank gone",
-            job=generation.roster.job,
-            rank=lease.rank,
-            cause=str(error.cause),
-            reason=str(error),
-        )
-        del self._leases[lease.id]
+        del self.leases[lease.id]
         self._context.stop(lease.expiry)
         for address in lease.listening:
             self._listeners.release(address, lease)
         self._pairing.on_rank_gone(lease, lease.rank, error)
         if lease.caller:
-            del self.by_session[lease.caller.session]
             self._context.emit(Tell(lease.caller.session, RankGone(lease.rank, error)))
 
     def _review(self, generation: Generation) -> None:
@@ -176,92 +246,27 @@ class Jobs:
             )
 
     def _review_orphan(self, generation: Generation) -> None:
-        if any(self._links.is_up(n) and generation.has_living(n) for n in generation.targets):
-            self._review(generation)
-        else:
+        linked = [
+            n for n in generation.targets if self._links.is_up(n) and generation.has_living(n)
+        ]
+        if not linked:
             self._remember(generation)
+            return
+        # One that has restarted may not know that it had ranks to account for.
+        for node in linked:
+            self._links.send(node, Running(generation.id))
+        self._review(generation)
 
     def _remember(self, generation: Generation) -> None:
         self._context.log("info", "job ended", job=generation.roster.job, generation=generation.id)
-        self._ended[generation.id] = self.running.pop(generation.id)
+        self.ended[generation.id] = self.running.pop(generation.id)
         generation.timer = self._context.after(
             _REMEMBERED_SECONDS, lambda: self._forget(generation)
         )
-        if len(self._ended) > _MOST_REMEMBERED:
-            self._forget(next(iter(self._ended.values())))
+        if len(self.ended) > _MOST_REMEMBERED:
+            # Those that ended well go first, since nobody will ask why.
+            self._forget(min(self.ended.values(), key=lambda ended: bool(ended.remains)))
 
     def _forget(self, generation: Generation) -> None:
         self._context.stop(generation.timer)
-        del self._ended[generation.id]
-
-    def on_gone(self, message: Gone) -> None:
-        generation = self.running.get(message.generation)
-        if generation and message.rank < generation.size and message.rank not in generation.leases:
-            self._depart(generation, message.rank, message.error)
-
-    def on_channel_message(self, node: str, message: ChannelMessage) -> None:
-        key = message.key
-        generation = self._known(key.generation)
-        if generation is None:
-            self._links.send(node, Missed(key.generation))
-            return
-        is_sound = key.lower < key.higher < generation.size and message.rank in (
-            key.lower,
-            key.higher,
-        )
-        if not is_sound or generation.node_of(message.rank) != node:
-            self._context.log("warning", "a node spoke for a rank that is not its own", node=node)
-            return
-        generation.contacts.add(node)
-        rank = key.other(message.rank)
-        if error := generation.gone.get(rank):
-            self._links.send(node, Gone(generation.id, rank, error))
-        elif rank in generation.leases and message.rank not in generation.gone:
-            self._pairing.on_message(generation.leases[rank], message)
-
-    def on_missed(self, node: str, message: Missed) -> None:
-        generation = self._known(message.generation)
-        if generation and node in generation.targets:
-            self._links.send(node, Formed(generation.roster, generation.owner))
-            self._restate(generation, node)
-
-    def restate(self, node: str) -> None:
-        for generation in (*self.running.values(), *self._ended.values()):
-            if node not in generation.targets:
-                continue
-            # An Unwant may have been lost. Those that still stand are about to be repeated.
-            for lease in generation.leases.values():
-                lease.wants = {
-                    key: want
-                    for key, want in lease.wants.items()
-                    if generation.node_of(want.rank) != node
-                }
-            self._restate(generation, node)
-
-    def _restate(self, generation: Generation, node: str) -> None:
-        here = self._context.node
-        for rank, error in generation.gone.items():
-            if here in (generation.node_of(rank), generation.roster.root):
-                self._links.send(node, Gone(generation.id, rank, error))
-        for lease in generation.leases.values():
-            for peer in generation.ranks_by_node[node]:
-                for end in lease.ends_to(peer):
-                    self._pairing.restate(end)
-
-    def wants(self, target: Target) -> bool:
-        return any(target in self._needed(generation) for generation in self.running.values())
-
-    def on_link_down(self) -> None:
-        for generation in self.running.values():
-            self._dial_contacts(generation)
-
-    def _dial_contacts(self, generation: Generation) -> None:
-        for target in self._needed(generation):
-            self._links.dial(target)
-
-    def _needed(self, generation: Generation) -> list[Target]:
-        return [
-            generation.targets[node]
-            for node in sorted(generation.contacts)
-            if node == generation.roster.root or generation.has_living(node)
-        ]
+        del self.ended[generation.id]

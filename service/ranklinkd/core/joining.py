@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from hashlib import sha256
 
-from ranklink.errors import Error, InvalidArgument, PermissionDenied, StaleHandle, Timeout
+from ranklink.errors import Cause, Error, InvalidArgument, PermissionDenied, StaleHandle, Timeout
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
+from ranklinkd.core.effects import Announce
 from ranklinkd.core.events import Join
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.messages import Enrol, Rejected, Withdraw
-from ranklinkd.core.values import JobKey, Target
+from ranklinkd.core.reports import Happening
+from ranklinkd.core.values import Caller, JobKey, Target
 
 # How long a join that has timed out waits for the root to say who is absent.
 _ROOT_PATIENCE = 0.5
+_MOST_WITHDRAWN = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +32,10 @@ class Joiner:
     def target(self) -> Target:
         return Target(self.request.root)
 
+    @property
+    def uids(self) -> frozenset[int]:
+        return frozenset([self.request.caller.uid] if self.request.caller else [])
+
 
 class Joining:
     def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
@@ -36,12 +43,19 @@ class Joining:
         self._links = links
         self._listeners = listeners
         self.joiners: dict[str, Joiner] = {}
+        self.withdrawn: dict[str, Cause] = {}
+        """Why recent joins ended early, in case the root has counted them in already."""
         self._roots: dict[Target, str] = {}
 
     def join(self, call: int, request: Join) -> None:
         _check(request)
         self._listeners.interfaces = request.interfaces
-        joiner = Joiner(call, self._context.new_id(), _job_key(request), request)
+        job = job_key("join", request.job, request.secret, request.caller)
+        unique = repr((job, request.rank, request.request_id or self._context.new_id()))
+        joiner = Joiner(call, sha256(unique.encode()).hexdigest()[:24], job, request)
+        if joiner.ticket in self.joiners:
+            raise InvalidArgument.of("join", "request_id", request.request_id, "one not in use")
+        self.withdrawn.pop(joiner.ticket, None)
         self.joiners[joiner.ticket] = joiner
         self._context.defer(
             call, request.timeout, lambda: self._time_out(joiner), lambda: self._withdraw(joiner)
@@ -62,17 +76,32 @@ class Joining:
             table=request.table,
             pid=request.caller.pid if request.caller else 0,
             endpoints=self._listeners.endpoints(self._links.local_host(root)),
+            started=request.caller.started if request.caller else 0,
         )
         self._links.send(root, enrol)
 
     def _withdraw(self, joiner: Joiner) -> None:
         del self.joiners[joiner.ticket]
+        self._note_withdrawn(joiner, Cause.LEFT)
         if joiner.root:
             self._links.send(joiner.root, Withdraw(joiner.ticket, timed_out=False))
 
+    def _note_withdrawn(self, joiner: Joiner, cause: Cause) -> None:
+        self.withdrawn[joiner.ticket] = cause
+        if len(self.withdrawn) > _MOST_WITHDRAWN:
+            del self.withdrawn[next(iter(self.withdrawn))]
+
+    def _refuse(self, joiner: Joiner, error: Error) -> None:
+        request = joiner.request
+        happening = Happening(
+            "join_failed", str(error), request.job, "", request.rank, "", str(error.cause)
+        )
+        self._context.emit(Announce(happening, joiner.uids))
+        self._context.reply(joiner.call, error)
+
     def _fail(self, joiner: Joiner, error: Error) -> None:
         self._withdraw(joiner)
-        self._context.reply(joiner.call, error)
+        self._refuse(joiner, error)
 
     def _time_out(self, joiner: Joiner) -> None:
         def blame_root() -> None:
@@ -90,7 +119,8 @@ class Joining:
 
     def on_rejected(self, message: Rejected) -> None:
         if joiner := self.joiners.pop(message.ticket, None):
-            self._context.reply(joiner.call, message.error)
+            self._note_withdrawn(joiner, Cause.LEFT)
+            self._refuse(joiner, message.error)
 
     def of_session(self, session: int) -> Joiner | None:
         callers = ((joiner, joiner.request.caller) for joiner in self.joiners.values())
@@ -99,6 +129,7 @@ class Joining:
     def on_detached(self, session: int) -> None:
         if joiner := self.of_session(session):
             self._fail(joiner, StaleHandle("join: the caller's attach socket has closed"))
+            self._note_withdrawn(joiner, Cause.DIED)
 
     def _unenrolled(self, target: Target) -> list[Joiner]:
         return [j for j in self.joiners.values() if j.root is None and j.target == target]
@@ -141,13 +172,13 @@ def _check(request: Join) -> None:
         raise InvalidArgument.of("join", "rank", request.rank, expected)
 
 
-def _job_key(request: Join) -> JobKey:
-    if request.secret:
-        salted = f"{request.job}\0{request.secret}".encode()
-        return JobKey(request.job, f"secret {sha256(salted).hexdigest()}")
-    if request.caller is None:
+def job_key(operation: str, name: str, secret: str, caller: Caller | None) -> JobKey:
+    if secret:
+        salted = f"{name}\0{secret}".encode()
+        return JobKey(name, f"secret {sha256(salted).hexdigest()}")
+    if caller is None:
         raise PermissionDenied(
-            "join: a caller with no token needs a secret; set the same `secret` at every rank, "
-            "or get a token from attach.sock and send it as the metadata 'ranklink-token'"
+            f"{operation}: a caller with no token needs a secret; set the same `secret` at every "
+            "rank, or get a token from attach.sock and send it as the metadata 'ranklink-token'"
         )
-    return JobKey(request.job, f"uid {request.caller.uid}")
+    return JobKey(name, f"uid {caller.uid}")

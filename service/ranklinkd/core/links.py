@@ -12,9 +12,14 @@ from ranklinkd.core.messages import Message, Ping
 from ranklinkd.core.reports import LinkStatus
 from ranklinkd.core.values import Target
 
-_PING_INTERVAL = 1.0
-# A silent link is only redialled, so a peer that was merely busy loses nothing by it.
-_SILENT_PINGS = 4
+# These are shares of node_timeout. A silent link is only redialled, which costs a busy peer
+# nothing. Its node is lost when dials, which even a stopped daemon's kernel answers, go unanswered.
+_PING_INTERVAL = 0.1
+_SILENT_PINGS = 3
+_DIAL_PATIENCE = 0.15
+_LOST_AFTER = 0.85
+_UNANSWERED_DIALS = 2
+
 _FIRST_RETRY = 0.02
 _LONGEST_RETRY = 0.5
 
@@ -28,6 +33,8 @@ class LinkUser(Protocol):
 
     def on_link_down(self, node: str) -> None: ...
 
+    def on_node_lost(self, node: str) -> None: ...
+
     def on_reached(self, target: Target, node: str) -> None: ...
 
     def on_dial_failed(self, target: Target, error: Error) -> None: ...
@@ -40,12 +47,16 @@ class _Link:
     boot: str
     dialler: str
     local_host: str
+    heard_at: float
     silent_pings: int = 0
     timer: Timer | None = None
 
 
 @dataclass(slots=True)
 class _Attempt:
+    heard_at: float
+    unanswered: int = 0
+    verdict: Timer | None = None
     delay: float = _FIRST_RETRY
     error: Error | None = None
 
@@ -57,6 +68,8 @@ class Links:
         self._links: dict[str, _Link] = {}
         self._by_connection: dict[int, _Link] = {}
         self._attempts: dict[Target, _Attempt] = {}
+        self._timeout = context.config.node_timeout
+        self._falling_silent: dict[str, float] = {}
         self.to_self: deque[Message] = deque()
 
     def is_up(self, node: str) -> bool:
@@ -76,8 +89,12 @@ class Links:
 
     def dial(self, target: Target) -> None:
         if target not in self._attempts and not (target.node and self.is_up(target.node)):
-            self._attempts[target] = _Attempt()
-            self._context.emit(Dial(target))
+            heard_at = self._falling_silent.get(target.node or "", self._context.now)
+            self._attempts[target] = _Attempt(heard_at)
+            self._emit_dial(target)
+
+    def _emit_dial(self, target: Target) -> None:
+        self._context.emit(Dial(target, self._timeout * _DIAL_PATIENCE))
 
     def trouble(self, target: Target) -> Error:
         """Why a node is not answering."""
@@ -94,14 +111,16 @@ class Links:
         link = self._by_connection.get(connection)
         if link is None:
             return None
-        link.silent_pings = 0
+        link.silent_pings, link.heard_at = 0, self._context.now
         return link.node
 
     def on_up(self, event: LinkUp) -> None:
         dialler = self._context.node if event.target else event.node
-        link = _Link(event.node, event.connection, event.boot, dialler, event.local_host)
+        link = _Link(
+            event.node, event.connection, event.boot, dialler, event.local_host, self._context.now
+        )
         if event.target:
-            del self._attempts[event.target]
+            self._end_attempt(event.target)
         if event.node != self._context.node and self._supersedes(link):
             self._adopt(link)
         else:
@@ -118,8 +137,11 @@ class Links:
         if old := self._links.get(link.node):
             self._forget(old)
         self._links[link.node] = self._by_connection[link.connection] = link
-        link.timer = self._context.after(_PING_INTERVAL, lambda: self._ping(link))
-        self._context.log("info", "link up", node=link.node)
+        link.timer = self._context.after(self._timeout * _PING_INTERVAL, lambda: self._ping(link))
+        for target, attempt in self._attempts.items():
+            if target.node == link.node:
+                self._on_answer(attempt)
+        self._context.announce_node("link_up", link.node, f"linked to node {link.node}")
         self._user.on_link_up(link.node)
 
     def _forget(self, link: _Link) -> None:
@@ -131,15 +153,18 @@ class Links:
     def _ping(self, link: _Link) -> None:
         link.silent_pings += 1
         if link.silent_pings > _SILENT_PINGS:
+            # The dials that this starts count the node's silence from when it began.
+            self._falling_silent[link.node] = link.heard_at
             self.on_down(link.connection)
+            del self._falling_silent[link.node]
             return
         self.send(link.node, Ping())
-        link.timer = self._context.after(_PING_INTERVAL, lambda: self._ping(link))
+        link.timer = self._context.after(self._timeout * _PING_INTERVAL, lambda: self._ping(link))
 
     def on_down(self, connection: int) -> None:
         if link := self._by_connection.get(connection):
             self._forget(link)
-            self._context.log("info", "link down", node=link.node)
+            self._context.announce_node("link_down", link.node, f"no link to node {link.node}")
             self._user.on_link_down(link.node)
 
     def on_dial_failed(self, event: DialFailed) -> None:
@@ -148,18 +173,39 @@ class Links:
             self._context.log("warning", "cannot reach a node", reason=str(event.error))
         attempt.error = event.error
         self._user.on_dial_failed(target, event.error)
-        # A refusal will be the same next time, so whoever asks next should hear it afresh.
         if not self._user.wants(target):
-            del self._attempts[target]
+            self._end_attempt(target)
             return
+        if event.error.cause == Cause.LINK_DOWN:
+            self._on_silence(target, attempt)
+        else:
+            self._on_answer(attempt)
         self._context.after(attempt.delay, lambda: self._retry(target))
         attempt.delay = min(2 * attempt.delay, _LONGEST_RETRY)
 
     def _retry(self, target: Target) -> None:
         if self._user.wants(target) and not (target.node and self.is_up(target.node)):
-            self._context.emit(Dial(target))
+            self._emit_dial(target)
         else:
-            del self._attempts[target]
+            self._end_attempt(target)
+
+    def _end_attempt(self, target: Target) -> None:
+        self._context.stop(self._attempts.pop(target).verdict)
+
+    def _on_answer(self, attempt: _Attempt) -> None:
+        self._context.stop(attempt.verdict)
+        attempt.heard_at, attempt.unanswered = self._context.now, 0
+
+    def _on_silence(self, target: Target, attempt: _Attempt) -> None:
+        attempt.unanswered += 1
+        if (
+            (node := target.node)
+            and attempt.unanswered >= _UNANSWERED_DIALS
+            and not self.is_up(node)
+        ):
+            left = attempt.heard_at + self._timeout * _LOST_AFTER - self._context.now
+            self._context.stop(attempt.verdict)
+            attempt.verdict = self._context.after(left, lambda: self._user.on_node_lost(node))
 
     def report(self) -> tuple[LinkStatus, ...]:
         down = {

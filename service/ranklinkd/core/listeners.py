@@ -67,7 +67,16 @@ class Listeners:
         for served in self._served:
             if served.port == address.port and covers(served, address.host):
                 return served
-        return address
+        low, high = self._context.config.port_range
+        hosts = [served for served in self._served if covers(served, address.host)]
+        if hosts and low <= address.port <= high:
+            return address
+        # A job that is older than this daemon may name a port that its predecessor was given.
+        return (hosts or self._served)[0]
+
+    def reachable_at(self, address: Address) -> Address:
+        """Where to connect to one of this node's own endpoints."""
+        return Address(address.host, self._listening_address(address).port)
 
     def hold(self, address: Address, holder: object, then: Then) -> None:
         """Calls `then` once the listener is open or has failed, unless it is released first."""

@@ -8,6 +8,7 @@ message is safe to receive twice.
 from dataclasses import dataclass
 
 from ranklink.errors import Error
+from ranklinkd.core.activity import RankState
 from ranklinkd.core.values import ChannelKey, Endpoint, JobKey, Region, Roster, Transport
 
 
@@ -39,6 +40,7 @@ class Enrol:
     table: str
     pid: int
     endpoints: tuple[Endpoint, ...]
+    started: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +67,36 @@ class Formed:
 
 @dataclass(frozen=True, slots=True)
 class Missed:
-    """The sender could not use a message about this generation, and needs to hear it all again."""
+    """Asks to hear again all that concerns one of the sender's ranks, which has just come back.
+
+    With no rank, the sender does not know the generation at all, and needs its roster too.
+    """
 
     generation: str
+    rank: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    """Makes a node that has restarted, and forgotten this generation, answer Missed."""
+
+    generation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """Asks about a generation's ranks or, of a root, about the job that a ticket is joining."""
+
+    number: int
+    generation: str
+    ticket: str
+    history: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    number: int
+    ranks: tuple[RankState, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,4 +170,5 @@ class Drop(AboutChannel):
 
 JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Offer | Hold | Publish | Drop
-Message = Ping | Sync | Synced | Missed | Gone | JoinMessage | ChannelMessage
+JobMessage = Running | Missed | Gone | Inspect | Inspected
+Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage

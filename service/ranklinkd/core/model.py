@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Protocol
 
-from ranklink.errors import Error
+from ranklink.errors import Cause, Error, PeerLost
+from ranklinkd.core.activity import Activity, Wait
 from ranklinkd.core.context import Timer
+from ranklinkd.core.effects import Announce
 from ranklinkd.core.memory import Published
 from ranklinkd.core.messages import Want
-from ranklinkd.core.reports import ChannelReport
+from ranklinkd.core.reports import ChannelReport, Happening
 from ranklinkd.core.values import (
     Address,
     Caller,
@@ -68,6 +70,8 @@ class End:
     remote: Published = field(default_factory=Published)
     trouble: Error | None = None
     note: str = ""
+    asked_at: float = 0.0
+    names_endpoints: bool = False
 
     @property
     def peer(self) -> int:
@@ -80,6 +84,14 @@ class End:
     @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
         return self.key.endpoint(self.lease.rank), self.key.endpoint(self.peer)
+
+    def wait(self, now: float) -> Wait:
+        """The request, with all that the other end must match."""
+        key = self.key
+        detail = f"tag {key.tag!r}, engine {key.engine}, reuse_index {key.reuse_index}"
+        if self.names_endpoints:
+            detail += f", endpoints {key.server.socket_address} and {key.client.socket_address}"
+        return Wait("create_channel", (self.peer,), detail, seconds=now - self.asked_at)
 
     def report(self, *, with_keys: bool = True) -> ChannelReport:
         key, rank = self.key, self.lease.rank
@@ -141,6 +153,8 @@ class Lease:
     wants: dict[ChannelKey, Want] = field(default_factory=dict)
     """What peers have asked for and this rank has not, yet."""
     listening: set[Address] = field(default_factory=set)
+    lapsed: tuple[Wait, float] | None = None
+    """The last create, if it timed out, and when it did."""
 
     def find(self, key: ChannelKey) -> End | None:
         peer = key.other(self.rank)
@@ -171,6 +185,14 @@ class Lease:
         return [end for peer in self.pairs for end in self.ends_to(peer)]
 
 
+@dataclass(slots=True)
+class Returning:
+    is_awaited: bool = False
+    expiry: Timer | None = None
+    missed: set[str] = field(default_factory=set)
+    """The nodes whose messages for the rank had to be dropped."""
+
+
 @dataclass(eq=False, slots=True)
 class Generation:
     roster: Roster
@@ -181,6 +203,13 @@ class Generation:
     """What calls that depend on each departed rank fail with, in the order heard."""
     contacts: set[str] = field(default_factory=set)
     """The nodes that this one keeps a link to for the job's sake."""
+    returning: dict[int, Returning] = field(default_factory=dict)
+    """The ranks on this node that have not been heard from since the daemon restarted."""
+    lost: set[str] = field(default_factory=set)
+    """Nodes that were cut off. They stay out of the job even if they come back."""
+    remains: dict[int, tuple[Activity, float]] = field(default_factory=dict)
+    """What this node's failed ranks were last doing, and when that was read."""
+    uids: frozenset[int] = frozenset()
     timer: Timer | None = None
     targets: dict[str, Target] = field(init=False)
     ranks_by_node: dict[str, list[int]] = field(init=False)
@@ -214,6 +243,26 @@ class Generation:
 
     def has_living(self, node: str) -> bool:
         return next(self.living(node), None) is not None
+
+    def needs(self, node: str) -> bool:
+        """Whether the job depends on a link to that node."""
+        is_needed = node == self.roster.root or self.has_living(node)
+        return is_needed and node in self.contacts and node not in self.lost
+
+    def needed(self) -> list[str]:
+        return sorted(filter(self.needs, self.contacts))
+
+    def fate(self, rank: int) -> str:
+        """How a rank went. One that passed on another's failure has merely left."""
+        error = self.gone[rank]
+        is_own = isinstance(error, PeerLost) and error.ranks[:1] == [rank]
+        return str(error.cause if is_own else Cause.LEFT)
+
+    def news(
+        self, kind: str, rank: int, message: str, channel: str = "", cause: str = ""
+    ) -> Announce:
+        happening = Happening(kind, message, self.roster.job, self.id, rank, channel, str(cause))
+        return Announce(happening, self.uids)
 
     def blame(self, kind: type[Error], cause: str, rank: int, deed: str) -> Error:
         """An error that names a rank, with its node and pid."""

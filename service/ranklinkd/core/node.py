@@ -3,17 +3,21 @@
 from random import Random
 from typing import assert_never
 
-from ranklink.errors import Error, InvalidArgument
+from ranklink.errors import Error
 from ranklinkd.core import events, messages
+from ranklinkd.core.agreement import Agreement
 from ranklinkd.core.channels import Channels
 from ranklinkd.core.context import Config, Context
+from ranklinkd.core.diagnosing import Diagnosing
 from ranklinkd.core.effects import Effect
+from ranklinkd.core.inspection import Inspection
 from ranklinkd.core.jobs import Jobs
 from ranklinkd.core.joining import Joining
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.rendezvous import Rendezvous
+from ranklinkd.core.restoring import Restoring
 from ranklinkd.core.syncs import Syncs
 from ranklinkd.core.values import Target
 
@@ -28,8 +32,14 @@ class Node:
         self._rendezvous = Rendezvous(context, links, listeners)
         self._syncs = Syncs(context, links)
         self._pairing = Pairing(context, links, listeners)
-        self._channels = Channels(context, links, listeners, self._pairing, self._syncs)
-        self.jobs = Jobs(context, links, listeners, self.joining, self._pairing)
+        self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
+        self._agreement = Agreement(context, links, jobs, self._pairing)
+        self._restoring = Restoring(context, jobs, self._agreement, self._pairing, self._rendezvous)
+        self._inspection = Inspection(context, links, jobs, self._rendezvous)
+        self._diagnosing = Diagnosing(context, links, jobs, self.joining)
+        self._channels = Channels(
+            context, links, listeners, self._pairing, self._syncs, self._diagnosing
+        )
 
     @property
     def deadline(self) -> float | None:
@@ -68,7 +78,13 @@ class Node:
                 self.jobs.on_adopted(event)
             case events.Detached():
                 self.joining.on_detached(event.session)
-                self.jobs.on_detached(event.session)
+                self.jobs.on_detached(event)
+            case events.ProcessEnded():
+                self.jobs.on_process_ended(event)
+            case events.Examined():
+                self._inspection.on_examined(event)
+            case events.Probed():
+                self._diagnosing.on_probed(event)
             case events.PathNoted():
                 lease = self.jobs.by_session.get(event.session)
                 if lease and event.channel_id in lease.ready:
@@ -100,13 +116,12 @@ class Node:
             case events.Listen():
                 channels.listen(call, jobs.lease(command.lease), command)
             case events.Join():
-                session = command.caller.session if command.caller else -1
-                if session in jobs.by_session or self.joining.of_session(session):
-                    raise InvalidArgument(
-                        "join: this token's attach socket serves a rank already; "
-                        "expected a socket of its own for each join"
-                    )
+                jobs.check_unused("join", command.caller)
                 self.joining.join(call, command)
+            case events.Restore():
+                self._restoring.restore(call, command)
+            case events.Diagnose():
+                self._diagnosing.diagnose(call, command)
             case events.Renew():
                 self._context.reply(call, jobs.renew(jobs.lease(command.lease)))
             case events.Leave():
@@ -118,7 +133,7 @@ class Node:
     def _on_message(self, node: str, message: messages.Message) -> None:
         match message:
             case messages.AboutChannel():
-                self.jobs.on_channel_message(node, message)
+                self._agreement.on_channel_message(node, message)
             case messages.Sync():
                 self.links.send(node, messages.Synced(message.number))
             case messages.Synced():
@@ -133,11 +148,18 @@ class Node:
             case messages.Rejected():
                 self.joining.on_rejected(message)
             case messages.Formed():
-                self.jobs.on_formed(message)
+                self._agreement.on_formed(node, message)
+                self._rendezvous.on_formed(message)
+            case messages.Running():
+                self._agreement.on_running(node, message)
             case messages.Missed():
-                self.jobs.on_missed(node, message)
+                self._agreement.on_missed(node, message)
             case messages.Gone():
-                self.jobs.on_gone(message)
+                self._agreement.on_gone(node, message)
+            case messages.Inspect():
+                self._inspection.on_inspect(node, message)
+            case messages.Inspected():
+                self._diagnosing.on_inspected(node, message)
             case messages.Ping():
                 pass
             case _:
@@ -146,18 +168,23 @@ class Node:
     # What follows is links.LinkUser.
 
     def wants(self, target: Target) -> bool:
-        return self.jobs.wants(target) if target.node else self.joining.wants(target)
+        return self._agreement.wants(target) if target.node else self.joining.wants(target)
 
     def on_link_up(self, node: str) -> None:
         self._rendezvous.forget_node(node)
         self.joining.restate(node)
-        self.jobs.restate(node)
+        self._agreement.on_link_up(node)
+        self._diagnosing.on_link_up(node)
         self._syncs.restate(node)
 
     def on_link_down(self, node: str) -> None:
         self._rendezvous.forget_node(node)
         self.joining.on_link_down(node)
-        self.jobs.on_link_down()
+        self._agreement.on_link_down(node)
+
+    def on_node_lost(self, node: str) -> None:
+        self._agreement.on_node_lost(node)
+        self._syncs.on_node_lost(node)
 
     def on_reached(self, target: Target, node: str) -> None:
         if target.node is None:

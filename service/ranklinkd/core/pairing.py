@@ -45,8 +45,7 @@ class Pairing:
     def open(self, end: End) -> None:
         """Starts pairing an end that has been added to its lease."""
         generation = end.lease.generation
-        generation.contacts.add(generation.node_of(end.peer))
-        self._links.dial(generation.target_of(end.peer))
+        self._keep_link(end)
 
         def listening(error: Error | None) -> None:
             if error:
@@ -57,11 +56,26 @@ class Pairing:
 
         self._listeners.hold(end.endpoints[0].socket_address, end, listening)
 
-    def destroy(self, end: End) -> None:
-        """Ends the channel, or takes back the request for it."""
+    def reopen(self, end: End) -> None:
+        """Takes on an end that was ready before the daemon restarted."""
+        end.state, end.is_claimed = State.READY, True
+        end.lease.add(end)
+        end.lease.ready[end.id] = end
+        # The channel is connected, so it does not depend on the listener.
+        self._listeners.hold(end.endpoints[0].socket_address, end, lambda _: None)
+        self._keep_link(end)
+        self.restate(end)
+
+    def _keep_link(self, end: End) -> None:
+        generation = end.lease.generation
+        generation.contacts.add(generation.node_of(end.peer))
+        self._links.dial(generation.target_of(end.peer))
+
+    def destroy(self, end: End, reason: Error | None = None) -> None:
+        """Ends the channel, or takes back the request for it. The peer is not told the reason."""
         if end.state is not State.CLOSED:
             self._say_gone(end, None)
-            self._close(end, _destroyed(end, end.lease.rank))
+            self._close(end, reason or _destroyed(end, end.lease.rank))
 
     def fail(self, end: End, error: Error) -> None:
         """The same, but a peer that is waiting for the channel fails too."""
@@ -73,6 +87,8 @@ class Pairing:
         if change := end.local.update(add, remove):
             version = end.local.version
             self._say(end, Publish(*_sender(end), end.id, version, change.add, change.remove))
+            summary = f"{len(change.add)} regions added, {len(change.remove)} removed"
+            self._report(end, "memory_updated", summary)
         return bool(change)
 
     def restate(self, end: End) -> None:
@@ -208,6 +224,8 @@ class Pairing:
             return
         self._wiring[end.id] = end
         client, server = end.key.client.socket_address, end.key.server.socket_address
+        if end.lease.generation.node_of(end.peer) == self._context.node:
+            server = self._listeners.reachable_at(server)
         self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket))
 
     def _on_hold(self, end: End, hold: Hold) -> None:
@@ -231,6 +249,7 @@ class Pairing:
             self._context.emit(
                 Tell(end.lease.caller.session, ChannelReady(end.report()), descriptors)
             )
+        self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
         if end.is_server:
             self.restate(end)
         for waiter in list(end.waiters):
@@ -258,6 +277,9 @@ class Pairing:
         self._unwire(end)
         end.lease.remove(end)
         self._listeners.release(end.endpoints[0].socket_address, end)
+        self._report(
+            end, "channel_closed" if was_ready else "channel_failed", str(error), error.cause
+        )
         if not was_ready:
             for waiter in list(end.waiters):
                 waiter.on_failed(end, error)
@@ -272,6 +294,10 @@ class Pairing:
 
     def _say(self, end: End, message: ChannelMessage) -> None:
         self._links.send(end.lease.generation.node_of(end.peer), message)
+
+    def _report(self, end: End, kind: str, message: str, cause: str = "") -> None:
+        lease = end.lease
+        self._context.emit(lease.generation.news(kind, lease.rank, message, end.key.name, cause))
 
     def _tell(self, end: End, notice: Notice) -> None:
         if end.lease.caller:

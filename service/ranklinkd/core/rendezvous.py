@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
+from ranklinkd.core.activity import JOINING, RankState
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
@@ -78,6 +79,28 @@ class Rendezvous:
         forming.gave_up.add(enrol.rank)
         self._reject(entry, error)
 
+    def on_formed(self, formed: Formed) -> None:
+        """A root that has restarted may be gathering ranks whose generation had formed already."""
+        nodes = set()
+        for member in formed.roster.members if self._entries else ():
+            if entry := self._entries.get(member.ticket):
+                self._remove(entry)
+                nodes.add(entry.node)
+        for node in sorted(nodes):
+            self._links.send(node, formed)
+
+    def roll_call(self, ticket: str) -> tuple[RankState, ...]:
+        """Who is there, and who is not, in the job that a ticket is joining."""
+        entry = self._entries.get(ticket)
+        if entry is None:
+            return ()
+        forming = self._forming[entry.enrol.job]
+        absent = _absent(forming, entry.enrol.world_size)
+        return (
+            *(RankState(rank, e.node, e.enrol.pid, JOINING) for rank, e in forming.seated.items()),
+            *(RankState(rank, "", 0, Cause.NEVER_JOINED) for rank in absent),
+        )
+
     def forget_node(self, node: str) -> None:
         """Those of its ranks that still want to join will enrol again."""
         for entry in [entry for entry in self._entries.values() if entry.node == node]:
@@ -133,10 +156,12 @@ class Rendezvous:
             job=job.name,
             root=here,
             sites=tuple(Site(*site) for site in endpoints.items()),
-            members=tuple(Member(index[e.node], e.enrol.pid, e.enrol.ticket) for e in entries),
+            members=tuple(
+                Member(index[e.node], e.enrol.pid, e.enrol.ticket, e.enrol.started) for e in entries
+            ),
         )
         formed = Formed(roster, job.owner)
-        for node in endpoints.keys() - {here}:
+        for node in sorted(endpoints.keys() - {here}):
             self._links.send(node, formed)
         return formed
 

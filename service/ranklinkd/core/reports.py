@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ranklink.errors import Error
+from ranklinkd.core.activity import Culprit, RankState
 from ranklinkd.core.values import Endpoint, Region, Roster
 
 
@@ -103,3 +105,28 @@ class Status:
     jobs: tuple[JobStatus, ...]
     listeners: tuple[ListenerStatus, ...]
     links: tuple[LinkStatus, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    job: str
+    generation: str
+    world_size: int
+    culprits: tuple[Culprit, ...]
+    cycle: tuple[int, ...]
+    silent_nodes: tuple[str, ...]
+    ranks: tuple[RankState, ...]
+    fault: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Happening:
+    """An Event of the API, less its time."""
+
+    kind: str
+    message: str
+    job: str = ""
+    generation: str = ""
+    rank: int | None = None
+    channel: str = ""
+    cause: str = ""

@@ -47,6 +47,10 @@ class Syncs:
             self._forget(message.number)
             self._context.reply(wait.call, wait.outcome)
 
+    def on_node_lost(self, node: str) -> None:
+        for number in list(self._waits):
+            self.on_synced(node, Synced(number))
+
     def restate(self, node: str) -> None:
         for number, wait in self._waits.items():
             if node in wait.unsynced:

@@ -1,5 +1,6 @@
 """The values that the core's tables are keyed by and its messages are made of."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Self
@@ -67,6 +68,7 @@ class Caller:
     session: int
     uid: int
     pid: int
+    started: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,7 @@ class Member:
     site: int
     pid: int
     ticket: str
+    started: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +165,18 @@ class Target:
 
     addresses: tuple[Address, ...]
     node: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Viewer:
+    """Whose jobs a caller may look at."""
+
+    uid: int | None = None
+    sees_all: bool = False
+    generation: str = ""
+    """That of a lease which the caller has shown."""
+
+    def sees(self, uids: Container[int], generation: str = "") -> bool:
+        return (
+            self.sees_all or self.uid in uids or bool(generation and generation == self.generation)
+        )

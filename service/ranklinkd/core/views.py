@@ -1,8 +1,8 @@
 """Listings of a node's state, each limited to what its viewer may see."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
+from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.model import Generation, Lease, State
 from ranklinkd.core.node import Node
 from ranklinkd.core.reports import (
@@ -13,40 +13,24 @@ from ranklinkd.core.reports import (
     Status,
     Totals,
 )
-from ranklinkd.core.values import Caller, JobKey
+from ranklinkd.core.values import JobKey, Viewer
 
 _MOST_NOTES = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Viewer:
-    uid: int | None = None
-    sees_all: bool = False
-    lease: Lease | None = None
-
-    def sees_caller(self, caller: Caller | None) -> bool:
-        return self.sees_all or (caller is not None and caller.uid == self.uid)
-
-    def sees(self, generation: Generation) -> bool:
-        return (
-            self.sees_all
-            or (self.lease is not None and self.lease.generation is generation)
-            or any(self.sees_caller(lease.caller) for lease in generation.leases.values())
-        )
-
-
-def channels(node: Node, viewer: Viewer, job: str) -> list[ChannelReport]:
-    if viewer.lease:
-        leases = [viewer.lease]
+def channels(node: Node, viewer: Viewer, own: Lease | None, job: str) -> list[ChannelReport]:
+    """With a lease of the viewer's own, only its ends, and with their regions' keys."""
+    if own:
+        leases = [own]
     else:
         leases = [
             lease
             for generation in sorted(node.jobs.running.values(), key=lambda g: g.roster.job)
-            if viewer.sees(generation)
+            if viewer.sees(generation.uids)
             for _, lease in sorted(generation.leases.items())
         ]
     return [
-        end.report(with_keys=lease is viewer.lease)
+        end.report(with_keys=lease is own)
         for lease in leases
         if job in ("", lease.generation.roster.job)
         for end in lease.ends()
@@ -67,16 +51,16 @@ def pairs(lease: Lease) -> list[PairReport]:
 
 
 def status(node: Node, viewer: Viewer) -> Status:
-    running = [g for g in node.jobs.running.values() if g.leases]
+    running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     leases = [lease for generation in running for lease in generation.leases.values()]
     joiners = node.joining.joiners.values()
     forming: dict[tuple[JobKey, int], list[RankStatus]] = defaultdict(list)
     for joiner in joiners:
         request = joiner.request
-        if viewer.sees_caller(request.caller):
+        if viewer.sees(joiner.uids):
             pid = request.caller.pid if request.caller else 0
-            forming[joiner.job, request.world_size].append(RankStatus(request.rank, pid, "joining"))
-    jobs = [_job(node.name, generation) for generation in running if viewer.sees(generation)]
+            forming[joiner.job, request.world_size].append(RankStatus(request.rank, pid, JOINING))
+    jobs = [_job(node.name, g) for g in running if viewer.sees(g.uids, g.id)]
     jobs += [
         JobStatus(job.name, "", size, tuple(sorted(ranks, key=lambda status: status.rank)))
         for (job, size), ranks in forming.items()
@@ -96,8 +80,10 @@ def _job(here: str, generation: Generation) -> JobStatus:
 
 def _rank(generation: Generation, rank: int) -> RankStatus:
     pid = generation.roster.members[rank].pid
-    if error := generation.gone.get(rank):
-        return RankStatus(rank, pid, "left" if error.ranks[:1] != [rank] else str(error.cause))
+    if rank in generation.gone:
+        return RankStatus(rank, pid, generation.fate(rank))
+    if rank in generation.returning:
+        return RankStatus(rank, pid, RECONNECTING)
     lease = generation.leases[rank]
     notes = [
         f"channel {end.key.name!r}: rank {end.peer} is alive, has not asked yet"
@@ -108,4 +94,4 @@ def _rank(generation: Generation, rank: int) -> RankStatus:
     ]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more channels"]
-    return RankStatus(rank, pid, "running", len(lease.ready), tuple(notes))
+    return RankStatus(rank, pid, RUNNING, len(lease.ready), tuple(notes))

@@ -14,7 +14,9 @@ from ranklink.v1 import attach_pb2 as pb
 from ranklink.v1.types_pb2 import Fault
 from ranklinkd import codec
 from ranklinkd.core import effects
+from ranklinkd.core.activity import Activity
 from ranklinkd.core.events import Adopted, Detached, PathNoted
+from ranklinkd.core.limits import NOTE_CHARACTERS
 from ranklinkd.core.values import Caller, Region
 from ranklinkd.edges import descriptors, sockets
 from ranklinkd.edges.descriptors import Descriptors
@@ -24,7 +26,6 @@ from ranklinkd.edges.session import Session
 VERSION = 1
 
 _ATTACH_TIMEOUT = 5.0
-_LONGEST_NOTE = 512
 # So many of the largest regions still fit in a packet.
 _REGIONS_PER_PACKET = 100
 
@@ -54,6 +55,10 @@ class Attach:
             "attach again"
         )
 
+    def activity(self, number: int) -> Activity | None:
+        session = self._sessions.get(number)
+        return session.page.read() if session else None
+
     def close(self) -> None:
         self._acceptor.close()
         for session in list(self._sessions.values()):
@@ -76,7 +81,7 @@ class Attach:
         self._by_token.pop(session.token, None)
         if deadline := self._deadlines.pop(session, None):
             deadline.cancel()
-        self._driver.submit(Detached(session.caller.session))
+        self._driver.submit(Detached(session.caller.session, session.page.read()))
 
     def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
         kind = packet.WhichOneof("kind")
@@ -85,7 +90,7 @@ class Attach:
             self._attach(session, packet)
         elif kind == "path_note":
             note = packet.path_note
-            text = note.note[:_LONGEST_NOTE]
+            text = note.note[:NOTE_CHARACTERS]
             self._driver.submit(PathNoted(session.caller.session, note.channel_id, text))
 
     def _attach(self, session: Session, packet: pb.FromRank) -> None:

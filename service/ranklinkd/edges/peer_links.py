@@ -9,8 +9,8 @@ from itertools import count
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout
-from ranklinkd.core.effects import Dial, HangUp, Send
-from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Received
+from ranklinkd.core.effects import Dial, HangUp, Probe, Send
+from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed, Received
 from ranklinkd.core.messages import Message
 from ranklinkd.core.values import Address, Target
 from ranklinkd.edges import sockets
@@ -94,11 +94,24 @@ class PeerLinks:
         self._links: dict[int, _Link] = {}
         self._ids = count()
         driver.on(Dial, self._on_dial)
+        driver.on(Probe, self._on_probe)
         driver.on(Send, self._on_send)
         driver.on(HangUp, self._on_hang_up)
 
     def _on_dial(self, effect: Dial) -> None:
-        self._tasks.spawn(self._dial(effect.target))
+        self._tasks.spawn(self._dial(effect.target, effect.patience))
+
+    def _on_probe(self, probe: Probe) -> None:
+        for address in probe.target.addresses:
+            self._tasks.spawn(self._probe(probe, address))
+
+    async def _probe(self, probe: Probe, address: Address) -> None:
+        try:
+            (await sockets.connect(address, probe.patience)).close()
+        except OSError as error:
+            if not isinstance(error, ConnectionError):
+                return
+        self._driver.submit(Probed(probe.number, probe.target.node or ""))
 
     def _on_send(self, effect: Send) -> None:
         if link := self._links.get(effect.connection):
@@ -108,11 +121,11 @@ class PeerLinks:
         if link := self._links.get(effect.connection):
             link.stream.close()
 
-    async def _dial(self, target: Target) -> None:
+    async def _dial(self, target: Target, patience: float) -> None:
         errors: list[Error] = []
         for address in target.addresses:
             try:
-                await self._dial_address(target, address)
+                await self._dial_address(target, address, patience / len(target.addresses))
                 return
             except Error as error:
                 error.node = target.node
@@ -121,10 +134,10 @@ class PeerLinks:
         clearest = min(errors, key=lambda error: error.cause == Cause.LINK_DOWN)
         self._driver.submit(DialFailed(target, clearest))
 
-    async def _dial_address(self, target: Target, address: Address) -> None:
+    async def _dial_address(self, target: Target, address: Address, patience: float) -> None:
         """Serves the link until it ends. Raises an Error if it never comes up."""
         try:
-            connection = await sockets.connect(address)
+            connection = await sockets.connect(address, patience)
         except OSError as error:
             raise sockets.unreachable(address, error) from error
         handshake = Handshake(self._identity, dialling=True, expected=target.node)

@@ -4,16 +4,21 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Literal, Protocol, TypeVar
 
-from ranklink.errors import InvalidArgument
-from ranklink.v1 import channel_pb2, types_pb2
+from ranklink.errors import Error, InvalidArgument
+from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.core.values import ChannelSpec, Endpoint, Engine, Region, Transport
+from ranklinkd.core.events import HeldChannel
+from ranklinkd.core.limits import NOTE_CHARACTERS
+from ranklinkd.core.values import ChannelSpec, Endpoint, Engine, Region, Roster, Transport
+from ranklinkd.core.wording import MOST_RANKS
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
 _DEFAULT_TIMEOUT = 120.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
+_DEFAULT_LEASE_TTL = 60.0
+_LONGEST_LEASE_TTL = 3600
 _HIGHEST_PORT = 65535
 
 
@@ -30,6 +35,45 @@ def timeout(operation: str, request: Timed) -> float:
         expected = "a number of seconds, 0 or more"
         raise InvalidArgument.of(operation, "timeout", request.timeout, expected)
     return min(request.timeout, _LONGEST_TIMEOUT)
+
+
+def lease_ttl(operation: str, request: job_pb2.JoinRequest | job_pb2.RestoreRequest) -> float:
+    if not request.HasField("lease_ttl"):
+        return _DEFAULT_LEASE_TTL
+    if not 1 <= request.lease_ttl <= _LONGEST_LEASE_TTL:
+        expected = f"1 to {_LONGEST_LEASE_TTL} seconds"
+        raise InvalidArgument.of(operation, "lease_ttl", request.lease_ttl, expected)
+    return request.lease_ttl
+
+
+def fault(given: types_pb2.Fault) -> Error:
+    del given.ranks[MOST_RANKS:]
+    return Error.from_fault(given)
+
+
+def roster(given: types_pb2.Roster) -> Roster:
+    for site in given.sites:
+        for each in site.endpoints:
+            endpoint("restore", "an endpoint", each)
+    return codec.decode(Roster, given)
+
+
+def held_channel(given: types_pb2.Channel) -> HeldChannel:
+    engine = _choice("engine", Engine, given.engine) or Engine.CPU
+    memory = regions(given.local_regions)
+    return HeldChannel(
+        id=given.id,
+        spec=ChannelSpec(
+            given.peer, given.tag, given.reuse_index, engine, memory, automatic=given.automatic
+        ),
+        transport=_choice("transport", Transport, given.transport) or Transport.TCP,
+        local=endpoint("restore", "local", given.local),
+        remote=endpoint("restore", "remote", given.remote),
+        local_version=given.local_version,
+        remote_regions=regions(given.remote_regions),
+        data_path=given.data_path,
+        note=given.note[:NOTE_CHARACTERS],
+    )
 
 
 def _choice(parameter: str, kind: type[Choice], text: str) -> Choice | None:

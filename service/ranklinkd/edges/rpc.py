@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from google.rpc.error_details_pb2 import ErrorInfo
@@ -11,8 +11,7 @@ from google.rpc.status_pb2 import Status
 
 from ranklink import errors
 from ranklink.v1.types_pb2 import Fault
-from ranklinkd.core.values import Caller
-from ranklinkd.core.views import Viewer
+from ranklinkd.core.values import Caller, Viewer
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 
@@ -46,11 +45,11 @@ class Service:
         return None
 
     def _viewer(self, context: Context, lease_id: str) -> Viewer:
-        lease = self._driver.node.jobs.lease(lease_id) if lease_id else None
+        generation = self._driver.node.jobs.lease(lease_id).generation.id if lease_id else ""
         caller = self._caller(context)
         if caller is None:
-            return Viewer(lease=lease)
-        return Viewer(caller.uid, sees_all=caller.uid in (0, os.geteuid()), lease=lease)
+            return Viewer(generation=generation)
+        return Viewer(caller.uid, sees_all=caller.uid in (0, os.geteuid()), generation=generation)
 
 
 def rpc(
@@ -61,12 +60,15 @@ def rpc(
         try:
             return await method(self, request, context)
         except errors.Error as error:
-            code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
-            status = _status(code, error)
-        details = ((_DETAILS_KEY, status.SerializeToString()),)
-        return await context.abort(code, status.message, details)
+            return await abort(context, error)
 
     return handle
+
+
+async def abort(context: Context, error: errors.Error) -> NoReturn:
+    code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
+    status = _status(code, error)
+    await context.abort(code, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def _status(code: grpc.StatusCode, error: errors.Error) -> Status:

@@ -4,6 +4,7 @@
 
 import os
 import time
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from ranklink.errors import Error, InvalidArgument
@@ -20,17 +21,15 @@ from ranklink.v1 import (
 from ranklinkd import codec
 from ranklinkd.core import events, views
 from ranklinkd.core.limits import check_batch
-from ranklinkd.core.wording import MOST_RANKS
-from ranklinkd.edges import requests, roots
+from ranklinkd.edges import page, requests, roots
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.roots import Roots
-from ranklinkd.edges.rpc import Context, Service, rpc
+from ranklinkd.edges.rpc import Context, Service, abort, rpc
 from ranklinkd.edges.tables import Tables
+from ranklinkd.edges.watchers import Watchers
 from ranklinkd.topology import RankTable
 
-_DEFAULT_LEASE_TTL = 60.0
-_LEASE_TTLS = (1, 3600)
 _VERSION = version("ranklink")
 
 
@@ -44,9 +43,7 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
     async def Join(self, request: job_pb2.JoinRequest, context: Context) -> job_pb2.JoinResponse:
         timeout = requests.timeout("join", request)
         deadline = time.monotonic() + timeout
-        ttl = request.lease_ttl if request.HasField("lease_ttl") else _DEFAULT_LEASE_TTL
-        if not _LEASE_TTLS[0] <= ttl <= _LEASE_TTLS[1]:
-            raise InvalidArgument.of("join", "lease_ttl", ttl, "1 to 3,600 seconds")
+        ttl = requests.lease_ttl("join", request)
         table = await self._tables.read(request.rank_table) if request.rank_table else None
         if table and request.world_size not in (0, table.world_size):
             expected = f"{table.world_size}, the number of ranks in the rank table"
@@ -64,8 +61,27 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
             interfaces=roots.interfaces(),
             lease_ttl=ttl,
             timeout=deadline - time.monotonic(),
+            request_id=request.request_id,
         )
         return job_pb2.JoinResponse(**codec.encode(await self._driver.start_call(join)))
+
+    @rpc
+    async def Restore(
+        self, request: job_pb2.RestoreRequest, context: Context
+    ) -> job_pb2.RestoreResponse:
+        restore = events.Restore(
+            caller=self._caller(context),
+            lease=request.lease,
+            roster=requests.roster(request.roster),
+            rank=request.rank,
+            secret=request.secret,
+            channels=tuple(map(requests.held_channel, request.channels)),
+            departures=tuple(
+                (gone.rank, requests.fault(gone.fault)) for gone in request.departures
+            ),
+            lease_ttl=requests.lease_ttl("restore", request),
+        )
+        return job_pb2.RestoreResponse(lease_ttl=await self._driver.start_call(restore))
 
     @rpc
     async def Renew(self, request: job_pb2.RenewRequest, context: Context) -> job_pb2.RenewResponse:
@@ -74,10 +90,7 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
 
     @rpc
     async def Leave(self, request: job_pb2.LeaveRequest, context: Context) -> job_pb2.LeaveResponse:
-        error = None
-        if request.HasField("fault"):
-            del request.fault.ranks[MOST_RANKS:]
-            error = Error.from_fault(request.fault)
+        error = requests.fault(request.fault) if request.HasField("fault") else None
         await self._driver.start_call(events.Leave(request.lease, error))
         return job_pb2.LeaveResponse()
 
@@ -145,9 +158,10 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
     async def ListChannels(
         self, request: channel_pb2.ListChannelsRequest, context: Context
     ) -> channel_pb2.ListChannelsResponse:
-        viewer = self._viewer(context, request.lease)
+        node, viewer = self._driver.node, self._viewer(context, request.lease)
+        own = node.jobs.leases.get(request.lease)
         response = channel_pb2.ListChannelsResponse()
-        for channel in views.channels(self._driver.node, viewer, request.job):
+        for channel in views.channels(node, viewer, own, request.job):
             response.channels.add(**codec.encode(channel))
         return response
 
@@ -195,6 +209,36 @@ class TopologyService(Service, topology_pb2_grpc.TopologyServiceServicer):
 
 
 class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
+    def __init__(self, driver: Driver, attach: Attach) -> None:
+        super().__init__(driver, attach)
+        self._watchers = Watchers(driver)
+
+    @rpc
+    async def Diagnose(
+        self, request: node_pb2.DiagnoseRequest, context: Context
+    ) -> node_pb2.DiagnoseResponse:
+        diagnose = events.Diagnose(
+            viewer=self._viewer(context, request.lease),
+            lease=request.lease,
+            job=request.job,
+            wait=page.tidy(request.wait) if request.HasField("wait") else None,
+            history=request.history,
+            timeout=requests.timeout("diagnose", request),
+        )
+        return node_pb2.DiagnoseResponse(**codec.encode(await self._driver.start_call(diagnose)))
+
+    async def WatchEvents(
+        self, request: node_pb2.WatchEventsRequest, context: Context
+    ) -> AsyncIterator[node_pb2.WatchEventsResponse]:
+        try:
+            viewer = self._viewer(context, request.lease)
+        except Error as error:
+            await abort(context, error)
+        with self._watchers.watch(viewer, request.job) as watcher:
+            yield node_pb2.WatchEventsResponse()
+            while True:
+                yield await watcher.next()
+
     @rpc
     async def GetStatus(
         self, request: node_pb2.GetStatusRequest, context: Context

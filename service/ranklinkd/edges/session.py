@@ -8,12 +8,15 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 
 from google.protobuf.message import DecodeError
 
 from ranklink.v1.attach_pb2 import FromRank, ToRank
 from ranklinkd.core.values import Caller
+from ranklinkd.edges import proc
 from ranklinkd.edges.descriptors import Descriptors
+from ranklinkd.edges.page import Page
 
 LARGEST_PACKET = 65536
 
@@ -44,7 +47,8 @@ class Session:
         pid, uid, _ = _CREDENTIALS.unpack(
             connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         )
-        self.caller = Caller(number, uid, pid)
+        self.caller = Caller(number, uid, pid, proc.start_time(pid))
+        self.page = Page()
         self.token = ""
         # The pid is 0 for a process that this PID namespace cannot see.
         self._process = os.pidfd_open(pid) if pid else None
@@ -55,8 +59,7 @@ class Session:
     def _read(self) -> None:
         for _ in range(_PACKETS_PER_TURN):
             try:
-                data = self._connection.recv(LARGEST_PACKET)
-                packet = FromRank.FromString(data) if data else None
+                packet = self._receive()
             except BlockingIOError:
                 return
             except (OSError, DecodeError):
@@ -67,6 +70,14 @@ class Session:
                 self._on_packet(self, packet)
             if not self._is_open:
                 return
+
+    def _receive(self) -> FromRank | None:
+        data, numbers, _, _ = socket.recv_fds(self._connection, LARGEST_PACKET, 1)
+        with closing(Descriptors(*numbers)):
+            packet = FromRank.FromString(data) if data else None
+            if packet and packet.HasField("page") and numbers:
+                self.page.take(numbers[0])
+        return packet
 
     def send(self, packet: ToRank, descriptors: Descriptors | None = None) -> None:
         descriptors = descriptors or Descriptors()
@@ -115,3 +126,4 @@ class Session:
         while self._queue:
             self._queue.pop()[1].close()
         self._on_end(self)
+        self.page.close()

@@ -16,7 +16,6 @@ BACKLOG = 65535
 
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE = 0.1
-_CONNECT_TIMEOUT = 2.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _IP_BIND_ADDRESS_NO_PORT = 24
 
@@ -78,7 +77,7 @@ def listen(address: Address) -> socket.socket:
         raise Unavailable(f"cannot listen on {address}: {reason}{fix}") from error
 
 
-async def connect(address: Address, source: str | None = None) -> socket.socket:
+async def connect(address: Address, patience: float, source: str | None = None) -> socket.socket:
     """Raises OSError, of which TimeoutError is one."""
     connection = socket.socket(_family(address.host))
     try:
@@ -88,7 +87,7 @@ async def connect(address: Address, source: str | None = None) -> socket.socket:
             # Otherwise the port is chosen at bind, and cannot be shared between destinations.
             connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             connection.bind((source, 0))
-        async with asyncio.timeout(_CONNECT_TIMEOUT):
+        async with asyncio.timeout(patience):
             await asyncio.get_running_loop().sock_connect(connection, address)
     except BaseException:
         connection.close()

@@ -14,6 +14,7 @@ from ranklinkd.peers import preamble
 
 # Keeps a large batch from holding a descriptor for every channel at once.
 _DIALS_PER_SERVER = 32
+_CONNECT_PATIENCE = 2.0
 
 
 class Wiring:
@@ -45,7 +46,9 @@ class Wiring:
         turn = self._turns.setdefault(wire.server, asyncio.Semaphore(_DIALS_PER_SERVER))
         try:
             async with turn:
-                with await sockets.connect(wire.server, wire.client.host) as connection:
+                with await sockets.connect(
+                    wire.server, _CONNECT_PATIENCE, wire.client.host
+                ) as connection:
                     # A new connection's buffer always has room for this.
                     connection.send(preamble.pack(preamble.Purpose.DATA, wire.ticket))
                     self._driver.submit(Wired(wire.channel_id, Descriptors(connection.detach())))

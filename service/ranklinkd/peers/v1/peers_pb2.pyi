@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from ranklink.v1 import diagnosis_pb2 as _diagnosis_pb2
 from ranklink.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -131,6 +132,9 @@ class Envelope(_message.Message):
     HOLD_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     DROP_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    INSPECT_FIELD_NUMBER: _builtins.int
+    INSPECTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     @_builtins.property
@@ -161,6 +165,12 @@ class Envelope(_message.Message):
     def publish(self) -> Global___Publish: ...
     @_builtins.property
     def drop(self) -> Global___Drop: ...
+    @_builtins.property
+    def running(self) -> Global___Running: ...
+    @_builtins.property
+    def inspect(self) -> Global___Inspect: ...
+    @_builtins.property
+    def inspected(self) -> Global___Inspected: ...
     def __init__(
         self,
         *,
@@ -179,12 +189,15 @@ class Envelope(_message.Message):
         hold: Global___Hold | None = ...,
         publish: Global___Publish | None = ...,
         drop: Global___Drop | None = ...,
+        running: Global___Running | None = ...,
+        inspect: Global___Inspect | None = ...,
+        inspected: Global___Inspected | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -333,11 +346,13 @@ class Enrol(_message.Message):
     TABLE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     ENDPOINTS_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     rank: _builtins.int
     world_size: _builtins.int
     table: _builtins.str
     pid: _builtins.int
+    started: _builtins.int
     @_builtins.property
     def job(self) -> Global___JobKey: ...
     @_builtins.property
@@ -352,10 +367,11 @@ class Enrol(_message.Message):
         table: _builtins.str = ...,
         pid: _builtins.int = ...,
         endpoints: _abc.Iterable[_types_pb2.Endpoint] | None = ...,
+        started: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "rank", b"rank", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "rank", b"rank", "started", b"started", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -442,6 +458,32 @@ class Missed(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GENERATION_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    rank: _builtins.int
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "generation", b"generation", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___Missed: _TypeAlias = Missed  # noqa: Y015
+
+@_typing.final
+class Running(_message.Message):
+    """The sender has a generation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
     generation: _builtins.str
     def __init__(
         self,
@@ -454,7 +496,62 @@ class Missed(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Missed: _TypeAlias = Missed  # noqa: Y015
+Global___Running: _TypeAlias = Running  # noqa: Y015
+
+@_typing.final
+class Inspect(_message.Message):
+    """Asks what a node's ranks are doing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    generation: _builtins.str
+    ticket: _builtins.str
+    history: _builtins.bool
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        generation: _builtins.str = ...,
+        ticket: _builtins.str = ...,
+        history: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "history", b"history", "number", b"number", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Inspect: _TypeAlias = Inspect  # noqa: Y015
+
+@_typing.final
+class Inspected(_message.Message):
+    """Answers an Inspect."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.RankState]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        ranks: _abc.Iterable[_diagnosis_pb2.RankState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Inspected: _TypeAlias = Inspected  # noqa: Y015
 
 @_typing.final
 class Gone(_message.Message):

@@ -1,0 +1,144 @@
+"""Keeps nodes in agreement about a generation, across broken links and restarts."""
+
+from collections.abc import Iterable
+
+from ranklink.errors import Cause
+from ranklinkd.core.context import Context
+from ranklinkd.core.jobs import Jobs
+from ranklinkd.core.links import Links
+from ranklinkd.core.messages import ChannelMessage, Formed, Gone, Missed, Running
+from ranklinkd.core.model import Generation
+from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.values import Target
+
+
+class Agreement:
+    def __init__(self, context: Context, links: Links, jobs: Jobs, pairing: Pairing) -> None:
+        self._context = context
+        self._links = links
+        self._jobs = jobs
+        self._pairing = pairing
+        self._asked: set[tuple[str, str]] = set()
+        """Rosters that are on their way, by node and generation."""
+
+    def _find(self, node: str, generation_id: str) -> Generation | None:
+        generation = self._jobs.known(generation_id)
+        if generation is None and (node, generation_id) not in self._asked:
+            self._asked.add((node, generation_id))
+            self._links.send(node, Missed(generation_id, None))
+        return generation
+
+    def on_formed(self, node: str, formed: Formed) -> None:
+        self._asked.discard((node, formed.roster.generation))
+        is_new = self._jobs.known(formed.roster.generation) is None
+        generation = self._jobs.on_formed(formed)
+        # What the root has heard of other nodes' ranks is lost if this daemon has restarted.
+        if is_new and node != generation.roster.root:
+            self.catch_up(generation)
+
+    def catch_up(self, generation: Generation) -> None:
+        """For a generation that was not learnt from its root."""
+        for node in generation.needed():
+            if node != self._context.node:
+                self._links.send(node, Running(generation.id))
+
+    def on_running(self, node: str, message: Running) -> None:
+        if (generation := self._find(node, message.generation)) and node in generation.targets:
+            generation.contacts.add(node)
+            self._restate_gone(generation, node)
+
+    def on_gone(self, node: str, message: Gone) -> None:
+        generation, rank = self._jobs.running.get(message.generation), message.rank
+        if generation is None or rank >= generation.size or node in generation.lost:
+            return
+        is_mine = generation.node_of(rank) == self._context.node
+        if is_mine and message.error.cause == Cause.NODE_LOST and message.error.ranks == [rank]:
+            # That node has given up on this one, so nothing more will come from it.
+            self._jobs.lose(generation, node)
+        elif rank not in generation.leases:
+            self._jobs.depart(generation, rank, message.error)
+
+    def on_channel_message(self, node: str, message: ChannelMessage) -> None:
+        key, sender = message.key, message.rank
+        generation = self._find(node, key.generation)
+        if generation is None:
+            return
+        is_sound = key.lower < key.higher < generation.size and sender in (key.lower, key.higher)
+        if not is_sound or generation.node_of(sender) != node:
+            self._context.log("warning", "a node spoke for a rank that is not its own", node=node)
+            return
+        generation.contacts.add(node)
+        rank = key.other(sender)
+        if gone := [each for each in (sender, rank) if each in generation.gone]:
+            self._tell_gone(generation, node, gone)
+        elif rank in generation.returning:
+            generation.returning[rank].missed.add(node)
+        elif rank in generation.leases:
+            self._pairing.on_message(generation.leases[rank], message)
+
+    def on_missed(self, node: str, message: Missed) -> None:
+        generation = self._jobs.known(message.generation)
+        if generation is None or node not in generation.targets:
+            return
+        if message.rank is None:
+            self._links.send(node, Formed(generation.roster, generation.owner))
+            self._restate_gone(generation, node)
+            self._restate_ends(generation, generation.ranks_by_node[node])
+        elif message.rank in generation.ranks_by_node[node]:
+            self._restate_ends(generation, [message.rank])
+
+    def on_link_up(self, node: str) -> None:
+        self._asked = {asked for asked in self._asked if asked[0] != node}
+        for generation in self._jobs.ended.values():
+            if node in generation.contacts:
+                self._restate_gone(generation, node)
+        for generation in self._jobs.running.values():
+            if node not in generation.targets:
+                continue
+            # An Unwant may have been lost. Those that still stand are about to be repeated.
+            for lease in generation.leases.values():
+                lease.wants = {
+                    key: want
+                    for key, want in lease.wants.items()
+                    if generation.node_of(want.rank) != node
+                }
+            self._links.send(node, Running(generation.id))
+            self._restate_ends(generation, generation.ranks_by_node[node])
+
+    def _restate_gone(self, generation: Generation, node: str) -> None:
+        here = self._context.node
+        # Its own come first: if it is out of the job, it must not believe the rest.
+        theirs = [rank for rank in generation.gone if generation.node_of(rank) == node]
+        others = [
+            rank
+            for rank in generation.gone
+            if generation.node_of(rank) != node
+            and here in (generation.node_of(rank), generation.roster.root)
+        ]
+        self._tell_gone(generation, node, theirs + others)
+
+    def _tell_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
+        for rank in ranks:
+            self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+
+    def _restate_ends(self, generation: Generation, peers: Iterable[int]) -> None:
+        for peer in peers:
+            for lease in generation.leases.values():
+                for end in lease.ends_to(peer):
+                    self._pairing.restate(end)
+
+    def _needing(self, node: str | None) -> list[Generation]:
+        return [g for g in self._jobs.running.values() if node and g.needs(node)]
+
+    def wants(self, target: Target) -> bool:
+        return any(target in g.targets.values() for g in self._needing(target.node))
+
+    def on_link_down(self, node: str) -> None:
+        for generation in self._needing(node):
+            self._links.dial(generation.targets[node])
+
+    def on_node_lost(self, node: str) -> None:
+        if generations := self._needing(node):
+            self._context.announce_node("node_lost", node, f"node {node} has stopped answering")
+        for generation in generations:
+            self._jobs.lose(generation, node)

@@ -1,0 +1,213 @@
+"""Follows chains of waits to their ends. A pure function of what the ranks are doing."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core.activity import JOINING, RUNNING, Culprit, RankState, Wait
+from ranklinkd.core.wording import MOST_RANKS, name_ranks
+
+# Ranks that wait for each other time out moments apart, and should all tell the same story.
+_LAPSED_SECONDS = 3.0
+_MOST_LINKS_TOLD = 8
+
+# The gravest first.
+_DEEDS: dict[str, str] = {
+    Cause.DIED: "has died",
+    Cause.NODE_LOST: "is cut off: its node has stopped answering",
+    Cause.LINK_DOWN: "is out of reach: its node does not answer",
+    Cause.DAEMON_DOWN: "cannot be asked: its node is up, but its daemon is not answering",
+    Cause.FROZEN: "is frozen: its process is stopped",
+    Cause.NEVER_JOINED: "has never joined",
+    Cause.DEADLOCK: "is deadlocked",
+    Cause.LEFT: "has left the job",
+    Cause.NOT_CALLING: "is alive, but has not made the matching call",
+}
+_GRAVITY = {cause: order for order, cause in enumerate(_DEEDS)}
+# A rank that waits for one of these fails by itself. Until it acts on that, it is not calling.
+_GONE = (Cause.DIED, Cause.NODE_LOST, Cause.LEFT)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    culprits: tuple[Culprit, ...]
+    cycle: tuple[int, ...]
+    error: Error | None = None
+
+
+class WaitGraph:
+    def __init__(self, states: Mapping[int, RankState], lapsed_within: float = 0.0) -> None:
+        self._states = states
+        self._lapsed_within = min(lapsed_within, _LAPSED_SECONDS)
+        self._present = [rank for rank, s in states.items() if s.state not in _GONE]
+        self._absent = tuple(r for r, s in states.items() if s.state == Cause.NEVER_JOINED)
+        self._behind: dict[int, tuple[int, ...]] = {}
+        self._waits = {rank: self._current_waits(state) for rank, state in states.items()}
+
+    def _current_waits(self, state: RankState) -> list[Wait]:
+        if state.state == JOINING:
+            return [Wait("init", self._absent)] if self._absent else []
+        if state.state != RUNNING or state.activity is None:
+            return []
+        waits = state.activity.waits
+        return [wait for wait in waits if wait.lapsed is None or wait.lapsed < self._lapsed_within]
+
+    def _peers(self, rank: int, wait: Wait) -> Iterable[int]:
+        if wait.collective and (behind := self._ranks_behind(wait.collective)):
+            return behind
+        peers = [peer for peer in wait.peers or self._present if peer in self._states]
+        if wait.one_sided:
+            return (peer for peer in peers if self._states[peer].state != RUNNING)
+        return (peer for peer in peers if peer != rank)
+
+    def _ranks_behind(self, collective: int) -> tuple[int, ...]:
+        """Those that have not entered it, or cannot be shown to be taking part."""
+        if collective not in self._behind:
+            self._behind[collective] = tuple(
+                rank
+                for rank in self._present
+                if (state := self._states[rank]).state != RUNNING
+                or (state.activity and state.activity.collectives < collective)
+            )
+        return self._behind[collective]
+
+    def waiting_for(self, rank: int) -> dict[int, Wait]:
+        """The ranks that hold one up, each with the call that waits for it."""
+        return {peer: wait for wait in self._waits[rank] for peer in self._peers(rank, wait)}
+
+    def _explore(self, starts: Iterable[int]) -> tuple[list[int], dict[int, int | None]]:
+        """The ranks at the ends of chains, and for each rank reached the one before it."""
+        came_from: dict[int, int | None] = dict.fromkeys(starts)
+        ends, queue, followed = [], deque(came_from), set()
+        while queue:
+            rank = queue.popleft()
+            if not self._waits[rank] or not any(self._is_held(rank, w) for w in self._waits[rank]):
+                ends.append(rank)
+            for wait in self._waits[rank]:
+                # Everyone in a collective waits for the same ranks.
+                if wait.collective in followed:
+                    continue
+                if wait.collective and self._ranks_behind(wait.collective):
+                    followed.add(wait.collective)
+                for peer in self._peers(rank, wait):
+                    if peer not in came_from:
+                        came_from[peer] = rank
+                        queue.append(peer)
+        return ends, came_from
+
+    def _is_held(self, rank: int, wait: Wait) -> bool:
+        return next(iter(self._peers(rank, wait)), None) is not None
+
+    def _next(self, rank: int) -> int | None:
+        return next((p for wait in self._waits[rank] for p in self._peers(rank, wait)), None)
+
+    def _cycle_from(self, start: int, cleared: set[int]) -> tuple[int, ...]:
+        path: dict[int, int] = {}
+        rank: int | None = start
+        while rank is not None and rank not in path and rank not in cleared:
+            path[rank] = len(path)
+            rank = self._next(rank)
+        cleared.update(path)
+        return tuple(path)[path[rank] :] if rank is not None and rank in path else ()
+
+    def judge_job(self) -> Verdict:
+        waiting = [rank for rank in self._states if self._next(rank) is not None]
+        ends, _ = self._explore(waiting)
+        failed = [r for r, s in self._states.items() if s.state in _DEEDS and s.state != Cause.LEFT]
+        culprits = [self._culprit(rank) for rank in dict.fromkeys(ends + failed)]
+        cleared: set[int] = set()
+        # A receive from any rank is not stuck while some rank is free to send.
+        cycles = (self._cycle_from(rank, cleared) for rank in waiting)
+        cycle = next((c for c in cycles if c and not self._explore(c)[0]), ())
+        culprits += [self._culprit(rank, Cause.DEADLOCK) for rank in cycle]
+        return Verdict(_gravest_first(culprits), cycle)
+
+    def judge_call(self, rank: int, wait: Wait) -> Verdict:
+        self._waits[rank] = [wait]
+        if self._next(rank) is None:
+            culprits = tuple(
+                self._culprit(peer, Cause.NOT_CALLING, "is alive, but has not finished it in time")
+                for peer in wait.peers
+                if peer in self._states
+            )
+            return Verdict(culprits, (), _timeout(culprits, "") if culprits else None)
+        ends, came_from = self._explore([rank])
+        if not ends:
+            cycle = self._cycle_from(rank, set())
+            culprits = tuple(self._culprit(each, Cause.DEADLOCK) for each in cycle)
+            story = f"deadlock: {self._tell([*cycle, cycle[0]])}"
+            return Verdict(culprits, cycle, _timeout(culprits, story, told=True))
+        culprits = _gravest_first(self._standing_in(end, came_from, rank) for end in ends)
+        chain = [culprits[0].rank]
+        while (before := came_from[chain[0]]) is not None:
+            chain.insert(0, before)
+        return Verdict(
+            culprits, (), _timeout(culprits, self._tell(chain if wait.detail else chain[1:]))
+        )
+
+    def _standing_in(self, end: int, came_from: dict[int, int | None], asker: int) -> Culprit:
+        """A Timeout's cause is never that of a PeerLost."""
+        if self._states[end].state not in _GONE:
+            return self._culprit(end)
+        before = came_from[end]
+        blamed = end if before in (None, asker) else before
+        assert blamed is not None
+        return self._culprit(blamed, Cause.NOT_CALLING)
+
+    def _tell(self, chain: list[int]) -> str:
+        links = [
+            f"rank {rank} waits for rank {peer} in {describe(self.waiting_for(rank)[peer])}"
+            for rank, peer in pairwise(chain[: _MOST_LINKS_TOLD + 1])
+        ]
+        return "; ".join(links + ["and so on"] * (len(chain) > _MOST_LINKS_TOLD + 1))
+
+    def _culprit(self, rank: int, cause: str = "", deed: str = "") -> Culprit:
+        state = self._states[rank]
+        cause = cause or (state.state if state.state in _DEEDS else Cause.NOT_CALLING)
+        deed = deed or _DEEDS[cause]
+        if state.activity and cause != Cause.DEADLOCK:
+            deed += _last_seen(state)
+        if not state.node:
+            return Culprit(rank, "", 0, str(cause), f"rank {rank} {deed}")
+        detail = str(Error.about(rank, state.node, state.pid, cause, deed))
+        return Culprit(rank, state.node, state.pid, str(cause), detail)
+
+
+def describe(wait: Wait) -> str:
+    if wait.collective:
+        return f"{wait.operation} {wait.collective}"
+    return f"{wait.operation} ({wait.detail})" if wait.detail else wait.operation
+
+
+def _last_seen(state: RankState) -> str:
+    assert state.activity is not None
+    if state.activity.waits:
+        wait = state.activity.waits[-1]
+        how = "was waiting in" if wait.lapsed is None else "last timed out in"
+        return f"; it {how} {describe(wait)}"
+    if not state.activity.history:
+        return "; it has started no operation"
+    last = state.activity.history[-1]
+    what = f"{last.operation} {last.tag}" if last.operation == "barrier" else last.operation
+    peer = f" with rank {last.peer}" if last.peer >= 0 else ""
+    failed = ", which failed" if last.outcome == "failed" else ""
+    return f"; its last operation was {what}{peer}, {last.seconds_ago:.1f} s ago{failed}"
+
+
+def _gravest_first(culprits: Iterable[Culprit]) -> tuple[Culprit, ...]:
+    return tuple(sorted(set(culprits), key=lambda each: (_GRAVITY[each.cause], each.rank)))
+
+
+def _timeout(culprits: tuple[Culprit, ...], story: str, *, told: bool = False) -> Timeout:
+    """Names only the ranks that share the gravest cause, so that `cause` is true of each."""
+    first = culprits[0]
+    ranks = [culprit.rank for culprit in culprits if culprit.cause == first.cause][:MOST_RANKS]
+    parts = [story]
+    if not told:
+        parts.append(first.detail)
+        if len(ranks) > 1:
+            parts.append(f"the same goes for {name_ranks(ranks[1:])}")
+    message = "; ".join(filter(None, parts))
+    return Timeout(message, cause=first.cause, ranks=ranks, node=first.node, pid=first.pid or None)

@@ -1,0 +1,182 @@
+"""Diagnose: asks every node of a job what its ranks are doing, and concludes on time."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+
+from ranklink.errors import Cause, Error, InvalidArgument
+from ranklinkd.core.activity import JOINING, RankState, Wait
+from ranklinkd.core.blame import WaitGraph
+from ranklinkd.core.context import Context, Timer
+from ranklinkd.core.effects import Probe
+from ranklinkd.core.events import Diagnose, Probed
+from ranklinkd.core.jobs import Jobs
+from ranklinkd.core.joining import Joiner, Joining
+from ranklinkd.core.links import Links
+from ranklinkd.core.messages import Inspect, Inspected
+from ranklinkd.core.model import Generation, Lease
+from ranklinkd.core.reports import Diagnosis
+from ranklinkd.core.values import Target, Viewer
+from ranklinkd.core.wording import MOST_RANKS
+
+_PATIENCE = 1.2
+# A shorter time-out is a poll, and not worth a question to every node.
+_SHORTEST_EXPLAINED = 0.1
+# After this share of the patience, a node that is still silent is probed, to tell a daemon that
+# does not answer from a host that does not.
+_PROBE_AFTER = 0.25
+_PROBE_PATIENCE = 0.6
+
+
+@dataclass(slots=True)
+class _Inquiry:
+    call: int
+    command: Diagnose
+    subject: Generation | Joiner
+    question: Inspect
+    unanswered: dict[str, Target]
+    states: dict[int, RankState] = field(default_factory=dict)
+    hosts_up: set[str] = field(default_factory=set)
+    probing: Timer | None = None
+    failure: Error | None = None
+    """For a call that has timed out: what it fails with if nothing better is found."""
+
+
+class Diagnosing:
+    def __init__(self, context: Context, links: Links, jobs: Jobs, joining: Joining) -> None:
+        self._context = context
+        self._links = links
+        self._jobs = jobs
+        self._joining = joining
+        self._inquiries: dict[int, _Inquiry] = {}
+        self._numbers = count()
+
+    def explain(self, call: int, lease: Lease, wait: Wait, failure: Error) -> None:
+        """Fails a call that has timed out, with the ranks at the end of its chain of waits."""
+        if wait.seconds < _SHORTEST_EXPLAINED:
+            self._context.reply(call, failure)
+        else:
+            self.diagnose(call, Diagnose(Viewer(), lease.id, "", wait, False, _PATIENCE), failure)
+
+    def diagnose(self, call: int, command: Diagnose, failure: Error | None = None) -> None:
+        subject, number = self._subject(command), next(self._numbers)
+        if isinstance(subject, Generation):
+            question = Inspect(number, subject.id, "", command.history)
+            nodes = {n: t for n, t in subject.targets.items() if self._is_worth_asking(subject, n)}
+        else:
+            question = Inspect(number, "", subject.ticket, history=False)
+            nodes = {subject.root: subject.target} if subject.root else {}
+        inquiry = self._inquiries[number] = _Inquiry(call, command, subject, question, nodes)
+        inquiry.failure = failure
+        patience = min(command.timeout, _PATIENCE)
+        self._context.defer(
+            call, patience, partial(self._conclude, number), partial(self._forget, number)
+        )
+        inquiry.probing = self._context.after(
+            patience * _PROBE_AFTER, partial(self._probe, inquiry, patience * _PROBE_PATIENCE)
+        )
+        for node, target in nodes.items():
+            self._links.send(node, question)
+            if target.node:
+                self._links.dial(target)
+        if not nodes:
+            self._conclude(number)
+
+    def _is_worth_asking(self, generation: Generation, node: str) -> bool:
+        """A node whose ranks have all gone adds only their history, which is not waited for."""
+        return generation.has_living(node) or (
+            self._links.is_up(node) and bool(generation.ranks_by_node[node])
+        )
+
+    def _subject(self, command: Diagnose) -> Generation | Joiner:
+        if command.lease:
+            return self._jobs.lease(command.lease).generation
+        if command.wait:
+            raise InvalidArgument("diagnose: wait is set; expected a lease with it")
+        viewer, jobs = command.viewer, self._jobs
+        subjects: list[tuple[str, Generation | Joiner]] = [
+            (generation.roster.job, generation)
+            for generation in (*jobs.ended.values(), *jobs.running.values())
+            if viewer.sees(generation.uids, generation.id)
+        ]
+        subjects += [(j.job.name, j) for j in self._joining.joiners.values() if viewer.sees(j.uids)]
+        if subject := dict(subjects).get(command.job):
+            return subject
+        names = ", ".join(map(repr, list(dict(subjects))[-8:])) or "there is none"
+        expected = f"a job on this node that this user may see ({names})"
+        raise InvalidArgument.of("diagnose", "job", command.job, expected)
+
+    def on_link_up(self, node: str) -> None:
+        for inquiry in self._inquiries.values():
+            if node in inquiry.unanswered:
+                self._links.send(node, inquiry.question)
+
+    def on_inspected(self, node: str, message: Inspected) -> None:
+        inquiry = self._inquiries.get(message.number)
+        if inquiry and inquiry.unanswered.pop(node, None):
+            inquiry.hosts_up.add(node)
+            inquiry.states.update((state.rank, state) for state in message.ranks)
+            if not inquiry.unanswered:
+                self._conclude(message.number)
+
+    def _probe(self, inquiry: _Inquiry, patience: float) -> None:
+        for target in inquiry.unanswered.values():
+            if target.node:
+                self._context.emit(Probe(inquiry.question.number, target, patience))
+
+    def on_probed(self, event: Probed) -> None:
+        if inquiry := self._inquiries.get(event.number):
+            inquiry.hosts_up.add(event.node)
+
+    def _forget(self, number: int) -> None:
+        self._context.stop(self._inquiries.pop(number).probing)
+
+    def _conclude(self, number: int) -> None:
+        inquiry = self._inquiries[number]
+        self._forget(number)
+        subject, wait = inquiry.subject, inquiry.command.wait
+        if isinstance(subject, Generation):
+            states = {rank: _state(inquiry, subject, rank) for rank in range(subject.size)}
+            job, generation_id, size = subject.roster.job, subject.id, subject.size
+        else:
+            states = dict(sorted(inquiry.states.items())) or self._without_a_root(subject)
+            job, generation_id, size = subject.job.name, "", subject.request.world_size
+        graph = WaitGraph(states, wait.seconds if wait else 0.0)
+        lease = self._jobs.leases.get(inquiry.command.lease)
+        if wait and lease:
+            verdict = graph.judge_call(lease.rank, wait)
+            shown = [peer for peer in wait.peers if peer in states]
+            if error := verdict.error:
+                news = lease.generation.news("timed_out", lease.rank, str(error), cause=error.cause)
+                self._context.emit(news)
+        else:
+            verdict, shown = graph.judge_job(), list(states)
+        ranks = tuple(
+            replace(states[rank], waiting_for=tuple(graph.waiting_for(rank))[:MOST_RANKS])
+            for rank in shown
+        )
+        silent = tuple(sorted(inquiry.unanswered))
+        diagnosis = Diagnosis(
+            job, generation_id, size, verdict.culprits, verdict.cycle, silent, ranks, verdict.error
+        )
+        self._context.reply(
+            inquiry.call, (verdict.error or inquiry.failure) if inquiry.failure else diagnosis
+        )
+
+    def _without_a_root(self, joiner: Joiner) -> dict[int, RankState]:
+        request, target = joiner.request, joiner.target
+        root = joiner.root or str(target.addresses[0])
+        cause = self._links.trouble(target).cause if target.addresses else Cause.DAEMON_DOWN
+        pid = request.caller.pid if request.caller else 0
+        mine = RankState(request.rank, self._context.node, pid, JOINING)
+        return {0: RankState(0, root, 0, str(cause))} | {request.rank: mine}
+
+
+def _state(inquiry: _Inquiry, generation: Generation, rank: int) -> RankState:
+    node, pid = generation.node_of(rank), generation.roster.members[rank].pid
+    told = inquiry.states.get(rank)
+    if rank in generation.gone:
+        return RankState(rank, node, pid, generation.fate(rank), told.activity if told else None)
+    # A daemon that answers without knowing the job has only just restarted.
+    silence = Cause.DAEMON_DOWN if node in inquiry.hosts_up else Cause.LINK_DOWN
+    return told or RankState(rank, node, pid, silence)

@@ -1,0 +1,118 @@
+"""Reads the page in which a rank shows what it is doing. docs/wire.md gives the layout.
+
+The rank may be writing, frozen half-way or hostile. So the page is copied, never mapped, and
+whatever does not make sense is left out.
+"""
+
+import fcntl
+import math
+import os
+import struct
+import time
+import zlib
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from ranklink.v1 import diagnosis_pb2
+from ranklink.v1.attach_pb2 import PageWaits
+from ranklinkd.core.activity import Activity, Operation, Wait
+
+SIZE = 8192
+
+_VERSION = 1
+_HEADER = struct.Struct("<I4x5Q")
+_HISTORY_AT, _HISTORY_LENGTH = 64, 64
+_ENTRY = struct.Struct("<4QiBB2x")
+_WAITS_AT = 4096
+_WAITS_HEADER = struct.Struct("<II")
+_OPERATIONS = (
+    *("send", "recv", "put", "get", "notify", "wait", "barrier"),
+    *("create_channel", "update_mem", "destroy"),
+)
+_OUTCOMES = ("started", "ok", "failed")
+_LONGEST_NAME, _LONGEST_DETAIL = 32, 600
+_MOST_WAITS, _MOST_PEERS = 32, 1024
+
+
+class Page:
+    def __init__(self) -> None:
+        self._file: int | None = None
+
+    def take(self, descriptor: int) -> None:
+        """Keeps a copy if it is a memfd. Reading any other kind of file could block."""
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            copy = os.dup(descriptor)
+            self.close()
+            self._file = copy
+
+    def read(self) -> Activity | None:
+        with suppress(OSError):
+            if self._file is not None:
+                return parse(os.pread(self._file, SIZE, 0), time.monotonic())
+        return None
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+
+def parse(data: bytes, now: float) -> Activity | None:
+    if len(data) < SIZE:
+        return None
+    version, operations, failures, bytes_out, bytes_in, collectives = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        return None
+    waits, history = _waits(data, operations, now), _history(data, operations, now)
+    return Activity(operations, failures, bytes_out, bytes_in, collectives, waits, history)
+
+
+def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
+    history = []
+    for expected in range(max(operations - _HISTORY_LENGTH, 0) + 1, operations + 1):
+        at = _HISTORY_AT + expected % _HISTORY_LENGTH * _ENTRY.size
+        number, nanoseconds, tag, nbytes, peer, kind, outcome = _ENTRY.unpack_from(data, at)
+        if number == expected and kind < len(_OPERATIONS) and outcome < len(_OUTCOMES):
+            ago = _seconds(now - nanoseconds / 1e9)
+            name, result = _OPERATIONS[kind], _OUTCOMES[outcome]
+            history.append(Operation(number, name, max(peer, -1), tag, nbytes, result, ago))
+    return tuple(history)
+
+
+def _waits(data: bytes, operations: int, now: float) -> tuple[Wait, ...]:
+    length, checksum = _WAITS_HEADER.unpack_from(data, _WAITS_AT)
+    body = data[_WAITS_AT + _WAITS_HEADER.size :][:length]
+    try:
+        listed = PageWaits.FromString(body if zlib.crc32(body) == checksum else b"").waits
+    except DecodeError:
+        return ()
+    waits = []
+    for entry in listed[:_MOST_WAITS]:
+        if not entry.lapsed_at or entry.operations == operations:
+            entry.wait.seconds = (entry.lapsed_at or now) - entry.since
+            lapsed = _seconds(now - entry.lapsed_at) if entry.lapsed_at else None
+            waits.append(tidy(entry.wait, lapsed))
+    return tuple(waits)
+
+
+def tidy(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
+    """Bounds what a rank says of itself, and keeps it to one line."""
+    return Wait(
+        operation=_line(wait.operation, _LONGEST_NAME),
+        peers=tuple(wait.peers[:_MOST_PEERS]),
+        detail=_line(wait.detail, _LONGEST_DETAIL),
+        collective=wait.collective,
+        one_sided=wait.one_sided,
+        seconds=_seconds(wait.seconds),
+        lapsed=lapsed,
+    )
+
+
+def _line(text: str, limit: int) -> str:
+    return "".join(filter(str.isprintable, text[:limit]))
+
+
+def _seconds(seconds: float) -> float:
+    return max(seconds, 0.0) if math.isfinite(seconds) else 0.0
