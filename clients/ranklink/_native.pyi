@@ -22,6 +22,29 @@ class Descriptor:
     """Owns a descriptor until a channel takes it. A forked child does not inherit it."""
 
     def __init__(self, number: int) -> None: ...
+    def fileno(self) -> int: ...
+    def knock(self) -> None:
+        """Tells the peer, on a channel's socket, that this rank has its end."""
+    def hear_knock(self) -> bool | None:
+        """Whether the peer has its end; None until that is known."""
+
+class Deed(enum.Enum):
+    BARRIER = 6
+    CREATE_CHANNEL = 7
+    UPDATE_MEM = 8
+    DESTROY = 9
+
+class Recorder:
+    """The page that the daemon reads. Transfers record themselves."""
+
+    @property
+    def operations(self) -> int: ...
+    def begin(self, deed: Deed, peer: int, tag: int) -> int: ...
+    def end(self, number: int, succeeded: bool) -> None: ...
+    def show_waits(self, data: bytes) -> None: ...
+    def fileno(self) -> int: ...
+    def unshare(self) -> None:
+        """Closes the memfd."""
 
 class Memory:
     @staticmethod
@@ -104,6 +127,7 @@ class Channel:
         """Fails what is pending and to come, here and at the peer."""
     def close_after_reading(self, fault: bytes) -> None:
         """The same, but what the peer has sent can still be received."""
+    def failure(self) -> tuple[Code, bytes] | None: ...
     def is_sending(self) -> bool: ...
     def is_released(self) -> bool:
         """After a close: whether the peer has hung up too."""
@@ -118,8 +142,7 @@ class Worker:
 
     def __init__(self, rank: int, size: int) -> None: ...
     @property
-    def operations(self) -> int:
-        """How many transfers have been started."""
+    def recorder(self) -> Recorder: ...
     def check(self) -> None:
         """Raises StaleHandle in a forked child, as every other call does."""
     def lane(self, peer: int) -> Channel:
@@ -149,5 +172,8 @@ class Worker:
     def fileno(self) -> int:
         """Readable when there is something to collect."""
     def collect(self) -> list[tuple[int, str]]:
-        """Ids of watched operations that are done, and of channels with why they are slower."""
+        """Ids of watched operations that are done, and of channels that have news.
+
+        That is why the channel takes a slower path or, if empty, that its peer has hung up.
+        """
     def stop(self) -> None: ...

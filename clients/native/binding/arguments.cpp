@@ -13,11 +13,17 @@ constexpr Duration kSlice = 50ms;
 constexpr size_t kLongestValue = 80;
 
 constexpr const char* kNotABuffer =
-    "an object with the buffer protocol or DLPack, such as a NumPy array (view a dtype that has "
-    "neither, such as bfloat16 or datetime64, as integers)";
+    "an object with the buffer protocol or DLPack, such as a NumPy array or a dense CPU tensor "
+    "(view an array of ml_dtypes or datetime64 as integers)";
 constexpr const char* kNotContiguous =
     "C-contiguous memory, as it is never copied; use numpy.ascontiguousarray or Tensor.contiguous";
 constexpr const char* kNotWritable = "writable memory, and this is read-only";
+
+TypeCode opaque(std::string_view format) {
+  unsigned hash = 0;
+  for (const unsigned char letter : format) hash = hash * 31 + letter;
+  return static_cast<TypeCode>(static_cast<unsigned>(TypeCode::kFirstHashed) + hash % 127);
+}
 
 // From a struct-module format of one native-endian element. Anything else is opaque.
 TypeCode type_code(std::string_view format) {
@@ -25,12 +31,12 @@ TypeCode type_code(std::string_view format) {
     format.remove_prefix(1);
   }
   if (format.size() == 2 && format[0] == 'Z') return TypeCode::kComplex;
-  if (format.size() != 1) return TypeCode::kOpaque;
+  if (format.size() != 1) return opaque(format);
   const auto among = [&](std::string_view codes) { return codes.find(format[0]) != codes.npos; };
   if (among("efdg")) return TypeCode::kFloat;
   if (among("bhilqn")) return TypeCode::kInt;
   if (among("BHILQNc")) return TypeCode::kUint;
-  return among("?") ? TypeCode::kBool : TypeCode::kOpaque;
+  return among("?") ? TypeCode::kBool : opaque(format);
 }
 
 // Pointers mean nothing to another process, and receiving over them would crash this one.
@@ -41,6 +47,12 @@ bool holds_objects(std::string_view format) {
     if (letter == 'O' && !in_field_name) return true;
   }
   return false;
+}
+
+// PyTorch can mark a tensor as conjugated or negated without changing its bytes.
+bool is_lazy_view(nb::handle object) {
+  return nb::hasattr(object, "is_neg") &&
+         (nb::cast<bool>(object.attr("is_conj")()) || nb::cast<bool>(object.attr("is_neg")()));
 }
 
 bool is_contiguous(const nb::ndarray<nb::ro>& tensor) {
@@ -111,7 +123,7 @@ const char* Buffer::open_buffer_protocol(nb::handle object, Access access) {
   }
   const std::string_view format = view_.format ? view_.format : "B";
   const TypeCode code = type_code(format);
-  if (code == TypeCode::kOpaque && holds_objects(format)) return "numbers, not Python objects";
+  if (code >= TypeCode::kFirstHashed && holds_objects(format)) return "numbers, not Python objects";
   if (!PyBuffer_IsContiguous(&view_, 'C')) return kNotContiguous;
   if (access == Access::kWrite && view_.readonly) return kNotWritable;
   data_ = static_cast<std::byte*>(view_.buf);
@@ -121,6 +133,8 @@ const char* Buffer::open_buffer_protocol(nb::handle object, Access access) {
 }
 
 const char* Buffer::open_dlpack(nb::handle object, Access access) {
+  if (is_lazy_view(object))
+    return "a tensor that holds its values; use resolve_conj().resolve_neg()";
   // With conversion, a receive could land in a temporary copy.
   constexpr bool kConvert = false;
   if (nb::ndarray<> writable; !object.is_none() && nb::try_cast(object, writable, kConvert)) {

@@ -1,8 +1,11 @@
 // ranklink._native. Its stub, _native.pyi, documents each call.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "binding/descriptor.h"
 #include "binding/memory.h"
 #include "binding/transfers.h"
+#include "binding/unlocked.h"
 #include "engine/dtype.h"
 #include "transport/shm.h"
 #include "transport/tcp.h"
@@ -11,19 +14,14 @@ namespace ranklink {
 namespace {
 
 using nb::literals::operator""_a;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-// A descriptor from the daemon, on its way to a transport.
-class Descriptor {
- public:
-  explicit Descriptor(int number) : file_(number) {}
-  Fd take() { return std::move(file_); }
-
- private:
-  Fd file_;
-};
+using NoGil = nb::call_guard<Unlocked>;
 
 Failure stated(const nb::bytes& fault) { return {Code::kStated, {fault.c_str(), fault.size()}}; }
+
+nb::object to_python(const std::optional<Failure>& why) {
+  if (!why) return nb::none();
+  return nb::make_tuple(why->code, nb::bytes(why->text.data(), why->text.size()));
+}
 
 // Binds a method that takes a serialized Fault, and runs it without the GIL.
 template <class Handle, class Target>
@@ -31,7 +29,7 @@ auto with_fault(void (Target::*method)(const Failure&)) {
   return [method](Handle& self, const nb::bytes& fault) {
     const Failure why = stated(fault);
     Target& target = self.get();
-    nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     (target.*method)(why);
   };
 }
@@ -61,9 +59,26 @@ void bind_memory(nb::module_& module) {
       .def_static(
           "pin", [](nb::handle object) { return new Memory(object); }, "buffer"_a.none())
       .def_static(
-          "allocate", [](size_t size) { return new Memory(size); }, Unlocked())
+          "allocate", [](size_t size) { return new Memory(size); }, NoGil())
       .def_prop_ro("nbytes", [](const Memory& self) { return self.region().size; })
       .def("unshare", &Memory::unshare);
+}
+
+void bind_recorder(nb::module_& module) {
+  nb::enum_<Deed>(module, "Deed")
+      .value("BARRIER", Deed::kBarrier)
+      .value("CREATE_CHANNEL", Deed::kCreateChannel)
+      .value("UPDATE_MEM", Deed::kUpdateMem)
+      .value("DESTROY", Deed::kDestroy);
+  nb::class_<Recorder>(module, "Recorder")
+      .def_prop_ro("operations", &Recorder::operations)
+      .def("begin", [](Recorder& self, Deed deed, int peer,
+                       uint64_t tag) { return self.begin(deed, peer, tag, 0); })
+      .def("end", &Recorder::end)
+      .def("show_waits",
+           [](Recorder& self, nb::bytes bytes) { self.show_waits({bytes.c_str(), bytes.size()}); })
+      .def("fileno", &Recorder::fd)
+      .def("unshare", &Recorder::unshare);
 }
 
 void bind_pending(nb::module_& module) {
@@ -82,10 +97,8 @@ void bind_pending(nb::module_& module) {
       .def("wait", &Pending::wait, "timeout"_a.none())
       .def("watch", &Pending::watch)
       .def("abandon", [](Pending& self, nb::bytes fault) { return self.abandon(stated(fault)); })
-      .def("failure", [](const Pending& self) -> nb::object {
-        if (!self.done() || !self.request().failure) return nb::none();
-        const Failure& why = *self.request().failure;
-        return nb::make_tuple(why.code, nb::bytes(why.text.data(), why.text.size()));
+      .def("failure", [](Pending& self) {
+        return self.done() ? to_python(self.request().failure) : nb::none();
       });
 }
 
@@ -98,7 +111,7 @@ void bind_channel(nb::module_& module) {
           [](ChannelHandle& self, Descriptor& socket) {
             self.get().connect(open_tcp(socket.take()));
           },
-          Unlocked())
+          NoGil())
       .def(
           "connect_shm",
           [](ChannelHandle& self, Descriptor& memfd, Descriptor& socket) {
@@ -109,26 +122,27 @@ void bind_channel(nb::module_& module) {
             const int side = worker.rank() < self.channel->peer() ? 0 : 1;
             self.get().connect(open_shm(memfd.take(), socket.take(), side, report));
           },
-          Unlocked())
+          NoGil())
       .def(
           "grant",
           [](ChannelHandle& self, uint64_t token, const Memory& memory) {
             self.get().grant(token, memory.region());
           },
-          Unlocked())
+          NoGil())
       .def(
           "revoke", [](ChannelHandle& self, uint64_t token) { return self.get().revoke(token); },
-          Unlocked())
+          NoGil())
+      .def("failure", [](ChannelHandle& self) { return to_python(self.get().failure()); })
       .def("close", with_fault<ChannelHandle>(&Channel::close))
       .def("close_after_reading", with_fault<ChannelHandle>(&Channel::close_after_reading))
       .def(
-          "is_sending", [](ChannelHandle& self) { return self.get().is_sending(); }, Unlocked())
+          "is_sending", [](ChannelHandle& self) { return self.get().is_sending(); }, NoGil())
       .def(
-          "is_released", [](ChannelHandle& self) { return self.get().is_released(); }, Unlocked())
+          "is_released", [](ChannelHandle& self) { return self.get().is_released(); }, NoGil())
       .def(
           "release",
           [](ChannelHandle& self, bool impatient) { return self.get().release(impatient); },
-          "impatient"_a, Unlocked());
+          "impatient"_a, NoGil());
 }
 
 void bind_worker(nb::module_& module) {
@@ -139,7 +153,7 @@ void bind_worker(nb::module_& module) {
            [](WorkerHandle* self, int rank, int size) {
              new (self) WorkerHandle{std::make_shared<Runtime>(rank, size)};
            })
-      .def_prop_ro("operations", [](WorkerHandle& self) { return self.runtime->operations(); })
+      .def_prop_ro("recorder", [](WorkerHandle& self) { return &self.runtime->recorder(); })
       .def("check", [](WorkerHandle& self) { self.get(); })
       .def("lane",
            [](WorkerHandle& self, int peer) {
@@ -164,7 +178,7 @@ void bind_worker(nb::module_& module) {
              }
              return letters;
            })
-      .def("stop", [](WorkerHandle& self) { self.get().stop(); }, Unlocked());
+      .def("stop", [](WorkerHandle& self) { self.get().stop(); }, NoGil());
 }
 
 }  // namespace
@@ -181,7 +195,11 @@ NB_MODULE(_native, module) {
       .value("UNAVAILABLE", Code::kUnavailable)
       .value("HANGUP", Code::kHangup)
       .value("PROTOCOL", Code::kProtocol);
-  nb::class_<Descriptor>(module, "Descriptor").def(nb::init<int>());
+  nb::class_<Descriptor>(module, "Descriptor")
+      .def(nb::init<int>())
+      .def("fileno", &Descriptor::fd)
+      .def("knock", &Descriptor::knock)
+      .def("hear_knock", &Descriptor::hear_knock);
   module.def(
       "describe",
       [](nb::handle object) {
@@ -190,6 +208,7 @@ NB_MODULE(_native, module) {
                               dtype_name(buffer.dtype()));
       },
       "buffer"_a.none());
+  bind_recorder(module);
   bind_memory(module);
   bind_pending(module);
   bind_channel(module);

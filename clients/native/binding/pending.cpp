@@ -2,12 +2,21 @@
 
 #include <tuple>
 
+#include "binding/unlocked.h"
+
 namespace ranklink {
 namespace {
 
 // From this size an asynchronous operation is worth waking the progress thread for. A smaller one
 // is picked up by the caller's next wait, or within two milliseconds.
 constexpr uint64_t kWorthWaking = 64 << 10;
+
+uint64_t begin_record(Recorder& recorder, const Request& request) {
+  // A put's key is a token, which is not for the daemon's reports.
+  const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
+  const uint64_t tag = is_message ? request.key : std::max(request.slot, 0);
+  return recorder.begin(static_cast<Deed>(request.op), request.peer, tag, request.whole.length);
+}
 
 }  // namespace
 
@@ -34,10 +43,10 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         const RequestPtr& request, Pin pin, Manner manner) {
   Worker& worker = runtime->worker();
   const Duration limit = patience(manner.operation, manner.timeout);
-  runtime->count_operation();
+  const uint64_t record = manner.is_recorded ? begin_record(runtime->recorder(), *request) : 0;
   Time started = {};
   {
-    nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     worker.post(channel, request);
     if (!request->done()) {
       started = Clock::now();
@@ -50,10 +59,15 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
       }
     }
   }
-  if (!manner.async && request->done() && !request->failure) return nullptr;
+  if (!manner.async && request->done() && !request->failure) {
+    if (record) runtime->recorder().end(record, true);
+    return nullptr;
+  }
   if (started == Time{}) started = Clock::now();
-  return std::unique_ptr<Pending>(
+  std::unique_ptr<Pending> pending(
       new Pending(runtime, channel, request, std::move(pin), manner, started));
+  pending->record_ = record;
+  return pending;
 }
 
 Pending::Pending(std::shared_ptr<Runtime> runtime, Channel* channel, RequestPtr request, Pin pin,
@@ -68,7 +82,7 @@ Pending::Pending(std::shared_ptr<Runtime> runtime, Channel* channel, RequestPtr 
       id_(runtime_->worker().next_id()) {}
 
 Pending::~Pending() {
-  if (runtime_->is_inherited() || request_->done()) return;
+  if (runtime_->is_inherited() || done()) return;
   if (async_) {
     if (request_->watch(runtime_->worker().mailbox(), id_)) runtime_->adopt(id_, std::move(pin_));
     return;
@@ -79,30 +93,32 @@ Pending::~Pending() {
                              " was interrupted half-way"});
 }
 
-bool Pending::done() const {
-  runtime_->worker();
-  return request_->done();
+bool Pending::done() {
+  Recorder& recorder = runtime_->recorder();
+  if (!request_->done()) return false;
+  if (record_) recorder.end(std::exchange(record_, 0), !request_->failure);
+  return true;
 }
 
 bool Pending::wait(nb::handle timeout) {
   Worker& worker = runtime_->worker();
   const Duration limit = patience("wait", timeout);
   if (request_->done()) return true;
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return worker.wait(channel_.get(), *request_, limit);
 }
 
 bool Pending::watch() {
   Worker& worker = runtime_->worker();
   if (!request_->watch(worker.mailbox(), id_)) return false;
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   worker.hand_over();
   return true;
 }
 
 bool Pending::abandon(const Failure& why) {
   Worker& worker = runtime_->worker();
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return worker.abandon(channel_.get(), request_, why);
 }
 

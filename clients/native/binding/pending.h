@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "binding/arguments.h"
+#include "binding/recorder.h"
 #include "engine/worker.h"
 
 namespace ranklink {
@@ -27,8 +28,10 @@ class Runtime {
   // Checks a rank that is given as the other end of a call.
   int peer(nb::handle value, Argument argument) const;
 
-  void count_operation() { ++operations_; }
-  uint64_t operations() const { return operations_; }
+  Recorder& recorder() {
+    worker();
+    return recorder_;
+  }
 
   // Keeps the bytes of an operation that Python has forgotten until it is done.
   void adopt(uint64_t id, Pin pin) { orphans_.emplace(id, std::move(pin)); }
@@ -37,7 +40,7 @@ class Runtime {
  private:
   const int size_;
   const unsigned depth_ = fork_depth();
-  uint64_t operations_ = 0;
+  Recorder recorder_;
   std::unordered_map<uint64_t, Pin> orphans_;
   std::unique_ptr<Worker> worker_;
 };
@@ -47,6 +50,7 @@ struct Manner {
   const char* operation;
   nb::handle timeout;
   bool async;
+  bool is_recorded = true;  // The messages within a collective are not.
 };
 
 // An operation that its call did not finish: it is asynchronous, slow, or has failed.
@@ -62,7 +66,7 @@ class Pending {
   Time started() const { return started_; }
   uint64_t id() const { return id_; }
 
-  bool done() const;
+  bool done();
   bool wait(nb::handle timeout);
   // Has the id posted to the mailbox when the operation ends. False if it has already.
   bool watch();
@@ -81,6 +85,7 @@ class Pending {
   const bool async_;
   const Time started_;
   const uint64_t id_;
+  uint64_t record_ = 0;  // Its number in the recorder, until its outcome is there.
 };
 
 }  // namespace ranklink

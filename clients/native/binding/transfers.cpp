@@ -13,6 +13,8 @@ using nb::literals::operator""_a;
 constexpr uint64_t kMaxTag = INT64_MAX;
 constexpr uint64_t kMaxBatch = 1 << 24;
 
+bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
+
 nb::object to_python(std::unique_ptr<Pending> pending) {
   if (!pending) return nb::none();
   return nb::cast(pending.release(), nb::rv_policy::take_ownership);
@@ -38,7 +40,7 @@ int slot_of(nb::handle value, Argument argument) {
 // A receive that is done returns its source.
 template <Op op>
 nb::object group_message(WorkerHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
-                         uint32_t context, nb::handle timeout, bool async) {
+                         uint32_t context, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
   const int peer = op == Op::kRecv && rank.is_none()
@@ -47,8 +49,8 @@ nb::object group_message(WorkerHandle& self, nb::handle object, nb::handle rank,
   const auto request =
       make_message(op, peer, context, Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
   Channel* lane = peer == kAnySource ? nullptr : &self.get().lane(peer);
-  auto pending =
-      Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, async});
+  auto pending = Pending::start(self.runtime, lane, request, std::move(pin),
+                                {name, timeout, is_true(async), context == 0});
   if (op == Op::kRecv && !pending) return nb::int_(request->peer);
   return to_python(std::move(pending));
 }
@@ -59,16 +61,17 @@ nb::object start(ChannelHandle& self, const RequestPtr& request, Pin pin, Manner
 }
 
 template <Op op>
-nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle timeout, bool async) {
+nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle timeout,
+                           nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
   const auto request = make_message(op, self.channel->peer(), 0, 0, pin.buffer);
-  return start(self, request, std::move(pin), {name, timeout, async});
+  return start(self, request, std::move(pin), {name, timeout, is_true(async)});
 }
 
 template <Op op>
 nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uint64_t size,
-                     nb::handle offset, nb::handle notify, nb::handle timeout, bool async) {
+                     nb::handle offset, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put" : "get";
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
   const auto request = make_message(op, self.channel->peer(), 0, token, pin.buffer);
@@ -81,13 +84,13 @@ nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uin
                                         " in a region of " + std::to_string(size));
   }
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
-  return start(self, request, std::move(pin), {name, timeout, async});
+  return start(self, request, std::move(pin), {name, timeout, is_true(async)});
 }
 
 // `table` is int64, in three rows: local offsets, remote offsets and lengths.
 template <Op op>
 nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_t size,
-                 nb::handle table, nb::handle notify, nb::handle timeout, bool async) {
+                 nb::handle table, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put_batch" : "get_batch";
   const Region local = nb::cast<const Memory&>(memory).region();
   const Buffer rows(table, Access::kRead, {name, "lengths"});
@@ -118,22 +121,22 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
     request->whole.length += length;
   }
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
-  return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, async});
+  return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, is_true(async)});
 }
 
 template <Op op>
-nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, bool async) {
+nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kNotify ? "notify" : "wait";
   const auto request = std::make_shared<Request>(op, self.channel->peer());
   request->slot = slot_of(slot, {name, "slot"});
-  return start(self, request, {}, {name, timeout, async});
+  return start(self, request, {}, {name, timeout, is_true(async)});
 }
 
 void seal(ChannelHandle& self, uint32_t context, nb::bytes fault) {
   const auto request = std::make_shared<Request>(Op::kSeal, self.channel->peer());
   request->context = context;
   request->text.assign(fault.c_str(), fault.size());
-  start(self, request, {}, {"seal", nb::none(), /*async=*/true});
+  start(self, request, {}, {"seal", nb::none(), /*async=*/true, /*is_recorded=*/false});
 }
 
 }  // namespace
@@ -141,7 +144,7 @@ void seal(ChannelHandle& self, uint32_t context, nb::bytes fault) {
 void bind_group_transfers(nb::class_<WorkerHandle>& worker) {
   const auto def = [&](const char* name, auto function) {
     worker.def(name, function, "buffer"_a.none(), "peer"_a.none(), "tag"_a.none(), "context"_a,
-               "timeout"_a.none(), "async_op"_a);
+               "timeout"_a.none(), "async_op"_a.none());
   };
   def("send", &group_message<Op::kSend>);
   def("recv", &group_message<Op::kRecv>);
@@ -149,7 +152,7 @@ void bind_group_transfers(nb::class_<WorkerHandle>& worker) {
 
 void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
   const auto def = [&](const char* name, auto function, auto... arguments) {
-    channel.def(name, function, arguments..., "timeout"_a.none(), "async_op"_a);
+    channel.def(name, function, arguments..., "timeout"_a.none(), "async_op"_a.none());
   };
   const auto def_one_sided = [&](const char* name, auto function) {
     def(name, function, "local"_a.none(), "token"_a, "size"_a, "where"_a.none(), "notify"_a.none());

@@ -38,6 +38,7 @@ bool Channel::guarded(Step step) {
     drop_transport();
   } catch (const Failure& why) {
     if (why.code == Code::kHangup || protocol_.failure()) {
+      if (!protocol_.failure()) worker_.mailbox().post({id_});
       protocol_.fail(why);
       drop_transport();
     } else {
@@ -71,6 +72,11 @@ void Channel::connect(std::unique_ptr<Transport> transport) {
 void Channel::start_work() {
   if (engine_ == Engine::kCaller) guarded([&] { return protocol_.transmit(); });
   if (engine_ != Engine::kCaller || protocol_.has_backlog()) heat();
+  stay_reachable();
+}
+
+void Channel::stay_reachable() {
+  if (!hot_ && transport_ && !transport_->is_armed()) heat();
 }
 
 void Channel::post(const RequestPtr& request) {
@@ -104,6 +110,7 @@ bool Channel::revoke(uint64_t token) {
   std::lock_guard lock(lock_);
   bool revoked = false;
   guarded([&] { return revoked = protocol_.revoke(token); });
+  stay_reachable();
   return revoked;
 }
 
@@ -132,6 +139,11 @@ void Channel::close_after_reading(const Failure& why) {
     idle = pump() ? 0 : idle + 1;
   }
   end(why);
+}
+
+std::optional<Failure> Channel::failure() {
+  std::lock_guard lock(lock_);
+  return protocol_.failure();
 }
 
 bool Channel::is_sending() {

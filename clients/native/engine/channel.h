@@ -46,6 +46,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void close(const Failure& why);
   // Ends it on the daemon's word that the peer has, after reading what the peer sent.
   void close_after_reading(const Failure& why);
+  std::optional<Failure> failure();
   bool is_sending();
   // After a close: whether the peer has hung up, and so will do nothing more.
   bool is_released();
@@ -85,6 +86,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool pump();
   bool poll_or_cool(Time now, Duration idle_limit);
   void start_work();
+  void stay_reachable();
   void end(const Failure& why);
   void break_off(const Failure& why);
   void drop_transport();

@@ -11,10 +11,10 @@ enum class TypeCode : uint8_t {
   kInt = 0,
   kUint = 1,
   kFloat = 2,
-  kOpaque = 3,
   kBfloat = 4,
   kComplex = 5,
   kBool = 6,
+  kFirstHashed = 128,  // From here on: an opaque type, told from others by a hash of its format.
 };
 
 constexpr uint16_t make_dtype(TypeCode code, size_t bytes) {
@@ -29,6 +29,9 @@ inline std::string dtype_name(uint16_t dtype) {
   const unsigned code = dtype >> 8;
   const std::string bits = std::to_string(8 * element_bytes(dtype));
   if (code == static_cast<unsigned>(TypeCode::kBool)) return "bool";
+  if (code >= static_cast<unsigned>(TypeCode::kFirstHashed)) {
+    return "opaque" + bits + " with format hash " + std::to_string(code);
+  }
   if (code < std::size(kNames)) return kNames[code] + bits;
   return "DLPack type " + std::to_string(code) + " of " + bits + " bits";
 }

@@ -13,14 +13,23 @@ namespace ranklink {
 // An eventfd: readable from ring() until clear().
 class Bell {
  public:
-  void ring() const { eventfd_write(fd(), 1); }
+  void ring() {
+    std::lock_guard lock(mutex_);
+    eventfd_write(fd(), 1);
+  }
   void clear() const {
     eventfd_t count;
     eventfd_read(fd(), &count);
   }
+  // Any thread may still ring it afterwards.
+  void close() {
+    std::lock_guard lock(mutex_);
+    file_ = {};
+  }
   int fd() const { return file_.get(); }
 
  private:
+  std::mutex mutex_;
   Fd file_ = Fd::opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot make an eventfd");
 };
 
@@ -29,7 +38,7 @@ class Mailbox {
  public:
   struct Letter {
     uint64_t id;       // Of a watched request that is done, or of a channel.
-    std::string text;  // Why the channel takes a slower path.
+    std::string text;  // Why the channel takes a slower path; empty if its peer has hung up.
   };
 
   void post(Letter letter) {
@@ -45,6 +54,7 @@ class Mailbox {
   }
 
   int fd() const { return bell_.fd(); }
+  void close() { bell_.close(); }
 
  private:
   Bell bell_;

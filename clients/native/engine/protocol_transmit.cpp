@@ -40,7 +40,8 @@ Protocol::Step Protocol::start(const RequestPtr& request) {
       return start_send(request);
     case Op::kPut:
     case Op::kGet:
-      if (request->seq == 0 && transport_->direct()) {
+      // A direct copy must not overtake one that went as frames.
+      if (request->seq == 0 && unanswered_ == 0 && transport_->direct()) {
         const Step step = copy_directly(request);
         copying_ = step == Step::kUnfinished;
         if (step != Step::kBlocked) return step;

@@ -38,6 +38,9 @@ void Worker::stop() {
   const auto connected = connected_;
   lock.unlock();
   for (const auto& [id, channel] : connected) channel->disconnect();
+  epoll_ = {};
+  bell_.close();
+  mailbox_.close();
 }
 
 std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {

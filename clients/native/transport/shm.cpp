@@ -57,6 +57,8 @@ class Shm final : public Transport {
     return 0;
   }
 
+  bool is_armed() const override { return mine_.asleep.load() != 0; }
+
   size_t eager_limit() const override { return kEagerLimit; }
   DirectAccess* direct() override { return &direct_; }
 

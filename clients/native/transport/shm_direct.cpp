@@ -159,6 +159,7 @@ DirectAccess::Outcome ShmDirect::copy(Direction direction, uint64_t token,
   const Mapping& mapping = mapped->second.mapping;
   require(all_fit(extents, mapping.size()), "a region is larger than its memory");
   for (const Extent& extent : extents) {
+    if (extent.length == 0) continue;  // An empty buffer may have no address.
     std::byte* remote = mapping.data() + extent.offset;
     if (direction == Direction::kPut) {
       std::memcpy(remote, extent.local, extent.length);

@@ -70,6 +70,8 @@ class Tcp final : public Transport {
     return writing ? EPOLLIN | EPOLLOUT : EPOLLIN;
   }
 
+  bool is_armed() const override { return true; }
+
   size_t eager_limit() const override { return kEagerLimit; }
   DirectAccess* direct() override { return nullptr; }
 

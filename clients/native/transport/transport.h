@@ -67,6 +67,9 @@ class Transport {
   // is work already.
   virtual uint32_t stop_polling(bool writing) = 0;
 
+  // Whether those events will still come. A call made in between may have used one up.
+  virtual bool is_armed() const = 0;
+
   // Messages up to this size are sent without waiting for their receive.
   virtual size_t eager_limit() const = 0;
   // Null if there is none.

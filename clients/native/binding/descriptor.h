@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <optional>
+
+#include "base/fd.h"
+
+namespace ranklink {
+
+// A descriptor from the daemon, on its way to a transport.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : file_(number) {}
+
+  int fd() const { return file_.get(); }
+  Fd take() { return std::move(file_); }
+
+  // A daemon can die having handed over only one end of a channel. So each rank sends one byte,
+  // and counts on the channel only once it has the other's.
+  void knock() const { send(fd(), "\1", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
+  // Nothing while the peer may yet knock.
+  std::optional<bool> hear_knock() const {
+    char byte;
+    const ssize_t got = recv(fd(), &byte, 1, MSG_DONTWAIT);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;
+    return got == 1;
+  }
+
+ private:
+  Fd file_;
+};
+
+}  // namespace ranklink

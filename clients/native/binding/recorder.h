@@ -1,0 +1,96 @@
+// The page in which a rank shows its daemon what it is doing. docs/wire.md gives the layout.
+// The GIL covers every call. The daemon expects torn reads, so these are plain stores.
+#pragma once
+
+#include <time.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "base/mapping.h"
+
+namespace ranklink {
+
+// The first six are numbered as in Op.
+enum class Deed : uint8_t {
+  kSend,
+  kRecv,
+  kPut,
+  kGet,
+  kNotify,
+  kWait,
+  kBarrier,
+  kCreateChannel,
+  kUpdateMem,
+  kDestroy,
+};
+
+class Recorder {
+ public:
+  static constexpr size_t kWaitsBytes = 4096;
+
+  Recorder() { page().version = 1; }
+
+  // Returns the operation's number.
+  uint64_t begin(Deed deed, int peer, uint64_t tag, uint64_t bytes) {
+    Page& page = this->page();
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    if (deed == Deed::kSend || deed == Deed::kPut) page.bytes_out += bytes;
+    if (deed == Deed::kRecv || deed == Deed::kGet) page.bytes_in += bytes;
+    if (deed == Deed::kBarrier) page.collectives = tag;
+    const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
+    ++operations_;
+    page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, deed};
+    return page.operations = operations_;
+  }
+
+  void end(uint64_t number, bool succeeded) {
+    page().failures += !succeeded;
+    Entry& entry = page().history[number % kHistory];
+    if (entry.number == number) entry.outcome = succeeded ? Outcome::kOk : Outcome::kFailed;
+  }
+
+  void show_waits(std::span<const char> bytes) {
+    std::memcpy(page().waits, bytes.data(), std::min(bytes.size(), kWaitsBytes));
+  }
+
+  uint64_t operations() const { return operations_; }
+  int fd() const { return file_.get(); }
+  void unshare() { file_ = {}; }
+
+ private:
+  static constexpr size_t kHistory = 64;
+
+  enum class Outcome : uint8_t { kStarted, kOk, kFailed };
+  struct Entry {
+    uint64_t number;
+    uint64_t nanoseconds;
+    uint64_t tag;
+    uint64_t bytes;
+    int32_t peer;
+    Deed deed;
+    Outcome outcome;
+  };
+  struct Page {
+    uint32_t version;
+    uint64_t operations;
+    uint64_t failures;
+    uint64_t bytes_out;
+    uint64_t bytes_in;
+    uint64_t collectives;
+    alignas(64) Entry history[kHistory];
+    alignas(4096) std::byte waits[kWaitsBytes];
+  };
+  static_assert(sizeof(Entry) == 40 && sizeof(Page) == 8192);
+
+  Page& page() { return *reinterpret_cast<Page*>(mapping_.data()); }
+
+  Fd file_ = create_memfd("page-of-ranklink", sizeof(Page));
+  Mapping mapping_{file_, sizeof(Page)};
+  uint64_t operations_ = 0;
+};
+
+}  // namespace ranklink
