@@ -36,6 +36,7 @@ class Background:
     def __init__(self) -> None:
         # An epoll set is shared with forked children, which could then change it.
         self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self.is_stopped = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._run, name="ranklink-events", daemon=True)
         self._thread.start()
@@ -45,7 +46,7 @@ class Background:
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
-            self.loop.run_until_complete(asyncio.wait(self._tasks))
+            self.loop.run_until_complete(asyncio.wait(self._tasks.copy()))
         self.loop.close()
 
     def call(self, action: Callable[..., object], *arguments: Any) -> bool:
@@ -69,5 +70,6 @@ class Background:
         return job
 
     def stop(self) -> None:
+        self.is_stopped = True
         self.call(self.loop.stop)
         self._thread.join()

@@ -1,10 +1,12 @@
 """A dissemination barrier: in round k each rank signals the one 2^k above it."""
 
 from ranklink import _checks, _faults, _lanes, _native
+from ranklink._collective import Collective
 from ranklink._member import Member
 from ranklink._steps import Steps
 from ranklink._transfer import Transfer
 from ranklink.errors import Error, PeerLost, StaleHandle
+from ranklink.v1.diagnosis_pb2 import Wait
 
 # Keeps a barrier's messages apart from the user's, whatever their tags.
 _CONTEXT = 1
@@ -18,6 +20,7 @@ class Barrier:
         self._distances = [1 << k for k in range((member.size - 1).bit_length())]
         self._waiting: set[_native.Pending] = set()
         self._error: Error | None = None
+        self._entered = 0
         self._inbox = bytearray()
         member.on_death.append(
             lambda error: member.background.loop.call_later(_GRACE_SECONDS, self._doom, error)
@@ -30,9 +33,19 @@ class Barrier:
     def enter(self, timeout: float | None) -> Steps[None]:
         member = self._member
         member.check("barrier")
-        return self._run(_checks.deadline("barrier", timeout, member.options.transfer_timeout))
+        deadline = _checks.deadline("barrier", timeout, member.options.transfer_timeout)
+        self._entered += 1
+        return self._recorded(self._entered, deadline)
 
-    def _run(self, deadline: float) -> Steps[None]:
+    def start(self, timeout: float | None) -> Collective:
+        steps = self.enter(timeout)
+        return Collective(self._member, Wait(operation="barrier", collective=self._entered), steps)
+
+    def _recorded(self, number: int, deadline: float) -> Steps[None]:
+        with self._member.recording(_native.Deed.BARRIER, tag=number):
+            yield from self._run(number, deadline)
+
+    def _run(self, number: int, deadline: float) -> Steps[None]:
         member = self._member
         above, below = self._partners(+1), self._partners(-1)
         _lanes.ensure(member, *above)
@@ -47,7 +60,7 @@ class Barrier:
                 heard = worker.recv(self._inbox, source, tag, _CONTEXT, None, True)
                 for pending in (heard, sent):
                     assert isinstance(pending, _native.Pending)
-                    yield from self._finish(pending, deadline)
+                    yield from self._finish(pending, number, deadline)
         except PeerLost as error:
             self._pass_on(error, above)
             raise
@@ -59,10 +72,12 @@ class Barrier:
             self._break(StaleHandle(message, ranks=[member.rank]))
             raise
 
-    def _finish(self, pending: _native.Pending, deadline: float) -> Steps[None]:
+    def _finish(self, pending: _native.Pending, number: int, deadline: float) -> Steps[None]:
         self._waiting.add(pending)
         try:
-            yield from Transfer(self._member, None, pending, None, "barrier").finish(deadline)
+            yield from Transfer(self._member, None, pending, None, ("barrier", number)).finish(
+                deadline
+            )
         finally:
             self._waiting.discard(pending)
 

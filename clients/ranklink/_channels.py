@@ -1,26 +1,38 @@
 """Creating and destroying channels."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from ranklink import _checks, _faults, _memory, endpoint
-from ranklink._daemon import daemon_down
+from ranklink import _checks, _explain, _faults, _memory, endpoint
 from ranklink._end import End, Registration
 from ranklink._member import Member
-from ranklink._steps import Steps, poll
-from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
+from ranklink._native import Deed
+from ranklink._steps import Steps, pause, poll
+from ranklink.errors import Error, InvalidArgument, StaleHandle, Timeout, Unavailable
 from ranklink.region import open_registrations
 from ranklink.spec import ChannelSpec
 from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1 import types_pb2
+from ranklink.v1.diagnosis_pb2 import Wait
 
 _OPERATION = "create_channel"
 _LONGEST_TAG = 191
 _HIGHEST_INDEX = 2**32 - 1
 _DRIVEN = ("cpu", "cpu_ts")
 _ENGINES = (*_DRIVEN, "cuda", "aicpu", "aicpu_ts", "aiv", "ccu")
-# A channel's descriptors are sent before the answer that names it.
-_ARRIVAL_GRACE = 1.0
+# A channel that was paired in time gets this long to reach both ranks.
+_ARRIVAL_GRACE = 0.5
+_FIRST_RETRY, _LONGEST_RETRY = 0.001, 0.25
+_MOST_PEERS_SHOWN = 128
+_WITH_REGIONS = "with regions"
+
+
+class _Ask(NamedTuple):
+    wire: pb.ChannelSpec
+    regions: list[Registration]
 
 
 def create(
@@ -28,32 +40,24 @@ def create(
 ) -> Steps[list[tuple[End, bool]]]:
     """Returns each channel's end, and whether this rank held it already."""
     member.check(_OPERATION)
-    deadline = member.setup_deadline(_OPERATION, timeout)
+    started, deadline = time.monotonic(), member.setup_deadline(_OPERATION, timeout)
     if not isinstance(specs, Iterable):
         raise InvalidArgument.of(_OPERATION, "specs", specs, "a list of ChannelSpec")
     asks = [_check(member, spec) for spec in specs]
-    with member.lock:
-        _attach_regions(member, asks)
-        member.creating += 1
-    try:
-        request = pb.CreateChannelsRequest(lease=member.lease, channels=[wire for wire, _ in asks])
-        response = yield from member.command(
-            _OPERATION, request, pb.CreateChannelsResponse, deadline
-        )
-        ids = [created.channel.id for created in response.channels]
-        ends = yield from _arrivals(member, ids, deadline)
-        claimed = yield from _claim(member, ends, asks, deadline)
-    finally:
-        with member.lock:
-            member.creating -= 1
-            member.drop_unclaimed()
-    for end, (_, regions) in zip(ends, asks, strict=True):
-        if lacking := [r for r in regions if end.published.get(r.name) is not r]:
+    with member.recording(Deed.CREATE_CHANNEL, asks[0].wire.peer if len(asks) == 1 else -1):
+        try:
+            claimed = yield from _create(member, asks, deadline)
+        except Error as error:
+            member.check(_OPERATION)
+            raise member.in_context(error, _OPERATION, started) from None
+    for (end, _), ask in zip(claimed, asks, strict=True):
+        lacking = [region for region in ask.regions if end.published.get(region.name) is not region]
+        if lacking and not end.error:
             yield from _memory.update(member, end, lacking, (), deadline)
     return claimed
 
 
-def _check(member: Member, spec: object) -> tuple[pb.ChannelSpec, list[Registration]]:
+def _check(member: Member, spec: object) -> _Ask:
     if not isinstance(spec, ChannelSpec):
         raise InvalidArgument.of(_OPERATION, "an entry of specs", spec, "a ChannelSpec")
     engine = _checks.choice(_OPERATION, "engine", spec.engine, _ENGINES)
@@ -71,45 +75,113 @@ def _check(member: Member, spec: object) -> tuple[pb.ChannelSpec, list[Registrat
         local=endpoint.to_wire(_OPERATION, "local", spec.local),
         remote=endpoint.to_wire(_OPERATION, "remote", spec.remote),
     )
-    return wire, open_registrations(member, _OPERATION, "memory", spec.memory)
-
-
-def _attach_regions(member: Member, asks: list[tuple[pb.ChannelSpec, list[Registration]]]) -> None:
-    """Fills in what applies only to a new channel.
-
-    On a channel that is open, a region must be granted before the peer hears of it, and only the
-    daemon's answer says which channel that is. So such regions are published afterwards.
-    """
-    held = {_likeness(end.info) for end in member.ends.values() if end.is_open and not end.error}
-    for wire, regions in asks:
-        if _likeness(wire) not in held:
-            wire.memory.extend(region.describe() for region in regions)
-            wire.transport = wire.transport or member.options.transport
+    return _Ask(wire, open_registrations(member, _OPERATION, "memory", spec.memory))
 
 
 def _likeness(channel: pb.ChannelSpec | types_pb2.Channel) -> tuple[object, ...]:
+    """A channel's key, less the endpoints that only the daemon can work out."""
     return channel.peer, channel.engine, channel.tag, channel.reuse_index, channel.automatic
 
 
-def _arrivals(member: Member, ids: list[str], deadline: float) -> Steps[list[End]]:
-    def have_arrived() -> bool:
-        return member.is_closed or all(id_ in member.ends for id_ in ids)
+def _create(member: Member, asks: list[_Ask], deadline: float) -> Steps[list[tuple[End, bool]]]:
+    """A region must be granted before the peer can use it, which is when the channel opens.
 
-    yield from member.changes.until(have_arrived, deadline + _ARRIVAL_GRACE)
+    So regions go with the request only for a channel that no other call can open first. The rest
+    are published afterwards.
+    """
+    likenesses = [_likeness(ask.wire) for ask in asks]
+
+    def is_free() -> bool:
+        return not any((like, _WITH_REGIONS) in member.asking for like in likenesses)
+
+    while True:
+        if not (yield from member.changes.until(is_free, deadline)):
+            message = "another thread is still waiting for the same channel"
+            raise Timeout(message, ranks=dict.fromkeys(ask.wire.peer for ask in asks))
+        with member.lock:
+            if is_free():
+                held = {_likeness(e.info) for e in member.ends.values() if e.is_usable}
+                claims = Counter[object](likenesses)
+                for like, (wire, regions) in zip(likenesses, asks, strict=True):
+                    if like not in held:
+                        wire.transport = wire.transport or member.options.transport
+                    if regions and like not in held and like not in member.asking:
+                        wire.memory.extend(region.describe() for region in regions)
+                        claims[like, _WITH_REGIONS] = 1
+                member.asking += claims
+                break
+    with _asking(member, claims):
+        ends = yield from _obtain(member, [ask.wire for ask in asks], deadline)
+        return (yield from _claim(member, ends, asks, deadline))
+
+
+@contextmanager
+def _asking(member: Member, claims: Counter[object]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with member.lock:
+            member.asking -= claims
+            member.discard()
+        member.changes.announce()
+
+
+def obtain_lanes(member: Member, peers: list[int], deadline: float) -> Steps[None]:
+    transport = member.options.transport
+    wires = [pb.ChannelSpec(peer=peer, transport=transport, automatic=True) for peer in peers]
+    claims = Counter[object](map(_likeness, wires))
+    with member.lock:
+        member.asking += claims
+    with _asking(member, claims):
+        yield from _obtain(member, wires, deadline)
+
+
+def _obtain(member: Member, wires: list[pb.ChannelSpec], deadline: float) -> Steps[list[End]]:
+    """Returns ends that the peers have too. Those that turn out to be dead are asked for again."""
+    request = pb.CreateChannelsRequest(lease=member.lease, channels=wires)
+    started, delay = time.monotonic(), _FIRST_RETRY
+    ids: list[str] = []
+    try:
+        while True:
+            response = yield from member.call(request, pb.CreateChannelsResponse, deadline)
+            ids = [created.channel.id for created in response.channels]
+            ends = yield from _arrivals(member, ids, started, deadline)
+            if not (dead := [end for end in ends if end.is_dud and not end.is_lane]):
+                return ends
+            yield from destroy(member, dead, deadline)
+            yield from pause(delay)
+            delay = min(2 * delay, _LONGEST_RETRY)
+    except BaseException:
+        with member.lock:
+            made = [member.ends[id_] for id_ in ids if id_ in member.ends]
+            _abandon(member, [e for e in made if not e.is_open and not e.info.automatic])
+        raise
+
+
+def _arrivals(member: Member, ids: list[str], started: float, deadline: float) -> Steps[list[End]]:
+    waiting = list(ids)
+
+    def have_arrived() -> bool:
+        while waiting and (end := member.ends.get(waiting[-1])) and (end.is_confirmed or end.error):
+            waiting.pop()
+        return member.is_closed or not waiting
+
+    if not (yield from member.changes.until(have_arrived, deadline + _ARRIVAL_GRACE)):
+        peers = {
+            e.info.peer for id_ in waiting if (e := member.ends.get(id_)) and not e.is_confirmed
+        }
+        wait = Wait(operation=_OPERATION, peers=sorted(peers)[:_MOST_PEERS_SHOWN], one_sided=True)
+        raise (yield from _explain.timeout(member, wait, started))
     with member.lock:
         member.check(_OPERATION)
-        if not have_arrived():
-            raise daemon_down(member.daemon.place, "did not hand over the channel")
         return [member.ends[id_] for id_ in ids]
 
 
 def _claim(
-    member: Member,
-    ends: list[End],
-    asks: list[tuple[pb.ChannelSpec, list[Registration]]],
-    deadline: float,
+    member: Member, ends: list[End], asks: list[_Ask], deadline: float
 ) -> Steps[list[tuple[End, bool]]]:
     with member.lock:
+        member.check(_OPERATION)
         made = list(dict.fromkeys(end for end in ends if not end.is_open))
         for end, (wire, regions) in zip(ends, asks, strict=True):
             for region in regions if wire.memory else ():
@@ -119,43 +191,77 @@ def _claim(
             for end in ends:
                 claimed.append((end, end.is_open))
                 if not end.is_open:
-                    member.open(end)
+                    end.open()
+                    if end.error:
+                        member.close_after_reading(end, end.error)
             return claimed
         except Error as error:
             failure = error
     yield from destroy(member, made, deadline, failure)
-    raise member.failed(failure.reworded(f"{_OPERATION}: {failure}"))
+    raise failure
+
+
+def destroy_for_user(
+    member: Member, ends: Sequence[End], timeout: float | None, *, hurried: bool = False
+) -> Steps[None]:
+    """A hurried one does not wait for sends, which the peer may never receive."""
+    member.worker.check()
+    started, deadline = time.monotonic(), member.setup_deadline("destroy", timeout)
+    if member.is_closed:
+        return
+    peers = sorted({end.info.peer for end in ends})[:_MOST_PEERS_SHOWN]
+    with member.recording(Deed.DESTROY, peers[0] if len(peers) == 1 else -1):
+        if hurried:
+            _abandon(member, ends)
+            return
+        if any(end.native.is_sending() for end in ends):
+            wait = Wait(operation="destroy", peers=peers, detail="sends are pending")
+            with member.waits.showing(wait, started, deadline):
+                yield from poll(lambda: not any(end.native.is_sending() for end in ends), deadline)
+        try:
+            yield from destroy(member, ends, deadline)
+        except Error as error:
+            if not member.is_closed:
+                raise member.in_context(error, "destroy", started) from None
 
 
 def destroy(
     member: Member, ends: Sequence[End], deadline: float, reason: Error | None = None
 ) -> Steps[None]:
-    yield from poll(lambda: not any(end.native.is_sending() for end in ends), deadline)
+    _close(member, ends, reason)
+    try:
+        yield from _unlist(member, ends, deadline)
+    except BaseException:
+        _abandon(member, ends)
+        raise
+
+
+def _abandon(member: Member, ends: Sequence[End]) -> None:
+    """Destroys in the background, so that the daemon does not go on offering dead ends."""
+    if ends:
+        _close(member, ends, None)
+        deadline = time.monotonic() + member.options.setup_timeout
+        member.background.start(_unlist(member, ends, deadline))
+
+
+def _close(member: Member, ends: Sequence[End], reason: Error | None) -> None:
     with member.lock:
         for end in ends:
             message = f"channel {end.info.name!r} was destroyed by rank {member.rank}"
             end.error = end.error or reason or StaleHandle(message, ranks=[member.rank])
-            end.native.close(_faults.pack(end.error))
-    try:
-        # The daemon hears only once the peer has all that was sent.
-        for end in ends:
-            yield from member.release(end, deadline)
-        if not member.is_closed:
-            yield from member.command(
-                "destroy", _destroying(member, ends), pb.DestroyChannelsResponse, deadline
-            )
-    except BaseException:
-        # These ends are dead, and the daemon must not go on offering them for reuse.
-        member.background.start(_destroy_later(member, ends))
-        raise
+            # Until it is open, an automatic end only borrows its lane.
+            if end.is_open or not end.info.automatic:
+                end.native.close(_faults.pack(end.error))
 
 
-def _destroying(member: Member, ends: Sequence[End]) -> pb.DestroyChannelsRequest:
-    return pb.DestroyChannelsRequest(lease=member.lease, channel_ids=[end.info.id for end in ends])
-
-
-def _destroy_later(member: Member, ends: Sequence[End]) -> Steps[None]:
-    deadline = time.monotonic() + member.options.setup_timeout
+def _unlist(member: Member, ends: Sequence[End], deadline: float) -> Steps[None]:
+    # The daemon hears only once the peer has all that was sent.
     for end in ends:
-        yield from member.release(end, deadline)
-    yield from member.call(_destroying(member, ends), pb.DestroyChannelsResponse, deadline)
+        if end.is_open:
+            yield from member.release(end, deadline)
+    # A lost peer's channels go with it, and its daemon may be down too.
+    listed = [e for e in ends if e.is_listed and e.info.peer not in member.gone]
+    if listed:
+        ids = [end.info.id for end in listed]
+        request = pb.DestroyChannelsRequest(lease=member.lease, channel_ids=ids)
+        yield from member.call(request, pb.DestroyChannelsResponse, deadline)

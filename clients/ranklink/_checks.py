@@ -1,8 +1,8 @@
 """Checks on arguments that several calls share."""
 
-import math
 import operator
 import time
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -12,10 +12,10 @@ _TRANSPORTS = ("shm", "tcp", "rdma")
 
 
 def integer(operation: str, parameter: str, value: Any, low: int, high: int) -> int:
-    is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not is_integer or not low <= operator.index(value) <= high:
-        raise InvalidArgument.of(operation, parameter, value, f"an integer from {low} to {high}")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and low <= operator.index(value) <= high:
+            return operator.index(value)
+    raise InvalidArgument.of(operation, parameter, value, f"an integer from {low} to {high}")
 
 
 def text(operation: str, parameter: str, value: object, most_bytes: int) -> str:
@@ -40,9 +40,10 @@ def transport(operation: str, parameter: str, value: object) -> str:
 
 
 def seconds(operation: str, parameter: str, value: object) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or math.isnan(value) or value < 0:
-        raise InvalidArgument.of(operation, parameter, value, "a number of seconds, 0 or more")
-    return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0:
+            return float(value)
+    raise InvalidArgument.of(operation, parameter, value, "a number of seconds, 0 or more")
 
 
 def deadline(operation: str, timeout: object, default: float) -> float:

@@ -2,10 +2,13 @@
 
 import array
 import fcntl
+import select
 import socket
 import termios
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -16,9 +19,9 @@ from google.rpc.status_pb2 import Status
 from ranklink import _native, _place
 from ranklink._place import Place
 from ranklink._steps import Signal, Steps, pause, readable, until_set
-from ranklink.errors import Cause, Error, PermissionDenied, Timeout, Unavailable
+from ranklink.errors import Cause, Error, Mismatch, PermissionDenied, Timeout, Unavailable
 from ranklink.v1 import channel_pb2, job_pb2, node_pb2, topology_pb2
-from ranklink.v1.attach_pb2 import Attach, FromRank, ToRank
+from ranklink.v1.attach_pb2 import Attach, FromRank, Page, ToRank
 from ranklink.v1.types_pb2 import Fault
 
 Response = TypeVar("Response", bound=Message)
@@ -30,7 +33,7 @@ _RETRY_PAUSE = 0.05
 # A private daemon that is on its way out holds the lock for a moment.
 _MOST_FAILED_STARTS = 3
 # The daemon keeps a call's deadline, since it can say why it passed. This allows for its answer.
-_ANSWER_GRACE = 1.0
+_ANSWER_GRACE = 2.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_metadata_size", 1 << 16),
@@ -63,34 +66,69 @@ class Daemon:
         self._channel.close()
         self.socket.close()
 
-    def call(self, request: Message, answer: type[Response], deadline: float) -> Steps[Response]:
+    def call(
+        self,
+        request: Message,
+        answer: type[Response],
+        deadline: float,
+        grace: float = _ANSWER_GRACE,
+    ) -> Steps[Response]:
         """Raises the daemon's Error, or Disconnected. An interruption cancels the call."""
+        left = max(deadline - time.monotonic(), 0)
         if "timeout" in request.DESCRIPTOR.fields_by_name:
-            setattr(request, "timeout", max(deadline - time.monotonic(), 0))  # noqa: B010
+            setattr(request, "timeout", left)  # noqa: B010
         try:
             method = self._channel.unary_unary(
                 _PATHS[request.DESCRIPTOR.name], type(request).SerializeToString, answer.FromString
             )
+            if not _can_start_threads():
+                return method(request, metadata=self._metadata, timeout=left + grace)
             future = method.future(request, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise self._error_of(error) from None
         except ValueError:
             raise Disconnected from None  # The channel is closed.
         try:
             answered = Signal()
             future.add_done_callback(lambda _: answered.set())
-            if not (yield from until_set(answered, deadline + _ANSWER_GRACE)):
+            if not (yield from until_set(answered, deadline + grace)):
                 raise daemon_down(self.place, "does not answer; it may be stopped or overloaded")
         finally:
             future.cancel()
         if future.code() is not grpc.StatusCode.OK:
-            raise _error_of(future)
+            raise self._error_of(future)
         return future.result()
 
-    def tell(self, packet: FromRank) -> None:
-        """For news that may be lost."""
+    def stream(self, request: Message, answer: type[Response]) -> Iterator[Response]:
+        """For the CLI: a rank keeps no stream open, as that makes fork() log warnings."""
+        method = self._channel.unary_stream(
+            _PATHS[request.DESCRIPTOR.name], type(request).SerializeToString, answer.FromString
+        )
         try:
-            self.socket.send(packet.SerializeToString(), socket.MSG_NOSIGNAL)
-        except OSError:
-            return
+            yield from method(request, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise self._error_of(error) from None
+
+    def _error_of(self, call: Any) -> Exception:
+        # gRPC reconnects by itself, and a new daemon's refusal of the old lease means nothing.
+        return Disconnected() if self._has_hung_up() else _error_of(call)
+
+    def _has_hung_up(self) -> bool:
+        poller = select.poll()
+        try:
+            poller.register(self.socket, select.POLLRDHUP)
+        except ValueError:
+            return True
+        return bool(poller.poll(0))
+
+    def tell(self, packet: FromRank, *descriptors: int) -> None:
+        """For news that may be lost."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        with suppress(OSError):
+            self.socket.sendmsg([packet.SerializeToString()], rights, socket.MSG_NOSIGNAL)
+
+    def show_page(self, recorder: _native.Recorder) -> None:
+        self.tell(FromRank(page=Page()), recorder.fileno())
 
     def has_packets(self) -> bool:
         try:
@@ -101,6 +139,16 @@ class Daemon:
     def receive(self) -> tuple[ToRank, list[_native.Descriptor]] | None:
         """The next packet, if one is waiting. Raises Disconnected."""
         return _receive(self.socket)
+
+
+def _can_start_threads() -> bool:
+    """A gRPC future needs a thread, and Python 3.12.0 to 3.12.2 start none in atexit handlers."""
+    if not threading.main_thread().is_alive():
+        try:
+            threading.Thread().start()
+        except RuntimeError:
+            return False
+    return True
 
 
 def daemon_down(place: Place, problem: str) -> Timeout:
@@ -143,6 +191,11 @@ def try_connect(place: Place, deadline: float) -> Steps[Daemon | None]:
         answer, _ = received
         if answer.HasField("refused"):
             raise Error.from_fault(answer.refused)
+        if answer.attached.version != _VERSION:
+            raise Mismatch(
+                f"attach version differs: the daemon speaks {answer.attached.version} and this "
+                f"library {_VERSION}; upgrade the older of the two"
+            )
         stack.pop_all()
     return Daemon(place, attached, answer.attached.token, answer.attached.node)
 

@@ -7,6 +7,8 @@ from ranklink.errors import Error, StaleHandle, Unavailable
 from ranklink.v1 import types_pb2
 from ranklink.v1.attach_pb2 import MemoryChanged
 
+_DESCRIPTORS = {"shm": 2, "tcp": 1}
+
 
 class Registration:
     """A region's life. It outlasts `close` for as long as any peer may still touch the memory."""
@@ -56,26 +58,64 @@ class End:
     ) -> None:
         self.info = info
         self.native = native
+        self.is_confirmed = False
+        """Whether the peer is known to have its end too."""
         self.is_open = False
+        self.is_listed = True
+        """Whether the daemon has it."""
+        self.is_released = False
         self.error: Error | None = None
         """Why it has ended."""
-        self.hung_up_at = 0.0
         self.published: dict[str, Registration] = {}
         self.remote: dict[str, RemoteRegion] = {}
         self._descriptors = descriptors
         self._granted: dict[Registration, _native.Memory] = {}
 
+    @property
+    def socket(self) -> _native.Descriptor | None:
+        """Until it opens. None if there is no data path, or there was no room for it."""
+        expected = _DESCRIPTORS.get(self.info.transport)
+        return self._descriptors[-1] if len(self._descriptors) == expected else None
+
+    @property
+    def is_lane(self) -> bool:
+        return self.info.automatic and self.is_open
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether asking for this channel again should return this end."""
+        has_broken = self.info.data_path and self.native.failure() is not None
+        return self.is_open and not self.error and not has_broken
+
+    @property
+    def is_dud(self) -> bool:
+        """A new end that has closed is no dud if the peer had it: it may hold messages."""
+        if self.is_open:
+            return not self.is_usable
+        return self.error is not None and (
+            not self.is_confirmed or self.native.failure() is not None
+        )
+
+    def describe(self) -> types_pb2.Channel:
+        channel = types_pb2.Channel()
+        channel.CopyFrom(self.info)
+        channel.local_regions.extend(region.describe() for region in self.published.values())
+        for region in self.remote.values():
+            channel.remote_regions.add(name=region.name, nbytes=region.nbytes, token=region._token)
+        return channel
+
     def open(self) -> None:
         """Starts the data path. Grant regions first: the peer may be writing to them already."""
         self.is_open, info = True, self.info
+        is_whole = self.socket is not None
         descriptors, self._descriptors = self._descriptors, []
         if not info.data_path:
             message = f"rank {info.peer} had not attached to its daemon when it asked for it"
             failure = Unavailable(f"the channel has no data path: {message}", ranks=[info.peer])
             self.native.close(_faults.pack(failure))
-        elif info.transport == "shm" and len(descriptors) == 2:
+        elif is_whole and info.transport == "shm":
             self.native.connect_shm(*descriptors)
-        elif info.transport == "tcp" and len(descriptors) == 1:
+        elif is_whole:
             self.native.connect_tcp(*descriptors)
         else:
             raise Unavailable(
@@ -85,10 +125,15 @@ class End:
             )
 
     def follow(self, change: MemoryChanged) -> None:
-        for name in (*change.remove, *(region.name for region in change.add)):
+        added = [
+            r
+            for r in change.add
+            if not (known := self.remote.get(r.name)) or known._token != r.token
+        ]
+        for name in (*change.remove, *(region.name for region in added)):
             if withdrawn := self.remote.pop(name, None):
                 withdrawn._end = None
-        self.remote.update((region.name, RemoteRegion(self, region)) for region in change.add)
+        self.remote.update((region.name, RemoteRegion(self, region)) for region in added)
 
     def grant(self, region: Registration) -> None:
         if region.memory is not None:
@@ -113,7 +158,8 @@ class End:
             region.ends.discard(self)
 
     def forget_all(self) -> None:
-        """For when the transport has been released."""
+        """For when the transport has been released, or will never open."""
+        self.is_released = True
         self.published.clear()
         self._descriptors.clear()
         self.remote.clear()

@@ -41,5 +41,8 @@ def unpack(code: Code, data: bytes, roster: Roster, rank: int, peer: int) -> Err
 
 def blame(kind: type[Error], cause: str, roster: Roster, rank: int, deed: str) -> Error:
     """An error that names a rank, with its node and pid."""
-    member = roster.members[rank]
-    return kind.about(rank, roster.sites[member.site].node, member.pid, cause, deed)
+    return kind.about(rank, node_of(roster, rank), roster.members[rank].pid, cause, deed)
+
+
+def node_of(roster: Roster, rank: int) -> str:
+    return roster.sites[roster.members[rank].site].node

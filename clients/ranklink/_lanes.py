@@ -2,11 +2,10 @@
 
 import time
 
-from ranklink import _faults
+from ranklink import _channels, _faults
 from ranklink._member import Member
 from ranklink._steps import Steps
 from ranklink.errors import Error, PeerLost, Timeout
-from ranklink.v1.channel_pb2 import ChannelSpec, CreateChannelsRequest, CreateChannelsResponse
 
 
 def ensure(member: Member, *peers: int) -> None:
@@ -19,14 +18,11 @@ def ensure(member: Member, *peers: int) -> None:
 
 
 def _create(member: Member, peers: list[int]) -> Steps[None]:
-    transport = member.options.transport
-    specs = [ChannelSpec(peer=peer, transport=transport, automatic=True) for peer in peers]
-    request = CreateChannelsRequest(lease=member.lease, channels=specs)
     while not member.is_closed:
         try:
             # Each transfer keeps its own deadline, which may be later than this.
             deadline = time.monotonic() + max(member.options.setup_timeout, 1)
-            yield from member.call(request, CreateChannelsResponse, deadline)
+            yield from _channels.obtain_lanes(member, peers, deadline)
         except Timeout as error:
             if not any(peer in member.gone for peer in peers):
                 continue

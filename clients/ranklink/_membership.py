@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import secrets
 import sys
 import time
 from contextlib import suppress
@@ -9,16 +10,20 @@ from contextlib import suppress
 from ranklink import _daemon, _faults, _place
 from ranklink._daemon import Disconnected
 from ranklink._end import End
+from ranklink._listener import Listener
 from ranklink._member import Member
 from ranklink._options import Options
 from ranklink._steps import Steps, poll, run
 from ranklink.errors import Cause, Error, PeerLost, StaleHandle
+from ranklink.v1.diagnosis_pb2 import Wait
 from ranklink.v1.job_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from ranklink.v1.types_pb2 import Fault
 
 # A rank that leaves on an exception is not kept waiting for peers that may never receive.
 _HURRIED_SECONDS = 0.1
-_LEAVE_SECONDS = 1.0
+# Long enough for a daemon to restart.
+_LEAVE_SECONDS = 3.0
+_MOST_PEERS = 128
 
 live: list[Member] = []
 # Memory that a frozen peer may yet write to, and what a forked child must not finalize.
@@ -35,6 +40,7 @@ def join(options: Options) -> Steps[Member]:
         secret=options.secret,
         root=options.root,
         rank_table=options.rank_table,
+        request_id=secrets.token_hex(16),
     )
     while True:
         daemon = yield from _daemon.connect(place, deadline)
@@ -49,7 +55,10 @@ def join(options: Options) -> Steps[Member]:
             daemon.close()
             raise
         else:
+            daemon.show_page(member.recorder)
+            member.background.call(Listener(member).start)
             live.append(member)
+            _leave_when_a_worker_ends()
             return member
 
 
@@ -58,23 +67,38 @@ def leave(member: Member, timeout: float | None, raised: BaseException | None) -
     if member not in live:
         return
     deadline = member.setup_deadline("close", timeout)
-    if isinstance(raised, SystemExit | GeneratorExit):
+    if isinstance(raised, GeneratorExit) or (isinstance(raised, SystemExit) and not raised.code):
         raised = None
     if raised:
         deadline = min(deadline, time.monotonic() + _HURRIED_SECONDS)
     live.remove(member)
     farewell = _farewell(member, raised)
     try:
-        yield from poll(lambda: not any(c.is_sending() for c in member.natives()), deadline)
+        yield from _finish_sends(member, deadline)
         for end in _close_channels(member, farewell):
-            yield from member.release(end, deadline)
+            if end.is_open:
+                yield from member.release(end, deadline)
         request = LeaveRequest(lease=member.lease, fault=Fault(**farewell.fault_fields()))
         # Peers have the farewell from the channels themselves, so the daemon's word is optional.
-        with suppress(Error, Disconnected):
-            yield from member.daemon.call(request, LeaveResponse, time.monotonic() + _LEAVE_SECONDS)
+        with suppress(Error):
+            yield from member.call(request, LeaveResponse, time.monotonic() + _LEAVE_SECONDS)
     finally:
         _close_channels(member, farewell)
         _free(member)
+
+
+def _finish_sends(member: Member, deadline: float) -> Steps[None]:
+    def is_quiet() -> bool:
+        return not member.collectives_running and not any(c.is_sending() for c in member.natives())
+
+    if not is_quiet():
+        with member.lock:
+            peers = {e.info.peer for e in member.ends.values() if e.native.is_sending()}
+        wait = Wait(
+            operation="close", peers=sorted(peers)[:_MOST_PEERS], detail="sends are pending"
+        )
+        with member.waits.showing(wait, time.monotonic(), deadline):
+            yield from poll(is_quiet, deadline)
 
 
 def _farewell(member: Member, raised: BaseException | None) -> Error:
@@ -114,6 +138,8 @@ def _free(member: Member) -> None:
     for signal in member.watched.values():
         signal.set()
     member.daemon.close()
+    member.recorder.unshare()
+    member.changes.announce()
 
 
 @atexit.register
@@ -122,6 +148,12 @@ def _leave_all() -> None:
         # In a terminal, the last exception is one that the user has seen and moved on from.
         raised = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         run(leave(member, None, raised))
+
+
+def _leave_when_a_worker_ends() -> None:
+    """A forked multiprocessing worker ends with os._exit, which skips atexit."""
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _leave_all, exitpriority=0)
 
 
 def _disown_all() -> None:

@@ -1,14 +1,16 @@
 """Registering regions, publishing them on channels and taking them back."""
 
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ranklink import _checks, _native
+from ranklink import _checks, _explain, _native
 from ranklink._end import End, Registration, RemoteRegion
 from ranklink._member import Member
 from ranklink._steps import Steps, poll
 from ranklink.errors import Cause, InvalidArgument, StaleHandle, Timeout
 from ranklink.v1.channel_pb2 import MemoryUpdate, UpdateMemoryRequest, UpdateMemoryResponse
+from ranklink.v1.diagnosis_pb2 import Wait
 
 LONGEST_NAME = 254
 _LARGEST_REGION = 2**62
@@ -39,9 +41,9 @@ def _add(member: Member, operation: str, name: str, memory: _native.Memory) -> R
     return region
 
 
-def check_open(end: End, operation: str) -> None:
+def _check_open(member: Member, end: End, operation: str) -> None:
     if end.error:
-        raise end.error.reworded(f"{operation}: {end.error}")
+        raise member.in_context(end.error, operation, time.monotonic())
 
 
 def update(
@@ -52,19 +54,18 @@ def update(
     deadline: float,
 ) -> Steps[None]:
     with member.lock:
-        check_open(end, "update_mem")
+        _check_open(member, end, "update_mem")
         remove = [region for region in remove if region not in add]
         for region in remove:
             end.withdraw(region)
         for region in add:
             end.grant(region)
         change = _change(end, add, remove)
-    request = UpdateMemoryRequest(lease=member.lease, updates=[change])
     try:
-        yield from member.command("update_mem", request, UpdateMemoryResponse, deadline)
+        yield from _announce(member, "update_mem", [end], [change], deadline)
     except StaleHandle:
         yield from member.changes.until(member.is_caught_up, deadline)
-        check_open(end, "update_mem")
+        _check_open(member, end, "update_mem")
         raise
     for region in remove:
         yield from _await_writers(member, "update_mem", region, [end], deadline)
@@ -80,15 +81,24 @@ def close(member: Member, region: Registration, deadline: float) -> Steps[None]:
         region.retire()
     while live := [end for end in ends if not end.error]:
         changes = [_change(end, (), [region]) for end in live]
-        request = UpdateMemoryRequest(lease=member.lease, updates=changes)
         try:
-            yield from member.command("close", request, UpdateMemoryResponse, deadline)
+            yield from _announce(member, "close", live, changes, deadline)
             break
         except StaleHandle:
             # A channel ended meanwhile, which fails the whole batch.
             if not (yield from member.changes.until(partial(_has_ended, live), deadline)):
                 raise
     yield from _await_writers(member, "close", region, ends, deadline)
+
+
+def _announce(
+    member: Member, operation: str, ends: list[End], changes: list[MemoryUpdate], deadline: float
+) -> Steps[None]:
+    request = UpdateMemoryRequest(lease=member.lease, updates=changes)
+    with member.recording(_native.Deed.UPDATE_MEM, ends[0].info.peer if len(ends) == 1 else -1):
+        response = yield from member.command(operation, request, UpdateMemoryResponse, deadline)
+    for end, version in zip(ends, response.versions, strict=True):
+        end.info.local_version = version
 
 
 def _has_ended(ends: list[End]) -> bool:
@@ -122,15 +132,24 @@ def _await_writers(
 def remote(member: Member, end: End, name: str, timeout: float | None) -> Steps[RemoteRegion]:
     member.check("remote")
     _checks.text("remote", "name", name, LONGEST_NAME)
-    deadline = member.setup_deadline("remote", timeout)
+    started, deadline = time.monotonic(), member.setup_deadline("remote", timeout)
+
     # The peer may have replaced the region and said so over the data path, which is faster.
-    yield from member.changes.until(
-        lambda: member.is_caught_up() and (end.error or name in end.remote), deadline
-    )
-    check_open(end, "remote")
-    if region := end.remote.get(name):
-        return region
-    published = ", ".join(map(repr, sorted(end.remote.copy())[:8])) or "nothing"
-    deed = f"has not published {name!r} on channel {end.info.name!r}; it has published {published}"
-    error = member.blame(Timeout, Cause.NOT_CALLING, end.info.peer, deed)
-    raise member.failed(error.reworded(f"remote: {error}"))
+    def is_known() -> bool:
+        return member.is_caught_up() and bool(end.error or name in end.remote)
+
+    if not is_known():
+        detail = f"region {name!r} on channel {end.info.name!r}"
+        wait = Wait(operation="remote", peers=[end.info.peer], detail=detail)
+        with member.waits.showing(wait, started, deadline):
+            yield from member.changes.until(is_known, deadline)
+        if not end.error and name not in end.remote:
+            error = yield from _explain.timeout(member, wait, started)
+            published = ", ".join(map(repr, sorted(end.remote.copy())[:8])) or "nothing"
+            message = f"rank {end.info.peer} has not published {name!r}, only {published}: {error}"
+            raise member.in_context(error.reworded(message), "remote", started)
+    with member.lock:
+        _check_open(member, end, "remote")
+        if region := end.remote.get(name):
+            return region
+    raise StaleHandle(f"remote: rank {end.info.peer} has just withdrawn region {name!r}")

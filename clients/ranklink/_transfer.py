@@ -2,15 +2,18 @@
 
 import time
 
-from ranklink import _checks, _faults, _lanes, _native
+from ranklink import _checks, _explain, _faults, _lanes, _native
 from ranklink._end import End
 from ranklink._member import Member
 from ranklink._native import Code
 from ranklink._steps import Signal, Steps, poll
-from ranklink.errors import Cause, Error, StaleHandle, Timeout
+from ranklink.errors import Error, StaleHandle
+from ranklink.v1.diagnosis_pb2 import Wait
 
-# A closed socket says only that the peer has gone. The daemon's word on why follows closely.
-_VERDICT_SECONDS = 0.25
+# Only a call that takes longer than this shows in the page, so quick ones pay nothing for it.
+_SHOWN_AFTER = 0.02
+# The background thread judges a hang-up well within this.
+_VERDICT_SECONDS = 1.0
 # A put that is given up may have bytes in flight. A live peer hangs up well within this.
 _FENCE_SECONDS = 0.1
 _ANY_SOURCE = -1
@@ -26,13 +29,14 @@ class Transfer:
         end: End | None,
         pending: _native.Pending,
         timeout: float | None,
-        operation: str | None = None,
+        collective: tuple[str, int] | None = None,
     ) -> None:
+        """`collective` names and numbers the one that this is a step of."""
         self._member = member
         self._end = end
         self.pending = pending
         self._timeout = timeout
-        self._operation = operation
+        self._collective = collective
         if end is None and pending.peer not in member.lanes and pending.peer != _ANY_SOURCE:
             _lanes.ensure(member, pending.peer)
 
@@ -52,36 +56,59 @@ class Transfer:
     def join(self, timeout: float | None) -> Steps[int | None]:
         """Waits, and leaves the operation running if the wait fails."""
         deadline = _checks.deadline("wait", timeout, self._limit())
-        if not (yield from self._until(deadline)):
-            raise self._member.failed(self._timed_out())
+        if error := (yield from self._until(time.monotonic(), deadline)):
+            raise self._member.failed(error)
         return (yield from self._result())
 
     def finish(self, deadline: float | None = None) -> Steps[int | None]:
         """Waits as a blocking call does: however this ends, the buffer is the caller's again."""
+        started = self.pending.started
         try:
-            if (yield from self._until(deadline or self.pending.started + self._limit())):
-                return (yield from self._result())
-            error = self._timed_out()
+            error = yield from self._until(started, deadline or started + self._limit())
         except GeneratorExit:
-            self.pending.abandon(_faults.pack(self.interrupted()))
+            self.pending.abandon(_faults.pack(self._interrupted()))
             raise
         except BaseException:
-            yield from self._abandon(self.interrupted())
+            yield from self._abandon(self._interrupted())
             raise
-        yield from self._abandon(error)
-        if self.pending.failure() is None:
-            return (yield from self._result())
-        raise self._member.failed(error)
+        if error:
+            yield from self._abandon(error)
+            if self.pending.failure() == (Code.STATED, _faults.pack(error)):
+                raise self._member.failed(error)
+        return (yield from self._result())
 
     def _limit(self) -> float:
         return self._member.options.transfer_timeout if self._timeout is None else self._timeout
 
-    def _until(self, deadline: float) -> Steps[bool]:
-        if not self.pending.done():
-            yield self, deadline
-        while not self.pending.done() and time.monotonic() < deadline:
-            yield self, deadline
-        return self.pending.done()
+    def _until(self, since: float, deadline: float) -> Steps[Error | None]:
+        """Returns the Timeout, unless the operation has ended."""
+        pending = self.pending
+        if not pending.done():
+            yield self, min(deadline, since + _SHOWN_AFTER)
+        if pending.done():
+            return None
+        wait = self._describe()
+        with self._member.waits.showing(wait, since, deadline):
+            while not pending.done() and time.monotonic() < deadline:
+                yield self, deadline
+        if pending.done():
+            return None
+        waited = time.monotonic() - since
+        error = yield from _explain.timeout(self._member, wait, since)
+        return None if pending.done() else self._in_context(error, timed_out_after=waited)
+
+    def _describe(self) -> Wait:
+        pending, end = self.pending, self._end
+        wait = Wait(peers=[pending.peer] if pending.peer != _ANY_SOURCE else [])
+        if self._collective:
+            wait.operation, wait.collective = self._collective
+            return wait
+        wait.operation = pending.operation
+        wait.one_sided = pending.operation not in ("send", "recv", "wait")
+        wait.detail = f"channel {end.info.name!r}" if end else f"tag {pending.tag}"
+        if pending.operation == "wait":
+            wait.detail += f", slot {pending.slot}"
+        return wait
 
     def _abandon(self, error: Error) -> Steps[None]:
         broke = self.pending.abandon(_faults.pack(error))
@@ -93,58 +120,47 @@ class Transfer:
         failure = pending.failure()
         if failure is None:
             return pending.peer if pending.operation == "recv" and not self._end else None
-        code, data = failure
-        if code is Code.STATED and data == member.farewell:
+        if failure == (Code.STATED, member.farewell):
             raise self._in_context(StaleHandle("the group is closed"))
         error = None
-        if code is Code.HANGUP:
-            error = yield from self._verdict()
-        error = error or _faults.unpack(code, data, member.roster, member.rank, pending.peer)
-        raise member.failed(self._in_context(error))
+        if failure[0] is Code.HANGUP:
+            end = self._end or member.lanes[pending.peer]
+            yield from member.changes.until(lambda: end.error, time.monotonic() + _VERDICT_SECONDS)
+            error = end.error
+        raise member.failed(self._in_context(error or member.unpack(failure, pending.peer)))
 
-    def _verdict(self) -> Steps[Error | None]:
-        member = self._member
-        end = self._end or member.lanes[self.pending.peer]
-        if not end.hung_up_at:
-            end.hung_up_at = time.monotonic()
-        yield from member.changes.until(
-            lambda: end.error or not member.is_attached, end.hung_up_at + _VERDICT_SECONDS
+    def _operation(self) -> str:
+        return self._collective[0] if self._collective else self.pending.operation
+
+    def _interrupted(self) -> Error:
+        rank = self._member.rank
+        message = (
+            f"the channel broke when rank {rank}'s {self._operation()} was interrupted half-way"
         )
-        return end.error
-
-    def interrupted(self) -> Error:
-        rank, operation = self._member.rank, self._operation or self.pending.operation
-        message = f"the channel broke when rank {rank}'s {operation} was interrupted half-way"
         return StaleHandle(message, ranks=[rank])
 
-    def _timed_out(self) -> Error:
-        member, peer = self._member, self.pending.peer
-        if peer == _ANY_SOURCE:
-            others = [r for r in range(member.size) if r != member.rank and r not in member.gone]
-            error: Error = Timeout("no rank has sent such a message", ranks=others)
-        else:
-            error = member.blame(Timeout, Cause.NOT_CALLING, peer, "has not made the matching call")
-        return self._in_context(error, timed_out=True)
-
-    def _in_context(self, error: Error, *, timed_out: bool = False) -> Error:
+    def _in_context(self, error: Error, timed_out_after: float | None = None) -> Error:
         member, pending, end = self._member, self.pending, self._end
-        operation = self._operation or pending.operation
-        waited = time.monotonic() - pending.started
+        operation = self._operation()
         peer = None if pending.peer == _ANY_SOURCE else pending.peer
-        tag = end.info.tag if end else None if self._operation else pending.tag
-        call = operation
-        if not self._operation:
+        tag: str | int
+        if self._collective:
+            tag = self._collective[1]
+            call = f"{operation} {tag}"
+        else:
+            tag = end.info.tag if end else pending.tag
             whom = "any rank" if peer is None else f"rank {peer}"
-            call += f" {_PREPOSITIONS.get(operation, 'from')} {whom}"
+            call = f"{operation} {_PREPOSITIONS.get(operation, 'from')} {whom}"
             call += f" on channel {end.info.name!r}" if end else f" with tag {tag}"
-        how = f"timed out after {waited:.1f} s" if timed_out else "failed"
+        how = "failed" if timed_out_after is None else f"timed out after {timed_out_after:.1f} s"
         return error.reworded(
             f"rank {member.rank} of job {member.name!r}: {call} {how}: {error}",
             job=member.name,
             group=member.name,
             rank=member.rank,
             peer=peer,
+            peer_node=None if peer is None else _faults.node_of(member.roster, peer),
             operation=operation,
             tag=tag,
-            waited=waited,
+            waited=timed_out_after or time.monotonic() - pending.started,
         )

@@ -4,7 +4,6 @@ Cancelling an awaited call does what Ctrl-C does to a blocking one.
 """
 
 import functools
-import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, cast
@@ -94,8 +93,8 @@ class Channel(channel.BaseChannel):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.destroy()
+    async def __aexit__(self, kind: type | None, *_: object) -> None:
+        await run_async(self._destroy(None, hurried=kind is not None))
 
     send = _awaited(channel.Channel.send)
     recv = _awaited(channel.Channel.recv)
@@ -120,7 +119,7 @@ class Group(group.BaseGroup):
         _entry_log.install(self, member)
 
     async def close(self, *, timeout: float | None = None) -> None:
-        await run_async(_membership.leave(self._member, timeout, sys.exception()))
+        await run_async(_membership.leave(self._member, timeout, None))
 
     async def __aenter__(self) -> Self:
         return self

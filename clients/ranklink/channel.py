@@ -65,10 +65,8 @@ class BaseChannel:
                 removed.append(named)
         yield from _memory.update(member, self._end, added, removed, deadline)
 
-    def _destroy(self, timeout: float | None) -> Steps[None]:
-        member = self._member
-        member.worker.check()
-        yield from _channels.destroy(member, [self._end], member.setup_deadline("destroy", timeout))
+    def _destroy(self, timeout: float | None, *, hurried: bool = False) -> Steps[None]:
+        return _channels.destroy_for_user(self._member, [self._end], timeout, hurried=hurried)
 
 
 class Channel(BaseChannel):
@@ -95,8 +93,8 @@ class Channel(BaseChannel):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.destroy()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        run(self._destroy(None, hurried=kind is not None))
 
     # The transfers are spelt out, since a shared wrapper would be a tenth of a small one's time.
 

@@ -66,6 +66,13 @@ class Error(Exception):
         self.pid = pid
         self.details = details or {}
 
+    def __getattr__(self, name: str) -> Any:
+        """Each of the details is an attribute too."""
+        try:
+            return self.__dict__["details"][name]
+        except KeyError:
+            raise AttributeError(f"this {type(self).__name__} has no {name!r}") from None
+
     @classmethod
     def about(cls, rank: int, node: str, pid: int, cause: str, deed: str) -> Self:
         """An error that names a rank and where it runs. `pid` is 0 if it is not known."""

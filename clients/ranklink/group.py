@@ -1,6 +1,5 @@
 """The ranks of a job, as one of them sees it."""
 
-import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
@@ -18,7 +17,7 @@ from ranklink.errors import InvalidArgument
 from ranklink.pair import EndpointPair, open_ends
 from ranklink.region import BaseRegion, Region
 from ranklink.spec import ChannelSpec
-from ranklink.work import Collective, Work
+from ranklink.work import Work
 
 # The context of the user's own messages.
 _USER = 0
@@ -52,7 +51,7 @@ class Group(BaseGroup):
 
     def close(self, *, timeout: float | None = None) -> None:
         """Finishes pending sends, then leaves the job and frees its channels and regions."""
-        run(_membership.leave(self._member, timeout, sys.exception()))
+        run(_membership.leave(self._member, timeout, None))
 
     def __enter__(self) -> Self:
         return self
@@ -158,10 +157,9 @@ class Group(BaseGroup):
 
     def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
         """Returns once every rank has called it."""
-        steps = self._barrier.enter(timeout)
         if async_op:
-            return Work(Collective("barrier", self._member.background.start(steps)))
-        return run(steps)
+            return Work(self._barrier.start(timeout))
+        return run(self._barrier.enter(timeout))
 
 
 def init(

@@ -45,7 +45,7 @@ class BaseEndpointPair(Generic[C]):
         member = self._member
         if not member.is_closed:
             ends = open_ends(member).get(self._key, [])
-            yield from _channels.destroy(member, ends, member.setup_deadline("close", timeout))
+            yield from _channels.destroy_for_user(member, ends, timeout)
 
     def __repr__(self) -> str:
         return f"<EndpointPair {self.local} to rank {self.peer} at {self.remote}>"

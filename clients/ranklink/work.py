@@ -3,10 +3,7 @@
 from collections.abc import Generator
 from typing import Any, Protocol
 
-from ranklink import _checks
-from ranklink._background import Job
-from ranklink._steps import Steps, run, run_async, until_set
-from ranklink.errors import Timeout
+from ranklink._steps import Steps, run, run_async
 
 
 class Operation(Protocol):
@@ -36,20 +33,3 @@ class Work(BaseWork):
         A Timeout here leaves the operation running, and the wait can be repeated.
         """
         return run(self._operation.join(timeout))
-
-
-class Collective:
-    """An operation of several steps, which keeps its own deadline in the background."""
-
-    def __init__(self, name: str, job: Job[None]) -> None:
-        self._name = name
-        self._job = job
-
-    def done(self) -> bool:
-        return self._job.finished.is_set
-
-    def join(self, timeout: float | None) -> Steps[None]:
-        deadline = _checks.deadline("wait", timeout, float("inf"))
-        if not (yield from until_set(self._job.finished, deadline)):
-            raise Timeout(f"wait: the {self._name} is still running after {timeout:g} s")
-        return self._job.result()

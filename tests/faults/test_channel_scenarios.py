@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -131,16 +131,21 @@ def test_a_real_shortage_is_an_error_at_create_time(launch, shortage):
     def rank(group):
         group.barrier()
         group.create_channel(1 - group.rank, "warm-up")
-        if group.rank == 0:
-            with raises(ranklink.Error):
-                group.create_channel(1, "t").wait(0)
-        else:
+        if group.rank == 1:
             with starved(shortage), raises(ranklink.Unavailable, "create_channel"):
                 group.create_channel(0, "t")
-        group.barrier()
-        return group.create_channel(1 - group.rank, "t").reused
+            channel = group.create_channel(0, "t")
+            channel.notify(0)
+            return channel.transport
+        # The first try may have got as far as opening this end.
+        for _ in range(2):
+            with suppress(ranklink.Unavailable, ranklink.StaleHandle, ranklink.PeerLost):
+                channel = group.create_channel(1, "t")
+                channel.wait(0)
+                return channel.transport
+        return None
 
-    assert launch(rank) == [False, False]
+    assert launch(rank) == ["shm", "shm"]
 
 
 @contextmanager

@@ -37,6 +37,11 @@ class Frame(NamedTuple):
 GREETING = Frame(HELLO, arg=1, key=MAGIC, value=1)
 
 
+def knock(stream):
+    stream.sendall(b"\1")
+    assert stream.recv(1) == b"\1"
+
+
 def read_frame(stream):
     header = _HEADER.unpack(stream.recv(_HEADER.size, socket.MSG_WAITALL))
     payload = stream.recv(header[4], socket.MSG_WAITALL) if header[4] else b""
@@ -95,4 +100,5 @@ class RawRank:
         _, (descriptor,) = self.next("channel_ready")
         stream = socket.socket(fileno=descriptor)
         stream.setblocking(True)
+        knock(stream)
         return channel, stream

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ranklink.cli.output import plain, print_json, print_table
+from ranklink.cli.output import plain, print_json, print_table, wire_text
 from ranklink.cli.query import ask
 from ranklink.v1.channel_pb2 import ListChannelsRequest, ListChannelsResponse
 
@@ -10,7 +10,7 @@ _HEADER = ("JOB", "RANK", "PEER", "NAME", "ROLE", "ENGINE", "TRANSPORT", "STATE"
 
 
 def main(arguments: Namespace) -> int:
-    request = ListChannelsRequest(job=arguments.job.encode(errors="replace").decode())
+    request = ListChannelsRequest(job=wire_text(arguments.job))
     listing = ask(arguments.run_dir, request, ListChannelsResponse)
     if arguments.json:
         print_json(plain(listing))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from ranklink.cli import bench, channels, keygen, run, status
+from ranklink.cli import bench, channels, events, keygen, run, status, why
 from ranklink.cli.output import printable
 from ranklink.errors import Error, InvalidArgument
 
@@ -61,6 +61,13 @@ def _parser() -> argparse.ArgumentParser:
     add_report("status", status.main, "show this node's jobs, ranks, listeners and links")
 
     command = add_report("channels", channels.main, "list the channel ends on this node")
+    command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    command = add_report("why", why.main, "say who waits for whom in a job, and who is at fault")
+    command.add_argument("job", metavar="JOB", help="the job's name")
+    command.add_argument("--history", action="store_true", help="list each rank's last operations")
+
+    command = add_report("events", events.main, "follow joins, channel changes and failures")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
 
     command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")

@@ -14,6 +14,11 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
+def wire_text(argument: str) -> str:
+    """A command-line argument, which need not be UTF-8, as protobuf will take it."""
+    return argument.encode(errors="replace").decode()
+
+
 def _width(text: str) -> int:
     return sum(
         0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
@@ -40,6 +45,8 @@ def plain(message: Message) -> dict[str, Any]:
     return {
         field.name: [convert(field, item) for item in getattr(message, field.name)]
         if field.is_repeated
+        else None
+        if field.has_presence and not message.HasField(field.name)
         else convert(field, getattr(message, field.name))
         for field in message.DESCRIPTOR.fields
     }

@@ -13,16 +13,20 @@ from ranklink.errors import Unavailable
 _REPORT_SECONDS = 10.0
 
 
-def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
+def connect(run_dir: str | None) -> _daemon.Daemon:
     """Fails at once if no daemon is running."""
-    place, deadline = _place.find(run_dir), time.monotonic() + _REPORT_SECONDS
-    daemon = run(_daemon.try_connect(place, deadline))
+    place = _place.find(run_dir)
+    daemon = run(_daemon.try_connect(place, time.monotonic() + _REPORT_SECONDS))
     if daemon is None:
         raise Unavailable(
             f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
             "with --run-dir or RANKLINK_RUN_DIR"
         )
-    return _call(daemon, request, answer, deadline)
+    return daemon
+
+
+def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
+    return _call(connect(run_dir), request, answer, time.monotonic() + _REPORT_SECONDS)
 
 
 def ask_as_a_rank(run_dir: str | None, request: Message, answer: type[Response]) -> Response:

@@ -1,0 +1,184 @@
+"""Keeps a member in step with its daemon and its peers. It runs on the background thread."""
+
+import time
+from collections.abc import Callable
+
+from ranklink import _explain, _faults, _native, _restore
+from ranklink._daemon import Disconnected
+from ranklink._end import End
+from ranklink._member import Member
+from ranklink._steps import Steps
+from ranklink.errors import Cause, Error, PeerLost, StaleHandle
+from ranklink.v1.attach_pb2 import FromRank, PathNote, ToRank
+from ranklink.v1.diagnosis_pb2 import Wait
+from ranklink.v1.types_pb2 import Channel
+
+# A closed socket says only that the peer has gone. The daemon's word on why follows closely.
+_VERDICT_SECONDS = 0.2
+_INQUIRY_SECONDS = 0.3
+_ALIVE = ("running", "frozen")
+
+
+class Listener:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._loop = member.background.loop
+        self._knocking: dict[End, int] = {}
+
+    def start(self) -> None:
+        self._loop.add_reader(self._member.worker.fileno(), self._read_mailbox)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._member.daemon.socket.fileno(), self._read_packets)
+
+    def _act(self, action: Callable[..., None], *arguments: object) -> None:
+        with self._member.lock:
+            action(*arguments)
+        self._member.changes.announce()
+
+    def _read_packets(self) -> None:
+        member = self._member
+        member.is_reading = True
+        try:
+            while received := member.daemon.receive():
+                with member.lock:
+                    self._on_packet(*received)
+        except Disconnected:
+            self._loop.remove_reader(member.daemon.socket.fileno())
+            member.is_attached = False
+            if member.rank not in member.gone:
+                member.background.start(self._reconnect())
+        finally:
+            member.is_reading = False
+            member.changes.announce()
+
+    def _reconnect(self) -> Steps[None]:
+        member = self._member
+        try:
+            yield from _restore.reconnect(member)
+        except Error as error:
+            # Its open channels still work, so they are left alone.
+            member.gone[member.rank] = error
+        else:
+            self._listen()
+        member.changes.announce()
+
+    def _on_packet(self, packet: ToRank, descriptors: list[_native.Descriptor]) -> None:
+        ends = self._member.ends
+        match packet.WhichOneof("kind"):
+            case "channel_ready":
+                self._on_ready(packet.channel_ready.channel, descriptors)
+            case "memory_changed":
+                if end := ends.get(packet.memory_changed.channel_id):
+                    end.follow(packet.memory_changed)
+            case "channel_closed":
+                if end := ends.get(packet.channel_closed.channel_id):
+                    end.is_listed = False
+                    self._on_closed(end, Error.from_fault(packet.channel_closed.fault))
+            case "rank_gone":
+                rank = packet.rank_gone.rank
+                for end in self._ends_with(rank):
+                    end.is_listed = False
+                self._on_gone(rank, Error.from_fault(packet.rank_gone.fault))
+
+    def _on_ready(self, info: Channel, descriptors: list[_native.Descriptor]) -> None:
+        member = self._member
+        if not info.automatic:
+            native = member.worker.make_channel(info.peer, threaded=info.engine == "cpu_ts")
+        elif info.peer not in member.lanes:
+            native = member.worker.lane(info.peer)
+        else:
+            return
+        end = member.ends[info.id] = End(info, native, descriptors)
+        if not (socket := end.socket):
+            self._on_confirmed(end)
+            return
+        socket.knock()
+        self._knocking[end] = socket.fileno()
+        self._loop.add_reader(socket.fileno(), self._act, self._hear_knock, end)
+
+    def _hear_knock(self, end: End, *, last_chance: bool = False) -> None:
+        if end not in self._knocking:
+            return
+        has_knocked = end.socket.hear_knock() if end.socket else False
+        if has_knocked is None and not last_chance:
+            return
+        self._loop.remove_reader(self._knocking.pop(end))
+        if has_knocked:
+            self._on_confirmed(end)
+        else:
+            end.error = end.error or StaleHandle("the peer never got its end of the channel")
+            end.forget_all()
+
+    def _on_confirmed(self, end: End) -> None:
+        end.is_confirmed = True
+        if end.info.automatic and end.info.peer not in self._member.lanes:
+            self._member.lanes[end.info.peer] = end
+            try:
+                end.open()
+            except Error as error:
+                end.native.close(_faults.pack(error))
+
+    def _on_closed(self, end: End, error: Error) -> None:
+        self._hear_knock(end, last_chance=True)
+        if not end.error:
+            end.error = error
+            if end.is_open:
+                self._member.close_after_reading(end, error)
+        self._member.discard(end)
+
+    def _ends_with(self, rank: int) -> list[End]:
+        member = self._member
+        return [end for end in member.ends.values() if rank in (end.info.peer, member.rank)]
+
+    def _on_gone(self, rank: int, error: Error) -> None:
+        member = self._member
+        is_news = rank not in member.gone
+        error = member.gone.setdefault(rank, error)
+        if member.is_closed:
+            return
+        for end in self._ends_with(rank):
+            self._on_closed(end, error)
+        fault = _faults.pack(error)
+        if rank == member.rank:
+            member.worker.close_lanes(fault)
+        elif is_news:
+            member.worker.lane(rank).close_after_reading(fault)
+            if error.cause != Cause.LEFT or len(member.gone) == member.size - 1:
+                member.worker.fail_any_source(fault)
+            for callback in member.on_death if error.cause != Cause.LEFT else ():
+                callback(error)
+
+    def _read_mailbox(self) -> None:
+        member = self._member
+        by_native: dict[int, End] = {}
+        for number, note in member.worker.collect():
+            if signal := member.watched.pop(number, None):
+                signal.set()
+                continue
+            with member.lock:
+                by_native = by_native or {e.native.id: e for e in member.ends.values() if e.is_open}
+            end = by_native.get(number)
+            if end and note:
+                end.info.note = note
+                member.daemon.tell(FromRank(path_note=PathNote(channel_id=end.info.id, note=note)))
+            elif end:
+                member.background.start(self._judge_hangup(end))
+
+    def _judge_hangup(self, end: End) -> Steps[None]:
+        """Decides, if no daemon does, whether the peer has died or only the connection."""
+        member, peer = self._member, end.info.peer
+        yield from member.changes.until(
+            lambda: end.error or not member.is_attached, time.monotonic() + _VERDICT_SECONDS
+        )
+        failure = end.native.failure()
+        if end.error or not failure:
+            return
+        probe = Wait(operation="hang-up", peers=[peer], one_sided=True)
+        diagnosis = yield from _explain.diagnose(member, probe, _INQUIRY_SECONDS)
+        if diagnosis and any(state.state in _ALIVE for state in diagnosis.ranks):
+            deed = f"is alive, but {failure[1].decode(errors='replace')}"
+            self._act(self._on_closed, end, member.blame(PeerLost, Cause.LINK_DOWN, peer, deed))
+        else:
+            self._act(self._on_gone, peer, member.unpack(failure, peer))

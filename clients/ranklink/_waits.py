@@ -1,0 +1,50 @@
+"""Shows the daemon, in the rank's page, which calls are waiting and for whom."""
+
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from ranklink import _native
+from ranklink.v1.attach_pb2 import PageWait, PageWaits
+from ranklink.v1.diagnosis_pb2 import Wait
+
+_HEADER = struct.Struct("<II")
+_ROOM = 4096 - _HEADER.size
+_MOST_SHOWN = 32
+
+
+class Waits:
+    def __init__(self, recorder: _native.Recorder) -> None:
+        self._recorder = recorder
+        # A signal handler may call the library while the thread that it interrupts is in here.
+        self._lock = threading.RLock()
+        self._waiting: dict[int, PageWait] = {}
+        self._lapsed: list[PageWait] = []
+
+    @contextmanager
+    def showing(self, wait: Wait, since: float, deadline: float) -> Iterator[None]:
+        """A wait that reaches its deadline stays on show until the rank does something else."""
+        entry = PageWait(wait=wait, since=since)
+        try:
+            with self._lock:
+                self._waiting[id(entry)] = entry
+                self._write()
+            yield
+        finally:
+            with self._lock:
+                self._waiting.pop(id(entry), None)
+                if (now := time.monotonic()) >= deadline:
+                    entry.lapsed_at, entry.operations = now, self._recorder.operations
+                self._lapsed = [entry] if entry.lapsed_at else []
+                self._write()
+
+    def _write(self) -> None:
+        shown = PageWaits(waits=[*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed])
+        while shown.ByteSize() > _ROOM:
+            del shown.waits[-1]
+        body = shown.SerializeToString()
+        self._recorder.show_waits(_HEADER.pack(len(body), zlib.crc32(body)) + body)
