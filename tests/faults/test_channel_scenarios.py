@@ -7,12 +7,14 @@ import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 import ranklink
+from ranklink._end import End
 from tests.tools.daemons import eventually, free_port, holdings
 from tests.tools.inside import freeze, raises, thaw
 
@@ -149,18 +151,26 @@ def test_a_real_shortage_is_an_error_at_create_time(launch, shortage):
 
 
 @contextmanager
-def starved(shortage):
-    if shortage == "descriptors":
-        kind, limit = resource.RLIMIT_NOFILE, os.dup(0)
-        os.close(limit)
-    else:
-        kind, limit = resource.RLIMIT_AS, psutil.Process().memory_info().vms + (300 << 10)
+def limited(kind, limit):
     before = resource.getrlimit(kind)
     resource.setrlimit(kind, (limit, before[1]))
     try:
         yield
     finally:
         resource.setrlimit(kind, before)
+
+
+def starved(shortage):
+    if shortage == "descriptors":
+        os.close(lowest_free := os.dup(0))
+        return limited(resource.RLIMIT_NOFILE, lowest_free)
+
+    # Only while the channel is mapped: Python itself cannot run for long with no address space.
+    def open_with_no_room(end, open_end=End.open):
+        with limited(resource.RLIMIT_AS, psutil.Process().memory_info().vms + (300 << 10)):
+            open_end(end)
+
+    return mock.patch.object(End, "open", open_with_no_room)
 
 
 def interrupted(call):

@@ -1,4 +1,4 @@
-"""The daemon's real core on a virtual clock, with stand-ins for its edges and its ranks."""
+"""The daemon's real core on a virtual clock, with stand-ins for its edges and the network."""
 
 import heapq
 from dataclasses import dataclass, field
@@ -6,13 +6,16 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from ranklink.errors import Error, Unavailable
+from ranklink.errors import Error, Timeout, Unavailable
 from ranklinkd.core import effects, events
+from ranklinkd.core.activity import Activity, Observation
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
-from ranklinkd.core.values import Address, Caller, Transport
+from ranklinkd.core.values import Address, Caller, ChannelSpec, Transport
 
 PORT = 16600
+NODE_TIMEOUT = 10.0
+DISCONNECTED = "the daemon stopped during the call"
 
 
 @dataclass(eq=False)
@@ -20,8 +23,14 @@ class Call:
     host: "Host"
     number: int
     command: object
+    then: object = None
     is_done: bool = False
     outcome: object = None
+
+    def finish(self, outcome):
+        self.is_done, self.outcome = True, outcome
+        if self.then:
+            self.host.cluster.at(0, partial(self.then, outcome))
 
     def result(self):
         assert self.is_done, f"still waiting: {self.command}"
@@ -30,8 +39,9 @@ class Call:
         return self.outcome
 
     def cancel(self):
-        self.host.calls.pop(self.number, None)
-        self.host.submit(events.Cancelled(self.number))
+        if self.host.calls.pop(self.number, None):
+            self.is_done = True
+            self.host.submit(events.Cancelled(self.number))
 
 
 @dataclass(eq=False)
@@ -39,6 +49,7 @@ class Pipe:
     """One end of a channel's data path, which must be handed over or released exactly once."""
 
     wire: effects.Wire
+    host: "Host"
 
 
 @dataclass(eq=False)
@@ -50,6 +61,9 @@ class Process:
     channels: dict = field(default_factory=dict)
     remote: dict = field(default_factory=dict)
     gone: dict = field(default_factory=dict)
+    is_alive: bool = True
+    is_stopped: bool = False
+    activity: Activity = field(default_factory=Activity)
 
     def hear(self, notice):
         match notice:
@@ -80,6 +94,8 @@ class Connection:
     number: int
     other: "Connection" = None
     last_arrival: float = 0.0
+    held: list = field(default_factory=list)
+    """What a partition keeps from arriving. TCP delivers it later, if this end is still open."""
 
 
 class Host:
@@ -88,24 +104,49 @@ class Host:
         self.name = f"node{number}"
         self.address = Address(f"10.0.0.{number + 1}", PORT)
         self.taken_ports = set()
+        self.processes = {}
+        """By pid, whether they are attached or not."""
+        self.start()
+
+    def start(self):
         self.listeners = {self.address}
-        self.calls, self.processes, self.connections = {}, {}, {}
-        self.boot = cluster.random.randbytes(4).hex()
-        config = Config(self.name, (self.address,), (PORT, PORT + 99))
-        self.node = Node(config, Random(cluster.random.random()))
+        self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
+        self.boot = self.cluster.random.randbytes(4).hex()
+        config = Config(self.name, (self.address,), (PORT, PORT + 99), NODE_TIMEOUT)
+        self.node = Node(config, Random(self.cluster.random.random()))
         self._tick_due = None
 
-    def attach(self, uid=1000):
+    def kill(self):
+        """The daemon dies, and its host's kernel closes its sockets."""
+        cluster, self.node, self.boot = self.cluster, None, None
+        for connection in self.connections.values():
+            cluster.transmit(connection, events.LinkDown(connection.other.number))
+        for call in self.calls.values():
+            call.finish(DISCONNECTED)
+        cluster.pipes = {pipe for pipe in cluster.pipes if pipe.host is not self}
+        self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
+
+    def attach(self, uid=1000, process=None):
         session = next(self.cluster.ids)
-        process = self.processes[session] = Process(self, Caller(session, uid, 100 + session))
+        process = process or Process(self, Caller(session, uid, 100 + session, 1))
+        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1)
+        self.sessions[session] = self.processes[process.caller.pid] = process
         return process
 
-    def detach(self, process):
-        del self.processes[process.caller.session]
-        self.submit(events.Detached(process.caller.session))
+    def is_attached(self, process):
+        return process.caller.session in self.sessions
 
-    def call(self, command):
-        call = Call(self, next(self.cluster.ids), command)
+    def detach(self, process):
+        """The process dies."""
+        process.is_alive = False
+        if self.sessions.pop(process.caller.session, None):
+            self.submit(events.Detached(process.caller.session, process.activity))
+        for ended, pid in list(self.watches.items()):
+            if pid == process.caller.pid:
+                self.submit(ended)
+
+    def call(self, command, then=None):
+        call = Call(self, next(self.cluster.ids), command, then)
         self.calls[call.number] = call
         self.submit(events.Called(call.number, command))
         return call
@@ -116,15 +157,21 @@ class Host:
         due = self.node.deadline
         if due is not None and (self._tick_due is None or due < self._tick_due):
             self._tick_due = due
-            self.cluster.at(due, partial(self._tick, due))
+            self._after(due - self.cluster.now, partial(self._tick, due))
 
     def _tick(self, due):
         if due == self._tick_due:
             self._tick_due = None
+            self.cluster.now = max(self.cluster.now, due)
             self.submit(events.Tick())
 
-    def _soon(self, event):
-        self.cluster.at(self.cluster.now, partial(self.submit, event))
+    def _after(self, delay, action):
+        """Unless this daemon has died by then."""
+        boot = self.boot
+        self.cluster.at(self.cluster.now + delay, lambda: self.boot == boot and action())
+
+    def _answer(self, event, delay=0.0):
+        self._after(delay, partial(self.submit, event))
 
     def _carry_out(self, effect):
         cluster = self.cluster
@@ -132,48 +179,72 @@ class Host:
             case effects.Send(number, message):
                 cluster.messages += 1
                 if connection := self.connections.get(number):
-                    cluster.transmit(
-                        connection, events.Received(connection.other.number, (message,))
-                    )
+                    received = events.Received(connection.other.number, (message,))
+                    cluster.transmit(connection, received)
+            case effects.Announce():
+                pass
             case effects.Reply(number, outcome):
-                call = self.calls.pop(number)
-                call.is_done, call.outcome = True, outcome
+                self.calls.pop(number).finish(outcome)
             case effects.Tell(session, notice, descriptors):
                 if descriptors:
                     assert descriptors.wire.channel_id == notice.channel.id
                     cluster.pipes.remove(descriptors)
-                if process := self.processes.get(session):
+                if process := self.sessions.get(session):
                     process.hear(notice)
             case effects.Release(descriptors):
                 cluster.pipes.remove(descriptors)
             case effects.Wire():
-                cluster.later(partial(self._wire, effect))
-            case effects.Dial(target):
-                cluster.later(partial(self._dial, target))
+                self._after(cluster.delay(), partial(self._wire, effect))
+            case effects.Dial(target, patience):
+                self._after(cluster.delay(), partial(self._dial, target, patience))
+            case effects.Probe(number, target):
+                if cluster.reaches(self, cluster.host_at(target.addresses[0])):
+                    self._answer(events.Probed(number, target.node), cluster.delay())
             case effects.HangUp(number):
                 if connection := self.connections.pop(number, None):
                     cluster.transmit(connection, events.LinkDown(connection.other.number))
+            case effects.Watch(generation, rank, member):
+                ended = events.ProcessEnded(generation, rank)
+                self.watches[ended] = member.pid
+                if not self.processes[member.pid].is_alive:
+                    self._answer(ended)
+            case effects.Unwatch(generation, rank):
+                del self.watches[events.ProcessEnded(generation, rank)]
+            case effects.Examine(number, ranks):
+                seen = {rank: self.processes[pid] for rank, (pid, _) in ranks.items()}
+                observations = {r: Observation(p.is_stopped, p.activity) for r, p in seen.items()}
+                self._answer(events.Examined(number, observations))
             case effects.OpenListener(address) if address.port in self.taken_ports:
-                self._soon(
-                    events.ListenerOpened(address, Unavailable(f"cannot listen on {address}"))
-                )
+                error = Unavailable(f"cannot listen on {address}")
+                self._answer(events.ListenerOpened(address, error))
             case effects.OpenListener(address):
                 assert address not in self.listeners
                 self.listeners.add(address)
-                self._soon(events.ListenerOpened(address, None))
+                self._answer(events.ListenerOpened(address, None))
             case effects.CloseListener(address):
                 self.listeners.remove(address)
 
+    def _obstacle(self, other):
+        if not self.cluster.reaches(self, other):
+            return Timeout(f"{other.address} is out of reach", cause="link_down")
+        return None if other.node else Timeout("no daemon is listening", cause="daemon_down")
+
     def _wire(self, wire):
         cluster, server = self.cluster, self.cluster.host_at(wire.server)
-        mine, theirs = Pipe(wire), Pipe(wire)
+        if error := self._obstacle(server):
+            self._answer(events.WiringFailed(wire.channel_id, error), 2 * bool(server.node))
+            return
+        mine, theirs = Pipe(wire, self), Pipe(wire, server)
         cluster.pipes |= {mine, theirs}
         self.submit(events.Wired(wire.channel_id, mine))
-        arrive = partial(server.submit, events.TicketShown(wire.ticket, theirs))
-        arrive() if wire.transport is Transport.SHM else cluster.later(arrive)
+        delay = 0 if wire.transport is Transport.SHM else cluster.delay()
+        server._answer(events.TicketShown(wire.ticket, theirs), delay)
 
-    def _dial(self, target):
+    def _dial(self, target, patience):
         cluster, other = self.cluster, self.cluster.host_at(target.addresses[0])
+        if error := self._obstacle(other):
+            self._answer(events.DialFailed(target, error), patience * (error.cause == "link_down"))
+            return
         mine, theirs = Connection(self, next(cluster.ids)), Connection(other, next(cluster.ids))
         mine.other, theirs.other = theirs, mine
         self.connections[mine.number], other.connections[theirs.number] = mine, theirs
@@ -183,10 +254,15 @@ class Host:
         other.submit(events.LinkUp(theirs.number, self.name, self.boot, other.address.host, None))
 
     def receive(self, connection, event):
-        if self.connections.get(connection.number) is connection:
-            if isinstance(event, events.LinkDown):
-                del self.connections[connection.number]
-            self.submit(event)
+        if self.connections.get(connection.number) is not connection:
+            return
+        is_cut = not self.cluster.reaches(self, connection.other.host)
+        if (is_cut or connection.held) and not isinstance(event, events.LinkUp):
+            connection.held.append(event)
+            return
+        if isinstance(event, events.LinkDown):
+            del self.connections[connection.number]
+        self.submit(event)
 
 
 class Cluster:
@@ -196,33 +272,48 @@ class Cluster:
         self.now = 0.0
         self.ids = count(1)
         self.pipes = set()
+        self.cut_off = set()
+        """Hosts that reach only each other."""
         self.messages = 0
         self._agenda = []
         self.hosts = [Host(self, number) for number in range(size)]
+        self._by_address = {host.address.host: host for host in self.hosts}
 
     def host_at(self, address):
-        return next(host for host in self.hosts if host.address.host == address.host)
+        return self._by_address[address.host]
+
+    def reaches(self, one, other):
+        return (one in self.cut_off) == (other in self.cut_off)
+
+    def partition(self, hosts):
+        """Replaces any earlier partition. With no hosts, it heals the network."""
+        self.cut_off = set(hosts)
+        for host in self.hosts:
+            for connection in list(host.connections.values()):
+                held, connection.held = connection.held, []
+                for event in held:
+                    host.receive(connection, event)
 
     def at(self, time, action):
         heapq.heappush(self._agenda, (max(time, self.now), next(self.ids), action))
 
-    def later(self, action):
-        self.at(self.now + self.random.random() * self.latency, action)
+    def delay(self):
+        return self.random.random() * self.latency
 
     def transmit(self, sender, event):
         receiver = sender.other
-        arrival = self.now + self.random.random() * self.latency
-        receiver.last_arrival = max(receiver.last_arrival, arrival)
+        receiver.last_arrival = max(receiver.last_arrival, self.now + self.delay())
         self.at(receiver.last_arrival, partial(receiver.host.receive, receiver, event))
 
     def run(self, seconds=0.5):
         end = self.now + seconds
         while self._agenda and self._agenda[0][0] <= end:
-            self.now, _, action = heapq.heappop(self._agenda)
+            due, _, action = heapq.heappop(self._agenda)
+            self.now = max(self.now, due)
             action()
-        self.now = end
+        self.now = max(self.now, end)
 
-    def join(self, process, rank, size, job="job", timeout=60, host=None, **options):
+    def join(self, process, rank, size, job="job", timeout=60, host=None, then=None, **options):
         """Starts a join, with the first host as its root."""
         host, root = host or process.host, self.hosts[0]
         request = {
@@ -237,25 +328,31 @@ class Cluster:
             "lease_ttl": 60,
             "timeout": timeout,
         }
-        return host.call(events.Join(**request | options))
+        return host.call(events.Join(**request | options), then)
 
     def start_job(self, placement, job="job"):
         """`placement` gives each rank's host. Returns the ranks, all joined."""
         processes = [self.hosts[number].attach() for number in placement]
         joins = [self.join(p, rank, len(placement), job) for rank, p in enumerate(processes)]
         self.run()
-        return [Rank(p, rank, joins[rank].result().lease) for rank, p in enumerate(processes)]
+        return [Rank(p, rank, joins[rank].result()) for rank, p in enumerate(processes)]
 
 
 @dataclass(eq=False)
 class Rank:
     process: Process
     rank: int
-    lease: str
+    joined: object
+    published: dict = field(default_factory=dict)
+    """By channel id, what the rank has asked to publish."""
 
     @property
     def host(self):
         return self.process.host
+
+    @property
+    def lease(self):
+        return self.joined.lease
 
     def ends(self):
         """As its daemon has them."""
@@ -273,3 +370,28 @@ class Rank:
 
     def leave(self, error=None):
         return self.host.call(events.Leave(self.lease, error))
+
+    def restore(self, **changes):
+        """Attaches to a daemon that has restarted, and tells it what the rank holds."""
+        process = self.host.attach(process=self.process)
+        request = {
+            "caller": process.caller,
+            "lease": self.lease,
+            "roster": self.joined.roster,
+            "rank": self.rank,
+            "secret": "",
+            "channels": tuple(map(self._held, process.channels.values())),
+            "departures": tuple(process.gone.items()),
+            "lease_ttl": 60,
+        }
+        return self.host.call(events.Restore(**request | changes))
+
+    def _held(self, end):
+        memory = tuple(self.published.get(end.id, {}).values())
+        spec = ChannelSpec(
+            end.peer, end.tag, end.reuse_index, end.engine, memory, automatic=end.automatic
+        )
+        remote = tuple(self.process.remote[end.id].values())
+        return events.HeldChannel(
+            end.id, spec, end.transport, end.local, end.remote, 0, remote, True, ""
+        )

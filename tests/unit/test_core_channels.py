@@ -46,10 +46,10 @@ def test_tag_a_with_index_1_never_meets_tag_a_1(cluster, ranks):
         ranks[1].create(ChannelSpec(0, "a_1"), timeout=1),
     ]
     cluster.run(2)
-    assert [(type(c.outcome), c.outcome.ranks) for c in calls] == [
-        (errors.Timeout, [1]),
-        (errors.Timeout, [0]),
-    ]
+    for call in calls:
+        assert (type(call.outcome), call.outcome.cause) == (errors.Timeout, "deadlock")
+        assert "tag 'a', engine cpu, reuse_index 1" in str(call.outcome)
+        assert "tag 'a_1', engine cpu, reuse_index 0" in str(call.outcome)
 
 
 def test_reuse_neither_repeats_nor_skips_a_region(cluster, ranks):

@@ -2,7 +2,7 @@ import pytest
 
 from ranklink import errors
 from ranklinkd.core import events, views
-from ranklinkd.core.values import ChannelSpec, Region
+from ranklinkd.core.values import ChannelSpec, Region, Viewer
 from tests.tools.simulation import Cluster
 
 
@@ -140,12 +140,12 @@ def test_viewers_see_their_own_jobs_and_only_a_lease_sees_tokens(cluster):
         rank.create(ChannelSpec(1 - rank.rank, "a", memory=(Region("r", 8, 42),)))
     cluster.run()
 
-    def tokens(viewer):
-        return [end.remote_regions[0].token for end in views.channels(node, viewer, "")]
+    def tokens(viewer, own=None):
+        return [end.remote_regions[0].token for end in views.channels(node, viewer, own, "")]
 
-    stranger = views.Viewer(uid=2000)
+    stranger = Viewer(uid=2000)
     assert tokens(stranger) == []
     assert views.status(node, stranger).jobs == ()
     assert views.status(node, stranger).totals.channel_ends == 2
-    assert tokens(views.Viewer(uid=1000)) == tokens(views.Viewer(0, sees_all=True)) == [0, 0]
-    assert tokens(views.Viewer(lease=node.jobs.lease(ranks[0].lease))) == [42]
+    assert tokens(Viewer(uid=1000)) == tokens(Viewer(0, sees_all=True)) == [0, 0]
+    assert tokens(Viewer(), node.jobs.lease(ranks[0].lease)) == [42]

@@ -11,7 +11,7 @@ from ranklinkd.core import messages
 from ranklinkd.peers import handshake, preamble
 from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.handshake import Handshake, Identity, Refused
-from ranklinkd.peers.v1.peers_pb2 import Greeting, Hello
+from ranklinkd.peers.v1.peers_pb2 import Batch, Greeting, Hello
 
 KEY = bytes(range(32))
 A, B = Identity("a", "boot-a", KEY), Identity("b", "boot-b", KEY)
@@ -123,9 +123,18 @@ def test_a_frame_cannot_be_repeated_or_sent_back():
             framer.unpack(frame)
 
 
+def test_kinds_and_fields_from_a_later_release_are_passed_over():
+    framer = Framer(sending_key=KEY, receiving_key=KEY)
+    unknown_field = b"\xf8\x07\x01"
+    batch = Batch()
+    batch.messages.add().MergeFromString(unknown_field)
+    batch.messages.add().sync.MergeFromString(b"\x08\x07" + unknown_field)
+    assert framer.unpack(framer._seal(batch)) == (messages.Sync(7),)
+
+
 def test_a_large_backlog_is_split_into_frames():
     framer = Framer(sending_key=KEY, receiving_key=KEY)
-    sent = [messages.Missed("x" * 1000)] * 1000
+    sent = [messages.Running("x" * 1000)] * 1000
     frames = list(framer.pack(sent))
     assert len(frames) > 1
     assert [message for frame in frames for message in framer.unpack(frame)] == sent

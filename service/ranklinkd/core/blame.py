@@ -136,7 +136,8 @@ class WaitGraph:
         ends, came_from = self._explore([rank])
         if not ends:
             cycle = self._cycle_from(rank, set())
-            culprits = tuple(self._culprit(each, Cause.DEADLOCK) for each in cycle)
+            others_first = sorted(cycle, key=rank.__eq__)
+            culprits = tuple(self._culprit(each, Cause.DEADLOCK) for each in others_first)
             story = f"deadlock: {self._tell([*cycle, cycle[0]])}"
             return Verdict(culprits, cycle, _timeout(culprits, story, told=True))
         culprits = _gravest_first(self._standing_in(end, came_from, rank) for end in ends)

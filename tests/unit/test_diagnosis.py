@@ -1,0 +1,179 @@
+import struct
+import zlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ranklink import errors
+from ranklink.v1.attach_pb2 import PageWait, PageWaits
+from ranklink.v1.node_pb2 import DiagnoseResponse
+from ranklinkd import codec
+from ranklinkd.core import events
+from ranklinkd.core.activity import Activity, RankState, Wait
+from ranklinkd.core.blame import WaitGraph
+from ranklinkd.core.values import Viewer
+from ranklinkd.edges import page
+from tests.tools.simulation import NODE_TIMEOUT, Cluster
+
+TIMEOUT_CAUSES = {"not_calling", "frozen", "deadlock", "daemon_down", "link_down"}
+
+
+def recv(*peers, **fields):
+    return Wait("recv", peers, "tag 0", **fields)
+
+
+def states(*ranks):
+    """Each rank is a Wait, None for one that is not calling, or a state."""
+    return {
+        rank: RankState(rank, "n", 100 + rank, what)
+        if isinstance(what, str)
+        else RankState(rank, "n", 100 + rank, "running", Activity(waits=(what,) if what else ()))
+        for rank, what in enumerate(ranks)
+    }
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cause", "culprits"),
+    [
+        ([recv(1), recv(2), None, None], "not_calling", [2]),
+        ([recv(1), recv(2), "frozen"], "frozen", [2]),
+        ([recv(1), recv(2), recv(0)], "deadlock", [1, 2, 0]),
+        ([recv(1), recv(2), recv(1)], "deadlock", [1, 2]),
+        ([recv(), recv(0), None], "not_calling", [2]),
+        ([recv(), recv(0), recv(0)], "deadlock", [1, 0]),
+        ([recv(1, 2), None, "link_down"], "link_down", [2]),
+        ([recv(1), recv(2), "died"], "not_calling", [1]),
+        ([Wait("put", (1,), one_sided=True), recv(2), "frozen"], "not_calling", [1]),
+        ([recv(1, seconds=1), recv(0, lapsed=0.1)], "deadlock", [1, 0]),
+        ([recv(1, seconds=1), recv(0, lapsed=1.5)], "not_calling", [1]),
+    ],
+)
+def test_a_time_out_blames_the_end_of_its_chain(ranks, cause, culprits):
+    error = WaitGraph(states(*ranks), ranks[0].seconds).judge_call(0, ranks[0]).error
+    assert (error.cause, error.ranks, error.pid) == (cause, culprits, 100 + culprits[0])
+
+
+def test_a_collective_waits_for_every_rank_that_is_behind():
+    barrier = Wait("barrier", (1,), collective=641)
+    ranks = {
+        rank: RankState(rank, "n", 1, "running", Activity(collectives=641, waits=(barrier,)))
+        if rank in (0, 5)
+        else RankState(rank, "n", 1, "running", Activity(collectives=640))
+        for rank in range(8)
+    }
+    assert [c.rank for c in WaitGraph(ranks).judge_job().culprits] == [1, 2, 3, 4, 6, 7]
+
+
+waits = st.builds(
+    Wait,
+    st.just("recv"),
+    st.lists(st.integers(0, 8), max_size=3).map(tuple),
+    collective=st.integers(0, 2),
+    one_sided=st.booleans(),
+)
+
+
+@given(
+    waits,
+    st.lists(
+        waits | st.none() | st.sampled_from(["frozen", "died", "left", "link_down"]), max_size=7
+    ),
+)
+def test_any_graph_gets_a_verdict(own, others):
+    ranks = states(own, *others)
+    verdict = WaitGraph(ranks).judge_job()
+    for rank, peer in zip(verdict.cycle, (*verdict.cycle[1:], *verdict.cycle[:1]), strict=True):
+        assert peer in WaitGraph(ranks).waiting_for(rank)
+    assert {r for r, s in ranks.items() if s.state == "died"} <= {c.rank for c in verdict.culprits}
+    if error := WaitGraph(ranks).judge_call(0, own).error:
+        assert error.cause in TIMEOUT_CAUSES
+        assert set(error.ranks) <= ranks.keys()
+
+
+def why(cluster, host, job="job"):
+    call = host.call(events.Diagnose(Viewer(1000), "", job, None, False, 60))
+    cluster.run(1.5)
+    return call.result()
+
+
+def test_silent_nodes_give_a_partial_answer_that_tells_a_daemon_from_a_link():
+    cluster = Cluster(4)
+    ranks = cluster.start_job([0, 1, 2, 3])
+    ranks[1].process.is_stopped = True
+    cluster.hosts[0].kill()
+    cluster.partition([cluster.hosts[2]])
+    diagnosis = why(cluster, cluster.hosts[3])
+    assert diagnosis.silent_nodes == ("node0", "node2")
+    assert [(c.rank, c.cause) for c in diagnosis.culprits] == [
+        (2, "link_down"),
+        (0, "daemon_down"),
+        (1, "frozen"),
+    ]
+
+
+def test_a_dead_rank_s_page_is_kept_for_ten_minutes_and_for_its_own_user():
+    cluster = Cluster(1)
+    (rank,) = cluster.start_job([0])
+    rank.process.activity = Activity(operations=7)
+    rank.host.detach(rank.process)
+    cluster.run(590)
+    assert why(cluster, rank.host).ranks[0].activity.operations == 7
+    stranger = rank.host.call(events.Diagnose(Viewer(2000), "", "job", None, False, 60))
+    assert "there is none" in str(stranger.outcome)
+    cluster.run(20)
+    with pytest.raises(errors.InvalidArgument):
+        why(cluster, rank.host)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_node_is_lost_within_the_setting_and_only_if_its_host_is_silent(seed):
+    cluster = Cluster(4, seed)
+    ranks = cluster.start_job([0, 1, 2, 3])
+    cluster.run(cluster.random.random())
+    cluster.hosts[1].kill()
+    cluster.partition([cluster.hosts[2]])
+    cluster.run(NODE_TIMEOUT / 2)
+    cluster.partition([])
+    cluster.run(60)
+    assert not any(rank.process.gone for rank in ranks)
+    cluster.partition([cluster.hosts[2]])
+    cluster.run(NODE_TIMEOUT)
+    for survivor in (ranks[0], ranks[3]):
+        assert {r: e.cause for r, e in survivor.process.gone.items()} == {2: "node_lost"}
+
+
+def test_a_stranger_cannot_restore_another_user_s_rank():
+    cluster = Cluster(1)
+    ranks = cluster.start_job([0, 0])
+    cluster.hosts[0].kill()
+    cluster.hosts[0].start()
+    ranks[0].restore().result()
+    with pytest.raises(errors.PermissionDenied):
+        ranks[1].restore(caller=cluster.hosts[0].attach(uid=2000).caller).result()
+    with pytest.raises(errors.InvalidArgument, match="inconsistent"):
+        ranks[1].restore(rank=9).result()
+    assert ranks[1].restore().result() == 0
+
+
+def page_with(waits=b"", operations=0, entries=b""):
+    header = struct.pack("<I4xQ", 1, operations).ljust(64, b"\0")
+    listed = struct.pack("<II", len(waits), zlib.crc32(waits)) + waits
+    return (header + entries).ljust(4096, b"\0") + listed.ljust(4096, b"\0")
+
+
+@given(st.binary(max_size=99), st.integers(0, 2**64 - 1), st.binary(max_size=2560))
+def test_any_page_can_be_read_and_reported(waits, operations, entries):
+    activity = page.parse(page_with(waits, operations, entries), 10.0)
+    report = DiagnoseResponse(ranks=[codec.encode(RankState(0, "n", 1, "running", activity))])
+    assert report.ranks[0].activity.operations == operations
+
+
+def test_a_page_is_distrusted():
+    wait = PageWait(wait={"operation": "a\nb" * 99, "peers": [1]}, since=float("nan"))
+    data = page_with(PageWaits(waits=[wait]).SerializeToString())
+    (seen,) = page.parse(data, 10.0).waits
+    assert (seen.operation, seen.seconds) == ("ab" * 10 + "a", 0)
+    torn = data[:4110] + b"x" + data[4111:]
+    assert page.parse(torn, 10.0).waits == ()
+    assert page.parse(data[:-1], 10.0) is None
