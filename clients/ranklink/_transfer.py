@@ -37,6 +37,7 @@ class Transfer:
         self.pending = pending
         self._timeout = timeout
         self._collective = collective
+        self._is_after_close = member.is_closed
         if end is None and pending.peer not in member.lanes and pending.peer != _ANY_SOURCE:
             _lanes.ensure(member, pending.peer)
 
@@ -120,7 +121,8 @@ class Transfer:
         failure = pending.failure()
         if failure is None:
             return pending.peer if pending.operation == "recv" and not self._end else None
-        if failure == (Code.STATED, member.farewell):
+        # A channel keeps its first failure, which is the peer's farewell if that came first.
+        if self._is_after_close or failure == (Code.STATED, member.farewell):
             raise self._in_context(StaleHandle("the group is closed"))
         error = None
         if failure[0] is Code.HANGUP:

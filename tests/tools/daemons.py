@@ -13,6 +13,10 @@ from pathlib import Path
 import grpc
 import psutil
 
+from ranklink.v1.node_pb2 import GetStatusRequest
+from ranklink.v1.node_pb2_grpc import NodeServiceStub
+from tests.tools.raw_rank import RawRank
+
 PATIENCE = 30
 
 
@@ -94,6 +98,15 @@ class Daemon:
 
     def channels(self):
         return self.report("channels")["channels"]
+
+    def held(self):
+        """Each rank's state and number of channels. Quick enough to poll, unlike the CLI."""
+        with RawRank(self.run_dir) as asker:
+            asker.attach()
+            status = NodeServiceStub(asker.api).GetStatus(
+                GetStatusRequest(), metadata=asker.metadata, timeout=PATIENCE
+            )
+        return {r.rank: (r.state, r.channels) for job in status.jobs for r in job.ranks}
 
     def ports(self):
         connections = psutil.Process(self.process.pid).net_connections("tcp")

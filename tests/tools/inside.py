@@ -57,6 +57,15 @@ def peer_pid(group):
     return int(theirs[0])
 
 
+def exchange(channel, seed=0, nbytes=4096):
+    """Both ends call this to prove that their channel works."""
+    inbox = np.zeros(nbytes, np.uint8)
+    sending = channel.send(pattern(nbytes, seed), async_op=True)
+    channel.recv(inbox)
+    sending.wait()
+    assert np.array_equal(inbox, pattern(nbytes, seed))
+
+
 def freeze(pid):
     os.kill(pid, signal.SIGSTOP)
     threads = psutil.Process(pid).threads()

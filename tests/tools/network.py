@@ -20,6 +20,12 @@ class Host:
     def prefix(self):
         return ["ip", "netns", "exec", self.namespace]
 
+    def unplug(self):
+        ip("-n", self.switch, "link", "set", self.port, "down")
+
+    def plug_in(self):
+        ip("-n", self.switch, "link", "set", self.port, "up")
+
 
 class Network:
     def __init__(self):

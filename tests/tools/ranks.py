@@ -127,6 +127,11 @@ class Launcher:
             rank.kill()
 
 
+def each(name, ranks):
+    """The names of one flag for each rank."""
+    return [f"{name}-{rank}" for rank in ranks]
+
+
 class Flags:
     """Lets a test and its ranks wait for each other without using ranklink."""
 
@@ -135,6 +140,11 @@ class Flags:
 
     def set(self, name):
         (self._directory / f"flag-{name}").touch()
+
+    def meet(self, name, rank, ranks):
+        """Waits until each of `ranks` has come to the same point."""
+        self.set(f"{name}-{rank}")
+        self.wait(*each(name, ranks))
 
     def is_set(self, name):
         return (self._directory / f"flag-{name}").exists()
