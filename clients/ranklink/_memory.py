@@ -1,7 +1,8 @@
 """Registering regions, publishing them on channels and taking them back."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from ranklink import _checks, _explain, _native
@@ -56,10 +57,11 @@ def update(
     with member.lock:
         _check_open(member, end, "update_mem")
         remove = [region for region in remove if region not in add]
-        for region in remove:
-            end.withdraw(region)
-        for region in add:
-            end.grant(region)
+        with _changing(end, [*remove, *add]):
+            for region in remove:
+                end.withdraw(region)
+            for region in add:
+                end.grant(region)
         change = _change(end, add, remove)
     try:
         yield from _announce(member, "update_mem", [end], [change], deadline)
@@ -77,7 +79,8 @@ def close(member: Member, region: Registration, deadline: float) -> Steps[None]:
             del member.regions[region.name]
         ends = list(region.ends)
         for end in ends:
-            end.withdraw(region)
+            with _changing(end, [region]):
+                end.withdraw(region)
         region.retire()
     while live := [end for end in ends if not end.error]:
         changes = [_change(end, (), [region]) for end in live]
@@ -91,6 +94,14 @@ def close(member: Member, region: Registration, deadline: float) -> Steps[None]:
     yield from _await_writers(member, "close", region, ends, deadline)
 
 
+@contextmanager
+def _changing(end: End, regions: list[Registration]) -> Iterator[None]:
+    """A restarted daemon may learn of a change from Restore first, so the version goes with it."""
+    before = {region.name: end.published.get(region.name) for region in regions}
+    yield
+    end.info.local_version += any(end.published.get(n) is not r for n, r in before.items())
+
+
 def _announce(
     member: Member, operation: str, ends: list[End], changes: list[MemoryUpdate], deadline: float
 ) -> Steps[None]:
@@ -98,7 +109,7 @@ def _announce(
     with member.recording(_native.Deed.UPDATE_MEM, ends[0].info.peer if len(ends) == 1 else -1):
         response = yield from member.command(operation, request, UpdateMemoryResponse, deadline)
     for end, version in zip(ends, response.versions, strict=True):
-        end.info.local_version = version
+        end.info.local_version = max(end.info.local_version, version)
 
 
 def _has_ended(ends: list[End]) -> bool:
