@@ -17,6 +17,8 @@ from ranklinkd.edges.roots import Roots
 from ranklinkd.edges.tables import Tables
 
 _NAMES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
+# Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
+_STOP_GRACE = 0.5
 _OPTIONS = [
     # A rank table of 64 MiB, with room to spare.
     ("grpc.max_receive_message_length", 80 << 20),
@@ -53,4 +55,4 @@ async def serve_api(
         yield
     finally:
         await checks.enter_graceful_shutdown()
-        await server.stop(grace=None)
+        await server.stop(grace=_STOP_GRACE)

@@ -18,6 +18,10 @@ E = TypeVar("E", bound=Effect)
 _log = structlog.get_logger()
 
 
+class Stopping(Exception):
+    """The daemon will not finish this call. Its caller may repeat it to the next daemon."""
+
+
 class Driver:
     """Feeds events to the node one at a time, and hands each effect to the edge that claimed it."""
 
@@ -42,6 +46,9 @@ class Driver:
             self.stopped.set_result(None)
         if self._timer:
             self._timer.cancel()
+        for future in self._calls.values():
+            if not future.done():
+                future.set_exception(Stopping())
 
     def crash(self, error: BaseException) -> None:
         if not self.stopped.done():
@@ -65,6 +72,8 @@ class Driver:
 
     def start_call(self, command: Command) -> asyncio.Future[Any]:
         """The future gets the command's result or Error. Cancelling it cancels the command."""
+        if self.stopped.done():
+            raise Stopping
         call = next(self._call_ids)
         future = self._calls[call] = self._loop.create_future()
         future.add_done_callback(lambda _: self._end_call(call))

@@ -13,7 +13,7 @@ from ranklink import errors
 from ranklink.v1.types_pb2 import Fault
 from ranklinkd.core.values import Caller, Viewer
 from ranklinkd.edges.attach import Attach
-from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.driver import Driver, Stopping
 
 Context = grpc.aio.ServicerContext[Any, Any]
 S = TypeVar("S", bound="Service")
@@ -61,6 +61,9 @@ def rpc(
             return await method(self, request, context)
         except errors.Error as error:
             return await abort(context, error)
+        except Stopping:
+            # With no Fault, it looks to clients as a lost connection does.
+            return await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     return handle
 

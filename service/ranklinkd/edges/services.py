@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncIterator
 from importlib.metadata import version
 
+import grpc
+
 from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import (
     channel_pb2,
@@ -236,8 +238,9 @@ class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
             await abort(context, error)
         with self._watchers.watch(viewer, request.job) as watcher:
             yield node_pb2.WatchEventsResponse()
-            while True:
-                yield await watcher.next()
+            while response := await watcher.next():
+                yield response
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     @rpc
     async def GetStatus(

@@ -24,6 +24,7 @@ class Watcher:
         self._queue: deque[tuple[float, Happening]] = deque(maxlen=_MOST_QUEUED)
         self._dropped = 0
         self._has_news = asyncio.Event()
+        self._is_over = False
 
     def offer(self, news: Announce) -> None:
         happening = news.happening
@@ -33,8 +34,15 @@ class Watcher:
             self._queue.append((time.time(), happening))
             self._has_news.set()
 
-    async def next(self) -> WatchEventsResponse:
+    def end(self) -> None:
+        self._is_over = True
+        self._has_news.set()
+
+    async def next(self) -> WatchEventsResponse | None:
+        """None once the daemon is stopping and every event has been taken."""
         while not self._queue:
+            if self._is_over:
+                return None
             self._has_news.clear()
             await self._has_news.wait()
         response = WatchEventsResponse(dropped=self._dropped)
@@ -49,6 +57,11 @@ class Watchers:
     def __init__(self, driver: Driver) -> None:
         self._watchers: set[Watcher] = set()
         driver.on(Announce, self._announce)
+        driver.stopped.add_done_callback(lambda _: self._end())
+
+    def _end(self) -> None:
+        for watcher in self._watchers:
+            watcher.end()
 
     def _announce(self, news: Announce) -> None:
         for watcher in self._watchers:
