@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -97,9 +98,11 @@ def make_daemon(scratch):
         return made[-1]
 
     yield make
-    for each in made:
-        if each.process:
-            each.stop()
+    # One that fails its checks must not leave the others running.
+    with ExitStack() as stack:
+        for each in made:
+            if each.process:
+                stack.callback(each.stop)
 
 
 @pytest.fixture
