@@ -46,14 +46,15 @@ test-sanitized: install
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 		build/sanitized/venv/bin/python -m pytest tests/contract
 
-# The scenarios with their full repeat counts.
+# The scenarios with their full repeat counts. It needs root.
 soak: install
-	pytest --soak tests/faults tests/contract/test_framing.py
+	pytest --soak tests/faults tests/contract/test_framing.py tests/system/test_failures.py
 
 # Open MPI binds every address, so it runs in a network namespace that has only loopback.
 bench: install .tools/openmpi/bin/mpiexec
 	XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c \
 		'ip link set lo up && python tests/bench/compare_mpi.py .tools/openmpi'
+	python -m tests.bench.kill_to_error
 
 .tools/openmpi/bin/mpiexec:
 	$(PYTHON) -m venv .tools/openmpi
@@ -65,7 +66,8 @@ lint: install build/generated
 	mypy
 	mypy clients/examples
 	lint-imports --no-logo
-	clang-format --dry-run --Werror $(NATIVE)
+	@echo clang-format --dry-run
+	@clang-format --dry-run --Werror $(NATIVE)
 	buf lint protos
 	diff -r -x __init__.py -x __pycache__ build/generated/ranklink/v1 clients/ranklink/v1
 	diff -r -x __init__.py -x __pycache__ build/generated/ranklinkd/peers/v1 service/ranklinkd/peers/v1

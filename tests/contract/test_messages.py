@@ -99,6 +99,7 @@ def test_small_sends_keep_flowing_past_the_window(launch):
     [
         ((6, "float32"), (4, "float32"), ["size", "24 bytes", "16 bytes"]),
         ((1 << 20, "int32"), (1 << 20, "float32"), ["dtype", "int32", "float32"]),
+        ((4, ">f4"), (4, ">i4"), ["dtype", "opaque32"]),
         ((0, "uint8"), (1, "uint8"), ["size", "0 bytes", "1 bytes"]),
     ],
 )

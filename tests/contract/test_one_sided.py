@@ -98,6 +98,25 @@ def test_many_puts_and_gets_in_flight(launch):
     assert launch(rank) == [(True, True)] * 2
 
 
+def test_puts_land_in_order_and_wake_a_channel_that_nobody_polls(launch):
+    def rank(group):
+        region = make_region(group, "register", 1 << 20)
+        layers = [np.full(1 << 20, value, np.uint8) for value in range(1, 9)]
+        # A new channel switches from frames to direct copies in mid-stream.
+        for index in range(30):
+            channel = group.create_channel(1 - group.rank, "t", reuse_index=index, memory=[region])
+            remote = channel.remote("r")
+            for layer in layers[:: 1 if index % 2 else 7]:
+                channel.put(layer, remote, async_op=True)
+            channel.notify(0, async_op=True)
+            eventually(channel.wait(0, async_op=True).done)
+            assert region.array().min() == 8
+            group.barrier()
+        return True
+
+    assert launch(rank) == [True, True]
+
+
 def test_the_target_need_not_run_any_python(launch):
     def rank(group):
         region = make_region(group, "register", 4 << 20)

@@ -10,9 +10,9 @@ from ranklink.v1.attach_pb2 import PageWait, PageWaits
 from ranklink.v1.node_pb2 import DiagnoseResponse
 from ranklinkd import codec
 from ranklinkd.core import events
-from ranklinkd.core.activity import Activity, RankState, Wait
+from ranklinkd.core.activity import Activity, Operation, RankState, Wait
 from ranklinkd.core.blame import WaitGraph
-from ranklinkd.core.values import Viewer
+from ranklinkd.core.values import ChannelSpec, Viewer
 from ranklinkd.edges import page
 from tests.tools.simulation import NODE_TIMEOUT, Cluster
 
@@ -141,6 +141,32 @@ def test_a_node_is_lost_within_the_setting_and_only_if_its_host_is_silent(seed):
     cluster.run(NODE_TIMEOUT)
     for survivor in (ranks[0], ranks[3]):
         assert {r: e.cause for r, e in survivor.process.gone.items()} == {2: "node_lost"}
+
+
+def test_a_job_that_ended_on_an_error_still_names_its_culprit():
+    cluster = Cluster(2)
+    ranks = cluster.start_job([0, 1])
+    ranks[0].leave(errors.Timeout("rank 1 is not calling", ranks=[1]))
+    ranks[1].leave()
+    cluster.run()
+    (culprit,) = why(cluster, cluster.hosts[1]).culprits
+    assert (culprit.rank, culprit.cause, culprit.detail) == (
+        1,
+        "not_calling",
+        "rank 1 is not calling",
+    )
+
+
+def test_a_differing_request_is_shown_after_its_rank_has_moved_on():
+    cluster = Cluster(2)
+    ranks = cluster.start_job([0, 1])
+    ranks[1].create(ChannelSpec(0, "weight"), timeout=1)
+    ranks[1].process.activity = Activity(history=(Operation(2, "send", 0, 4, 8, "ok", 0),))
+    call = ranks[0].create(ChannelSpec(1, "weights"), timeout=2)
+    cluster.run(3)
+    assert (call.outcome.cause, call.outcome.ranks) == ("not_calling", [1])
+    for phrase in ("tag 'weights'", "another channel (tag 'weight',", "send with rank 0 and tag 4"):
+        assert phrase in str(call.outcome)
 
 
 def test_a_stranger_cannot_restore_another_user_s_rank():

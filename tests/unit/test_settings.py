@@ -73,6 +73,7 @@ def test_defaults():
         "listen": (),
         "node_name": None,
         "port_range": (16600, 19999),
+        "node_timeout": 10,
         "idle_exit": None,
         "detach": False,
         "log_level": "info",

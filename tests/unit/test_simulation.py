@@ -196,8 +196,8 @@ class Storm:
         self.cluster.run(1.5)
         for host in self.cluster.hosts:
             node = host.node
-            assert not (node.jobs.leases or node.jobs.by_session or node.joining.joiners)
-            assert not (host.calls or host.watches)
+            assert not any((node.jobs.leases, node.jobs.by_session, node.joining.joiners))
+            assert not any((host.calls, host.watches))
             assert all(listener.holders == 0 for listener in node.listeners.report())
             if self.time_cut < NODE_TIMEOUT / 2:
                 assert not node.jobs.running

@@ -168,6 +168,7 @@ class RankState(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
+    FAREWELL_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     node: _builtins.str
     pid: _builtins.int
@@ -175,6 +176,8 @@ class RankState(_message.Message):
     """"running", "joining", "reconnecting", or the cause that it would be blamed with:
     "never_joined", "frozen", "died", "left", "node_lost", "daemon_down" or "link_down".
     """
+    farewell: _builtins.str
+    """For a rank that has ended: what calls that depend on it fail with."""
     @_builtins.property
     def activity(self) -> Global___Activity:
         """Missing if its node was silent, or it left cleanly."""
@@ -192,10 +195,11 @@ class RankState(_message.Message):
         state: _builtins.str = ...,
         activity: Global___Activity | None = ...,
         waiting_for: _abc.Iterable[_builtins.int] | None = ...,
+        farewell: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "farewell", b"farewell", "node", b"node", "pid", b"pid", "rank", b"rank", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,7 +220,7 @@ class Culprit(_message.Message):
     node: _builtins.str
     pid: _builtins.int
     cause: _builtins.str
-    """One of the causes of Timeout and PeerLost."""
+    """An error's cause."""
     detail: _builtins.str
     """The same in a sentence, with the rank's last operation."""
     def __init__(

@@ -48,6 +48,7 @@ class RankState:
     state: str
     activity: Activity | None = None
     waiting_for: tuple[int, ...] = ()
+    farewell: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,7 +48,7 @@ class Agreement:
             self._restate_gone(generation, node)
 
     def on_gone(self, node: str, message: Gone) -> None:
-        generation, rank = self._jobs.running.get(message.generation), message.rank
+        generation, rank = self._jobs.known(message.generation), message.rank
         if generation is None or rank >= generation.size or node in generation.lost:
             return
         is_mine = generation.node_of(rank) == self._context.node

@@ -2,16 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ranklink.errors import Cause, Error, Timeout
-from ranklinkd.core.activity import JOINING, RUNNING, Culprit, RankState, Wait
+from ranklinkd.core.activity import JOINING, RUNNING, Activity, Culprit, RankState, Wait
 from ranklinkd.core.wording import MOST_RANKS, name_ranks
 
 # Ranks that wait for each other time out moments apart, and should all tell the same story.
 _LAPSED_SECONDS = 3.0
 _MOST_LINKS_TOLD = 8
+_CREATE = "create_channel"
 
 # The gravest first.
 _DEEDS: dict[str, str] = {
@@ -51,8 +52,12 @@ class WaitGraph:
             return [Wait("init", self._absent)] if self._absent else []
         if state.state != RUNNING or state.activity is None:
             return []
-        waits = state.activity.waits
-        return [wait for wait in waits if wait.lapsed is None or wait.lapsed < self._lapsed_within]
+        return [wait for wait in state.activity.waits if self._is_current(wait, state.activity)]
+
+    def _is_current(self, wait: Wait, activity: Activity) -> bool:
+        if wait.lapsed is None:
+            return True
+        return wait.lapsed < self._lapsed_within and _is_last(wait, activity)
 
     def _peers(self, rank: int, wait: Wait) -> Iterable[int]:
         if wait.collective and (behind := self._ranks_behind(wait.collective)):
@@ -125,6 +130,23 @@ class WaitGraph:
         return Verdict(_gravest_first(culprits), cycle)
 
     def judge_call(self, rank: int, wait: Wait) -> Verdict:
+        verdict = self._follow(rank, wait)
+        if not verdict.error or wait.operation != _CREATE:
+            return verdict
+        # The peer may have asked for a channel that differs, given up and moved on.
+        story = str(verdict.error)
+        for peer in wait.peers[:_MOST_LINKS_TOLD]:
+            activity = self._states[peer].activity if peer in self._states else None
+            for theirs in activity.waits if activity else ():
+                if (
+                    theirs.operation == _CREATE
+                    and rank in theirs.peers
+                    and theirs.detail not in story
+                ):
+                    story += f"; rank {peer} has asked for another channel ({theirs.detail})"
+        return replace(verdict, error=verdict.error.reworded(story))
+
+    def _follow(self, rank: int, wait: Wait) -> Verdict:
         self._waits[rank] = [wait]
         if self._next(rank) is None:
             culprits = tuple(
@@ -182,10 +204,15 @@ def describe(wait: Wait) -> str:
     return f"{wait.operation} ({wait.detail})" if wait.detail else wait.operation
 
 
+def _is_last(wait: Wait, activity: Activity) -> bool:
+    """A rank's page drops the waits that it has moved on from, but creates are not in the page."""
+    return wait.operation != _CREATE or all(op.operation == _CREATE for op in activity.history[-1:])
+
+
 def _last_seen(state: RankState) -> str:
     assert state.activity is not None
-    if state.activity.waits:
-        wait = state.activity.waits[-1]
+    if waits := [wait for wait in state.activity.waits if _is_last(wait, state.activity)]:
+        wait = waits[-1]
         how = "was waiting in" if wait.lapsed is None else "last timed out in"
         return f"; it {how} {describe(wait)}"
     if not state.activity.history:
@@ -193,6 +220,8 @@ def _last_seen(state: RankState) -> str:
     last = state.activity.history[-1]
     what = f"{last.operation} {last.tag}" if last.operation == "barrier" else last.operation
     peer = f" with rank {last.peer}" if last.peer >= 0 else ""
+    if last.operation in ("send", "recv"):
+        peer += f" and tag {last.tag}" if peer else f" with tag {last.tag}"
     failed = ", which failed" if last.outcome == "failed" else ""
     return f"; its last operation was {what}{peer}, {last.seconds_ago:.1f} s ago{failed}"
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 
 from ranklink.errors import Cause, Error, InvalidArgument
-from ranklinkd.core.activity import JOINING, RankState, Wait
+from ranklinkd.core.activity import JOINING, Culprit, RankState, Wait
 from ranklinkd.core.blame import WaitGraph
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.effects import Probe
@@ -151,6 +151,8 @@ class Diagnosing:
                 self._context.emit(news)
         else:
             verdict, shown = graph.judge_job(), list(states)
+            if isinstance(subject, Generation):
+                verdict = replace(verdict, culprits=_with_farewells(verdict.culprits, subject))
         ranks = tuple(
             replace(states[rank], waiting_for=tuple(graph.waiting_for(rank))[:MOST_RANKS])
             for rank in shown
@@ -172,11 +174,31 @@ class Diagnosing:
         return {0: RankState(0, root, 0, str(cause))} | {request.rank: mine}
 
 
+def _with_farewells(culprits: tuple[Culprit, ...], generation: Generation) -> tuple[Culprit, ...]:
+    """Adds the ranks that others blamed as they left, which is all that remains of a failed job."""
+    by_rank = {culprit.rank: culprit for culprit in culprits}
+    for leaver, error in generation.gone.items():
+        if error.cause == Cause.LEFT:
+            continue
+        for rank in error.ranks or [leaver]:
+            if rank < generation.size and rank not in by_rank:
+                node, pid = generation.node_of(rank), generation.roster.members[rank].pid
+                by_rank[rank] = Culprit(rank, node, pid, str(error.cause), str(error))
+    return tuple(by_rank.values())
+
+
 def _state(inquiry: _Inquiry, generation: Generation, rank: int) -> RankState:
     node, pid = generation.node_of(rank), generation.roster.members[rank].pid
     told = inquiry.states.get(rank)
     if rank in generation.gone:
-        return RankState(rank, node, pid, generation.fate(rank), told.activity if told else None)
+        return RankState(
+            rank,
+            node,
+            pid,
+            generation.fate(rank),
+            told.activity if told else None,
+            farewell=str(generation.gone[rank]),
+        )
     # A daemon that answers without knowing the job has only just restarted.
     silence = Cause.DAEMON_DOWN if node in inquiry.hosts_up else Cause.LINK_DOWN
     return told or RankState(rank, node, pid, silence)

@@ -62,22 +62,19 @@ class Inspection:
             return generation.fate(rank), remains and self._aged(*remains)
         lease = generation.leases.get(rank)
         activity = seen.activity if seen else None
-        if lease and (creates := self._creates(lease, activity)):
+        if lease and (creates := self._creates(lease)):
             activity = activity or Activity()
             activity = replace(activity, waits=(*activity.waits, *creates))
         if seen and seen.is_stopped:
             return Cause.FROZEN, activity
         return RUNNING if lease else RECONNECTING, activity
 
-    def _creates(self, lease: Lease, activity: Activity | None) -> list[Wait]:
+    def _creates(self, lease: Lease) -> list[Wait]:
         """Only the daemon knows which channels of a batch are still waiting."""
         now = self._context.now
         unready = (e for e in lease.ends() if e.state is not State.READY and not e.key.automatic)
         waits = [end.wait(now) for end in islice(unready, _MOST_WAITS)]
-        has_moved_on = (
-            activity and activity.history and activity.history[-1].operation != "create_channel"
-        )
-        if lease.lapsed and not waits and not has_moved_on:
+        if lease.lapsed and not waits:
             wait, lapsed_at = lease.lapsed
             waits.append(replace(wait, lapsed=now - lapsed_at))
         return waits

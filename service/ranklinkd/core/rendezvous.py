@@ -69,9 +69,10 @@ class Rendezvous:
         enrol = entry.enrol
         forming = self._forming[enrol.job]
         absent = _absent(forming, enrol.world_size)
+        came = len(forming.seated.keys() | forming.gave_up)
         error = Timeout(
             f"{name_ranks(absent)} of job {enrol.job.name!r} never joined "
-            f"({len(forming.seated)} of {enrol.world_size} are waiting at {self._context.node}); "
+            f"({came} of {enrol.world_size} came to the root, {self._context.node}); "
             "check that every rank was started, with the same job name, root, and secret or user",
             cause=Cause.NEVER_JOINED,
             ranks=absent,

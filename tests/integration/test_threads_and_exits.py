@@ -1,0 +1,133 @@
+"""Calls that race each other, and the ways in which a process can end."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import ranklink
+from tests.tools.inside import raises
+
+
+def test_threads_that_create_one_channel_can_use_each_other_s_regions(launch):
+    def rank(group):
+        regions = [group.allocate(1, f"r{n}") for n in range(4)]
+
+        def create_and_put(tag, region):
+            channel = group.create_channel(1 - group.rank, tag, memory=[region])
+            for other in regions:
+                channel.put(b"\1", channel.remote(other.name))
+            return channel.reused
+
+        with ThreadPoolExecutor(4) as pool:
+            made = [sorted(pool.map(create_and_put, [str(n)] * 4, regions)) for n in range(10)]
+        group.barrier()
+        return made
+
+    assert launch(rank) == [[[False, True, True, True]] * 10] * 2
+
+
+def test_creating_again_as_soon_as_the_peer_has_destroyed_gives_a_new_channel(launch):
+    def rank(group):
+        ids = set()
+        for _ in range(40):
+            channel = group.create_channel(1 - group.rank, "t")
+            ids.add(channel.id)
+            if group.rank == 0:
+                channel.destroy()
+            else:
+                with raises(ranklink.StaleHandle):
+                    channel.wait(0)
+        group.barrier()
+        return len(ids)
+
+    assert launch(rank) == [40, 40]
+
+
+def test_closing_the_group_ends_other_threads_calls(launch, flags):
+    def rank(group):
+        if group.rank == 1:
+            return flags.wait("closed")
+        calls = [lambda: group.create_channel(1, "t"), lambda: group.recv(bytearray(1), 1)]
+        with ThreadPoolExecutor() as pool:
+            futures = [pool.submit(call) for call in calls]
+            with raises(ranklink.Timeout):
+                group.recv(bytearray(1), 1, tag=1, timeout=0.05)
+            group.close()
+        flags.set("closed")
+        return [type(future.exception()) for future in futures]
+
+    assert launch(rank)[0] == [ranklink.StaleHandle] * 2
+
+
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(launch):
+    def rank():
+        group = ranklink.init()
+        has_polled = threading.Event()
+
+        def poll():
+            while True:
+                with suppress(ranklink.Error):
+                    group.recv(bytearray(1), timeout=0.001)
+                has_polled.set()
+
+        threading.Thread(target=poll, daemon=True).start()
+        return has_polled.wait(60)
+
+    assert launch(rank) == [True, True]
+
+
+@pytest.mark.parametrize("ending", ["close in a handler", "forked worker"])
+def test_pending_sends_and_barriers_are_finished(launch, ending):
+    def send_and_end():
+        group = ranklink.init()
+        group.isend(np.ones(1 << 20), 1)
+        group.barrier(async_op=True)
+        if ending == "close in a handler":
+            try:
+                next(iter(()))
+            except StopIteration:
+                group.close()
+
+    def sender():
+        if ending == "close in a handler":
+            return send_and_end()
+        worker = multiprocessing.get_context("fork").Process(target=send_and_end)
+        worker.start()
+        return worker.join()
+
+    def receiver(group):
+        inbox = np.zeros(1 << 20)
+        with raises(ranklink.Timeout):
+            group.recv(inbox, 0, tag=1, timeout=0.3)
+        group.recv(inbox, 0)
+        group.barrier()
+        with raises(ranklink.PeerLost, cause="left"):
+            group.recv(inbox, 0)
+        return inbox.sum()
+
+    sending = launch.start(sender, ranks=[0])
+    assert launch(receiver, ranks=[1], job=sending.name) == [1 << 20]
+    sending.results()
+
+
+def test_an_exception_leaves_without_waiting_for_sends_and_tells_the_peer(launch):
+    def rank():
+        with (
+            raises(KeyError),
+            ranklink.init(timeout=1000) as group,
+            group.create_channel(1 - group.rank, "t") as channel,
+        ):
+            if group.rank == 1:
+                with raises(ranklink.PeerLost, "after KeyError: 'oops'", cause="left"):
+                    group.recv(bytearray(1), 0, tag=1)
+            else:
+                channel.send(bytes(1 << 20), async_op=True)
+                group.isend(bytes(1 << 20), 1)
+            raise KeyError("oops")
+        return group.rank
+
+    assert launch(rank) == [0, 1]
