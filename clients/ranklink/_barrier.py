@@ -83,13 +83,13 @@ class Barrier:
 
     def _pass_on(self, error: Error, above: list[int]) -> None:
         """Fails those who wait for this rank's signals. Their other messages go on as before."""
-        self._error = self._error or error
+        self._error = self._error or _faults.at_its_source(error)
         for target in above:
             self._member.worker.lane(target).seal(_CONTEXT, _faults.pack(self._error))
 
     def _break(self, error: Error) -> None:
         self._error = self._error or error
-        self._member.worker.close_lanes(_faults.pack(error))
+        self._member.worker.close_lanes(_faults.pack(_faults.at_its_source(error)))
 
     def _doom(self, error: Error) -> None:
         self._error = self._error or error

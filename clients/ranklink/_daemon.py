@@ -59,12 +59,16 @@ class Daemon:
         self.place = place
         self.node = node
         self.socket = attached
+        self._in_flight: set[Signal] = set()
         self._metadata = (("ranklink-token", token),)
         self._channel = grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", _OPTIONS)
 
     def close(self) -> None:
         self._channel.close()
         self.socket.close()
+        # gRPC may never run the callbacks of calls that a close cuts short.
+        for answered in self._in_flight.copy():
+            answered.set()
 
     def call(
         self,
@@ -88,12 +92,16 @@ class Daemon:
             raise self._error_of(error) from None
         except ValueError:
             raise Disconnected from None  # The channel is closed.
+        answered = Signal()
         try:
-            answered = Signal()
+            self._in_flight.add(answered)
             future.add_done_callback(lambda _: answered.set())
+            if future.done():
+                answered.set()
             if not (yield from until_set(answered, deadline + grace)):
                 raise daemon_down(self.place, "does not answer; it may be stopped or overloaded")
         finally:
+            self._in_flight.discard(answered)
             future.cancel()
         if future.code() is not grpc.StatusCode.OK:
             raise self._error_of(future)

@@ -1,5 +1,7 @@
 """Errors as they cross the native layer and the wire."""
 
+from asyncio import CancelledError
+
 from google.protobuf.message import DecodeError
 
 from ranklink._native import Code
@@ -19,6 +21,20 @@ _PLAIN = {Code.INVALID: InvalidArgument, Code.STALE: StaleHandle, Code.UNAVAILAB
 
 def pack(error: Error) -> bytes:
     return Fault(**error.fault_fields()).SerializeToString()
+
+
+def is_failure(raised: BaseException | None) -> bool:
+    """Whether an exception that ends a `with` block means that something went wrong."""
+    return (
+        bool(raised.code)
+        if isinstance(raised, SystemExit)
+        else isinstance(raised, Exception | KeyboardInterrupt | CancelledError)
+    )
+
+
+def at_its_source(error: Error) -> Error:
+    """Without what this rank has added, so that a message does not grow along a cascade."""
+    return error.reworded(error.details.get("reason", str(error)))
 
 
 def unpack(code: Code, data: bytes, roster: Roster, rank: int, peer: int) -> Error:

@@ -24,6 +24,7 @@ _HURRIED_SECONDS = 0.1
 # Long enough for a daemon to restart.
 _LEAVE_SECONDS = 3.0
 _MOST_PEERS = 128
+_PASSED_ON = " left after that"
 
 live: list[Member] = []
 # Memory that a frozen peer may yet write to, and what a forked child must not finalize.
@@ -51,8 +52,10 @@ def join(options: Options) -> Steps[Member]:
             daemon.close()
             if time.monotonic() >= deadline:
                 raise _daemon.daemon_down(place, "stopped while this rank was joining") from None
-        except BaseException:
+        except BaseException as error:
             daemon.close()
+            if isinstance(error, Error):
+                error.details |= {"job": options.job, "rank": options.rank, "operation": "init"}
             raise
         else:
             daemon.show_page(member.recorder)
@@ -67,7 +70,7 @@ def leave(member: Member, timeout: float | None, raised: BaseException | None) -
     if member not in live:
         return
     deadline = member.setup_deadline("close", timeout)
-    if isinstance(raised, GeneratorExit) or (isinstance(raised, SystemExit) and not raised.code):
+    if not _faults.is_failure(raised):
         raised = None
     if raised:
         deadline = min(deadline, time.monotonic() + _HURRIED_SECONDS)
@@ -106,7 +109,9 @@ def _farewell(member: Member, raised: BaseException | None) -> Error:
     if cause is None and isinstance(raised, Error):
         cause = raised
     if cause:
-        return cause.reworded(f"{cause}; rank {member.rank} left after that")
+        reason = str(_faults.at_its_source(cause))
+        sequel = "" if reason.endswith(_PASSED_ON) else f"; rank {member.rank}{_PASSED_ON}"
+        return cause.reworded(reason + sequel)
     after = f" after {type(raised).__name__}: {raised}".rstrip(": ") if raised else ""
     return member.blame(PeerLost, Cause.LEFT, member.rank, f"has left the job{after}")
 

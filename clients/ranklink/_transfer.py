@@ -129,7 +129,8 @@ class Transfer:
             end = self._end or member.lanes[pending.peer]
             yield from member.changes.until(lambda: end.error, time.monotonic() + _VERDICT_SECONDS)
             error = end.error
-        raise member.failed(self._in_context(error or member.unpack(failure, pending.peer)))
+        error = error or member.unpack(failure, pending.peer)
+        raise member.failed(self._in_context(error.reworded(str(error), reason=str(error))))
 
     def _operation(self) -> str:
         return self._collective[0] if self._collective else self.pending.operation
@@ -154,7 +155,9 @@ class Transfer:
             whom = "any rank" if peer is None else f"rank {peer}"
             call = f"{operation} {_PREPOSITIONS.get(operation, 'from')} {whom}"
             call += f" on channel {end.info.name!r}" if end else f" with tag {tag}"
-        how = "failed" if timed_out_after is None else f"timed out after {timed_out_after:.1f} s"
+        how = "failed"
+        if timed_out_after is not None:
+            how = f"timed out after {round(timed_out_after, 1 if timed_out_after > 0.1 else 3)} s"
         return error.reworded(
             f"rank {member.rank} of job {member.name!r}: {call} {how}: {error}",
             job=member.name,

@@ -8,7 +8,17 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, cast
 
-from ranklink import _channels, _entry_log, _membership, _memory, _options, channel, group, work
+from ranklink import (
+    _channels,
+    _entry_log,
+    _faults,
+    _membership,
+    _memory,
+    _options,
+    channel,
+    group,
+    work,
+)
 from ranklink._end import End, RemoteRegion
 from ranklink._member import Member
 from ranklink._steps import run_async
@@ -93,8 +103,10 @@ class Channel(channel.BaseChannel):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: type | None, *_: object) -> None:
-        await run_async(self._destroy(None, hurried=kind is not None))
+    async def __aexit__(
+        self, _kind: object, raised: BaseException | None, _traceback: object
+    ) -> None:
+        await run_async(self._destroy(None, hurried=_faults.is_failure(raised)))
 
     send = _awaited(channel.Channel.send)
     recv = _awaited(channel.Channel.recv)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from ranklink import _channels, _checks, _memory, _native
+from ranklink import _channels, _checks, _faults, _memory, _native
 from ranklink._end import End, RemoteRegion
 from ranklink._member import Member
 from ranklink._steps import Steps, run
@@ -93,8 +93,8 @@ class Channel(BaseChannel):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        run(self._destroy(None, hurried=kind is not None))
+    def __exit__(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
+        run(self._destroy(None, hurried=_faults.is_failure(raised)))
 
     # The transfers are spelt out, since a shared wrapper would be a tenth of a small one's time.
 

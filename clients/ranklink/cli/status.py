@@ -17,9 +17,9 @@ def main(arguments: Namespace) -> int:
     listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
     print(f"node       {printable(status.node)} (ranklinkd {status.version}, pid {status.pid})")
     print(f"listening  {', '.join(listeners)}")
-    print(
-        f"holding    {totals.jobs} jobs, {totals.ranks} ranks, {totals.channel_ends} channel ends"
-    )
+    counts = {"job": totals.jobs, "rank": totals.ranks, "channel end": totals.channel_ends}
+    held = (f"{count} {what}{'s' * (count != 1)}" for what, count in counts.items())
+    print(f"holding    {', '.join(held)}")
     for link in status.links:
         print(printable(f"link       {link.node}: {link.state} {link.detail}".rstrip()))
     ranks = [(job, rank) for job in status.jobs for rank in job.ranks]

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import islice
 
 from ranklink.cli.output import plain, print_json, print_table, printable, wire_text
 from ranklink.cli.query import ask
@@ -10,6 +11,7 @@ from ranklink.v1.node_pb2 import DiagnoseRequest, DiagnoseResponse
 
 # A longer chain goes on in a tree of its own.
 _DEEPEST = 12
+_MOST_FAREWELLS = 8
 
 
 def main(arguments: Namespace) -> int:
@@ -49,7 +51,10 @@ def _report(diagnosis: DiagnoseResponse) -> Iterator[str]:
     for culprit in diagnosis.culprits:
         yield f"{culprit.cause}: {culprit.detail}"
     if not diagnosis.culprits:
-        yield "no rank has failed, and none is waiting for another"
+        yield from islice(
+            (state.farewell for state in diagnosis.ranks if state.farewell), _MOST_FAREWELLS
+        )
+        yield "no rank is to blame, and none is waiting for another"
 
 
 class _Trees:
