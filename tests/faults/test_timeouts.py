@@ -124,7 +124,7 @@ def test_time_outs_follow_the_chain_of_waits_to_its_end(nodes, launch, flags):
             return
         with raises(ranklink.Timeout, "deadlock", cause="deadlock") as caught:
             group.recv(bytearray(1), (group.rank + 1) % 3, tag=9, timeout=1)
-        assert caught.error.ranks == [(group.rank + step) % 3 for step in range(3)]
+        assert caught.error.ranks == [(group.rank + step) % 3 for step in (1, 2, 3)]
         for waiter in range(3):
             assert f"rank {waiter} waits for rank {(waiter + 1) % 3}" in str(caught.error)
 
