@@ -87,7 +87,8 @@ class Member:
             first = next(filter(_is_death, self.gone.copy().values()), error)
             if first.ranks[:1] != error.ranks[:1]:
                 ranks = list(dict.fromkeys(first.ranks + error.ranks))
-                error = first.reworded(f"{error}; before that, {first}", **error.details)
+                details = error.details | {"reason": str(first)}
+                error = first.reworded(f"{error}; before that, {first}", **details)
                 error.ranks = ranks
         if _is_death(error) or isinstance(error, Mismatch):
             self._fatal = self._fatal or error
