@@ -21,13 +21,16 @@ from ranklinkd.edges import run_dir, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.peer_links import PeerLinks
+from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.ports import Ports
 from ranklinkd.edges.processes import Processes
 from ranklinkd.edges.roots import Roots
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.edges.wiring import Wiring
 from ranklinkd.peers.handshake import Identity
+from ranklinkd.reloading import Reloader
 from ranklinkd.settings import Settings
 
 _MACHINE_ID = Path("/etc/machine-id")
@@ -35,29 +38,39 @@ _IDLE_CHECKS = 10
 _log = structlog.get_logger()
 
 
-async def run(settings: Settings, key: bytes | None, on_ready: Callable[[], None]) -> None:
+async def run(
+    settings: Settings,
+    keys: tuple[bytes, ...],
+    load: Callable[[], Settings],
+    on_ready: Callable[[], None],
+) -> None:
     """Serves until SIGTERM or SIGINT. Raises an Error if it cannot start."""
     async with AsyncExitStack() as stack:
         paths = stack.enter_context(run_dir.own(settings.run_dir))
         listeners = [stack.enter_context(listener) for listener in _listen(settings)]
         served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
-        identity = Identity(node_name(settings), boot=secrets.token_hex(8), key=key)
-        config = Config(identity.node, served, settings.port_range, settings.node_timeout)
+        identity = Identity(node_name(settings), boot=secrets.token_hex(8), keys=keys)
+        config = Config(
+            identity.node, served, settings.port_range, settings.node_timeout, settings.limits
+        )
         driver = Driver(Node(config, SystemRandom()))
 
         tasks = Tasks(driver.crash)
         stack.push_async_callback(tasks.close)
-        Wiring(driver, tasks)
-        stack.callback(Ports(driver, tasks, PeerLinks(driver, tasks, identity), listeners).close)
+        policy, lobby = Policy(identity, settings.allowed_networks), Lobby(driver)
+        Wiring(driver, tasks, policy)
+        links = PeerLinks(driver, tasks, policy, lobby)
+        stack.callback(Ports(driver, tasks, policy, lobby, links, listeners).close)
         attach = Attach(driver, paths.attach)
         stack.callback(attach.close)
         stack.callback(Processes(driver, attach).close)
-        roots = Roots(served, has_key=key is not None)
+        roots = Roots(served, has_key=bool(keys))
         await stack.enter_async_context(serve_api(paths.api, driver, attach, roots))
 
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, driver.stop)
+        loop.add_signal_handler(signal.SIGHUP, Reloader(settings, load, driver, policy).reload)
         if settings.idle_exit:
             tasks.spawn(_stop_when_idle(driver, attach, settings.idle_exit))
         _log.info(

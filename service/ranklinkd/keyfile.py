@@ -1,4 +1,4 @@
-"""The cluster key's file: one line of 64 hex digits, with blank lines and # comments allowed."""
+"""The cluster key's file: a line of 64 hex digits, or two during a rotation, and # comments."""
 
 import os
 import shlex
@@ -10,11 +10,15 @@ from ranklink.errors import InvalidArgument, PermissionDenied
 
 _KEY_DIGITS = 64
 _LARGEST_FILE = 64 * 1024
-_EXPECTED = f"expected one line of {_KEY_DIGITS} hex digits, as `ranklink keygen FILE` writes"
+_MOST_KEYS = 2
+_EXPECTED = (
+    f"expected a line of {_KEY_DIGITS} hex digits, as `ranklink keygen FILE` writes, "
+    "or two during a rotation"
+)
 
 
-def read_key(path: Path) -> bytes:
-    """The 32 bytes of the key. No error quotes the file's contents.
+def read_keys(path: Path) -> tuple[bytes, ...]:
+    """One or two keys of 32 bytes. No error quotes the file's contents.
 
     Raises PermissionDenied if the file is open to other users or closed to this one, and
     InvalidArgument if it is missing or malformed.
@@ -29,9 +33,9 @@ def read_key(path: Path) -> bytes:
             raise _malformed(path, f"has a character that is not a hex digit on line {number}")
         if len(line) != _KEY_DIGITS:
             raise _malformed(path, f"has {len(line)} digits on line {number}")
-    if len(filled) > 1:
-        raise _malformed(path, f"has a second key on line {filled[1][0]}")
-    return bytes.fromhex(filled[0][1])
+    if len(filled) > _MOST_KEYS:
+        raise _malformed(path, f"has a third key on line {filled[_MOST_KEYS][0]}")
+    return tuple(bytes.fromhex(line) for _, line in filled)
 
 
 def _read_private(path: Path) -> bytes:
@@ -60,7 +64,9 @@ def _read_private(path: Path) -> bytes:
 def _check_mode(path: Path, mode: int) -> None:
     if not stat.S_ISREG(mode):
         raise _malformed(path, "is not a regular file")
-    if mode & (stat.S_IRWXG | stat.S_IRWXO):
+    # systemd grants a credential to its service by an ACL, whose mask shows as the group's bits.
+    is_credential = str(path.parent) == os.environ.get("CREDENTIALS_DIRECTORY")
+    if mode & (stat.S_IRWXO if is_credential else stat.S_IRWXG | stat.S_IRWXO):
         raise PermissionDenied(
             f"key file {path} has mode {stat.S_IMODE(mode):04o}, which gives other users access; "
             f"run `chmod 600 {shlex.quote(str(path))}`"

@@ -2,33 +2,37 @@
 
 import os
 import resource
+import signal
 import stat
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, chdir, suppress
+from functools import partial
 
-import structlog
 import uvloop
 
 from ranklink.errors import Error, InvalidArgument
-from ranklinkd import daemon
-from ranklinkd.keyfile import read_key
+from ranklinkd import daemon, logs
+from ranklinkd.reloading import keys_of
 from ranklinkd.settings import Settings, load
 
 
 def main() -> int:
+    # Until the loop handles it, a reload must not end a daemon that is reading its settings anyway.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         settings, check_only = load(sys.argv[1:])
-        key = read_key(settings.key_file) if settings.key_file else None
+        keys = keys_of(settings)
         if check_only:
             print(f"the settings are valid; this node is {daemon.node_name(settings)}")
             return 0
-        _configure_logs(settings)
+        logs.configure(settings)
         # Each rank costs two descriptors, and the usual soft limit is only 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        load_again = partial(_load_in, os.path.realpath("/proc/self/cwd"))
         on_ready = _detach() if settings.detach else lambda: None
-        uvloop.run(daemon.run(settings, key, on_ready))
+        uvloop.run(daemon.run(settings, keys, load_again, on_ready))
     except Error as error:
         print(f"ranklinkd: {error}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgument) else 1
@@ -37,18 +41,12 @@ def main() -> int:
     return 0
 
 
-def _configure_logs(settings: Settings) -> None:
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            # Quoting keeps a job's name or a tag from forging a line or moving the cursor.
-            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        cache_logger_on_first_use=True,
-    )
+def _load_in(directory: str) -> Settings:
+    """Relative paths mean what they did at the start, though a detached daemon has moved."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(chdir(directory))
+        return load(sys.argv[1:])[0]
 
 
 def _detach() -> Callable[[], None]:

@@ -14,7 +14,7 @@ from ranklinkd.peers.handshake import Handshake, Identity, Refused
 from ranklinkd.peers.v1.peers_pb2 import Batch, Greeting, Hello
 
 KEY = bytes(range(32))
-A, B = Identity("a", "boot-a", KEY), Identity("b", "boot-b", KEY)
+A, B = Identity("a", "boot-a", (KEY,)), Identity("b", "boot-b", (KEY,))
 
 
 def values(hint):
@@ -57,9 +57,9 @@ def test_every_message_survives_the_link(sent):
 @pytest.mark.parametrize(
     ("listener", "phrase"),
     [
-        (Identity("b", "boot", bytes(32)), "have different cluster keys"),
-        (Identity("b", "boot", None), "has no cluster key"),
-        (Identity("a", "another boot", KEY), "two daemons are named 'a'"),
+        (Identity("b", "boot", (bytes(32),)), "have different cluster keys"),
+        (Identity("b", "boot", ()), "has no cluster key"),
+        (Identity("a", "another boot", (KEY,)), "two daemons are named 'a'"),
     ],
 )
 def test_a_refusal_reaches_the_dialler(listener, phrase):

@@ -3,6 +3,7 @@ import re
 import socket
 import tempfile
 from importlib.metadata import version
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from ranklink.errors import InvalidArgument
+from ranklinkd.core.limits import Limits
 from ranklinkd.settings import Settings, load
 
 SAMPLE = Path(__file__).parents[2] / "deploy" / "ranklinkd.toml"
@@ -77,6 +79,11 @@ def test_defaults():
         "idle_exit": None,
         "detach": False,
         "log_level": "info",
+        "log_format": "text",
+        "metrics": None,
+        "health": None,
+        "allowed_networks": (),
+        **asdict(Limits()),
     }
 
 

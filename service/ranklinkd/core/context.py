@@ -8,6 +8,7 @@ from random import Random
 from typing import Literal
 
 from ranklinkd.core.effects import Announce, Effect, Log, Reply
+from ranklinkd.core.limits import Limits
 from ranklinkd.core.reports import Happening
 from ranklinkd.core.values import Address
 
@@ -21,6 +22,7 @@ class Config:
     """The daemon's own listeners, as bound."""
     port_range: tuple[int, int]
     node_timeout: float
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(order=True, slots=True)
@@ -40,6 +42,7 @@ class Context:
     def __init__(self, config: Config, random: Random) -> None:
         self.config = config
         self.node = config.node
+        self.limits = config.limits
         self.random = random
         self.now = 0.0
         self.effects: list[Effect] = []

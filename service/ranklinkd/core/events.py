@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import Activity, Observation, Wait
+from ranklinkd.core.limits import Limits
 from ranklinkd.core.messages import Message
 from ranklinkd.core.values import (
     Address,
@@ -259,6 +260,11 @@ class TicketShown:
 
 
 @dataclass(frozen=True, slots=True)
+class LimitsChanged:
+    limits: Limits
+
+
+@dataclass(frozen=True, slots=True)
 class Tick:
     """The deadline that the node asked for has come."""
 
@@ -280,5 +286,6 @@ Event = (
     | Wired
     | WiringFailed
     | TicketShown
+    | LimitsChanged
     | Tick
 )

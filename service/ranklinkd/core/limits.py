@@ -1,6 +1,8 @@
-"""The bounds on what a caller may ask for. The API comments in protos/ state the same numbers."""
+"""The bounds on what a caller may ask for. docs/settings.md states the same numbers."""
 
-from ranklink.errors import InvalidArgument
+from dataclasses import dataclass
+
+from ranklink.errors import Error, InvalidArgument, Unavailable
 
 JOB_NAME_BYTES = 255
 WORLD_SIZE = 1 << 20
@@ -10,9 +12,41 @@ REGION_NAME_BYTES = 254
 OPAQUE_BYTES = 256
 REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
-BATCH = 1 << 16
 
 
-def check_batch(operation: str, size: int) -> None:
-    if size > BATCH:
-        raise InvalidArgument.of(operation, "the batch's size", size, f"at most {BATCH}")
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Those that an operator can change. Each field is a setting."""
+
+    max_ranks_per_job: int = WORLD_SIZE
+    max_channels_per_rank: int = 1 << 17
+    max_regions_per_rank: int = 1 << 19
+    max_ranks_per_user: int = 4096
+    max_channels_per_user: int = 1 << 18
+    max_regions_per_user: int = 1 << 20
+    max_listeners_per_user: int = 256
+    max_descriptors_per_user: int = 1 << 16
+    max_pending_per_user: int = 1 << 14
+    max_batch: int = 1 << 16
+    # A rank table of 64 MiB, with room to spare.
+    max_message_bytes: int = 80 << 20
+    max_unauthenticated: int = 1024
+    handshake_timeout: float = 5.0
+
+    def check_size(self, setting: str, operation: str, parameter: str, size: int) -> None:
+        """For a request that is too large by itself."""
+        if size > (most := getattr(self, setting)):
+            expected = f"at most {most}, which is the daemon's {setting}"
+            raise InvalidArgument.of(operation, parameter, size, expected)
+
+    def check_quota(self, setting: str, operation: str, total: int, what: str) -> None:
+        """For a request that would fit if its caller held less."""
+        if total > (most := getattr(self, setting)):
+            raise over_quota(setting, most, operation, f"that makes {total} {what}")
+
+
+def over_quota(setting: str, most: int, operation: str, state: str) -> Error:
+    return Unavailable(
+        f"{operation}: {state}, and the daemon's {setting} allows {most}; "
+        "release some, or ask the operator to raise that setting"
+    )

@@ -13,6 +13,7 @@ from ranklinkd.core.effects import Effect
 from ranklinkd.core.inspection import Inspection
 from ranklinkd.core.jobs import Jobs
 from ranklinkd.core.joining import Joining
+from ranklinkd.core.limits import Limits
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.pairing import Pairing
@@ -45,6 +46,13 @@ class Node:
     def deadline(self) -> float | None:
         """When a Tick is next due."""
         return self._context.deadline
+
+    @property
+    def limits(self) -> Limits:
+        return self._context.limits
+
+    def expects(self, ticket: bytes) -> bool:
+        return self._pairing.expects(ticket)
 
     def handle(self, event: events.Event, now: float) -> list[Effect]:
         context = self._context
@@ -97,6 +105,8 @@ class Node:
                 self.links.on_dial_failed(event)
             case events.ListenerOpened():
                 self.listeners.on_opened(event)
+            case events.LimitsChanged():
+                self._context.limits = event.limits
             case events.Tick():
                 self._context.run_timers()
             case _:

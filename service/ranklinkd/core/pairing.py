@@ -162,6 +162,9 @@ class Pairing:
         self._rewind(end)
         self._context.after(_REDIAL_PAUSE, lambda: self._announce(end))
 
+    def expects(self, ticket: bytes) -> bool:
+        return ticket in self._by_ticket
+
     def on_ticket(self, event: TicketShown) -> None:
         end = self._by_ticket.pop(event.ticket, None)
         if end is None:

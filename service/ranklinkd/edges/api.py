@@ -13,24 +13,26 @@ from ranklink.v1 import channel_pb2_grpc, job_pb2_grpc, node_pb2_grpc, topology_
 from ranklinkd.edges import services
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.node_service import NodeService
 from ranklinkd.edges.roots import Roots
 from ranklinkd.edges.tables import Tables
 
 _NAMES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
 # Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
 _STOP_GRACE = 0.5
-_OPTIONS = [
-    # A rank table of 64 MiB, with room to spare.
-    ("grpc.max_receive_message_length", 80 << 20),
-    ("grpc.so_reuseport", 0),
-]
 
 
 @asynccontextmanager
 async def serve_api(
     path: Path, driver: Driver, attach: Attach, roots: Roots
 ) -> AsyncIterator[None]:
-    server = grpc.aio.server(options=_OPTIONS)
+    limits = driver.node.limits
+    options = [
+        ("grpc.max_receive_message_length", limits.max_message_bytes),
+        ("grpc.server_handshake_timeout_ms", round(min(limits.handshake_timeout, 3600) * 1000)),
+        ("grpc.so_reuseport", 0),
+    ]
+    server = grpc.aio.server(options=options)
     tables = Tables()
     job_pb2_grpc.add_JobServiceServicer_to_server(
         services.JobService(driver, attach, tables, roots), server
@@ -41,7 +43,7 @@ async def serve_api(
     topology_pb2_grpc.add_TopologyServiceServicer_to_server(
         services.TopologyService(driver, attach, tables), server
     )
-    node_pb2_grpc.add_NodeServiceServicer_to_server(services.NodeService(driver, attach), server)
+    node_pb2_grpc.add_NodeServiceServicer_to_server(NodeService(driver, attach), server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     for name in _NAMES:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -37,6 +38,8 @@ class Attach:
         self._by_token: dict[str, Session] = {}
         self._deadlines: dict[Session, asyncio.TimerHandle] = {}
         self._ids = count()
+        self.calls: Counter[int | None] = Counter()
+        """The gRPC calls in flight, by uid."""
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.bind(str(path))
         listener.listen(sockets.BACKLOG)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from ranklink.errors import Error
 from ranklinkd.core.effects import Effect, Log, Reply
 from ranklinkd.core.events import Called, Cancelled, Command, Event, Tick
 from ranklinkd.core.node import Node
+from ranklinkd.edges.policy import Rejection
 
 E = TypeVar("E", bound=Effect)
 _log = structlog.get_logger()
@@ -32,6 +33,8 @@ class Driver:
         self._events: deque[Event] = deque()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._call_ids = count()
+        self.rejected: Counter[Rejection] = Counter()
+        """Connections that the edges have turned away."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due: float | None = None
         self.stopped: asyncio.Future[None] = self._loop.create_future()

@@ -15,12 +15,12 @@ from ranklinkd.core.messages import Message
 from ranklinkd.core.values import Address, Target
 from ranklinkd.edges import sockets
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.lobby import Lobby
+from ranklinkd.edges.policy import Policy, Rejection
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
 from ranklinkd.peers.frames import LARGEST_FRAME, Framer
-from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Identity, Refused
-
-HANDSHAKE_TIMEOUT = 5.0
+from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Refused
 
 _LENGTH = struct.Struct(">I")
 _log = structlog.get_logger()
@@ -46,14 +46,13 @@ class _Stream:
 
     async def shake(self, handshake: Handshake) -> Framer:
         """Raises Refused, besides what `read` does."""
-        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-            self.write(handshake.start())
-            while handshake.framer is None:
-                try:
-                    self.write(handshake.receive(await self.read(LARGEST_GREETING)))
-                except Refused as refused:
-                    self.write(refused.farewell)
-                    raise
+        self.write(handshake.start())
+        while handshake.framer is None:
+            try:
+                self.write(handshake.receive(await self.read(LARGEST_GREETING)))
+            except Refused as refused:
+                self.write(refused.farewell)
+                raise
         return handshake.framer
 
     def close(self) -> None:
@@ -87,10 +86,11 @@ class _Link:
 
 
 class PeerLinks:
-    def __init__(self, driver: Driver, tasks: Tasks, identity: Identity) -> None:
+    def __init__(self, driver: Driver, tasks: Tasks, policy: Policy, lobby: Lobby) -> None:
         self._driver = driver
         self._tasks = tasks
-        self._identity = identity
+        self._policy = policy
+        self._lobby = lobby
         self._links: dict[int, _Link] = {}
         self._ids = count()
         driver.on(Dial, self._on_dial)
@@ -103,7 +103,8 @@ class PeerLinks:
 
     def _on_probe(self, probe: Probe) -> None:
         for address in probe.target.addresses:
-            self._tasks.spawn(self._probe(probe, address))
+            if self._policy.allows(address.host):
+                self._tasks.spawn(self._probe(probe, address))
 
     async def _probe(self, probe: Probe, address: Address) -> None:
         try:
@@ -123,9 +124,11 @@ class PeerLinks:
 
     async def _dial(self, target: Target, patience: float) -> None:
         errors: list[Error] = []
-        for address in target.addresses:
+        allowed = [each for each in target.addresses if self._policy.allows(each.host)]
+        addresses = allowed or target.addresses[:1]
+        for address in addresses:
             try:
-                await self._dial_address(target, address, patience / len(target.addresses))
+                await self._dial_address(target, address, patience / len(addresses))
                 return
             except Error as error:
                 error.node = target.node
@@ -136,15 +139,17 @@ class PeerLinks:
 
     async def _dial_address(self, target: Target, address: Address, patience: float) -> None:
         """Serves the link until it ends. Raises an Error if it never comes up."""
+        self._policy.check_dial(address)
         try:
             connection = await sockets.connect(address, patience)
         except OSError as error:
             raise sockets.unreachable(address, error) from error
-        handshake = Handshake(self._identity, dialling=True, expected=target.node)
+        handshake = Handshake(self._policy.identity, dialling=True, expected=target.node)
         with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
                 stream.writer.write(preamble.pack(preamble.Purpose.LINK))
-                framer = await stream.shake(handshake)
+                async with asyncio.timeout(self._driver.node.limits.handshake_timeout):
+                    framer = await stream.shake(handshake)
             except Refused as refused:
                 message = f"no link to the daemon at {address}: {refused}"
                 raise refused.error.reworded(message) from refused
@@ -155,14 +160,17 @@ class PeerLinks:
 
     async def answer(self, connection: socket.socket, origin: str) -> None:
         """Takes over a connection whose preamble asked for a link."""
-        handshake = Handshake(self._identity, dialling=False)
+        handshake = Handshake(self._policy.identity, dialling=False)
         with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
-                framer = await stream.shake(handshake)
+                async with self._lobby.wait(origin):
+                    framer = await stream.shake(handshake)
             except Refused as refused:
-                _log.warning("refused a link", origin=origin, reason=str(refused))
+                self._lobby.reject(origin, Rejection.KEY, str(refused))
+            except TimeoutError:
+                pass
             except (EOFError, OSError, ValueError) as error:
-                _log.debug("a handshake broke off", origin=origin, reason=str(error))
+                self._lobby.reject(origin, Rejection.MALFORMED, f"its handshake broke off: {error}")
             else:
                 await self._serve(_Link(stream, framer), handshake, None)
 

@@ -4,8 +4,6 @@ import asyncio
 import socket
 from collections.abc import Iterable
 
-import structlog
-
 from ranklink.errors import Unavailable
 from ranklinkd.core.effects import CloseListener, OpenListener
 from ranklinkd.core.events import ListenerOpened, TicketShown
@@ -13,19 +11,27 @@ from ranklinkd.core.values import Address
 from ranklinkd.edges import sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver
-from ranklinkd.edges.peer_links import HANDSHAKE_TIMEOUT, PeerLinks
+from ranklinkd.edges.lobby import Lobby
+from ranklinkd.edges.peer_links import PeerLinks
+from ranklinkd.edges.policy import Policy, Rejection
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
-
-_log = structlog.get_logger()
 
 
 class Ports:
     def __init__(
-        self, driver: Driver, tasks: Tasks, links: PeerLinks, served: Iterable[socket.socket]
+        self,
+        driver: Driver,
+        tasks: Tasks,
+        policy: Policy,
+        lobby: Lobby,
+        links: PeerLinks,
+        served: Iterable[socket.socket],
     ) -> None:
         self._driver = driver
         self._tasks = tasks
+        self._policy = policy
+        self._lobby = lobby
         self._links = links
         self._acceptors = {
             Address(*listener.getsockname()[:2]): sockets.Acceptor(listener, self._on_connection)
@@ -52,12 +58,22 @@ class Ports:
 
     async def _greet(self, connection: socket.socket) -> None:
         with connection:
+            origin = "unknown"
             try:
                 origin = connection.getpeername()[0]
-                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                # A connection from this host's own address is one of its own TCP channels.
+                if origin != connection.getsockname()[0] and not self._policy.allows(origin):
+                    self._lobby.reject(origin, Rejection.NETWORK, "it is not in allowed_networks")
+                    return
+                async with self._lobby.wait(origin):
                     purpose, ticket = preamble.unpack(await _read_preamble(connection))
+            except TimeoutError:
+                return
             except (OSError, ValueError) as error:
-                _log.debug("closed a stray connection", reason=str(error) or "it was silent")
+                self._lobby.reject(origin, Rejection.MALFORMED, str(error))
+                return
+            if purpose is preamble.Purpose.DATA and not self._driver.node.expects(ticket):
+                self._lobby.reject(origin, Rejection.TICKET, "no channel has its ticket")
                 return
             number = connection.detach()
         if purpose is preamble.Purpose.DATA:

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -22,6 +23,8 @@ Response = TypeVar("Response")
 
 _TOKEN_KEY = "ranklink-token"
 _DETAILS_KEY = "grpc-status-details-bin"
+# These never wait, and refusing them would end a lease or keep one from ending.
+_NEVER_REFUSED = ("Renew", "Leave")
 _CODES = {
     errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
     errors.Mismatch: grpc.StatusCode.FAILED_PRECONDITION,
@@ -44,6 +47,22 @@ class Service:
                 return self._attach.caller(str(value))
         return None
 
+    @contextmanager
+    def _pending(self, operation: str, request: object, context: Context) -> Iterator[None]:
+        """Counts a call against its user. Callers with no token share one count."""
+        caller = self._caller(context)
+        if caller is None and (lease := self._driver.node.jobs.leases.get(_lease_of(request))):
+            caller = lease.caller
+        user, calls = caller.uid if caller else None, self._attach.calls
+        self._driver.node.limits.check_quota(
+            "max_pending_per_user", operation, calls[user] + 1, "calls in flight for this user"
+        )
+        calls[user] += 1
+        try:
+            yield
+        finally:
+            calls[user] -= 1
+
     def _viewer(self, context: Context, lease_id: str) -> Viewer:
         generation = self._driver.node.jobs.lease(lease_id).generation.id if lease_id else ""
         caller = self._caller(context)
@@ -52,13 +71,20 @@ class Service:
         return Viewer(caller.uid, sees_all=caller.uid in (0, os.geteuid()), generation=generation)
 
 
+def _lease_of(request: object) -> str:
+    return getattr(request, "lease", "")
+
+
 def rpc(
     method: Callable[[S, Request, Context], Awaitable[Response]],
 ) -> Callable[[S, Request, Context], Coroutine[Any, Any, Response]]:
     @functools.wraps(method)
     async def handle(self: S, request: Request, context: Context) -> Response:
         try:
-            return await method(self, request, context)
+            if method.__name__ in _NEVER_REFUSED:
+                return await method(self, request, context)
+            with self._pending(method.__name__, request, context):
+                return await method(self, request, context)
         except errors.Error as error:
             return await abort(context, error)
         except Stopping:

@@ -2,37 +2,26 @@
 
 # ruff: noqa: N802
 
-import os
 import time
-from collections.abc import AsyncIterator
-from importlib.metadata import version
 
-import grpc
-
-from ranklink.errors import Error, InvalidArgument
+from ranklink.errors import InvalidArgument
 from ranklink.v1 import (
     channel_pb2,
     channel_pb2_grpc,
     job_pb2,
     job_pb2_grpc,
-    node_pb2,
-    node_pb2_grpc,
     topology_pb2,
     topology_pb2_grpc,
 )
 from ranklinkd import codec
 from ranklinkd.core import events, views
-from ranklinkd.core.limits import check_batch
-from ranklinkd.edges import page, requests, roots
+from ranklinkd.edges import requests, roots
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.roots import Roots
-from ranklinkd.edges.rpc import Context, Service, abort, rpc
+from ranklinkd.edges.rpc import Context, Service, rpc
 from ranklinkd.edges.tables import Tables
-from ranklinkd.edges.watchers import Watchers
 from ranklinkd.topology import RankTable
-
-_VERSION = version("ranklink")
 
 
 class JobService(Service, job_pb2_grpc.JobServiceServicer):
@@ -111,6 +100,9 @@ def _root(named: str, table: RankTable | None) -> str:
 
 
 class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
+    def _check_batch(self, operation: str, size: int) -> None:
+        self._driver.node.limits.check_size("max_batch", operation, "the batch's size", size)
+
     @rpc
     async def Listen(
         self, request: channel_pb2.ListenRequest, context: Context
@@ -123,7 +115,7 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
     async def CreateChannels(
         self, request: channel_pb2.CreateChannelsRequest, context: Context
     ) -> channel_pb2.CreateChannelsResponse:
-        check_batch("create_channel", len(request.channels))
+        self._check_batch("create_channel", len(request.channels))
         specs = tuple(map(requests.spec, request.channels))
         timeout = requests.timeout("create_channel", request)
         created = await self._driver.start_call(
@@ -138,7 +130,7 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
     async def DestroyChannels(
         self, request: channel_pb2.DestroyChannelsRequest, context: Context
     ) -> channel_pb2.DestroyChannelsResponse:
-        check_batch("destroy", len(request.channel_ids))
+        self._check_batch("destroy", len(request.channel_ids))
         timeout = requests.timeout("destroy", request)
         command = events.DestroyChannels(request.lease, tuple(request.channel_ids), timeout)
         await self._driver.start_call(command)
@@ -148,7 +140,7 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
     async def UpdateMemory(
         self, request: channel_pb2.UpdateMemoryRequest, context: Context
     ) -> channel_pb2.UpdateMemoryResponse:
-        check_batch("update_mem", len(request.updates))
+        self._check_batch("update_mem", len(request.updates))
         updates = tuple(codec.decode(events.MemoryUpdate, update) for update in request.updates)
         timeout = requests.timeout("update_mem", request)
         versions = await self._driver.start_call(
@@ -208,43 +200,3 @@ class TopologyService(Service, topology_pb2_grpc.TopologyServiceServicer):
             world_size=table.world_size,
             servers=[topology_pb2.TableServer(id=s.id, ranks=s.ranks) for s in table.servers],
         )
-
-
-class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, driver: Driver, attach: Attach) -> None:
-        super().__init__(driver, attach)
-        self._watchers = Watchers(driver)
-
-    @rpc
-    async def Diagnose(
-        self, request: node_pb2.DiagnoseRequest, context: Context
-    ) -> node_pb2.DiagnoseResponse:
-        diagnose = events.Diagnose(
-            viewer=self._viewer(context, request.lease),
-            lease=request.lease,
-            job=request.job,
-            wait=page.tidy(request.wait) if request.HasField("wait") else None,
-            history=request.history,
-            timeout=requests.timeout("diagnose", request),
-        )
-        return node_pb2.DiagnoseResponse(**codec.encode(await self._driver.start_call(diagnose)))
-
-    async def WatchEvents(
-        self, request: node_pb2.WatchEventsRequest, context: Context
-    ) -> AsyncIterator[node_pb2.WatchEventsResponse]:
-        try:
-            viewer = self._viewer(context, request.lease)
-        except Error as error:
-            await abort(context, error)
-        with self._watchers.watch(viewer, request.job) as watcher:
-            yield node_pb2.WatchEventsResponse()
-            while response := await watcher.next():
-                yield response
-        await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
-
-    @rpc
-    async def GetStatus(
-        self, request: node_pb2.GetStatusRequest, context: Context
-    ) -> node_pb2.GetStatusResponse:
-        status = views.status(self._driver.node, self._viewer(context, request.lease))
-        return node_pb2.GetStatusResponse(version=_VERSION, pid=os.getpid(), **codec.encode(status))

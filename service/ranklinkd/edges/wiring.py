@@ -3,12 +3,14 @@
 import asyncio
 from weakref import WeakValueDictionary
 
+from ranklink.errors import PermissionDenied
 from ranklinkd.core.effects import Release, Wire
 from ranklinkd.core.events import TicketShown, Wired, WiringFailed
 from ranklinkd.core.values import Address, Transport
 from ranklinkd.edges import descriptors, sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
 
@@ -18,9 +20,10 @@ _CONNECT_PATIENCE = 2.0
 
 
 class Wiring:
-    def __init__(self, driver: Driver, tasks: Tasks) -> None:
+    def __init__(self, driver: Driver, tasks: Tasks, policy: Policy) -> None:
         self._driver = driver
         self._tasks = tasks
+        self._policy = policy
         self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
         driver.on(Wire, self._on_wire)
         driver.on(Release, lambda effect: descriptors.close(effect.descriptors))
@@ -45,6 +48,8 @@ class Wiring:
     async def _dial(self, wire: Wire) -> None:
         turn = self._turns.setdefault(wire.server, asyncio.Semaphore(_DIALS_PER_SERVER))
         try:
+            if wire.server.host != wire.client.host:
+                self._policy.check_dial(wire.server)
             async with turn:
                 with await sockets.connect(
                     wire.server, _CONNECT_PATIENCE, wire.client.host
@@ -52,6 +57,8 @@ class Wiring:
                     # A new connection's buffer always has room for this.
                     connection.send(preamble.pack(preamble.Purpose.DATA, wire.ticket))
                     self._driver.submit(Wired(wire.channel_id, Descriptors(connection.detach())))
+        except PermissionDenied as error:
+            self._driver.submit(WiringFailed(wire.channel_id, error))
         except OSError as error:
             failure = sockets.unreachable(wire.server, error)
             self._driver.submit(WiringFailed(wire.channel_id, failure))

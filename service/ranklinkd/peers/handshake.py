@@ -30,7 +30,8 @@ _SAME_KEY = "give every node the same --key-file, made by `ranklink keygen`"
 class Identity:
     node: str
     boot: str
-    key: bytes | None = field(repr=False)
+    keys: tuple[bytes, ...] = field(repr=False)
+    """It dials with the first, and answers with whichever the dialler has proved."""
 
 
 class Refused(Exception):
@@ -58,6 +59,7 @@ class Handshake:
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""
+        self._key = identity.keys[0] if identity.keys else b""
         self.peer = Hello()
         self.framer: Framer | None = None
 
@@ -82,7 +84,7 @@ class Handshake:
 
     def _on_hello(self, hello: Hello, data: bytes) -> bytes:
         me, self.peer = self._identity, hello
-        if me.key is None:
+        if not me.keys:
             message = f"node {me.node!r} has no cluster key, so it links to no other; {_SAME_KEY}"
             raise Refused(PermissionDenied(message))
         if hello.version < OLDEST_VERSION or hello.oldest_version > VERSION:
@@ -104,7 +106,11 @@ class Handshake:
         return self._proof() if self._dialling else self._hello
 
     def _on_proof(self, proof: bytes) -> bytes:
-        if not hmac.compare_digest(proof, self._derive("proof", dialler=not self._dialling)):
+        for key in (self._key,) if self._dialling else self._identity.keys:
+            self._key = key
+            if hmac.compare_digest(proof, self._derive("proof", dialler=not self._dialling)):
+                break
+        else:
             message = (
                 f"nodes {self.peer.node!r} and {self._identity.node!r} have different cluster "
                 f"keys; {_SAME_KEY}"
@@ -121,5 +127,4 @@ class Handshake:
 
     def _derive(self, use: str, *, dialler: bool) -> bytes:
         label = f"ranklink {use} of the {'dialler' if dialler else 'listener'}\0".encode()
-        assert self._identity.key is not None
-        return hmac.digest(self._identity.key, label + self._transcript, sha256)
+        return hmac.digest(self._key, label + self._transcript, sha256)

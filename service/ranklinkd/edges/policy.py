@@ -1,0 +1,45 @@
+"""Whom this daemon accepts and dials. A reload changes it in place."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network, ip_address
+
+from ranklink.errors import PermissionDenied
+from ranklinkd.core.values import Address
+from ranklinkd.peers.handshake import Identity
+
+
+class Rejection(StrEnum):
+    """Why a connection was turned away."""
+
+    NETWORK = "network"
+    """It came from outside allowed_networks."""
+    MALFORMED = "malformed"
+    """It spoke another protocol, or closed before it had said who it was."""
+    SILENT = "silent"
+    KEY = "key"
+    TICKET = "ticket"
+    LIMIT = "limit"
+
+
+@dataclass
+class Policy:
+    identity: Identity
+    allowed_networks: tuple[IPv4Network | IPv6Network, ...]
+
+    def allows(self, host: str) -> bool:
+        """Loopback is always allowed: it carries this node's own TCP channels."""
+        address = ip_address(host.partition("%")[0])
+        return (
+            not self.allowed_networks
+            or address.is_loopback
+            or any(address in network for network in self.allowed_networks)
+        )
+
+    def check_dial(self, address: Address) -> None:
+        if not self.allows(address.host):
+            raise PermissionDenied(
+                f"node {self.identity.node} may not dial {address}, which is outside its "
+                f"allowed_networks ({', '.join(map(str, self.allowed_networks))}); "
+                "use an address inside them, or ask the operator to add its network"
+            )

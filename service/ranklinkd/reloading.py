@@ -1,0 +1,61 @@
+"""Reads the settings and the key file, at the start and again on SIGHUP."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+import structlog
+
+from ranklink.errors import Error
+from ranklinkd import logs
+from ranklinkd.core.events import LimitsChanged
+from ranklinkd.core.limits import Limits
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.policy import Policy
+from ranklinkd.keyfile import read_keys
+from ranklinkd.settings import Settings
+
+_RELOADABLE = {
+    *("key_file", "allowed_networks", "log_level", "log_format"),
+    *(field.name for field in fields(Limits)),
+    # gRPC takes this when its server starts.
+} - {"max_message_bytes"}
+
+_log = structlog.get_logger()
+
+
+def keys_of(settings: Settings) -> tuple[bytes, ...]:
+    return read_keys(settings.key_file) if settings.key_file else ()
+
+
+class Reloader:
+    def __init__(
+        self, settings: Settings, load: Callable[[], Settings], driver: Driver, policy: Policy
+    ) -> None:
+        self._settings = settings
+        self._load = load
+        self._driver = driver
+        self._policy = policy
+
+    def reload(self) -> bool:
+        """Applies all that can change while the daemon runs or, if anything is wrong, nothing."""
+        old = self._settings
+        try:
+            new = self._load()
+            changed = {name for name, value in new if value != getattr(old, name)}
+            # Having a key at all decides where the daemon listens.
+            fixed = set() if old.key_file and new.key_file else {"key_file"}
+            applied = changed & _RELOADABLE - fixed
+            settings = old.model_copy(update={name: getattr(new, name) for name in applied})
+            keys = keys_of(settings)
+        except Error as error:
+            _log.error("reload failed; the old settings stay in force", reason=str(error))
+            return False
+        self._settings = settings
+        self._policy.identity = replace(self._policy.identity, keys=keys)
+        self._policy.allowed_networks = settings.allowed_networks
+        self._driver.submit(LimitsChanged(settings.limits))
+        logs.configure(settings)
+        if ignored := changed - applied:
+            _log.warning("these settings change only at a restart", settings=sorted(ignored))
+        _log.info("reloaded", changed=sorted(applied), keys=len(keys))
+        return True

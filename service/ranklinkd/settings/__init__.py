@@ -1,0 +1,7 @@
+"""The daemon's settings."""
+
+from ranklinkd.settings.model import Settings
+from ranklinkd.settings.sources import load
+from ranklinkd.settings.values import DEFAULT_PORT
+
+__all__ = ["DEFAULT_PORT", "Settings", "load"]
