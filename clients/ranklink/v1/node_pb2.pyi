@@ -53,6 +53,7 @@ class RankStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     CHANNELS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     pid: _builtins.int
     state: _builtins.str
@@ -60,6 +61,8 @@ class RankStatus(_message.Message):
     of its end, such as "left" or "died".
     """
     channels: _builtins.int
+    age: _builtins.float
+    """Seconds since its process started. Unset if it has ended, or the daemon cannot see it."""
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What deserves a look: channels that wait for their peer, and slower paths with their reasons."""
@@ -72,12 +75,15 @@ class RankStatus(_message.Message):
         state: _builtins.str = ...,
         channels: _builtins.int = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        age: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_age", b"_age", "age", b"age"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channels", b"channels", "notes", b"notes", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_age", b"_age", "age", b"age", "channels", b"channels", "notes", b"notes", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__age: _TypeAlias = _typing.Literal["age"]  # noqa: Y015
+    _WhichOneofArgType__age: _TypeAlias = _typing.Literal["_age", b"_age"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__age) -> _WhichOneofReturnType__age | None: ...
 
 Global___RankStatus: _TypeAlias = RankStatus  # noqa: Y015
 
@@ -91,12 +97,25 @@ class JobStatus(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    UIDS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     generation: _builtins.str
     """Empty while it is forming."""
     world_size: _builtins.int
+    nodes: _builtins.int
+    """How many nodes it spans; 0 while it is forming."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
+    @_builtins.property
+    def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The users whose ranks have attached here. A job with a secret may have none, or several."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What deserves a look: failed ranks, on any node, and nodes that are cut off."""
+
     def __init__(
         self,
         *,
@@ -104,10 +123,13 @@ class JobStatus(_message.Message):
         generation: _builtins.str = ...,
         world_size: _builtins.int = ...,
         ranks: _abc.Iterable[Global___RankStatus] | None = ...,
+        uids: _abc.Iterable[_builtins.int] | None = ...,
+        nodes: _builtins.int = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "name", b"name", "ranks", b"ranks", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "name", b"name", "nodes", b"nodes", "notes", b"notes", "ranks", b"ranks", "uids", b"uids", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,11 +236,14 @@ class GetStatusResponse(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     LISTENERS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    UPTIME_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """The ranklink release."""
     pid: _builtins.int
     """The daemon's process id."""
+    uptime: _builtins.float
+    """Seconds since the daemon started."""
     @_builtins.property
     def totals(self) -> Global___Totals: ...
     @_builtins.property
@@ -237,10 +262,11 @@ class GetStatusResponse(_message.Message):
         jobs: _abc.Iterable[Global___JobStatus] | None = ...,
         listeners: _abc.Iterable[Global___ListenerStatus] | None = ...,
         links: _abc.Iterable[Global___LinkStatus] | None = ...,
+        uptime: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "links", b"links", "listeners", b"listeners", "node", b"node", "pid", b"pid", "totals", b"totals", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "links", b"links", "listeners", b"listeners", "node", b"node", "pid", b"pid", "totals", b"totals", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,3 +473,205 @@ class WatchEventsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchEventsResponse: _TypeAlias = WatchEventsResponse  # noqa: Y015
+
+@_typing.final
+class DescribeHostRequest(_message.Message):
+    """Asks what the daemon has to work with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeHostRequest: _TypeAlias = DescribeHostRequest  # noqa: Y015
+
+@_typing.final
+class Interface(_message.Message):
+    """A network interface, as the daemon sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    UP_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    MTU_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    up: _builtins.bool
+    """Whether it is switched on and has a carrier."""
+    mtu: _builtins.int
+    speed: _builtins.int
+    """In Mbit/s; 0 if the driver does not say."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that the daemon's listeners cover."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        up: _builtins.bool = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        mtu: _builtins.int = ...,
+        speed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "mtu", b"mtu", "name", b"name", "speed", b"speed", "up", b"up"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Interface: _TypeAlias = Interface  # noqa: Y015
+
+@_typing.final
+class DescribeHostResponse(_message.Message):
+    """What the daemon has to work with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_LIMIT_FIELD_NUMBER: _builtins.int
+    HAS_KEY_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    LOST_ADDRESSES_FIELD_NUMBER: _builtins.int
+    descriptors: _builtins.int
+    """How many descriptors it has open."""
+    descriptor_limit: _builtins.int
+    """How many it may have."""
+    has_key: _builtins.bool
+    """Whether it has a cluster key."""
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]:
+        """The interfaces that have an address which a listener covers."""
+
+    @_builtins.property
+    def lost_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Addresses that it listens on, and that no interface has any more."""
+
+    def __init__(
+        self,
+        *,
+        descriptors: _builtins.int = ...,
+        descriptor_limit: _builtins.int = ...,
+        has_key: _builtins.bool = ...,
+        interfaces: _abc.Iterable[Global___Interface] | None = ...,
+        lost_addresses: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor_limit", b"descriptor_limit", "descriptors", b"descriptors", "has_key", b"has_key", "interfaces", b"interfaces", "lost_addresses", b"lost_addresses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeHostResponse: _TypeAlias = DescribeHostResponse  # noqa: Y015
+
+@_typing.final
+class CheckPeersRequest(_message.Message):
+    """Names the daemons to check."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEERS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    timeout: _builtins.float
+    """How long to wait for them all: by default 5 s, and at most 30 s."""
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is HOST[:PORT]; with no port, this daemon's own. A user may have 64 under way at once."""
+
+    def __init__(
+        self,
+        *,
+        peers: _abc.Iterable[_builtins.str] | None = ...,
+        timeout: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "peers", b"peers", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___CheckPeersRequest: _TypeAlias = CheckPeersRequest  # noqa: Y015
+
+@_typing.final
+class PeerCheck(_message.Message):
+    """What came of dialling one address."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_FIELD_NUMBER: _builtins.int
+    peer: _builtins.str
+    """As it was in the request."""
+    address: _builtins.str
+    """The IP address and port. Empty for "no_key" and "unresolved"."""
+    outcome: _builtins.str
+    """The handshake passed: "ok", or "itself" if the address is this daemon's.
+    Nothing was dialled: "no_key" (here), "unresolved" or "not_allowed".
+    No connection: "refused", "unreachable" (no route), "silent" or "no_descriptors".
+    A connection but no handshake: "no_answer", "hung_up" or "not_ranklink".
+    The handshake failed: "peer_has_no_key", "key_differs", "same_name" or "incompatible".
+    """
+    detail: _builtins.str
+    """What the system or the peer said about a failure."""
+    node: _builtins.str
+    """The peer's name, if it gave one. Only a handshake that passed proves it."""
+    version: _builtins.str
+    """The peer's ranklink release, likewise."""
+    round_trip: _builtins.float
+    """In seconds: the mean of the handshake's two round trips, if it passed."""
+    def __init__(
+        self,
+        *,
+        peer: _builtins.str = ...,
+        address: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        node: _builtins.str = ...,
+        version: _builtins.str = ...,
+        round_trip: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "node", b"node", "outcome", b"outcome", "peer", b"peer", "round_trip", b"round_trip", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeerCheck: _TypeAlias = PeerCheck  # noqa: Y015
+
+@_typing.final
+class CheckPeersResponse(_message.Message):
+    """The checks, in the order of the request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerCheck]:
+        """A name has one for each of its first four addresses."""
+
+    def __init__(
+        self,
+        *,
+        checks: _abc.Iterable[Global___PeerCheck] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckPeersResponse: _TypeAlias = CheckPeersResponse  # noqa: Y015

@@ -50,6 +50,16 @@ class NodeServiceStub:
                 request_serializer=ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.FromString,
                 _registered_method=True)
+        self.DescribeHost = channel.unary_unary(
+                '/ranklink.v1.NodeService/DescribeHost',
+                request_serializer=ranklink_dot_v1_dot_node__pb2.DescribeHostRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_node__pb2.DescribeHostResponse.FromString,
+                _registered_method=True)
+        self.CheckPeers = channel.unary_unary(
+                '/ranklink.v1.NodeService/CheckPeers',
+                request_serializer=ranklink_dot_v1_dot_node__pb2.CheckPeersRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_node__pb2.CheckPeersResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
@@ -58,7 +68,8 @@ class NodeServiceServicer:
 
     def GetStatus(self, request, context):
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-        lease, and everything to root and to the daemon's own user.
+        lease, and everything to root and to the daemon's own user. Listeners and links are listed
+        only to a caller with a token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +86,23 @@ class NodeServiceServicer:
     def WatchEvents(self, request, context):
         """Streams what happens on this node from now on, to the jobs that the caller may see.
         Events that a slow reader would hold up are dropped, and counted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeHost(self, request, context):
+        """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
+        It needs a token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckPeers(self, request, context):
+        """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
+        disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
+        the check is an outcome, not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,6 +125,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.WatchEvents,
                     request_deserializer=ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.SerializeToString,
+            ),
+            'DescribeHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeHost,
+                    request_deserializer=ranklink_dot_v1_dot_node__pb2.DescribeHostRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_node__pb2.DescribeHostResponse.SerializeToString,
+            ),
+            'CheckPeers': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckPeers,
+                    request_deserializer=ranklink_dot_v1_dot_node__pb2.CheckPeersRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_node__pb2.CheckPeersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +219,60 @@ class NodeService:
             '/ranklink.v1.NodeService/WatchEvents',
             ranklink_dot_v1_dot_node__pb2.WatchEventsRequest.SerializeToString,
             ranklink_dot_v1_dot_node__pb2.WatchEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ranklink.v1.NodeService/DescribeHost',
+            ranklink_dot_v1_dot_node__pb2.DescribeHostRequest.SerializeToString,
+            ranklink_dot_v1_dot_node__pb2.DescribeHostResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckPeers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ranklink.v1.NodeService/CheckPeers',
+            ranklink_dot_v1_dot_node__pb2.CheckPeersRequest.SerializeToString,
+            ranklink_dot_v1_dot_node__pb2.CheckPeersResponse.FromString,
             options,
             channel_credentials,
             insecure,

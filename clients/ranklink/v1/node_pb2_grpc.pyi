@@ -35,7 +35,8 @@ class NodeServiceStub:
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_node_pb2.GetStatusRequest, _node_pb2.GetStatusResponse]
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-    lease, and everything to root and to the daemon's own user.
+    lease, and everything to root and to the daemon's own user. Listeners and links are listed
+    only to a caller with a token.
     """
     Diagnose: _grpc.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
@@ -45,6 +46,15 @@ class NodeServiceStub:
     """Streams what happens on this node from now on, to the jobs that the caller may see.
     Events that a slow reader would hold up are dropped, and counted.
     """
+    DescribeHost: _grpc.UnaryUnaryMultiCallable[_node_pb2.DescribeHostRequest, _node_pb2.DescribeHostResponse]
+    """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
+    It needs a token.
+    """
+    CheckPeers: _grpc.UnaryUnaryMultiCallable[_node_pb2.CheckPeersRequest, _node_pb2.CheckPeersResponse]
+    """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
+    disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
+    the check is an outcome, not an error.
+    """
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -53,7 +63,8 @@ class NodeServiceAsyncStub(NodeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_node_pb2.GetStatusRequest, _node_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-    lease, and everything to root and to the daemon's own user.
+    lease, and everything to root and to the daemon's own user. Listeners and links are listed
+    only to a caller with a token.
     """
     Diagnose: _aio.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]  # type: ignore[assignment]
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
@@ -62,6 +73,15 @@ class NodeServiceAsyncStub(NodeServiceStub):
     WatchEvents: _aio.UnaryStreamMultiCallable[_node_pb2.WatchEventsRequest, _node_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams what happens on this node from now on, to the jobs that the caller may see.
     Events that a slow reader would hold up are dropped, and counted.
+    """
+    DescribeHost: _aio.UnaryUnaryMultiCallable[_node_pb2.DescribeHostRequest, _node_pb2.DescribeHostResponse]  # type: ignore[assignment]
+    """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
+    It needs a token.
+    """
+    CheckPeers: _aio.UnaryUnaryMultiCallable[_node_pb2.CheckPeersRequest, _node_pb2.CheckPeersResponse]  # type: ignore[assignment]
+    """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
+    disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
+    the check is an outcome, not an error.
     """
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -74,7 +94,8 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.GetStatusResponse, _abc.Awaitable[_node_pb2.GetStatusResponse]]:
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-        lease, and everything to root and to the daemon's own user.
+        lease, and everything to root and to the daemon's own user. Listeners and links are listed
+        only to a caller with a token.
         """
 
     @_abc_1.abstractmethod
@@ -95,6 +116,27 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_node_pb2.WatchEventsResponse], _abc.AsyncIterator[_node_pb2.WatchEventsResponse]]:
         """Streams what happens on this node from now on, to the jobs that the caller may see.
         Events that a slow reader would hold up are dropped, and counted.
+        """
+
+    @_abc_1.abstractmethod
+    def DescribeHost(
+        self,
+        request: _node_pb2.DescribeHostRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.DescribeHostResponse, _abc.Awaitable[_node_pb2.DescribeHostResponse]]:
+        """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
+        It needs a token.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckPeers(
+        self,
+        request: _node_pb2.CheckPeersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.CheckPeersResponse, _abc.Awaitable[_node_pb2.CheckPeersResponse]]:
+        """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
+        disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
+        the check is an outcome, not an error.
         """
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

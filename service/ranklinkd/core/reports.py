@@ -66,6 +66,8 @@ class RankStatus:
     state: str
     channels: int = 0
     notes: tuple[str, ...] = ()
+    started: int = 0
+    """In clock ticks since boot. The API has the age in its place."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,9 @@ class JobStatus:
     generation: str
     world_size: int
     ranks: tuple[RankStatus, ...]
+    uids: tuple[int, ...] = ()
+    nodes: int = 0
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

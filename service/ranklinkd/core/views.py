@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 
+from ranklink.errors import Cause
 from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
+from ranklinkd.core.joining import Joiner
 from ranklinkd.core.model import Generation, Lease, State
 from ranklinkd.core.node import Node
 from ranklinkd.core.reports import (
@@ -54,36 +56,65 @@ def status(node: Node, viewer: Viewer) -> Status:
     running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     leases = [lease for generation in running for lease in generation.leases.values()]
     joiners = node.joining.joiners.values()
-    forming: dict[tuple[JobKey, int], list[RankStatus]] = defaultdict(list)
+    forming: dict[tuple[JobKey, int], list[Joiner]] = defaultdict(list)
     for joiner in joiners:
-        request = joiner.request
         if viewer.sees(joiner.uids):
-            pid = request.caller.pid if request.caller else 0
-            forming[joiner.job, request.world_size].append(RankStatus(request.rank, pid, JOINING))
+            forming[joiner.job, joiner.request.world_size].append(joiner)
     jobs = [_job(node.name, g) for g in running if viewer.sees(g.uids, g.id)]
-    jobs += [
-        JobStatus(job.name, "", size, tuple(sorted(ranks, key=lambda status: status.rank)))
-        for (job, size), ranks in forming.items()
-    ]
+    jobs += [_forming_job(job.name, size, waiting) for (job, size), waiting in forming.items()]
+    jobs.sort(key=lambda job: job.name)
     totals = Totals(
         jobs=len(running) + len({joiner.job for joiner in joiners}),
         ranks=len(leases) + len(joiners),
         channel_ends=sum(len(lease.ready) for lease in leases),
     )
+    if viewer.uid is None and not viewer.sees_all:
+        return Status(node.name, totals, tuple(jobs), (), ())
     return Status(node.name, totals, tuple(jobs), node.listeners.report(), node.links.report())
 
 
+def _forming_job(name: str, size: int, joiners: list[Joiner]) -> JobStatus:
+    ranks = tuple(
+        RankStatus(request.rank, request.caller.pid, JOINING, started=request.caller.started)
+        if request.caller
+        else RankStatus(request.rank, 0, JOINING)
+        for request in sorted((joiner.request for joiner in joiners), key=lambda r: r.rank)
+    )
+    uids = {uid for joiner in joiners for uid in joiner.uids}
+    return JobStatus(name, "", size, ranks, tuple(sorted(uids)))
+
+
 def _job(here: str, generation: Generation) -> JobStatus:
-    ranks = tuple(_rank(generation, rank) for rank in generation.ranks_by_node[here])
-    return JobStatus(generation.roster.job, generation.id, generation.size, ranks)
+    notes = [f"node {node} is cut off" for node in sorted(generation.lost)]
+    notes += [
+        str(error)
+        for rank, error in generation.gone.items()
+        if generation.fate(rank) not in (Cause.LEFT, Cause.NODE_LOST)
+    ]
+    return JobStatus(
+        generation.roster.job,
+        generation.id,
+        generation.size,
+        ranks=tuple(_rank(generation, rank) for rank in generation.ranks_by_node[here]),
+        uids=tuple(sorted(generation.uids)),
+        nodes=len(generation.roster.sites),
+        notes=_first(notes, "failures"),
+    )
+
+
+def _first(notes: list[str], what: str) -> tuple[str, ...]:
+    if len(notes) > _MOST_NOTES:
+        return (*notes[:_MOST_NOTES], f"and {len(notes) - _MOST_NOTES} more {what}")
+    return tuple(notes)
 
 
 def _rank(generation: Generation, rank: int) -> RankStatus:
-    pid = generation.roster.members[rank].pid
+    member = generation.roster.members[rank]
+    pid, started = member.pid, member.started
     if rank in generation.gone:
         return RankStatus(rank, pid, generation.fate(rank))
     if rank in generation.returning:
-        return RankStatus(rank, pid, RECONNECTING)
+        return RankStatus(rank, pid, RECONNECTING, started=started)
     lease = generation.leases[rank]
     notes = [
         f"channel {end.key.name!r}: rank {end.peer} is alive, has not asked yet"
@@ -92,6 +123,4 @@ def _rank(generation: Generation, rank: int) -> RankStatus:
         for end in lease.ends()
         if end.state is State.WAITING or end.note
     ]
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more channels"]
-    return RankStatus(rank, pid, RUNNING, len(lease.ready), tuple(notes))
+    return RankStatus(rank, pid, RUNNING, len(lease.ready), _first(notes, "channels"), started)

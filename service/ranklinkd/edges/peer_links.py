@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import struct
 from contextlib import closing
 from itertools import count
 
@@ -16,57 +15,21 @@ from ranklinkd.core.values import Address, Target
 from ranklinkd.edges import sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.lobby import Lobby
+from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.policy import Policy, Rejection
+from ranklinkd.edges.stream import Stream
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
 from ranklinkd.peers.frames import LARGEST_FRAME, Framer
-from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Refused
+from ranklinkd.peers.handshake import Handshake, Refused
 
-_LENGTH = struct.Struct(">I")
 _log = structlog.get_logger()
-
-
-class _Stream:
-    """Length-prefixed frames on a TCP connection."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self.writer = writer
-
-    def write(self, frame: bytes) -> None:
-        if frame and not self.writer.is_closing():
-            self.writer.write(_LENGTH.pack(len(frame)) + frame)
-
-    async def read(self, limit: int) -> bytes:
-        """Raises EOFError, OSError or ValueError."""
-        (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-        if length > limit:
-            raise ValueError(f"a frame of {length} bytes is past the limit of {limit}")
-        return await self._reader.readexactly(length)
-
-    async def shake(self, handshake: Handshake) -> Framer:
-        """Raises Refused, besides what `read` does."""
-        self.write(handshake.start())
-        while handshake.framer is None:
-            try:
-                self.write(handshake.receive(await self.read(LARGEST_GREETING)))
-            except Refused as refused:
-                self.write(refused.farewell)
-                raise
-        return handshake.framer
-
-    def close(self) -> None:
-        # A plain close would wait, without limit, for a stalled peer to take what is buffered.
-        if self.writer.transport.get_write_buffer_size():
-            self.writer.transport.abort()
-        else:
-            self.writer.close()
 
 
 class _Link:
     """Sends all that one turn of the loop has to say as one frame."""
 
-    def __init__(self, stream: _Stream, framer: Framer) -> None:
+    def __init__(self, stream: Stream, framer: Framer) -> None:
         self.stream = stream
         self._framer = framer
         self._outgoing: list[Message] = []
@@ -93,6 +56,7 @@ class PeerLinks:
         self._lobby = lobby
         self._links: dict[int, _Link] = {}
         self._ids = count()
+        PeerChecks.of[driver] = PeerChecks(policy)
         driver.on(Dial, self._on_dial)
         driver.on(Probe, self._on_probe)
         driver.on(Send, self._on_send)
@@ -145,7 +109,7 @@ class PeerLinks:
         except OSError as error:
             raise sockets.unreachable(address, error) from error
         handshake = Handshake(self._policy.identity, dialling=True, expected=target.node)
-        with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
+        with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
                 stream.writer.write(preamble.pack(preamble.Purpose.LINK))
                 async with asyncio.timeout(self._driver.node.limits.handshake_timeout):
@@ -158,10 +122,10 @@ class PeerLinks:
                 raise Timeout(message, cause=Cause.DAEMON_DOWN) from error
             await self._serve(_Link(stream, framer), handshake, target)
 
-    async def answer(self, connection: socket.socket, origin: str) -> None:
-        """Takes over a connection whose preamble asked for a link."""
-        handshake = Handshake(self._policy.identity, dialling=False)
-        with closing(_Stream(*await asyncio.open_connection(sock=connection))) as stream:
+    async def answer(self, connection: socket.socket, origin: str, *, is_check: bool) -> None:
+        """Takes over a connection whose preamble asked for a link or a check."""
+        handshake = Handshake(self._policy.identity, dialling=False, is_check=is_check)
+        with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
                 async with self._lobby.wait(origin):
                     framer = await stream.shake(handshake)
@@ -172,7 +136,8 @@ class PeerLinks:
             except (EOFError, OSError, ValueError) as error:
                 self._lobby.reject(origin, Rejection.MALFORMED, f"its handshake broke off: {error}")
             else:
-                await self._serve(_Link(stream, framer), handshake, None)
+                if not is_check:
+                    await self._serve(_Link(stream, framer), handshake, None)
 
     async def _serve(self, link: _Link, handshake: Handshake, target: Target | None) -> None:
         number, peer = next(self._ids), handshake.peer

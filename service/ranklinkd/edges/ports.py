@@ -79,7 +79,8 @@ class Ports:
         if purpose is preamble.Purpose.DATA:
             self._driver.submit(TicketShown(ticket, Descriptors(number)))
         else:
-            await self._links.answer(socket.socket(fileno=number), origin)
+            is_check = purpose is preamble.Purpose.CHECK
+            await self._links.answer(socket.socket(fileno=number), origin, is_check=is_check)
 
 
 async def _read_preamble(connection: socket.socket) -> bytes:

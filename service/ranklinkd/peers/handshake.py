@@ -10,7 +10,9 @@ is of no use on any other connection. The listener proves nothing to a stranger.
 import hmac
 import secrets
 from dataclasses import dataclass, field
+from enum import StrEnum
 from hashlib import sha256
+from importlib.metadata import version
 
 from google.protobuf.message import DecodeError
 
@@ -21,6 +23,7 @@ from ranklinkd.peers.v1.peers_pb2 import Greeting, Hello
 VERSION = 1
 OLDEST_VERSION = 1
 LARGEST_GREETING = 4096
+RELEASE = version("ranklink")
 
 _NONCE_BYTES = 32
 _SAME_KEY = "give every node the same --key-file, made by `ranklink keygen`"
@@ -34,28 +37,50 @@ class Identity:
     """It dials with the first, and answers with whichever the dialler has proved."""
 
 
+class Reason(StrEnum):
+    """Why a handshake failed, as the dialler would put it."""
+
+    MALFORMED = "not_ranklink"
+    NO_KEY = "peer_has_no_key"
+    KEY = "key_differs"
+    NAME = "same_name"
+    INCOMPATIBLE = "incompatible"
+
+
 class Refused(Exception):
     """The handshake has failed. `farewell` tells the other side why, if it does not know."""
 
-    def __init__(self, error: Error, *, tell: bool = True) -> None:
+    def __init__(self, error: Error, reason: Reason, *, tell: bool = True) -> None:
         super().__init__(str(error))
         self.error = error
-        self.farewell = Greeting(refusal=str(error)).SerializeToString() if tell else b""
+        self.reason = reason
+        refusal = Greeting(refusal=str(error), reason=reason)
+        self.farewell = refusal.SerializeToString() if tell else b""
 
 
 class Handshake:
     """Takes each greeting and returns the answer, until `framer` is set."""
 
-    def __init__(self, identity: Identity, *, dialling: bool, expected: str | None = None) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        *,
+        dialling: bool,
+        expected: str | None = None,
+        is_check: bool = False,
+    ) -> None:
         self._identity = identity
         self._dialling = dialling
         self._expected = expected
+        self._is_check = is_check
         hello = Hello(
             version=VERSION,
             oldest_version=OLDEST_VERSION,
             node=identity.node,
             boot=identity.boot,
             nonce=secrets.token_bytes(_NONCE_BYTES),
+            release=RELEASE,
+            is_check=is_check,
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""
@@ -74,33 +99,36 @@ class Handshake:
             greeting = Greeting()
         kind = greeting.WhichOneof("kind")
         if kind == "refusal":
-            reason = "".join(filter(str.isprintable, greeting.refusal))
-            raise Refused(PermissionDenied(f"it refused: {reason}"), tell=False)
+            words = "".join(filter(str.isprintable, greeting.refusal))
+            reason = next((r for r in Reason if r == greeting.reason), Reason.INCOMPATIBLE)
+            raise Refused(PermissionDenied(f"it refused: {words}"), reason, tell=False)
         if kind == "hello" and not self._transcript:
             return self._on_hello(greeting.hello, data)
         if kind == "proof" and self._transcript:
             return self._on_proof(greeting.proof)
-        raise Refused(PermissionDenied("the handshake is malformed"))
+        raise Refused(PermissionDenied("the handshake is malformed"), Reason.MALFORMED)
 
     def _on_hello(self, hello: Hello, data: bytes) -> bytes:
         me, self.peer = self._identity, hello
         if not me.keys:
             message = f"node {me.node!r} has no cluster key, so it links to no other; {_SAME_KEY}"
-            raise Refused(PermissionDenied(message))
+            raise Refused(PermissionDenied(message), Reason.NO_KEY)
+        if hello.is_check != self._is_check:
+            raise Refused(PermissionDenied("a check and a link are mixed up"), Reason.MALFORMED)
         if hello.version < OLDEST_VERSION or hello.oldest_version > VERSION:
             message = (
                 f"link version differs: node {hello.node!r} speaks {hello.oldest_version} to "
                 f"{hello.version}, and node {me.node!r} {OLDEST_VERSION} to {VERSION}; "
                 "upgrade the older daemon"
             )
-            raise Refused(Mismatch(message))
+            raise Refused(Mismatch(message), Reason.INCOMPATIBLE)
         if self._expected not in (None, hello.node):
             # Another of the node's addresses may still reach it, so this is not final.
             message = f"node {hello.node!r} answered where node {self._expected!r} was expected"
-            raise Refused(Timeout(message, cause=Cause.LINK_DOWN))
+            raise Refused(Timeout(message, cause=Cause.LINK_DOWN), Reason.NAME)
         if hello.node == me.node and hello.boot != me.boot:
             message = f"two daemons are named {me.node!r}; give each its own --node-name"
-            raise Refused(PermissionDenied(message))
+            raise Refused(PermissionDenied(message), Reason.NAME)
         hellos = (self._hello, data) if self._dialling else (data, self._hello)
         self._transcript = b"".join(sha256(part).digest() for part in hellos)
         return self._proof() if self._dialling else self._hello
@@ -115,7 +143,7 @@ class Handshake:
                 f"nodes {self.peer.node!r} and {self._identity.node!r} have different cluster "
                 f"keys; {_SAME_KEY}"
             )
-            raise Refused(PermissionDenied(message))
+            raise Refused(PermissionDenied(message), Reason.KEY)
         self.framer = Framer(
             sending_key=self._derive("frames", dialler=self._dialling),
             receiving_key=self._derive("frames", dialler=not self._dialling),

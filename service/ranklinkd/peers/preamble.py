@@ -11,6 +11,8 @@ SIZE = _LAYOUT.size
 class Purpose(IntEnum):
     LINK = 1
     DATA = 2
+    CHECK = 3
+    """A link's handshake and no more, since a new link would replace the live one."""
 
 
 def pack(purpose: Purpose, ticket: bytes = b"") -> bytes:

@@ -26,7 +26,7 @@ from ranklink.v1 import diagnosis_pb2 as ranklink_dot_v1_dot_diagnosis__pb2
 from ranklink.v1 import types_pb2 as ranklink_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eranklinkd/peers/v1/peers.proto\x12\x12ranklinkd.peers.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x17ranklink/v1/types.proto\"b\n\x08Greeting\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.ranklinkd.peers.v1.HelloH\x00\x12\x0f\n\x05proof\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"[\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x16\n\x0eoldest_version\x18\x02 \x01(\r\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\x12\r\n\x05nonce\x18\x05 \x01(\x0c\"7\n\x05\x42\x61tch\x12.\n\x08messages\x18\x01 \x03(\x0b\x32\x1c.ranklinkd.peers.v1.Envelope\"\xc6\x06\n\x08\x45nvelope\x12(\n\x04ping\x18\x01 \x01(\x0b\x32\x18.ranklinkd.peers.v1.PingH\x00\x12(\n\x04sync\x18\x02 \x01(\x0b\x32\x18.ranklinkd.peers.v1.SyncH\x00\x12,\n\x06synced\x18\x03 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.SyncedH\x00\x12*\n\x05\x65nrol\x18\x04 \x01(\x0b\x32\x19.ranklinkd.peers.v1.EnrolH\x00\x12\x30\n\x08withdraw\x18\x05 \x01(\x0b\x32\x1c.ranklinkd.peers.v1.WithdrawH\x00\x12\x30\n\x08rejected\x18\x06 \x01(\x0b\x32\x1c.ranklinkd.peers.v1.RejectedH\x00\x12,\n\x06\x66ormed\x18\x07 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.FormedH\x00\x12,\n\x06missed\x18\x08 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.MissedH\x00\x12(\n\x04gone\x18\t \x01(\x0b\x32\x18.ranklinkd.peers.v1.GoneH\x00\x12(\n\x04want\x18\n \x01(\x0b\x32\x18.ranklinkd.peers.v1.WantH\x00\x12,\n\x06unwant\x18\x0b \x01(\x0b\x32\x1a.ranklinkd.peers.v1.UnwantH\x00\x12*\n\x05offer\x18\x0c \x01(\x0b\x32\x19.ranklinkd.peers.v1.OfferH\x00\x12(\n\x04hold\x18\r \x01(\x0b\x32\x18.ranklinkd.peers.v1.HoldH\x00\x12.\n\x07publish\x18\x0e \x01(\x0b\x32\x1b.ranklinkd.peers.v1.PublishH\x00\x12(\n\x04\x64rop\x18\x0f \x01(\x0b\x32\x18.ranklinkd.peers.v1.DropH\x00\x12.\n\x07running\x18\x10 \x01(\x0b\x32\x1b.ranklinkd.peers.v1.RunningH\x00\x12.\n\x07inspect\x18\x11 \x01(\x0b\x32\x1b.ranklinkd.peers.v1.InspectH\x00\x12\x32\n\tinspected\x18\x12 \x01(\x0b\x32\x1d.ranklinkd.peers.v1.InspectedH\x00\x42\x06\n\x04kind\"%\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\"\xd2\x01\n\nChannelKey\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\r\n\x05lower\x18\x02 \x01(\r\x12\x0e\n\x06higher\x18\x03 \x01(\r\x12%\n\x06server\x18\x04 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12%\n\x06\x63lient\x18\x05 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12\x0b\n\x03tag\x18\x07 \x01(\t\x12\x13\n\x0breuse_index\x18\x08 \x01(\r\x12\x11\n\tautomatic\x18\t \x01(\x08\"\x06\n\x04Ping\"\x16\n\x04Sync\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\x18\n\x06Synced\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\xb9\x01\n\x05\x45nrol\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\'\n\x03job\x18\x02 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.JobKey\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\r\n\x05table\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12(\n\tendpoints\x18\x07 \x03(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0f\n\x07started\x18\x08 \x01(\x04\"-\n\x08Withdraw\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\"=\n\x08Rejected\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"<\n\x06\x46ormed\x12#\n\x06roster\x18\x01 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12\r\n\x05owner\x18\x02 \x01(\t\"8\n\x06Missed\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\x11\n\x04rank\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_rank\"\x1d\n\x07Running\x12\x12\n\ngeneration\x18\x01 \x01(\t\"N\n\x07Inspect\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\x08\"B\n\tInspected\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12%\n\x05ranks\x18\x02 \x03(\x0b\x32\x16.ranklink.v1.RankState\"K\n\x04Gone\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\xac\x01\n\x04Want\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03\x61sk\x18\x03 \x01(\t\x12\x16\n\ttransport\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12$\n\x07regions\x18\x06 \x03(\x0b\x32\x13.ranklink.v1.RegionB\x0c\n\n_transport\"f\n\x06Unwant\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\"~\n\x05Offer\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03\x61sk\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0e\n\x06ticket\x18\x06 \x01(\x0c\"\x84\x01\n\x04Hold\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12$\n\x07regions\x18\x05 \x03(\x0b\x32\x13.ranklink.v1.Region\"\x93\x01\n\x07Publish\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12 \n\x03\x61\x64\x64\x18\x05 \x03(\x0b\x32\x13.ranklink.v1.Region\x12\x0e\n\x06remove\x18\x06 \x03(\t\"p\n\x04\x44rop\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.ranklink.v1.Faultb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eranklinkd/peers/v1/peers.proto\x12\x12ranklinkd.peers.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x17ranklink/v1/types.proto\"r\n\x08Greeting\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.ranklinkd.peers.v1.HelloH\x00\x12\x0f\n\x05proof\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12\x0e\n\x06reason\x18\x0f \x01(\tB\x06\n\x04kind\"~\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x16\n\x0eoldest_version\x18\x02 \x01(\r\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\x12\r\n\x05nonce\x18\x05 \x01(\x0c\x12\x0f\n\x07release\x18\x06 \x01(\t\x12\x10\n\x08is_check\x18\x07 \x01(\x08\"7\n\x05\x42\x61tch\x12.\n\x08messages\x18\x01 \x03(\x0b\x32\x1c.ranklinkd.peers.v1.Envelope\"\xc6\x06\n\x08\x45nvelope\x12(\n\x04ping\x18\x01 \x01(\x0b\x32\x18.ranklinkd.peers.v1.PingH\x00\x12(\n\x04sync\x18\x02 \x01(\x0b\x32\x18.ranklinkd.peers.v1.SyncH\x00\x12,\n\x06synced\x18\x03 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.SyncedH\x00\x12*\n\x05\x65nrol\x18\x04 \x01(\x0b\x32\x19.ranklinkd.peers.v1.EnrolH\x00\x12\x30\n\x08withdraw\x18\x05 \x01(\x0b\x32\x1c.ranklinkd.peers.v1.WithdrawH\x00\x12\x30\n\x08rejected\x18\x06 \x01(\x0b\x32\x1c.ranklinkd.peers.v1.RejectedH\x00\x12,\n\x06\x66ormed\x18\x07 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.FormedH\x00\x12,\n\x06missed\x18\x08 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.MissedH\x00\x12(\n\x04gone\x18\t \x01(\x0b\x32\x18.ranklinkd.peers.v1.GoneH\x00\x12(\n\x04want\x18\n \x01(\x0b\x32\x18.ranklinkd.peers.v1.WantH\x00\x12,\n\x06unwant\x18\x0b \x01(\x0b\x32\x1a.ranklinkd.peers.v1.UnwantH\x00\x12*\n\x05offer\x18\x0c \x01(\x0b\x32\x19.ranklinkd.peers.v1.OfferH\x00\x12(\n\x04hold\x18\r \x01(\x0b\x32\x18.ranklinkd.peers.v1.HoldH\x00\x12.\n\x07publish\x18\x0e \x01(\x0b\x32\x1b.ranklinkd.peers.v1.PublishH\x00\x12(\n\x04\x64rop\x18\x0f \x01(\x0b\x32\x18.ranklinkd.peers.v1.DropH\x00\x12.\n\x07running\x18\x10 \x01(\x0b\x32\x1b.ranklinkd.peers.v1.RunningH\x00\x12.\n\x07inspect\x18\x11 \x01(\x0b\x32\x1b.ranklinkd.peers.v1.InspectH\x00\x12\x32\n\tinspected\x18\x12 \x01(\x0b\x32\x1d.ranklinkd.peers.v1.InspectedH\x00\x42\x06\n\x04kind\"%\n\x06JobKey\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\"\xd2\x01\n\nChannelKey\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\r\n\x05lower\x18\x02 \x01(\r\x12\x0e\n\x06higher\x18\x03 \x01(\r\x12%\n\x06server\x18\x04 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12%\n\x06\x63lient\x18\x05 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0e\n\x06\x65ngine\x18\x06 \x01(\t\x12\x0b\n\x03tag\x18\x07 \x01(\t\x12\x13\n\x0breuse_index\x18\x08 \x01(\r\x12\x11\n\tautomatic\x18\t \x01(\x08\"\x06\n\x04Ping\"\x16\n\x04Sync\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\x18\n\x06Synced\x12\x0e\n\x06number\x18\x01 \x01(\x04\"\xb9\x01\n\x05\x45nrol\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\'\n\x03job\x18\x02 \x01(\x0b\x32\x1a.ranklinkd.peers.v1.JobKey\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\r\n\x05table\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12(\n\tendpoints\x18\x07 \x03(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0f\n\x07started\x18\x08 \x01(\x04\"-\n\x08Withdraw\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\"=\n\x08Rejected\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"<\n\x06\x46ormed\x12#\n\x06roster\x18\x01 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12\r\n\x05owner\x18\x02 \x01(\t\"8\n\x06Missed\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\x11\n\x04rank\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_rank\"\x1d\n\x07Running\x12\x12\n\ngeneration\x18\x01 \x01(\t\"N\n\x07Inspect\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\x08\"B\n\tInspected\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12%\n\x05ranks\x18\x02 \x03(\x0b\x32\x16.ranklink.v1.RankState\"K\n\x04Gone\x12\x12\n\ngeneration\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\xac\x01\n\x04Want\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03\x61sk\x18\x03 \x01(\t\x12\x16\n\ttransport\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12$\n\x07regions\x18\x06 \x03(\x0b\x32\x13.ranklink.v1.RegionB\x0c\n\n_transport\"f\n\x06Unwant\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\"~\n\x05Offer\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0b\n\x03\x61sk\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0e\n\x06ticket\x18\x06 \x01(\x0c\"\x84\x01\n\x04Hold\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12$\n\x07regions\x18\x05 \x03(\x0b\x32\x13.ranklink.v1.Region\"\x93\x01\n\x07Publish\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12 \n\x03\x61\x64\x64\x18\x05 \x03(\x0b\x32\x13.ranklink.v1.Region\x12\x0e\n\x06remove\x18\x06 \x03(\t\"p\n\x04\x44rop\x12+\n\x03key\x18\x01 \x01(\x0b\x32\x1e.ranklinkd.peers.v1.ChannelKey\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\n\n\x02id\x18\x03 \x01(\t\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.ranklink.v1.Faultb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,51 +34,51 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ranklinkd.peers.v1.peers_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GREETING']._serialized_start=108
-  _globals['_GREETING']._serialized_end=206
-  _globals['_HELLO']._serialized_start=208
-  _globals['_HELLO']._serialized_end=299
-  _globals['_BATCH']._serialized_start=301
-  _globals['_BATCH']._serialized_end=356
-  _globals['_ENVELOPE']._serialized_start=359
-  _globals['_ENVELOPE']._serialized_end=1197
-  _globals['_JOBKEY']._serialized_start=1199
-  _globals['_JOBKEY']._serialized_end=1236
-  _globals['_CHANNELKEY']._serialized_start=1239
-  _globals['_CHANNELKEY']._serialized_end=1449
-  _globals['_PING']._serialized_start=1451
-  _globals['_PING']._serialized_end=1457
-  _globals['_SYNC']._serialized_start=1459
-  _globals['_SYNC']._serialized_end=1481
-  _globals['_SYNCED']._serialized_start=1483
-  _globals['_SYNCED']._serialized_end=1507
-  _globals['_ENROL']._serialized_start=1510
-  _globals['_ENROL']._serialized_end=1695
-  _globals['_WITHDRAW']._serialized_start=1697
-  _globals['_WITHDRAW']._serialized_end=1742
-  _globals['_REJECTED']._serialized_start=1744
-  _globals['_REJECTED']._serialized_end=1805
-  _globals['_FORMED']._serialized_start=1807
-  _globals['_FORMED']._serialized_end=1867
-  _globals['_MISSED']._serialized_start=1869
-  _globals['_MISSED']._serialized_end=1925
-  _globals['_RUNNING']._serialized_start=1927
-  _globals['_RUNNING']._serialized_end=1956
-  _globals['_INSPECT']._serialized_start=1958
-  _globals['_INSPECT']._serialized_end=2036
-  _globals['_INSPECTED']._serialized_start=2038
-  _globals['_INSPECTED']._serialized_end=2104
-  _globals['_GONE']._serialized_start=2106
-  _globals['_GONE']._serialized_end=2181
-  _globals['_WANT']._serialized_start=2184
-  _globals['_WANT']._serialized_end=2356
-  _globals['_UNWANT']._serialized_start=2358
-  _globals['_UNWANT']._serialized_end=2460
-  _globals['_OFFER']._serialized_start=2462
-  _globals['_OFFER']._serialized_end=2588
-  _globals['_HOLD']._serialized_start=2591
-  _globals['_HOLD']._serialized_end=2723
-  _globals['_PUBLISH']._serialized_start=2726
-  _globals['_PUBLISH']._serialized_end=2873
-  _globals['_DROP']._serialized_start=2875
-  _globals['_DROP']._serialized_end=2987
+  _globals['_GREETING']._serialized_end=222
+  _globals['_HELLO']._serialized_start=224
+  _globals['_HELLO']._serialized_end=350
+  _globals['_BATCH']._serialized_start=352
+  _globals['_BATCH']._serialized_end=407
+  _globals['_ENVELOPE']._serialized_start=410
+  _globals['_ENVELOPE']._serialized_end=1248
+  _globals['_JOBKEY']._serialized_start=1250
+  _globals['_JOBKEY']._serialized_end=1287
+  _globals['_CHANNELKEY']._serialized_start=1290
+  _globals['_CHANNELKEY']._serialized_end=1500
+  _globals['_PING']._serialized_start=1502
+  _globals['_PING']._serialized_end=1508
+  _globals['_SYNC']._serialized_start=1510
+  _globals['_SYNC']._serialized_end=1532
+  _globals['_SYNCED']._serialized_start=1534
+  _globals['_SYNCED']._serialized_end=1558
+  _globals['_ENROL']._serialized_start=1561
+  _globals['_ENROL']._serialized_end=1746
+  _globals['_WITHDRAW']._serialized_start=1748
+  _globals['_WITHDRAW']._serialized_end=1793
+  _globals['_REJECTED']._serialized_start=1795
+  _globals['_REJECTED']._serialized_end=1856
+  _globals['_FORMED']._serialized_start=1858
+  _globals['_FORMED']._serialized_end=1918
+  _globals['_MISSED']._serialized_start=1920
+  _globals['_MISSED']._serialized_end=1976
+  _globals['_RUNNING']._serialized_start=1978
+  _globals['_RUNNING']._serialized_end=2007
+  _globals['_INSPECT']._serialized_start=2009
+  _globals['_INSPECT']._serialized_end=2087
+  _globals['_INSPECTED']._serialized_start=2089
+  _globals['_INSPECTED']._serialized_end=2155
+  _globals['_GONE']._serialized_start=2157
+  _globals['_GONE']._serialized_end=2232
+  _globals['_WANT']._serialized_start=2235
+  _globals['_WANT']._serialized_end=2407
+  _globals['_UNWANT']._serialized_start=2409
+  _globals['_UNWANT']._serialized_end=2511
+  _globals['_OFFER']._serialized_start=2513
+  _globals['_OFFER']._serialized_end=2639
+  _globals['_HOLD']._serialized_start=2642
+  _globals['_HOLD']._serialized_end=2774
+  _globals['_PUBLISH']._serialized_start=2777
+  _globals['_PUBLISH']._serialized_end=2924
+  _globals['_DROP']._serialized_start=2926
+  _globals['_DROP']._serialized_end=3038
 # @@protoc_insertion_point(module_scope)

@@ -31,10 +31,13 @@ class Greeting(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     proof: _builtins.bytes
     """An HMAC, under the cluster key, of the sender's role and both hellos."""
     refusal: _builtins.str
     """Why the sender is hanging up. Not authenticated."""
+    reason: _builtins.str
+    """With a refusal: its kind, as an outcome of ranklink.v1.PeerCheck."""
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     def __init__(
@@ -43,10 +46,11 @@ class Greeting(_message.Message):
         hello: Global___Hello | None = ...,
         proof: _builtins.bytes = ...,
         refusal: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "proof", b"proof", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "proof", b"proof", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "proof", b"proof", "reason", b"reason", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "proof", "refusal"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -65,6 +69,8 @@ class Hello(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     BOOT_FIELD_NUMBER: _builtins.int
     NONCE_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    IS_CHECK_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The newest and the oldest version of this protocol that the sender speaks."""
     oldest_version: _builtins.int
@@ -72,6 +78,10 @@ class Hello(_message.Message):
     boot: _builtins.str
     """New at each start of the daemon."""
     nonce: _builtins.bytes
+    release: _builtins.str
+    """The ranklink release."""
+    is_check: _builtins.bool
+    """Whether this handshake is only a check. The proofs cover this, and not the preamble."""
     def __init__(
         self,
         *,
@@ -80,10 +90,12 @@ class Hello(_message.Message):
         node: _builtins.str = ...,
         boot: _builtins.str = ...,
         nonce: _builtins.bytes = ...,
+        release: _builtins.str = ...,
+        is_check: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

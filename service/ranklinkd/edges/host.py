@@ -1,0 +1,52 @@
+"""What this daemon has to work with. A client in a container would see other interfaces."""
+
+import resource
+import socket
+from collections.abc import Sequence
+from ipaddress import ip_address
+
+import psutil
+
+from ranklink.v1.node_pb2 import DescribeHostResponse, Interface
+from ranklinkd.core.listeners import covers
+from ranklinkd.core.values import Address
+
+
+def describe(served: Sequence[Address], *, has_key: bool) -> DescribeHostResponse:
+    interfaces = _interfaces(served)
+    found = {address for interface in interfaces for address in interface.addresses}
+    named = (host for host, _ in served if not ip_address(host).is_unspecified)
+    return DescribeHostResponse(
+        descriptors=psutil.Process().num_fds(),
+        descriptor_limit=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        has_key=has_key,
+        interfaces=interfaces,
+        lost_addresses=sorted(set(named) - found),
+    )
+
+
+def _interfaces(served: Sequence[Address]) -> list[Interface]:
+    addresses = psutil.net_if_addrs()
+    interfaces = []
+    for name, stats in sorted(psutil.net_if_stats().items()):
+        hosts = [
+            entry.address
+            for entry in addresses.get(name, ())
+            if entry.family in (socket.AF_INET, socket.AF_INET6)
+        ]
+        if "loopback" in stats.flags:
+            # It answers to all of 127.0.0.0/8, and lists one.
+            hosts += [host for host, _ in served if ip_address(host).is_loopback]
+        if covered := [host for host in dict.fromkeys(hosts) if _is_served(host, served)]:
+            speed = max(stats.speed, 0)
+            interfaces.append(
+                Interface(name=name, up=stats.isup, addresses=covered, mtu=stats.mtu, speed=speed)
+            )
+    return interfaces
+
+
+def _is_served(host: str, served: Sequence[Address]) -> bool:
+    """A link-local address is offered to no peer, unless `listen` names it."""
+    if ip_address(host).is_link_local:
+        return any(host == address.host for address in served)
+    return any(covers(address, host) for address in served)
