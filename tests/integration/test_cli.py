@@ -1,3 +1,4 @@
+import getpass
 import json
 import sys
 from pathlib import Path
@@ -90,7 +91,18 @@ def test_reports_show_what_ranks_hold_and_keep_their_text_harmless(daemon, launc
     assert "job\\rname, rank 0: channel 'late_0_1': rank 1 is alive, has not asked yet" in status
     assert str(job.ranks[1].pid) in status
     assert channels.splitlines()[1].split() == [
-        *("job\\rname", "0", "1", "a\\n\\x1b[2J_0_1", "server", "cpu", "shm", "ready", "1")
+        *(
+            "job\\rname",
+            getpass.getuser(),
+            "0",
+            "1",
+            "a\\n\\x1b[2J_0_1",
+            "server",
+            "cpu",
+            "shm",
+            "ready",
+            "1",
+        )
     ]
     assert listed[0]["local_regions"] == [{"name": "r", "nbytes": 8, "token": 0, "opaque": ""}]
     assert "\r" not in daemon.log()

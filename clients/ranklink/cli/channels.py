@@ -1,30 +1,55 @@
 """ranklink channels"""
 
 from argparse import Namespace
+from collections import Counter
 
-from ranklink.cli.output import plain, print_json, print_table, wire_text
+from ranklink.cli.output import brief, counted, plain, print_json, table, users, wire_text
 from ranklink.cli.query import ask
 from ranklink.v1.channel_pb2 import ListChannelsRequest, ListChannelsResponse
+from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse
+from ranklink.v1.types_pb2 import Channel
 
-_HEADER = ("JOB", "RANK", "PEER", "NAME", "ROLE", "ENGINE", "TRANSPORT", "STATE", "REGIONS", "NOTE")
+_HEADER = (
+    *("JOB", "OWNER", "RANK", "PEER", "NAME", "ROLE"),
+    *("ENGINE", "TRANSPORT", "STATE", "REGIONS", "NOTE"),
+)
 
 
 def main(arguments: Namespace) -> int:
-    request = ListChannelsRequest(job=wire_text(arguments.job))
-    listing = ask(arguments.run_dir, request, ListChannelsResponse)
     if arguments.json:
-        print_json(plain(listing))
-    elif not listing.channels:
-        print("no channels")
+        print_json(plain(_listing(arguments)))
     else:
-        print_table(
-            _HEADER,
-            (
-                (
-                    *(end.job, end.rank, end.peer, end.name, end.role, end.engine),
-                    *(end.transport or "-", end.state, len(end.local_regions), end.note),
-                )
-                for end in listing.channels
-            ),
-        )
+        print(*_lines(arguments), sep="\n")
     return 0
+
+
+def _listing(arguments: Namespace) -> ListChannelsResponse:
+    request = ListChannelsRequest(job=wire_text(arguments.job))
+    return ask(arguments.run_dir, request, ListChannelsResponse)
+
+
+def _lines(arguments: Namespace) -> list[str]:
+    ends = _listing(arguments).channels
+    if not ends:
+        return ["no channels"]
+    jobs = ask(arguments.run_dir, GetStatusRequest(), GetStatusResponse).jobs
+    owners = {job.generation: users(job.uids) for job in jobs}
+    rows = (
+        (
+            *(brief(end.job), owners.get(end.generation, "-"), end.rank, end.peer),
+            *(brief(end.name), end.role, end.engine, end.transport or "-", end.state),
+            *(len(end.local_regions), _note(end)),
+        )
+        for end in ends
+    )
+    states = Counter(end.state for end in ends).most_common()
+    by_state = ", ".join(f"{count} {state}" for state, count in states)
+    return [*table(_HEADER, rows), "", f"{counted(len(ends), 'channel end')}: {by_state}"]
+
+
+def _note(end: Channel) -> str:
+    if end.note:
+        return end.note
+    if end.state == "waiting":
+        return f"rank {end.peer} has not asked yet"
+    return "no data path" if end.state == "ready" and not end.data_path else ""

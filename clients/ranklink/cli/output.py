@@ -1,12 +1,16 @@
 """Reports for terminals and for programs."""
 
 import json
+import pwd
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
+
+_WIDEST_NAME = 39
 
 
 def printable(value: object) -> str:
@@ -20,18 +24,67 @@ def wire_text(argument: str) -> str:
 
 
 def _width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
-        for c in text
-    )
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def _fitting(characters: Iterable[str], room: int) -> list[str]:
+    kept = []
+    for character in characters:
+        if (room := room - _width(character)) < 0:
+            break
+        kept.append(character)
+    return kept
+
+
+def brief(name: str) -> str:
+    """Keeps one long name from widening a table. Names tend to differ at their ends."""
+    text = printable(name)
+    if _width(text) <= _WIDEST_NAME:
+        return text
+    room = (_WIDEST_NAME - len("...")) // 2
+    return "".join([*_fitting(text, room), "...", *reversed(_fitting(reversed(text), room))])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour:02}h"
+    if hours:
+        return f"{hours}h{minute:02}m"
+    return f"{minutes}m{second:02}s" if minutes else f"{second}s"
+
+
+def users(uids: Iterable[int]) -> str:
+    return ",".join(map(_user, uids)) or "-"
+
+
+@cache
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    return [
+        "  ".join(c + " " * (w - _width(c)) for c, w in zip(line, widths, strict=True)).rstrip()
+        for line in lines
+    ]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (c + " " * (width - _width(c)) for c, width in zip(line, widths, strict=True))
-        print("  ".join(cells).rstrip())
+    print(*table(header, rows), sep="\n")
 
 
 def plain(message: Message) -> dict[str, Any]:

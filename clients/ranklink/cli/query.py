@@ -2,8 +2,11 @@
 
 import time
 from contextlib import closing
+from urllib.parse import quote
 
+import grpc
 from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ranklink import _daemon, _options, _place
 from ranklink._daemon import Disconnected, Response
@@ -29,6 +32,22 @@ def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Respon
     return _call(connect(run_dir), request, answer, time.monotonic() + _REPORT_SECONDS)
 
 
+def is_serving(place: _place.Place) -> bool:
+    """What the daemon says of itself by grpc.health.v1."""
+    target = f"unix:{quote(bytes(place.api))}"
+    with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = channel.unary_unary(
+            "/grpc.health.v1.Health/Check",
+            HealthCheckRequest.SerializeToString,
+            HealthCheckResponse.FromString,
+        )
+        try:
+            answer = check(HealthCheckRequest(), timeout=_REPORT_SECONDS)
+        except grpc.RpcError:
+            raise _daemon.daemon_down(place, "does not answer a health check") from None
+    return bool(answer.status == HealthCheckResponse.SERVING)
+
+
 def ask_as_a_rank(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
     """Waits for the daemon, or starts the private one, as init() does."""
     deadline = time.monotonic() + _options.SETUP_TIMEOUT
@@ -39,7 +58,13 @@ def _call(
     daemon: _daemon.Daemon, request: Message, answer: type[Response], deadline: float
 ) -> Response:
     with closing(daemon):
-        try:
-            return run(daemon.call(request, answer, deadline))
-        except Disconnected:
-            raise _daemon.daemon_down(daemon.place, "stopped before it answered") from None
+        return call(daemon, request, answer, deadline - time.monotonic())
+
+
+def call(
+    daemon: _daemon.Daemon, request: Message, answer: type[Response], seconds: float
+) -> Response:
+    try:
+        return run(daemon.call(request, answer, time.monotonic() + seconds))
+    except Disconnected:
+        raise _daemon.daemon_down(daemon.place, "stopped before it answered") from None

@@ -1,44 +1,78 @@
 """ranklink status"""
 
 from argparse import Namespace
+from collections.abc import Iterator
 
-from ranklink.cli.output import plain, print_json, print_table, printable
-from ranklink.cli.query import ask
+from ranklink import _place
+from ranklink.cli.output import brief, counted, duration, plain, print_json, printable, table, users
+from ranklink.cli.query import ask, is_serving
 from ranklink.endpoint import Endpoint
-from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse
+from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
+
+_HEADER = ("JOB", "OWNER", "GENERATION", "NODES", "RANK", "PID", "STATE", "AGE", "CHANNELS")
+_MOST_LINKS_NAMED = 6
 
 
 def main(arguments: Namespace) -> int:
-    status = ask(arguments.run_dir, GetStatusRequest(), GetStatusResponse)
     if arguments.json:
-        print_json(plain(status))
-        return 0
-    totals = status.totals
-    listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
-    print(f"node       {printable(status.node)} (ranklinkd {status.version}, pid {status.pid})")
-    print(f"listening  {', '.join(listeners)}")
-    counts = {"job": totals.jobs, "rank": totals.ranks, "channel end": totals.channel_ends}
-    held = (f"{count} {what}{'s' * (count != 1)}" for what, count in counts.items())
-    print(f"holding    {', '.join(held)}")
-    for link in status.links:
-        print(printable(f"link       {link.node}: {link.state} {link.detail}".rstrip()))
-    ranks = [(job, rank) for job in status.jobs for rank in job.ranks]
-    if ranks:
-        print()
-        print_table(
-            ("JOB", "GENERATION", "RANK", "PID", "STATE", "CHANNELS"),
-            (
-                (
-                    j.name,
-                    j.generation or "-",
-                    f"{r.rank}/{j.world_size}",
-                    r.pid or "-",
-                    r.state,
-                    r.channels,
-                )
-                for j, r in ranks
-            ),
-        )
-    if notes := [f"{j.name}, rank {r.rank}: {note}" for j, r in ranks for note in r.notes]:
-        print("", *map(printable, notes), sep="\n")
+        print_json(plain(_status(arguments)))
+    else:
+        print(*_lines(arguments), sep="\n")
     return 0
+
+
+def _status(arguments: Namespace) -> GetStatusResponse:
+    return ask(arguments.run_dir, GetStatusRequest(), GetStatusResponse)
+
+
+def _lines(arguments: Namespace) -> list[str]:
+    status = _status(arguments)
+    summary = _summary(status, is_serving(_place.find(arguments.run_dir)))
+    lines = [printable(f"{label:<10} {text}") for label, text in summary]
+    if rows := [_row(job, rank) for job in status.jobs for rank in job.ranks]:
+        lines += ["", *table(_HEADER, rows)]
+    if notes := [printable(note) for job in status.jobs for note in _notes(job)]:
+        lines += ["", *notes]
+    return lines
+
+
+def _summary(status: GetStatusResponse, is_healthy: bool) -> Iterator[tuple[str, str]]:
+    daemon = f"ranklinkd {status.version}, pid {status.pid}, up {duration(status.uptime)}"
+    yield "node", f"{status.node} ({daemon})"
+    yield "health", "serving" if is_healthy else "NOT SERVING; run `ranklink doctor`"
+    listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
+    yield "listening", ", ".join(listeners)
+    totals = status.totals
+    counts = {"job": totals.jobs, "rank": totals.ranks, "channel end": totals.channel_ends}
+    held = ", ".join(counted(count, what) for what, count in counts.items())
+    if (hidden := totals.jobs - len(status.jobs)) > 0:
+        held += f" ({counted(hidden, 'job')} of other users not shown)"
+    yield "holding", held
+    if up := [brief(link.node) for link in status.links if link.state == "up"]:
+        more = ", ..." * (len(up) > _MOST_LINKS_NAMED)
+        yield "links", f"{len(up)} up: {', '.join(up[:_MOST_LINKS_NAMED])}{more}"
+    for link in status.links:
+        if link.state != "up":
+            yield "link", f"{link.node}: {link.state}: {link.detail}"
+
+
+def _row(job: JobStatus, rank: RankStatus) -> tuple[object, ...]:
+    return (
+        brief(job.name),
+        users(job.uids),
+        job.generation or "-",
+        job.nodes or "-",
+        f"{rank.rank}/{job.world_size}",
+        rank.pid or "-",
+        rank.state,
+        duration(rank.age) if rank.HasField("age") else "-",
+        rank.channels,
+    )
+
+
+def _notes(job: JobStatus) -> Iterator[str]:
+    name = brief(job.name)
+    if not job.generation:
+        yield f"{name}: forming; `ranklink why` names the ranks that it waits for"
+    yield from (f"{name}: {note}" for note in job.notes)
+    yield from (f"{name}, rank {rank.rank}: {note}" for rank in job.ranks for note in rank.notes)
