@@ -1,0 +1,33 @@
+"""What a check has to say."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Severity(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    """Jobs run, but slower, or only some of them."""
+    FAULT = "fault"
+    """Jobs fail, or are not safe."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    """Stable, for programs. The text and the fix are for people."""
+    severity: Severity
+    text: str
+    fix: str
+
+
+def ok(code: str, text: str) -> Finding:
+    return Finding(code, Severity.OK, text, "")
+
+
+def warning(code: str, text: str, fix: str) -> Finding:
+    return Finding(code, Severity.WARNING, text, fix)
+
+
+def fault(code: str, text: str, fix: str) -> Finding:
+    return Finding(code, Severity.FAULT, text, fix)
