@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from ranklink.cli import bench, channels, events, keygen, run, status, why
+from ranklink.cli import bench, channels, doctor, events, keygen, run, status, why
 from ranklink.cli.output import printable
 from ranklink.errors import Error, InvalidArgument
 
@@ -62,6 +62,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add_report("channels", channels.main, "list the channel ends on this node")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    command = add_report("doctor", doctor.main, "check this node, and give each fault's fix")
+    peer_help = "also check the daemon at HOST[:PORT]; repeat it for several"
+    command.add_argument("--peer", action="append", default=[], metavar="ADDR", help=peer_help)
 
     command = add_report("why", why.main, "say who waits for whom in a job, and who is at fault")
     command.add_argument("job", metavar="JOB", help="the job's name")
