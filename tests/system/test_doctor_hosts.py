@@ -1,0 +1,49 @@
+"""The faults that take a namespace to make."""
+
+from tests.tools.doctor import doctor, faults, said
+from tests.tools.network import ip
+
+
+def test_doctor_follows_a_cable_and_an_address(network, make_daemon, key_file):
+    here, there = hosts = [network.add_host() for _ in range(2)]
+    daemons = [
+        make_daemon(f"--key-file={key_file}", listen=[host.address], prefix=host.prefix)
+        for host in hosts
+    ]
+    daemon, _ = [each.wait_ready() for each in [each.start(wait=False) for each in daemons]]
+    found = doctor(daemon.run_dir, there.address, "nowhere.invalid", "10.78.0.1")
+    assert faults(found) == {"peer.unresolved", "peer.unreachable"}
+    assert f"eth0 is up: {here.address}, MTU 1500, 10 Gbit/s" in said(found, "nic.ok")
+    assert there.address in said(found, "peer.ok")
+    here.unplug()
+    assert faults(doctor(daemon.run_dir)) == {"nic.down"}
+    ip("-n", here.namespace, "address", "flush", "dev", "eth0")
+    assert faults(doctor(daemon.run_dir)) == {"nic.address_lost"}
+
+
+def test_a_low_memlock_limit_is_a_fault_only_with_rdma(daemon, scratch):
+    def examine():
+        bind = f'mount --bind {scratch} /sys/class && exec "$@"'
+        prefix = ["unshare", "--mount", "sh", "-c", bind, "sh", "prlimit", "--memlock=65536"]
+        return doctor(daemon.run_dir, prefix=prefix)
+
+    assert {"rdma.none", "memlock.ok"} <= examine().keys()
+    for number, state in enumerate(("4: ACTIVE", "1: DOWN"), 1):
+        port = scratch / f"infiniband/mlx5_0/ports/{number}"
+        port.mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+        (port / "link_layer").write_text("Ethernet\n")
+    found = examine()
+    assert faults(found) == {"memlock.low"}
+    assert "64 KiB" in said(found, "memlock.low")
+    assert "mlx5_0 port 1 is active: Ethernet" in said(found, "rdma.ok")
+    assert "mlx5_0 port 2 is down" in said(found, "rdma.down")
+
+
+def test_a_check_stays_within_allowed_networks(network, make_daemon, key_file):
+    here, there = network.add_host(), network.add_host()
+    key, fence = f"--key-file={key_file}", f"--allowed-networks={here.address}/32"
+    fenced = make_daemon(key, fence, listen=[here.address], prefix=here.prefix).start()
+    outside = make_daemon(key, listen=[there.address], prefix=there.prefix).start()
+    assert faults(doctor(fenced.run_dir, there.address)) == {"peer.not_allowed"}
+    assert faults(doctor(outside.run_dir, here.address)) == {"peer.hung_up"}
