@@ -120,3 +120,23 @@ def test_bench_reports_each_figure(daemon):
         for nbytes in (8, 1 << 20)
     }
     assert all(result["microseconds"] > 0 for result in results)
+
+
+def test_status_shows_links_and_a_death_on_another_node(nodes, launch, flags):
+    def rank(group):
+        flags.set(f"joined-{group.rank}")
+        flags.wait("seen")
+
+    job = launch.start(rank, on=nodes, job="训练")
+    job.wait_for(flags, "joined-0", "joined-1")
+    job.ranks[1].kill()
+    (listed,) = eventually(lambda: [j for j in nodes[0].status()["jobs"] if j["notes"]])
+    text = cli("status", "--run-dir", nodes[0].run_dir).stdout
+    flags.set("seen")
+    job.results()
+    assert 0 < listed["ranks"][0]["age"] < 120
+    row = ["训练", getpass.getuser(), listed["generation"], "2", "0/2", str(job.ranks[0].pid)]
+    assert row in [line.split()[:6] for line in text.splitlines()]
+    assert "health     serving\n" in text
+    assert "links      1 up: node1\n" in text
+    assert f"训练: rank 1 (node node1, pid {job.ranks[1].pid}) has died" in text

@@ -99,11 +99,14 @@ def test_a_daemon_near_its_descriptor_limit_is_at_fault():
     assert limits.daemon_descriptors(600, 65_536).code == "daemon_files.ok"
 
 
-def test_a_library_of_another_release_is_named(daemon, scratch):
+def test_a_daemon_of_another_release_is_named(make_daemon, key_file, nodes, scratch):
     (scratch / "ranklink-9.9.dist-info").mkdir()
     (scratch / "ranklink-9.9.dist-info/METADATA").write_text("Name: ranklink\nVersion: 9.9\n")
-    found = doctor(daemon.run_dir, env={"PYTHONPATH": str(scratch)})
-    assert "the library is 9.9 and the daemon " in said(found, "version.differs")
+    newer = make_daemon(f"--key-file={key_file}", prefix=["env", f"PYTHONPATH={scratch}"]).start()
+    found = doctor(newer.run_dir, nodes[0].address)
+    assert not faults(found)
+    assert "and the daemon 9.9" in said(found, "version.differs")
+    assert "and this node 9.9" in said(found, "peer.version_differs")
 
 
 @pytest.mark.parametrize(("verdict", "severity"), [("deny", "warning"), ("kill", "fault")])

@@ -1,7 +1,14 @@
-"""The faults that take a namespace to make."""
+"""The faults that take a namespace or another user to make."""
 
+from tests.tools.daemons import cli
 from tests.tools.doctor import doctor, faults, said
 from tests.tools.network import ip
+
+# The capability lets it read an interpreter in root's home, and opens no socket.
+STRANGER = [
+    *("setpriv", "--reuid=61234", "--regid=61234", "--clear-groups"),
+    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+]
 
 
 def test_doctor_follows_a_cable_and_an_address(network, make_daemon, key_file):
@@ -47,3 +54,22 @@ def test_a_check_stays_within_allowed_networks(network, make_daemon, key_file):
     outside = make_daemon(key, listen=[there.address], prefix=there.prefix).start()
     assert faults(doctor(fenced.run_dir, there.address)) == {"peer.not_allowed"}
     assert faults(doctor(outside.run_dir, here.address)) == {"peer.hung_up"}
+
+
+def test_what_another_user_is_told(make_daemon, launch, flags):
+    def rank(group):
+        flags.set("joined")
+        flags.wait("seen")
+
+    daemon = make_daemon().start()
+    job = launch.start(rank, 1, on=[daemon], job="private-name")
+    job.wait_for(flags, "joined")
+    text = cli("status", "--run-dir", daemon.run_dir, prefix=STRANGER).stdout
+    flags.set("seen")
+    job.results()
+    assert "(1 job of other users not shown)" in text
+    assert "private-name" not in text
+    (daemon.run_dir / "attach.sock").chmod(0o600)
+    found = doctor(daemon.run_dir, prefix=STRANGER)
+    assert faults(found) == {"socket.denied", "daemon.refuses"}
+    assert f"chmod 666 {daemon.run_dir}/attach.sock" in said(found, "socket.denied")
