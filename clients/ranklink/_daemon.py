@@ -19,7 +19,15 @@ from google.rpc.status_pb2 import Status
 from ranklink import _native, _place
 from ranklink._place import Place
 from ranklink._steps import Signal, Steps, pause, readable, until_set
-from ranklink.errors import Cause, Error, Mismatch, PermissionDenied, Timeout, Unavailable
+from ranklink.errors import (
+    Cause,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    PermissionDenied,
+    Timeout,
+    Unavailable,
+)
 from ranklink.v1 import channel_pb2, job_pb2, node_pb2, topology_pb2
 from ranklink.v1.attach_pb2 import Attach, FromRank, Page, ToRank
 from ranklink.v1.types_pb2 import Fault
@@ -259,4 +267,9 @@ def _error_of(call: Any) -> Exception:
                 return Error.from_fault(fault)
     if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Disconnected()
+    if call.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return InvalidArgument(
+            f"the request is past the daemon's max_message_bytes ({call.details()}); "
+            "split the batch, or ask the operator to raise that setting"
+        )
     return Unavailable(f"the daemon cannot serve this call: {call.code().name}: {call.details()}")

@@ -1,3 +1,4 @@
+import re
 import runpy
 import subprocess
 from pathlib import Path
@@ -8,7 +9,8 @@ import pytest
 import ranklink
 from ranklink.cli.keygen import write_key
 from tests.tools.daemons import eventually
-from tests.tools.inside import pattern, raises
+from tests.tools.inside import exchange, pattern, raises
+from tests.tools.ranks import each
 
 DEMO = str(Path(__file__).parents[2] / "clients/examples/demo.py")
 
@@ -76,3 +78,53 @@ def test_shared_memory_needs_no_dev_shm(make_daemon, launch, set_up):
 def test_ranks_in_containers_share_memory(launch):
     container = ["unshare", "--pid", "--ipc", "--mount", "--net", "--fork", "--kill-child"]
     assert launch(all_to_all, 2, prefix=container) == [{"shm"}] * 2
+
+
+def test_one_open_port_is_enough_and_no_rank_listens(start_hosts, launch, flags):
+    def rank(group):
+        transports = all_to_all(group)
+        flags.set(f"up-{group.rank}")
+        flags.wait("seen")
+        return transports
+
+    firewall = """table inet filter { chain input {
+        type filter hook input priority 0; policy drop
+        ct state established accept
+        tcp dport 16600 accept
+    }; }"""
+    hosts = start_hosts(2)
+    for host in hosts:
+        subprocess.run([*host.prefix, "nft", "-f", "-"], input=firewall, text=True, check=True)
+    job = launch.start(rank, 8, on=hosts)
+    job.wait_for(flags, *each("up", range(8)))
+    for host in hosts:
+        listening = subprocess.check_output([*host.prefix, "ss", "-Hltnp"], text=True)
+        assert set(re.findall(r"pid=(\d+)", listening)) == {str(host.process.pid)}
+    flags.set("seen")
+    assert job.results() == [{"shm", "tcp"}] * 8
+
+
+def test_allowed_networks_bound_whom_a_daemon_accepts_and_dials(start_hosts, launch, scratch):
+    def dials():
+        with raises(ranklink.PermissionDenied, "may not dial 10.77.0.2", "allowed_networks"):
+            ranklink.init()
+
+    def is_refused():
+        with raises(ranklink.Timeout, "cannot reach the root"):
+            ranklink.init(timeout=0.5)
+
+    def works(group):
+        exchange(group.create_channel(1 - group.rank, "t", transport="tcp"))
+
+    config = scratch / "config"
+    config.write_text("")
+    strict, other = start_hosts(2, f"--config={config}")
+    config.write_text("allowed_networks = ['10.78.0.0/16']")
+    assert strict.reload()
+    launch(dials, on=[other, strict], ranks=[1])
+    launch(is_refused, on=[strict, other], ranks=[1])
+    assert "not in allowed_networks" in strict.log()
+    launch(works, on=[strict])
+    config.write_text("allowed_networks = ['10.78.0.0/16', '10.77.0.1/24']")
+    assert strict.reload()
+    launch(works, on=[strict, other])

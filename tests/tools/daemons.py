@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -84,6 +85,13 @@ class Daemon:
         status = self.process.wait(PATIENCE)
         assert status in (0, -signal.SIGKILL), self.log()
         assert "Traceback" not in self.log(), self.log()
+
+    def reload(self):
+        """Returns whether the new settings were taken."""
+        before = self.log()
+        self.process.send_signal(signal.SIGHUP)
+        news = eventually(lambda: re.search("reloaded|reload failed", self.log()[len(before) :]))
+        return news[0] == "reloaded"
 
     def log(self):
         return self._log.read_text() if self._log.exists() else ""

@@ -2,8 +2,8 @@ import os
 import re
 import socket
 import tempfile
-from importlib.metadata import version
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest

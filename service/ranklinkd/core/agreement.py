@@ -137,8 +137,9 @@ class Agreement:
         for generation in self._needing(node):
             self._links.dial(generation.targets[node])
 
-    def on_node_lost(self, node: str) -> None:
-        if generations := self._needing(node):
+    def on_node_lost(self, target: Target) -> None:
+        node = target.node or ""
+        if generations := [g for g in self._needing(node) if g.targets[node] == target]:
             self._context.announce_node("node_lost", node, f"node {node} has stopped answering")
         for generation in generations:
             self._jobs.lose(generation, node)

@@ -20,6 +20,7 @@ from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.memory import check_regions
 from ranklinkd.core.model import End, Lease
 from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.reports import Listening
 from ranklinkd.core.syncs import Syncs
 from ranklinkd.core.values import ChannelKey, ChannelSpec, Endpoint, Transport
@@ -36,7 +37,9 @@ class Channels:
         pairing: Pairing,
         syncs: Syncs,
         diagnosing: Diagnosing,
+        quotas: Quotas,
     ) -> None:
+        self._quotas = quotas
         self._diagnosing = diagnosing
         self._context = context
         self._links = links
@@ -58,14 +61,20 @@ class Channels:
             answer(None)
         else:
             self._check_port("listen", "endpoint", lease, endpoint)
+            self._quotas.check_listeners("listen", lease, [address])
             lease.listening.add(address)
-            self._listeners.hold(address, lease, answer)
+            self._listeners.hold(address, lease, lease.user, answer)
 
     def create(self, call: int, lease: Lease, command: CreateChannels) -> None:
         batch = [(self._key_for(lease, spec), spec) for spec in command.specs]
         wishes: dict[ChannelKey, Transport] = {}
+        new: set[ChannelKey] = set()
+        regions = 0
         for key, spec in batch:
             end = lease.find(key)
+            if end is None:
+                new.add(key)
+            regions += end.local.growth(spec.memory) if end else len(spec.memory)
             check_regions("create_channel", spec.memory, end.local if end else None)
             if spec.transport:
                 held = end and (end.transport or end.wish)
@@ -78,6 +87,9 @@ class Channels:
                         f"{expected.value!r}, which channel {key.name!r} already has; "
                         "use another tag or reuse_index for a second channel",
                     )
+        self._quotas.check_holdings("create_channel", lease, channels=len(new), regions=regions)
+        addresses = {key.endpoint(lease.rank).socket_address for key in new}
+        self._quotas.check_listeners("create_channel", lease, addresses)
         creation = Creation(
             call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
         )
@@ -139,7 +151,7 @@ class Channels:
         self._syncs.reply(call, None, targets, timeout)
 
     def update_memory(self, call: int, lease: Lease, command: UpdateMemory) -> None:
-        ends = []
+        ends, regions = [], 0
         for update in command.updates:
             end = lease.ready.get(update.channel_id)
             if end is None:
@@ -149,6 +161,8 @@ class Channels:
                 )
             check_regions("update_mem", update.add, end.local)
             ends.append(end)
+            regions += end.local.growth(update.add, update.remove)
+        self._quotas.check_holdings("update_mem", lease, channels=0, regions=regions)
         versions = []
         for end, update in zip(ends, command.updates, strict=True):
             self._pairing.publish(end, update.add, update.remove)

@@ -170,6 +170,7 @@ class Detached:
 
     session: int
     activity: Activity | None = None
+    deed: str = "has died"
 
 
 @dataclass(frozen=True, slots=True)

@@ -178,7 +178,7 @@ class Jobs:
     def on_detached(self, event: Detached) -> None:
         if lease := self.by_session.pop(event.session, None):
             generation = lease.generation
-            self.end(generation, lease.rank, Cause.DIED, "has died")
+            self.end(generation, lease.rank, Cause.DIED, event.deed)
             if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
                 generation.remains[lease.rank] = event.activity, self._context.now
 

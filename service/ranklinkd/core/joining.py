@@ -164,9 +164,8 @@ def _check(request: Join) -> None:
     if not 0 < len(request.job.encode()) <= limits.JOB_NAME_BYTES:
         expected = f"a name of 1 to {limits.JOB_NAME_BYTES} bytes"
         raise InvalidArgument.of("join", "job", request.job, expected)
-    if not 0 < request.world_size <= limits.WORLD_SIZE:
-        expected = f"a number from 1 to {limits.WORLD_SIZE}"
-        raise InvalidArgument.of("join", "world_size", request.world_size, expected)
+    if not request.world_size:
+        raise InvalidArgument.of("join", "world_size", request.world_size, "1 or more")
     if request.rank >= request.world_size:
         expected = f"a rank from 0 to {request.world_size - 1}"
         raise InvalidArgument.of("join", "rank", request.rank, expected)

@@ -33,7 +33,8 @@ class LinkUser(Protocol):
 
     def on_link_down(self, node: str) -> None: ...
 
-    def on_node_lost(self, node: str) -> None: ...
+    def on_node_lost(self, target: Target) -> None:
+        """Only for jobs that know the node by these addresses: another's may be wrong."""
 
     def on_reached(self, target: Target, node: str) -> None: ...
 
@@ -205,7 +206,7 @@ class Links:
         ):
             left = attempt.heard_at + self._timeout * _LOST_AFTER - self._context.now
             self._context.stop(attempt.verdict)
-            attempt.verdict = self._context.after(left, lambda: self._user.on_node_lost(node))
+            attempt.verdict = self._context.after(left, lambda: self._user.on_node_lost(target))
 
     def report(self) -> tuple[LinkStatus, ...]:
         down = {

@@ -18,7 +18,8 @@ Then = Callable[[Error | None], None]
 class _Listener:
     on_demand: bool
     is_open: bool
-    holders: set[object] = field(default_factory=set)
+    holders: dict[object, int | None] = field(default_factory=dict)
+    """With the user of each."""
     waiting: list[tuple[object, Then]] = field(default_factory=list)
 
 
@@ -78,14 +79,14 @@ class Listeners:
         """Where to connect to one of this node's own endpoints."""
         return Address(address.host, self._listening_address(address).port)
 
-    def hold(self, address: Address, holder: object, then: Then) -> None:
+    def hold(self, address: Address, holder: object, user: int | None, then: Then) -> None:
         """Calls `then` once the listener is open or has failed, unless it is released first."""
         address = self._listening_address(address)
         listener = self._listeners.get(address)
         if listener is None:
             listener = self._listeners[address] = _Listener(on_demand=True, is_open=False)
             self._context.emit(OpenListener(address))
-        listener.holders.add(holder)
+        listener.holders[holder] = user
         if listener.is_open:
             then(None)
         else:
@@ -94,12 +95,22 @@ class Listeners:
     def release(self, address: Address, holder: object) -> None:
         address = self._listening_address(address)
         if listener := self._listeners.get(address):
-            listener.holders.discard(holder)
+            listener.holders.pop(holder, None)
             self._close_if_unused(address, listener)
 
     def holders(self, address: Address) -> int:
         listener = self._listeners.get(self._listening_address(address))
         return len(listener.holders) if listener else 0
+
+    def is_on_demand(self, address: Address) -> bool:
+        return self._listening_address(address) not in self._served
+
+    def held_by(self, user: int | None) -> set[Address]:
+        return {
+            address
+            for address, listener in self._listeners.items()
+            if listener.on_demand and user in listener.holders.values()
+        }
 
     def on_opened(self, event: ListenerOpened) -> None:
         listener = self._listeners[event.address]

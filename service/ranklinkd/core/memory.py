@@ -38,6 +38,12 @@ class Published:
         self.version += bool(change)
         return change
 
+    def growth(self, add: Iterable[Region], remove: Iterable[str] = ()) -> int:
+        """How many more regions that update would leave."""
+        added = {region.name for region in add}
+        held = self.regions.__contains__
+        return len(added) - sum(map(held, added)) - sum(map(held, set(remove) - added))
+
     def follow(self, version: int, add: Iterable[Region], remove: Iterable[str]) -> Change:
         """Applies the owner's change to a copy."""
         change = self.update(add, remove)
@@ -62,8 +68,7 @@ def check_regions(operation: str, regions: Sequence[Region], held: Published | N
             raise InvalidArgument.of(
                 operation, "a region's name", region.name, "each name to mean one region"
             )
-    names = held.regions if held else {}
-    total = len(names) + sum(name not in names for name in seen)
+    total = len(held.regions) + held.growth(regions) if held else len(seen)
     if total > limits.REGIONS_PER_END:
         raise InvalidArgument.of(
             operation, "the number of regions", total, f"at most {limits.REGIONS_PER_END}"

@@ -26,6 +26,7 @@ from ranklinkd.core.values import (
     Roster,
     Target,
     Transport,
+    user_of,
 )
 
 
@@ -155,6 +156,12 @@ class Lease:
     listening: set[Address] = field(default_factory=set)
     lapsed: tuple[Wait, float] | None = None
     """The last create, if it timed out, and when it did."""
+    channel_count: int = 0
+    region_count: int = 0
+
+    @property
+    def user(self) -> int | None:
+        return user_of(self.caller)
 
     def find(self, key: ChannelKey) -> End | None:
         peer = key.other(self.rank)
@@ -165,9 +172,13 @@ class Lease:
         pairs = self.pairs.setdefault(end.peer, {})
         pair = pairs.setdefault(end.endpoints, EndpointPair(*end.endpoints))
         pair.channels.setdefault(end.key.engine, {})[end.key] = end
+        self.channel_count += 1
+        self.region_count += len(end.local.regions)
 
     def remove(self, end: End) -> None:
         self.ready.pop(end.id, None)
+        self.channel_count -= 1
+        self.region_count -= len(end.local.regions)
         pairs = self.pairs[end.peer]
         channels = pairs[end.endpoints].channels
         del channels[end.key.engine][end.key]

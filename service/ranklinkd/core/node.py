@@ -17,6 +17,7 @@ from ranklinkd.core.limits import Limits
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.rendezvous import Rendezvous
 from ranklinkd.core.restoring import Restoring
 from ranklinkd.core.syncs import Syncs
@@ -35,11 +36,14 @@ class Node:
         self._pairing = Pairing(context, links, listeners)
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
         self._agreement = Agreement(context, links, jobs, self._pairing)
-        self._restoring = Restoring(context, jobs, self._agreement, self._pairing, self._rendezvous)
+        self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
+        self._restoring = Restoring(
+            context, jobs, self._agreement, self._pairing, self._rendezvous, quotas
+        )
         self._inspection = Inspection(context, links, jobs, self._rendezvous)
         self._diagnosing = Diagnosing(context, links, jobs, self.joining)
         self._channels = Channels(
-            context, links, listeners, self._pairing, self._syncs, self._diagnosing
+            context, links, listeners, self._pairing, self._syncs, self._diagnosing, quotas
         )
 
     @property
@@ -127,6 +131,7 @@ class Node:
                 channels.listen(call, jobs.lease(command.lease), command)
             case events.Join():
                 jobs.check_unused("join", command.caller)
+                self._quotas.check_ranks("join", command.caller, command.world_size, 1)
                 self.joining.join(call, command)
             case events.Restore():
                 self._restoring.restore(call, command)
@@ -192,9 +197,9 @@ class Node:
         self.joining.on_link_down(node)
         self._agreement.on_link_down(node)
 
-    def on_node_lost(self, node: str) -> None:
-        self._agreement.on_node_lost(node)
-        self._syncs.on_node_lost(node)
+    def on_node_lost(self, target: Target) -> None:
+        self._agreement.on_node_lost(target)
+        self._syncs.on_node_lost(target)
 
     def on_reached(self, target: Target, node: str) -> None:
         if target.node is None:

@@ -54,7 +54,7 @@ class Pairing:
             else:
                 self._announce(end)
 
-        self._listeners.hold(end.endpoints[0].socket_address, end, listening)
+        self._listeners.hold(end.endpoints[0].socket_address, end, end.lease.user, listening)
 
     def reopen(self, end: End) -> None:
         """Takes on an end that was ready before the daemon restarted."""
@@ -62,7 +62,7 @@ class Pairing:
         end.lease.add(end)
         end.lease.ready[end.id] = end
         # The channel is connected, so it does not depend on the listener.
-        self._listeners.hold(end.endpoints[0].socket_address, end, lambda _: None)
+        self._listeners.hold(end.endpoints[0].socket_address, end, end.lease.user, lambda _: None)
         self._keep_link(end)
         self.restate(end)
 
@@ -84,7 +84,9 @@ class Pairing:
 
     def publish(self, end: End, add: Iterable[Region], remove: Iterable[str] = ()) -> bool:
         """Returns whether anything changed."""
+        before = len(end.local.regions)
         if change := end.local.update(add, remove):
+            end.lease.region_count += len(end.local.regions) - before
             version = end.local.version
             self._say(end, Publish(*_sender(end), end.id, version, change.add, change.remove))
             summary = f"{len(change.add)} regions added, {len(change.remove)} removed"

@@ -11,6 +11,7 @@ from ranklinkd.core.memory import check_regions
 from ranklinkd.core.messages import Formed
 from ranklinkd.core.model import End, Generation, Lease
 from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.rendezvous import Rendezvous
 from ranklinkd.core.values import ChannelKey
 
@@ -25,7 +26,9 @@ class Restoring:
         agreement: Agreement,
         pairing: Pairing,
         rendezvous: Rendezvous,
+        quotas: Quotas,
     ) -> None:
+        self._quotas = quotas
         self._context = context
         self._jobs = jobs
         self._agreement = agreement
@@ -42,6 +45,12 @@ class Restoring:
             raise InvalidArgument("restore: the daemon has this lease; expected one that it lost")
 
         lease = Lease(command.lease, generation, command.rank, command.caller, command.lease_ttl)
+        regions = sum(len(held.spec.memory) for held in command.channels)
+        self._quotas.check_holdings(
+            "restore", lease, channels=len(command.channels), regions=regions
+        )
+        addresses = {held.local.socket_address for held in command.channels}
+        self._quotas.check_listeners("restore", lease, addresses)
         missed = self._jobs.seat(lease, "restored")
         for rank, error in command.departures:
             if rank not in generation.leases:
@@ -64,8 +73,11 @@ class Restoring:
         owner = job_key("restore", roster.job, command.secret, command.caller).owner
         generation = self._jobs.known(roster.generation)
         if generation is None:
+            mates = sum(m.site == roster.members[command.rank].site for m in roster.members)
+            self._quotas.check_ranks("restore", command.caller, len(roster.members), mates)
             formed = Formed(roster, owner)
             generation = self._jobs.on_formed(formed)
+            generation.uids |= {command.caller.uid} if command.caller else set()
             self._rendezvous.on_formed(formed)
             self._agreement.catch_up(generation)
         elif (generation.owner, generation.roster) != (owner, roster):

@@ -47,9 +47,10 @@ class Syncs:
             self._forget(message.number)
             self._context.reply(wait.call, wait.outcome)
 
-    def on_node_lost(self, node: str) -> None:
-        for number in list(self._waits):
-            self.on_synced(node, Synced(number))
+    def on_node_lost(self, target: Target) -> None:
+        for number, wait in list(self._waits.items()):
+            if target.node and wait.unsynced.get(target.node) == target:
+                self.on_synced(target.node, Synced(number))
 
     def restate(self, node: str) -> None:
         for number, wait in self._waits.items():

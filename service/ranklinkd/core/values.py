@@ -71,6 +71,11 @@ class Caller:
     started: int
 
 
+def user_of(caller: Caller | None) -> int | None:
+    """Whose quotas a caller draws on. All callers with no token count as one user."""
+    return caller.uid if caller else None
+
+
 @dataclass(frozen=True, slots=True)
 class JobKey:
     name: str

@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 import socket
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import assert_never, cast
+
+import structlog
 
 from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied
 from ranklink.v1 import attach_pb2 as pb
@@ -17,18 +20,23 @@ from ranklinkd import codec
 from ranklinkd.core import effects
 from ranklinkd.core.activity import Activity
 from ranklinkd.core.events import Adopted, Detached, PathNoted
-from ranklinkd.core.limits import NOTE_CHARACTERS
+from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
 from ranklinkd.core.values import Caller, Region
-from ranklinkd.edges import descriptors, sockets
+from ranklinkd.edges import descriptors, shares, sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.policy import Rejection
 from ranklinkd.edges.session import Session
 
 VERSION = 1
 
-_ATTACH_TIMEOUT = 5.0
 # So many of the largest regions still fit in a packet.
 _REGIONS_PER_PACKET = 100
+_TELLS_PER_CHECK = 16
+# A refusal is surely heard only if it answers the first packet, so a few may wait for theirs.
+_WAITING_FOR_REFUSAL = 4
+
+_log = structlog.get_logger()
 
 
 class Attach:
@@ -36,6 +44,8 @@ class Attach:
         self._driver = driver
         self._sessions: dict[int, Session] = {}
         self._by_token: dict[str, Session] = {}
+        self._by_uid: defaultdict[int, set[Session]] = defaultdict(set)
+        self._told: Counter[int] = Counter()
         self._deadlines: dict[Session, asyncio.TimerHandle] = {}
         self._ids = count()
         self.calls: Counter[int | None] = Counter()
@@ -76,15 +86,36 @@ class Attach:
         except OSError:
             connection.close()
             return
-        loop = asyncio.get_running_loop()
-        self._deadlines[session] = loop.call_later(_ATTACH_TIMEOUT, session.close)
+        self._by_uid[session.caller.uid].add(session)
+        if error := self._surplus(session.caller.uid, _WAITING_FOR_REFUSAL):
+            self._refuse(session, Rejection.LIMIT, error)
+            return
+        silence = InvalidArgument("attach: no packet came; expected one within handshake_timeout")
+        self._deadlines[session] = asyncio.get_running_loop().call_later(
+            self._driver.node.limits.handshake_timeout,
+            partial(self._refuse, session, Rejection.SILENT, silence),
+        )
+
+    def _surplus(self, uid: int, leeway: int = 0) -> Error | None:
+        count, most = len(self._by_uid[uid]), shares.share(self._driver)
+        if (count - leeway) * shares.PER_SESSION <= most:
+            return None
+        state = f"this user has {count} ranks attached, at {shares.PER_SESSION} descriptors each"
+        return over_quota(shares.SETTING, most, "attach", state)
+
+    def _refuse(self, session: Session, kind: Rejection, error: Error) -> None:
+        self._driver.rejected[kind] += 1
+        _log.warning(f"refused to attach ({kind})", uid=session.caller.uid, reason=str(error))
+        session.send(pb.ToRank(refused=Fault(**error.fault_fields())))
+        session.close()
 
     def _on_end(self, session: Session) -> None:
         del self._sessions[session.caller.session]
         self._by_token.pop(session.token, None)
+        self._by_uid[session.caller.uid].remove(session)
         if deadline := self._deadlines.pop(session, None):
             deadline.cancel()
-        self._driver.submit(Detached(session.caller.session, session.page.read()))
+        self._driver.submit(Detached(session.caller.session, session.page.read(), session.deed))
 
     def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
         kind = packet.WhichOneof("kind")
@@ -97,6 +128,9 @@ class Attach:
             self._driver.submit(PathNoted(session.caller.session, note.channel_id, text))
 
     def _attach(self, session: Session, packet: pb.FromRank) -> None:
+        if surplus := self._surplus(session.caller.uid):
+            self._refuse(session, Rejection.LIMIT, surplus)
+            return
         try:
             if not packet.HasField("attach"):
                 raise InvalidArgument("attach: the first packet is not Attach; expected that")
@@ -108,8 +142,7 @@ class Attach:
             if packet.attach.lease:
                 self._driver.node.jobs.unattached(packet.attach.lease)
         except Error as error:
-            session.send(pb.ToRank(refused=Fault(**error.fault_fields())))
-            session.close()
+            self._refuse(session, Rejection.MALFORMED, error)
             return
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
@@ -127,6 +160,17 @@ class Attach:
         for packet in _packets(tell.notice):
             session.send(packet, passed)
             passed = None
+        if tell.descriptors:
+            self._check_share(session.caller.uid)
+
+    def _check_share(self, uid: int) -> None:
+        """Cuts off the rank that is furthest behind, if its user is past the share."""
+        self._told[uid] += 1
+        if self._told[uid] % _TELLS_PER_CHECK:
+            return
+        backlogs = {session: session.backlog() for session in self._by_uid[uid]}
+        if len(backlogs) * shares.PER_SESSION + sum(backlogs.values()) > shares.share(self._driver):
+            max(backlogs, key=backlogs.__getitem__).drop(f"its user's {shares.SETTING}")
 
 
 def _packets(notice: effects.Notice) -> Iterator[pb.ToRank]:

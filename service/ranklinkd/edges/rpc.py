@@ -12,7 +12,7 @@ from google.rpc.status_pb2 import Status
 
 from ranklink import errors
 from ranklink.v1.types_pb2 import Fault
-from ranklinkd.core.values import Caller, Viewer
+from ranklinkd.core.values import Caller, Viewer, user_of
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver, Stopping
 
@@ -53,7 +53,7 @@ class Service:
         caller = self._caller(context)
         if caller is None and (lease := self._driver.node.jobs.leases.get(_lease_of(request))):
             caller = lease.caller
-        user, calls = caller.uid if caller else None, self._attach.calls
+        user, calls = user_of(caller), self._attach.calls
         self._driver.node.limits.check_quota(
             "max_pending_per_user", operation, calls[user] + 1, "calls in flight for this user"
         )

@@ -3,9 +3,11 @@
 import array
 import asyncio
 import errno
+import fcntl
 import os
 import socket
 import struct
+import termios
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
@@ -23,8 +25,17 @@ LARGEST_PACKET = 65536
 _CREDENTIALS = struct.Struct("iII")
 # Enough for the largest batch of channels. A rank further behind than this has stopped reading.
 _MOST_QUEUED = 1 << 18
+# About what a socket's buffer takes. The kernel tells only whether all have been read.
+_MOST_IN_FLIGHT = 512
 _PACKETS_PER_TURN = 64
 _IN_FLIGHT_PAUSE = 0.01
+
+
+def credentials(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid of whoever connected."""
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(packed)
+    return pid, uid
 
 
 class Session:
@@ -44,9 +55,10 @@ class Session:
         self._on_end = on_end
         self._queue: deque[tuple[bytes, Descriptors]] = deque()
         self._is_open = True
-        pid, uid, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
+        self._queued = self._unread = 0
+        self.deed = "has died"
+        """What to tell the rank's peers when the session ends."""
+        pid, uid = credentials(connection)
         self.caller = Caller(number, uid, pid, proc.start_time(pid))
         self.page = Page()
         self.token = ""
@@ -56,13 +68,25 @@ class Session:
             self._loop.add_reader(self._process, self.close)
         self._loop.add_reader(connection.fileno(), self._read)
 
+    def backlog(self) -> int:
+        """The descriptors that the rank has yet to take, all of which count against the daemon."""
+        if self._unread and not any(fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4))):
+            self._unread = 0
+        return self._queued + self._unread
+
+    def drop(self, setting: str) -> None:
+        self.deed = f"was cut off: it has stopped reading its attach socket, and is past {setting}"
+        self.close()
+
     def _read(self) -> None:
         for _ in range(_PACKETS_PER_TURN):
             try:
                 packet = self._receive()
             except BlockingIOError:
                 return
-            except (OSError, DecodeError):
+            except DecodeError:
+                packet = FromRank()
+            except OSError:
                 packet = None
             if packet is None:
                 self.close()
@@ -85,8 +109,9 @@ class Session:
             descriptors.close()
             return
         self._queue.append((packet.SerializeToString(), descriptors))
+        self._queued += len(descriptors.numbers)
         if len(self._queue) > _MOST_QUEUED:
-            self.close()
+            self.drop(f"the limit of {_MOST_QUEUED} packets")
         elif len(self._queue) == 1:
             self._write()
 
@@ -110,6 +135,8 @@ class Session:
                 else:
                     self.close()
                 return
+            self._queued -= len(numbers)
+            self._unread = min(self._unread + len(numbers), _MOST_IN_FLIGHT)
             descriptors.close()
             self._queue.popleft()
 

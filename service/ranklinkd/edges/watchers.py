@@ -28,7 +28,11 @@ class Watcher:
 
     def offer(self, news: Announce) -> None:
         happening = news.happening
-        is_visible = not happening.job or self._viewer.sees(news.uids, happening.generation)
+        is_visible = (
+            self._viewer.sees(news.uids, happening.generation)
+            if happening.job
+            else self._viewer.uid is not None
+        )
         if is_visible and self._job in ("", happening.job):
             self._dropped += len(self._queue) == _MOST_QUEUED
             self._queue.append((time.time(), happening))

@@ -1,6 +1,7 @@
 """Makes the descriptors of new channels."""
 
 import asyncio
+from collections import deque
 from weakref import WeakValueDictionary
 
 from ranklink.errors import PermissionDenied
@@ -16,6 +17,7 @@ from ranklinkd.peers import preamble
 
 # Keeps a large batch from holding a descriptor for every channel at once.
 _DIALS_PER_SERVER = 32
+_SHARES_PER_TURN = 16
 _CONNECT_PATIENCE = 2.0
 
 
@@ -25,15 +27,25 @@ class Wiring:
         self._tasks = tasks
         self._policy = policy
         self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
+        self._unshared: deque[Wire] = deque()
         driver.on(Wire, self._on_wire)
         driver.on(Release, lambda effect: descriptors.close(effect.descriptors))
 
     def _on_wire(self, wire: Wire) -> None:
         if wire.transport is Transport.SHM:
-            # One at a time, so that each is handed over before the next is made.
-            asyncio.get_running_loop().call_soon(self._share, wire)
+            self._unshared.append(wire)
+            if len(self._unshared) == 1:
+                asyncio.get_running_loop().call_soon(self._share_some)
         else:
             self._tasks.spawn(self._dial(wire))
+
+    def _share_some(self) -> None:
+        """A few at a time, so that ranks take their descriptors before more are made."""
+        for _ in range(min(len(self._unshared), _SHARES_PER_TURN)):
+            self._share(self._unshared[0])
+            self._unshared.popleft()
+        if self._unshared:
+            asyncio.get_running_loop().call_soon(self._share_some)
 
     def _share(self, wire: Wire) -> None:
         try:
