@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from hashlib import sha256
 from pathlib import Path
 from random import SystemRandom
@@ -21,14 +21,20 @@ from ranklinkd.edges import run_dir, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.grpc_probes import serve_health
+from ranklinkd.edges.health import Health
+from ranklinkd.edges.http_probes import HttpProbes
 from ranklinkd.edges.lobby import Lobby
+from ranklinkd.edges.metrics import Metrics
 from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.ports import Ports
 from ranklinkd.edges.processes import Processes
 from ranklinkd.edges.roots import Roots
+from ranklinkd.edges.systemd import Systemd
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.edges.wiring import Wiring
+from ranklinkd.logs import Log
 from ranklinkd.peers.handshake import Identity
 from ranklinkd.reloading import Reloader
 from ranklinkd.settings import Settings
@@ -42,6 +48,7 @@ async def run(
     settings: Settings,
     keys: tuple[bytes, ...],
     load: Callable[[], Settings],
+    log: Log,
     on_ready: Callable[[], None],
 ) -> None:
     """Serves until SIGTERM or SIGINT. Raises an Error if it cannot start."""
@@ -55,6 +62,12 @@ async def run(
         )
         driver = Driver(Node(config, SystemRandom()))
 
+        health = Health(driver.stopped)
+        metrics = Metrics(driver, health, lambda: log.limiter.total_dropped)
+        systemd = stack.enter_context(closing(Systemd(health)))
+        # They open first and close last, so as to report the start and the stop.
+        probes = await _serve_probes(stack, settings, driver, health, metrics)
+
         tasks = Tasks(driver.crash)
         stack.push_async_callback(tasks.close)
         policy, lobby = Policy(identity, settings.allowed_networks), Lobby(driver)
@@ -65,23 +78,51 @@ async def run(
         stack.callback(attach.close)
         stack.callback(Processes(driver, attach).close)
         roots = Roots(served, has_key=bool(keys))
-        await stack.enter_async_context(serve_api(paths.api, driver, attach, roots))
+        await stack.enter_async_context(serve_api(paths.api, driver, attach, roots, health))
 
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, driver.stop)
-        loop.add_signal_handler(signal.SIGHUP, Reloader(settings, load, driver, policy).reload)
+        reloader = Reloader(settings, load, driver, policy, log)
+        loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
+        tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
+        tasks.spawn(systemd.report_faults())
+        tasks.spawn(systemd.feed_watchdog())
         if settings.idle_exit:
             tasks.spawn(_stop_when_idle(driver, attach, settings.idle_exit))
+        listen = ", ".join(map(str, served))
+        health.start()
         _log.info(
-            "ready",
-            node=identity.node,
-            run_dir=str(settings.run_dir),
-            listen=", ".join(map(str, served)),
+            "ready", node=identity.node, run_dir=str(settings.run_dir), listen=listen, **probes
         )
+        systemd.ready(f"serving as {identity.node} on {listen}")
+        stack.callback(systemd.stopping)
         on_ready()
         await driver.stopped
         _log.info("stopping")
+
+
+async def _serve_probes(
+    stack: AsyncExitStack, settings: Settings, driver: Driver, health: Health, metrics: Metrics
+) -> dict[str, str]:
+    """Returns the addresses as bound, by setting."""
+    bound = {}
+    if settings.metrics:
+        tasks = Tasks(driver.crash)
+        stack.push_async_callback(tasks.close)
+        http = HttpProbes(Address(*settings.metrics), tasks, health, metrics)
+        stack.callback(http.close)
+        bound["metrics"] = str(http.address)
+    if settings.health:
+        serving = serve_health(Address(*settings.health), health)
+        bound["health"] = str(await stack.enter_async_context(serving))
+    return bound
+
+
+def _reload(reloader: Reloader, health: Health, systemd: Systemd, metrics: Metrics) -> None:
+    if not health.is_stopping:
+        with systemd.reloading():
+            metrics.on_reload(reloader.reload())
 
 
 def node_name(settings: Settings) -> str:

@@ -5,10 +5,11 @@ import resource
 import signal
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, chdir, suppress
 from functools import partial
 
+import structlog
 import uvloop
 
 from ranklink.errors import Error, InvalidArgument
@@ -20,25 +21,43 @@ from ranklinkd.settings import Settings, load
 def main() -> int:
     # Until the loop handles it, a reload must not end a daemon that is reading its settings anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _fill_closed_streams()
     try:
         settings, check_only = load(sys.argv[1:])
         keys = keys_of(settings)
         if check_only:
             print(f"the settings are valid; this node is {daemon.node_name(settings)}")
             return 0
-        logs.configure(settings)
         # Each rank costs two descriptors, and the usual soft limit is only 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         load_again = partial(_load_in, os.path.realpath("/proc/self/cwd"))
         on_ready = _detach() if settings.detach else lambda: None
-        uvloop.run(daemon.run(settings, keys, load_again, on_ready))
+        with logs.writing(settings) as log:
+            return _serve(daemon.run(settings, keys, load_again, log, on_ready))
     except Error as error:
         print(f"ranklinkd: {error}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgument) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _serve(running: Coroutine[None, None, None]) -> int:
+    try:
+        uvloop.run(running)
+    except Error:
+        raise
+    except Exception:
+        structlog.get_logger().exception("crashed")
+        return 1
     return 0
+
+
+def _fill_closed_streams() -> None:
+    """Or a socket would get the number of a closed stderr, and the log with it."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(number)
 
 
 def _load_in(directory: str) -> Settings:

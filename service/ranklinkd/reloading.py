@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 import structlog
 
 from ranklink.errors import Error
-from ranklinkd import logs
 from ranklinkd.core.events import LimitsChanged
 from ranklinkd.core.limits import Limits
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Policy
 from ranklinkd.keyfile import read_keys
+from ranklinkd.logs import Log
 from ranklinkd.settings import Settings
 
 _RELOADABLE = {
@@ -29,12 +29,18 @@ def keys_of(settings: Settings) -> tuple[bytes, ...]:
 
 class Reloader:
     def __init__(
-        self, settings: Settings, load: Callable[[], Settings], driver: Driver, policy: Policy
+        self,
+        settings: Settings,
+        load: Callable[[], Settings],
+        driver: Driver,
+        policy: Policy,
+        log: Log,
     ) -> None:
         self._settings = settings
         self._load = load
         self._driver = driver
         self._policy = policy
+        self._log = log
 
     def reload(self) -> bool:
         """Applies all that can change while the daemon runs or, if anything is wrong, nothing."""
@@ -54,7 +60,7 @@ class Reloader:
         self._policy.identity = replace(self._policy.identity, keys=keys)
         self._policy.allowed_networks = settings.allowed_networks
         self._driver.submit(LimitsChanged(settings.limits))
-        logs.configure(settings)
+        self._log.configure(settings)
         if ignored := changed - applied:
             _log.warning("these settings change only at a restart", settings=sorted(ignored))
         _log.info("reloaded", changed=sorted(applied), keys=len(keys))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from ranklink.cli import bench, channels, doctor, events, keygen, run, status, why
+from ranklink.cli import bench, channels, doctor, events, health, keygen, run, status, why
 from ranklink.cli.output import printable
 from ranklink.errors import Error, InvalidArgument
 
@@ -73,6 +73,11 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add_report("events", events.main, "follow joins, channel changes and failures")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    command = add_report("health", health.main, "exit with 0 if the daemon is healthy, else 1")
+    command.add_argument(
+        "--timeout", type=_seconds, default=3.0, metavar="SECONDS", help="how long to wait"
+    )
 
     command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")
     command.add_argument("--transport", action="append", type=str.lower, choices=("shm", "tcp"))

@@ -29,19 +29,24 @@ class Driver:
     def __init__(self, node: Node) -> None:
         self.node = node
         self._loop = asyncio.get_running_loop()
-        self._handlers: dict[type, Callable[[Any], None]] = {Reply: self._reply, Log: _write_log}
+        self._handlers: dict[type, list[Callable[[Any], None]]] = {
+            Reply: [self._reply],
+            Log: [_write_log],
+        }
         self._events: deque[Event] = deque()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._call_ids = count()
         self.rejected: Counter[Rejection] = Counter()
         """Connections that the edges have turned away."""
+        self.on_outcome: Callable[[Command, object, float], None] = lambda *_: None
+        """Hears each call's result or Error, and how many seconds it took."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due: float | None = None
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         """Fails on a bug. A restart costs jobs less than tables that cannot be trusted."""
 
     def on(self, kind: type[E], handler: Callable[[E], None]) -> None:
-        self._handlers[kind] = handler
+        self._handlers.setdefault(kind, []).append(handler)
 
     def stop(self) -> None:
         """From now on nothing reaches the core, so closing sockets is not taken for deaths."""
@@ -67,7 +72,8 @@ class Driver:
         try:
             while self._events:
                 for effect in self.node.handle(self._events[0], time.monotonic()):
-                    self._handlers[type(effect)](effect)
+                    for handler in self._handlers[type(effect)]:
+                        handler(effect)
                 self._events.popleft()
         except Exception as error:
             self.crash(error)
@@ -79,13 +85,17 @@ class Driver:
             raise Stopping
         call = next(self._call_ids)
         future = self._calls[call] = self._loop.create_future()
-        future.add_done_callback(lambda _: self._end_call(call))
+        started = time.monotonic()
+        future.add_done_callback(lambda _: self._end_call(call, command, started))
         self.submit(Called(call, command))
         return future
 
-    def _end_call(self, call: int) -> None:
-        if self._calls.pop(call).cancelled():
+    def _end_call(self, call: int, command: Command, started: float) -> None:
+        future = self._calls.pop(call)
+        if future.cancelled():
             self.submit(Cancelled(call))
+        elif not isinstance(error := future.exception(), Stopping):
+            self.on_outcome(command, error or future.result(), time.monotonic() - started)
 
     def _reply(self, reply: Reply) -> None:
         future = self._calls.get(reply.call)

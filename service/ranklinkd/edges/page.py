@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
 from ranklinkd.core.activity import Activity, Operation, Wait
+from ranklinkd.edges.traffic import TRAFFIC, Counts
 
 SIZE = 8192
 
@@ -46,6 +47,23 @@ class Page:
             copy = os.dup(descriptor)
             self.close()
             self._file = copy
+            TRAFFIC.follow(self._counts, self._earlier_counts())
+
+    def _earlier_counts(self) -> Counts:
+        """What a rank that comes back after a restart did under the last daemon."""
+        activity, uptime = self.read(), time.monotonic() - TRAFFIC.since
+        if activity is None or any(
+            o.number == 1 and o.seconds_ago < uptime for o in activity.history
+        ):
+            return Counts()
+        return Counts(activity.operations, activity.failures, activity.bytes_out, activity.bytes_in)
+
+    def _counts(self) -> Counts | None:
+        with suppress(OSError, struct.error):
+            if self._file is not None:
+                version, *counts, _ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0))
+                return Counts(*counts) if version == _VERSION else None
+        return None
 
     def read(self) -> Activity | None:
         with suppress(OSError):
@@ -55,6 +73,7 @@ class Page:
 
     def close(self) -> None:
         if self._file is not None:
+            TRAFFIC.drop(self._counts)
             os.close(self._file)
             self._file = None
 

@@ -3,13 +3,17 @@
 import asyncio
 import errno
 import os
+import select
 import socket
 from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout, Unavailable
 from ranklinkd.core.values import Address
+from ranklinkd.edges.health import ListenerDied
 
 # A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
 BACKLOG = 65535
@@ -17,6 +21,7 @@ BACKLOG = 65535
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE = 0.1
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_DEATHS = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)
 _IP_BIND_ADDRESS_NO_PORT = 24
 
 _log = structlog.get_logger()
@@ -30,6 +35,8 @@ class Acceptor:
         self._on_connection = on_connection
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
+        name = listener.getsockname()
+        self._name = Path(name).name if isinstance(name, str) else str(Address(*name[:2]))
         listener.setblocking(False)
         self._resume()
 
@@ -41,8 +48,11 @@ class Acceptor:
             try:
                 connection, _ = self._listener.accept()
             except BlockingIOError:
+                self._check_open()
                 return
             except OSError as error:
+                if error.errno in _DEATHS:
+                    self._die()
                 if error.errno not in _SHORTAGES:
                     continue
                 # The connection stays queued, so without a pause the loop would spin on it.
@@ -52,6 +62,17 @@ class Acceptor:
                 return
             connection.setblocking(False)
             self._on_connection(connection)
+
+    def _check_open(self) -> None:
+        """A Unix listener that has been shut down stays readable, and accept reports nothing."""
+        poller = select.poll()
+        poller.register(self._listener, select.POLLRDHUP)
+        if poller.poll(0):
+            self._die()
+
+    def _die(self) -> NoReturn:
+        self._loop.remove_reader(self._listener.fileno())
+        raise ListenerDied(f"the listener on {self._name} has died")
 
     def close(self) -> None:
         if self._pause:

@@ -1,0 +1,57 @@
+"""ranklink health"""
+
+import os
+from argparse import Namespace
+from urllib.parse import quote
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from ranklink import _place
+from ranklink.cli.output import print_json
+from ranklink.errors import Unavailable
+
+_CHECK = "/grpc.health.v1.Health/Check"
+_PROBLEM_KEY = "ranklink-problem-bin"
+
+
+def main(arguments: Namespace) -> int:
+    found = problems(_place.find(arguments.run_dir), arguments.timeout)
+    if arguments.json:
+        print_json({"healthy": not found, "problems": found})
+    elif not found:
+        print("healthy")
+    if found:
+        raise Unavailable(f"unhealthy: {'; '.join(found)}")
+    return 0
+
+
+def problems(place: _place.Place, timeout: float) -> list[str]:
+    """Empty if the daemon is healthy. It does not attach, so no user's quota can fail a probe."""
+    options = [("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", options) as channel:
+        check = channel.unary_unary(
+            _CHECK, HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString
+        )
+        try:
+            answer, call = check.with_call(HealthCheckRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            return [_why_no_answer(place, error, timeout)]
+    if answer.status == HealthCheckResponse.SERVING:
+        return []
+    said = [os.fsdecode(value) for key, value in call.trailing_metadata() if key == _PROBLEM_KEY]
+    return said or ["the daemon is not serving"]
+
+
+def _why_no_answer(place: _place.Place, error: grpc.RpcError, timeout: float) -> str:
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return (
+            f"the daemon in {place.directory} did not answer within {timeout:g} s; "
+            "it may be stopped or overloaded"
+        )
+    if "Permission denied" in (error.details() or ""):
+        return f"this user may not open {place.api}; ask for access to that directory"
+    return (
+        f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
+        "with --run-dir or RANKLINK_RUN_DIR"
+    )

@@ -1,0 +1,76 @@
+# Prometheus alert rules for ranklinkd. docs/monitoring.md explains each.
+# They expect a scrape job named "ranklink".
+groups:
+  - name: ranklink
+    rules:
+      - alert: RanklinkDown
+        expr: up{job="ranklink"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon does not answer, so no job can start on this node.
+          action: See `systemctl status ranklinkd` and its log.
+
+      - alert: RanklinkUnhealthy
+        expr: ranklink_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A part of the daemon has died.
+          action: Run `ranklink health` for the reason, then restart the daemon. Jobs keep running.
+
+      - alert: RanklinkRestarting
+        expr: changes(ranklink_process_start_time_seconds[15m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon keeps restarting.
+          action: Look in its log for the error before each start.
+
+      - alert: RanklinkLinkDown
+        expr: ranklink_links{state="down"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A job needs a node that this daemon cannot link to.
+          action: Find the node with `ranklink status`, then run `ranklink doctor --peer ADDR`.
+
+      - alert: RanklinkNodeLost
+        expr: increase(ranklink_failures_total{kind="rank", cause="node_lost"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A job lost ranks because their node stopped answering.
+          action: The log's "node lost" or "link down" line names it. Check that host and its network.
+
+      - alert: RanklinkEventLoopSlow
+        expr: >-
+          rate(ranklink_event_loop_lag_seconds_sum[5m])
+          / rate(ranklink_event_loop_lag_seconds_count[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon runs late, which slows set-up and the reports of failures.
+          action: Give it more CPU, or find the job that floods it with `ranklink events`.
+
+      - alert: RanklinkDescriptorsLow
+        expr: ranklink_process_open_fds / ranklink_process_max_fds > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon has used over 80% of its descriptors.
+          action: Raise LimitNOFILE in its unit.
+
+      - alert: RanklinkRejectingConnections
+        expr: rate(ranklink_rejected_connections_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon turns away more than one connection a second.
+          action: Go by the reason label. Look for a node with the wrong key, or a port scanner.
+
+      - alert: RanklinkReloadFailed
+        expr: ranklink_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon refused its new settings, and may not start with them.
+          action: Run `ranklinkd --check --config FILE`, fix the file, and reload.

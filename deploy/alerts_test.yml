@@ -1,0 +1,145 @@
+# For `promtool test rules`. Each alert fires for the instance "bad", and not for "good".
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: up{instance="bad", job="ranklink"}
+        values: 1 0x20
+      - series: up{instance="good", job="ranklink"}
+        values: 1 0 1x20
+    alert_rule_test:
+      - alertname: RanklinkDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, job: ranklink, severity: critical}
+            exp_annotations:
+              summary: The daemon does not answer, so no job can start on this node.
+              action: See `systemctl status ranklinkd` and its log.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_healthy{instance="bad"}
+        values: 1 0x20
+      - series: ranklink_healthy{instance="good"}
+        values: 1 0 1x20
+    alert_rule_test:
+      - alertname: RanklinkUnhealthy
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: A part of the daemon has died.
+              action: Run `ranklink health` for the reason, then restart the daemon. Jobs keep running.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_process_start_time_seconds{instance="bad"}
+        values: 0+60x10
+      - series: ranklink_process_start_time_seconds{instance="good"}
+        values: 0 60x10
+    alert_rule_test:
+      - alertname: RanklinkRestarting
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon keeps restarting.
+              action: Look in its log for the error before each start.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_links{instance="bad", state="down"}
+        values: 1x20
+      - series: ranklink_links{instance="good", state="down"}
+        values: 1 1 0x20
+    alert_rule_test:
+      - alertname: RanklinkLinkDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: bad, state: down, severity: warning}
+            exp_annotations:
+              summary: A job needs a node that this daemon cannot link to.
+              action: Find the node with `ranklink status`, then run `ranklink doctor --peer ADDR`.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_failures_total{instance="bad", kind="rank", cause="node_lost"}
+        values: 0 0 8x10
+      - series: ranklink_failures_total{instance="good", kind="rank", cause="node_lost"}
+        values: 8x12
+    alert_rule_test:
+      - alertname: RanklinkNodeLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, kind: rank, cause: node_lost, severity: warning}
+            exp_annotations:
+              summary: A job lost ranks because their node stopped answering.
+              action: The log's "node lost" or "link down" line names it. Check that host and its network.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_event_loop_lag_seconds_sum{instance="bad"}
+        values: 0+30x20
+      - series: ranklink_event_loop_lag_seconds_sum{instance="good"}
+        values: 0+1x20
+      - series: ranklink_event_loop_lag_seconds_count{instance="bad"}
+        values: 0+120x20
+      - series: ranklink_event_loop_lag_seconds_count{instance="good"}
+        values: 0+236x20
+    alert_rule_test:
+      - alertname: RanklinkEventLoopSlow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon runs late, which slows set-up and the reports of failures.
+              action: Give it more CPU, or find the job that floods it with `ranklink events`.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_process_open_fds{instance="bad"}
+        values: 900x20
+      - series: ranklink_process_open_fds{instance="good"}
+        values: 700x20
+      - series: ranklink_process_max_fds{instance="bad"}
+        values: 1024x20
+      - series: ranklink_process_max_fds{instance="good"}
+        values: 1024x20
+    alert_rule_test:
+      - alertname: RanklinkDescriptorsLow
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon has used over 80% of its descriptors.
+              action: Raise LimitNOFILE in its unit.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_rejected_connections_total{instance="bad", reason="probe"}
+        values: 0+120x20
+      - series: ranklink_rejected_connections_total{instance="good", reason="probe"}
+        values: 0+6x20
+    alert_rule_test:
+      - alertname: RanklinkRejectingConnections
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, reason: probe, severity: warning}
+            exp_annotations:
+              summary: The daemon turns away more than one connection a second.
+              action: Go by the reason label. Look for a node with the wrong key, or a port scanner.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_last_reload_successful{instance="bad"}
+        values: 1 0x20
+      - series: ranklink_last_reload_successful{instance="good"}
+        values: 1 0 1x20
+    alert_rule_test:
+      - alertname: RanklinkReloadFailed
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The daemon refused its new settings, and may not start with them.
+              action: Run `ranklinkd --check --config FILE`, fix the file, and reload.

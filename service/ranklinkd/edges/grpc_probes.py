@@ -1,0 +1,85 @@
+"""grpc.health.v1, for api.sock and for a TCP port that serves nothing else."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from ranklinkd.core.values import Address
+from ranklinkd.edges import sockets
+from ranklinkd.edges.health import Health
+from ranklinkd.edges.rpc import Context
+
+HEALTH_SERVICE = "grpc.health.v1.Health"
+SERVICES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
+# Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
+STOP_GRACE = 0.5
+MOST_CONNECTIONS = 256
+
+_PROBLEM_KEY = "ranklink-problem-bin"
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 1024),
+    ("grpc.max_concurrent_streams", 8),
+    ("grpc.max_allowed_incoming_connections", MOST_CONNECTIONS),
+    ("grpc.server_handshake_timeout_ms", 2000),
+    ("grpc.max_connection_idle_ms", 10_000),
+]
+
+
+class _HealthService:
+    """Unlike the stock servicer, it says what is wrong, and ends its streams at a stop."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+
+    def _answer(self, service: str) -> HealthCheckResponse:
+        if service and service not in SERVICES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="NOT_SERVING" if self._health.problems else "SERVING")
+
+    async def check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+        answer = self._answer(request.service)
+        if answer.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            known = ", ".join(SERVICES)
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}")
+        context.set_trailing_metadata([(_PROBLEM_KEY, p.encode()) for p in self._health.problems])
+        return answer
+
+    async def watch(
+        self, request: HealthCheckRequest, context: Context
+    ) -> AsyncIterator[HealthCheckResponse]:
+        last = None
+        while True:
+            changed, is_final = self._health.changed, self._health.is_stopping
+            if (answer := self._answer(request.service)) != last:
+                yield (last := answer)
+            if is_final:
+                return
+            await changed.wait()
+
+
+def add_health(server: grpc.aio.Server, health: Health) -> None:
+    service = _HealthService(health)
+    codecs = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+    methods = {
+        "Check": grpc.unary_unary_rpc_method_handler(service.check, *codecs),
+        "Watch": grpc.unary_stream_rpc_method_handler(service.watch, *codecs),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)])
+
+
+@asynccontextmanager
+async def serve_health(address: Address, health: Health) -> AsyncIterator[Address]:
+    """Gives the address as bound. Raises Unavailable."""
+    # gRPC would not say why it cannot bind.
+    sockets.listen(address).close()
+    server = grpc.aio.server(options=_OPTIONS)
+    add_health(server, health)
+    port = server.add_insecure_port(str(address))
+    await server.start()
+    try:
+        yield Address(address.host, port)
+    finally:
+        await server.stop(grace=STOP_GRACE)

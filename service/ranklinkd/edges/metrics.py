@@ -1,0 +1,196 @@
+"""Prometheus metrics. Every label's values come from a fixed set, and never from a user."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
+from itertools import product
+from typing import cast
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core import events
+from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
+from ranklinkd.core.effects import Announce
+from ranklinkd.core.model import State
+from ranklinkd.core.node import Node
+from ranklinkd.core.reports import Created, Diagnosis
+from ranklinkd.core.values import Transport
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.health import Health
+from ranklinkd.edges.policy import Rejection
+from ranklinkd.edges.traffic import TRAFFIC
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_VERSION = version("ranklink")
+_CAUSES = frozenset(Cause)
+_FAILURE_KINDS = "call", "wait", "channel", "rank"
+_SETUP_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120
+_LAG_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 5
+# An answer is reused for so many times what it cost, which bounds scrapers' share of the loop.
+_REUSE = 20
+
+
+class Metrics:
+    def __init__(self, driver: Driver, health: Health, dropped_lines: Callable[[], int]) -> None:
+        self._driver = driver
+        self._health = health
+        self._dropped_lines = dropped_lines
+        self.rejected_probes = 0
+        self._answer, self._stale_at = b"", 0.0
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._created = self._counter(
+            "channels_created", "Channel ends that a call made.", transport=Transport
+        )
+        self._reused = self._counter(
+            "channels_reused", "Requests for a channel that the rank held.", transport=Transport
+        )
+        self._failures = self._counter(
+            "failures",
+            "Failed calls, timed-out waits, channels that never came up, and lost ranks.",
+            kind=_FAILURE_KINDS,
+            cause=[*Cause, "other"],
+        )
+        self._reloads = self._counter(
+            "reloads", "Reloads of the settings.", result=("ok", "failed")
+        )
+        self._last_reload_worked = True
+        setup = Histogram(
+            "ranklink_setup_seconds",
+            "Time that a successful call took, with its wait for the other ranks.",
+            ["call"],
+            buckets=_SETUP_BUCKETS,
+            registry=self._registry,
+        )
+        self._joins, self._creates = setup.labels("join"), setup.labels("create_channels")
+        self.lag = Histogram(
+            "ranklink_event_loop_lag_seconds",
+            "How late the event loop ran a timer.",
+            buckets=_LAG_BUCKETS,
+            registry=self._registry,
+        )
+        ProcessCollector(namespace="ranklink", registry=self._registry)
+        self._registry.register(self)
+        driver.on(Announce, self._on_news)
+        driver.on_outcome = self._on_outcome
+
+    def _counter(self, name: str, text: str, **labels: Iterable[str]) -> Counter:
+        """Every series starts at 0, or rate() would miss its first rise."""
+        counter = Counter(f"ranklink_{name}", text, labels, registry=self._registry)
+        for values in product(*labels.values()):
+            counter.labels(*values)
+        return counter
+
+    def scrape(self) -> bytes:
+        if time.monotonic() >= self._stale_at:
+            before = time.thread_time()
+            self._answer = prometheus_client.generate_latest(self._registry)
+            self._stale_at = time.monotonic() + _REUSE * (time.thread_time() - before)
+        return self._answer
+
+    def on_reload(self, worked: bool) -> None:
+        self._last_reload_worked = worked
+        self._reloads.labels("ok" if worked else "failed").inc()
+
+    def _fail(self, kind: str, cause: str) -> None:
+        # A rank that leaves may give any text as its cause.
+        self._failures.labels(kind, cause if cause in _CAUSES else "other").inc()
+
+    def _on_news(self, news: Announce) -> None:
+        happening = news.happening
+        if happening.kind == "channel_failed":
+            self._fail("channel", happening.cause)
+        elif happening.kind == "rank_gone" and happening.cause != Cause.LEFT:
+            self._fail("rank", happening.cause)
+
+    def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
+        if isinstance(outcome, Error):
+            self._fail("call", outcome.cause)
+        elif isinstance(command, events.Join):
+            self._joins.observe(seconds)
+        elif isinstance(command, events.CreateChannels):
+            batch = cast(list[Created], outcome)
+            counts = collections.Counter((it.reused, it.channel.transport) for it in batch)
+            for (reused, transport), count in counts.items():
+                (self._reused if reused else self._created).labels(transport).inc(count)
+            if not all(reused for reused, _ in counts):
+                self._creates.observe(seconds)
+        elif isinstance(command, events.Diagnose) and command.wait:
+            fault = cast(Diagnosis, outcome).fault
+            if isinstance(fault, Timeout):
+                self._fail("wait", fault.cause)
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read at each scrape, and not counted as it happens."""
+        yield _gauge("build_info", "The daemon's version.", "version", {_VERSION: 1})
+        yield _single("healthy", "1 while the daemon is healthy.", not self._health.problems)
+        yield _single(
+            "last_reload_successful", "0 if the last reload failed.", self._last_reload_worked
+        )
+        yield from holdings(self._driver.node)
+        rejected = {str(reason): self._driver.rejected[reason] for reason in Rejection}
+        rejected["probe"] = self.rejected_probes
+        yield _total("rejected_connections", "Connections turned away.", "reason", rejected)
+        traffic = TRAFFIC.total()
+        moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}
+        yield _total("transfer_bytes", "Bytes of the transfers started.", "direction", moved)
+        for name, text, value in (
+            ("operations", "Operations that ranks started.", traffic.operations),
+            ("operation_failures", "Operations of ranks that failed.", traffic.failures),
+            ("log_lines_dropped", "Log lines that were left out.", self._dropped_lines()),
+        ):
+            yield CounterMetricFamily(f"ranklink_{name}", text, value)
+
+
+def holdings(node: Node) -> Iterator[Metric]:
+    running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
+    joiners = node.joining.joiners.values()
+    jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}
+    yield _gauge("jobs", "Jobs with a rank on this node.", "state", jobs)
+    ranks = {
+        JOINING: len(joiners),
+        RUNNING: len(node.jobs.leases),
+        RECONNECTING: sum(len(generation.returning) for generation in running),
+    }
+    yield _gauge("ranks", "Ranks on this node.", "state", ranks)
+    links = {"up": 0, "down": 0, **collections.Counter(it.state for it in node.links.report())}
+    yield _gauge("links", "Links to other nodes.", "state", links)
+
+    counts = collections.Counter(
+        (end.transport, end.state)
+        for lease in node.jobs.leases.values()
+        for pairs in lease.pairs.values()
+        for pair in pairs.values()
+        for ends in pair.channels.values()
+        for end in ends.values()
+    )
+    channels = GaugeMetricFamily(
+        "ranklink_channels", "Channel ends on this node.", labels=["transport", "state"]
+    )
+    channels.add_metric(["none", State.WAITING], counts[None, State.WAITING])
+    for kind in product(Transport, (State.CONNECTING, State.READY)):
+        channels.add_metric(kind, counts[kind])
+    yield channels
+
+
+def _single(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"ranklink_{name}", text, value)
+
+
+def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+    return _fill(GaugeMetricFamily(f"ranklink_{name}", text, labels=[label]), values)
+
+
+def _total(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+    return _fill(CounterMetricFamily(f"ranklink_{name}", text, labels=[label]), values)
+
+
+def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family

@@ -1,0 +1,35 @@
+import asyncio
+from random import Random
+
+from structlog.testing import capture_logs
+
+from ranklinkd.core.context import Config
+from ranklinkd.core.node import Node
+from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.health import Health
+from ranklinkd.edges.tasks import Tasks
+
+
+async def test_an_exception_in_a_callback_is_a_fault():
+    loop = asyncio.get_running_loop()
+    health = Health(loop.create_future())
+    assert (health.problems, health.obstacles) == ([], ["the daemon is starting"])
+    health.start()
+    assert health.obstacles == []
+    with capture_logs() as lines:
+        loop.call_soon({}.pop, "a user's text")
+        await asyncio.wait_for(health.changed.wait(), 30)
+    assert health.problems == health.obstacles == ["a callback raised KeyError"]
+    assert [(line["log_level"], line["event"]) for line in lines] == [("error", "unhealthy")]
+
+
+async def test_a_task_that_dies_stops_the_daemon():
+    async def faulty():
+        raise KeyError
+
+    driver = Driver(Node(Config("node", (), (1, 2), 10), Random(0)))
+    health = Health(driver.stopped)
+    Tasks(driver.crash).spawn(faulty())
+    await asyncio.wait_for(health.changed.wait(), 30)
+    assert health.problems == ["the daemon is stopping"]
+    assert isinstance(driver.stopped.exception(), KeyError)
