@@ -3,7 +3,8 @@
 from argparse import Namespace
 from collections import Counter
 
-from ranklink.cli.output import brief, counted, plain, print_json, table, users, wire_text
+from ranklink.cli import watch
+from ranklink.cli.output import brief, counted, table, users, wire_text
 from ranklink.cli.query import ask
 from ranklink.v1.channel_pb2 import ListChannelsRequest, ListChannelsResponse
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse
@@ -16,11 +17,7 @@ _HEADER = (
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.json:
-        print_json(plain(_listing(arguments)))
-    else:
-        print(*_lines(arguments), sep="\n")
-    return 0
+    return watch.show(arguments, _listing, _lines)
 
 
 def _listing(arguments: Namespace) -> ListChannelsResponse:

@@ -52,15 +52,23 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON")
         return command
 
+    def add_table(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
+        command = add_report(name, main, summary)
+        watch_help = "show it again every SECONDS (default: 1)"
+        command.add_argument(
+            "--watch", nargs="?", const=1.0, type=_seconds, metavar="SECONDS", help=watch_help
+        )
+        return command
+
     command = add_client("run", run.main, "start the ranks of a job on this node")
     command.add_argument("-n", "--ranks", type=int, metavar="N", help="how many ranks to start")
     command.add_argument("--rank-table", metavar="FILE", help="an HCCL rank table; it sets N")
     command.add_argument("--job", metavar="NAME", help="the job's name (default: a unique one)")
     command.add_argument("command", nargs=argparse.REMAINDER, help="-- COMMAND...")
 
-    add_report("status", status.main, "show this node's jobs, ranks, listeners and links")
+    add_table("status", status.main, "show this node's jobs, ranks, listeners and links")
 
-    command = add_report("channels", channels.main, "list the channel ends on this node")
+    command = add_table("channels", channels.main, "list the channel ends on this node")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
 
     command = add_report("doctor", doctor.main, "check this node, and give each fault's fix")

@@ -4,7 +4,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from ranklink import _place
-from ranklink.cli.output import brief, counted, duration, plain, print_json, printable, table, users
+from ranklink.cli import watch
+from ranklink.cli.output import brief, counted, duration, printable, table, users
 from ranklink.cli.query import ask, is_serving
 from ranklink.endpoint import Endpoint
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
@@ -14,11 +15,7 @@ _MOST_LINKS_NAMED = 6
 
 
 def main(arguments: Namespace) -> int:
-    if arguments.json:
-        print_json(plain(_status(arguments)))
-    else:
-        print(*_lines(arguments), sep="\n")
-    return 0
+    return watch.show(arguments, _status, _lines)
 
 
 def _status(arguments: Namespace) -> GetStatusResponse:
