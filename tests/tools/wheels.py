@@ -1,0 +1,25 @@
+"""The last commit as pip builds it from a git URL, with the system's Python."""
+
+import functools
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# A service cannot use an interpreter in a home directory, as the tests' own may be.
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@functools.cache
+def build_wheel(directory):
+    """Its dependencies lie beside it, and `directory`/venv is an environment that has only pip."""
+    run(SYSTEM_PYTHON, "-m", "venv", directory / "venv")
+    wheels = directory / "wheels"
+    run(directory / "venv/bin/pip", "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}")
+    (wheel,) = wheels.glob("ranklink-*.whl")
+    return wheel
