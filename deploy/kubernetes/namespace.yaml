@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: ranklink
+  labels:
+    # Lower levels forbid hostNetwork, hostPID and hostPath.
+    pod-security.kubernetes.io/enforce: privileged
