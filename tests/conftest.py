@@ -10,7 +10,9 @@ import pytest
 from hypothesis import settings
 
 from ranklink.cli.keygen import write_key
+from tests.tools import forks
 from tests.tools.daemons import Daemon, eventually, free_port
+from tests.tools.patience import SLOWNESS
 from tests.tools.ranks import Flags, Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,6 +29,19 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith(_INHERITED)]:
         del os.environ[name]
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        marker = item.get_closest_marker("timeout")
+        limit = (
+            marker.args[0] if marker else config.getoption("timeout") or config.getini("timeout")
+        )
+        item.add_marker(pytest.mark.timeout(float(limit) * SLOWNESS), append=False)
+
+
+def pytest_unconfigure():
+    forks.stop_servers()
 
 
 @pytest.fixture
@@ -139,10 +154,11 @@ def no_process_is_left(session_scratch):
     left = [
         child
         for child in psutil.Process().children(recursive=True)
-        if child.status() == "zombie" or str(session_scratch) + "/" not in _run_dir_flag(child)
+        if child.status() == "zombie"
+        or not (forks.is_server(child) or f"{session_scratch}/" in _run_dir_flag(child))
     ]
     assert not left
 
 
 def _run_dir_flag(process):
-    return next((flag for flag in process.cmdline() if flag.startswith("--run-dir=")), "")
+    return next((flag for flag in forks.arguments_of(process) if flag.startswith("--run-dir=")), "")

@@ -46,6 +46,7 @@ def test_a_random_mix_is_matched_by_tag_and_order(launch):
     assert launch(rank) == [300, 300]
 
 
+@pytest.mark.xdist_group("gibibytes")
 def test_both_ranks_isend_a_gibibyte_before_receiving(launch):
     def rank(group):
         peer = 1 - group.rank

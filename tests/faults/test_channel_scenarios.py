@@ -190,6 +190,7 @@ def interrupted(call):
     return time.monotonic() - sent[0]
 
 
+@pytest.mark.alone
 def test_sigint_ends_each_blocking_call(make_daemon, launch, flags):
     def rank():
         delays = {}
@@ -223,6 +224,7 @@ def test_sigint_ends_each_blocking_call(make_daemon, launch, flags):
     assert max(delays.values()) < 0.2, delays
 
 
+@pytest.mark.alone
 def test_sigint_ends_a_call_to_a_frozen_daemon(make_daemon, launch, flags):
     def rank(group):
         group.barrier()

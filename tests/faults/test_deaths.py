@@ -168,6 +168,7 @@ def shared_mib():
     return next(int(line.split()[1]) >> 10 for line in lines if line.startswith("Shmem:"))
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(900)
 def test_kills_during_set_up_leave_nothing_behind(make_daemon, launch, flags, repeats):
     region_mib = 64

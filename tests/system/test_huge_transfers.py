@@ -10,6 +10,7 @@ from tests.tools.inside import pattern, resident_mib
 SIZES = [0, 1, 2**31 + 1, 2**32 + 1]
 
 
+@pytest.mark.xdist_group("gibibytes")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("path", ["shm", "shm-ring", "tcp"])
 def test_send_and_put_past_four_gibibytes(launch, path):

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +18,11 @@ import psutil
 
 from ranklink.v1.node_pb2 import GetStatusRequest
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
+from tests.tools.forks import Forked
+from tests.tools.patience import JOB_PATIENCE, PATIENCE
 from tests.tools.raw_rank import RawRank
 
-PATIENCE = 30
+_DAEMON = [sys.executable, "-m", "ranklinkd"]
 
 
 def eventually(condition, patience=PATIENCE):
@@ -32,8 +36,11 @@ def eventually(condition, patience=PATIENCE):
 
 def free_port():
     """One that is free on every loopback address, and below those that the kernel hands out."""
+    # Each pytest worker draws from its own share, since a port stays free until it is used.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(16700 + worker, 19700, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
     for _ in range(100):
-        port = 16700 + int.from_bytes(os.urandom(2)) % 3000
+        port = secrets.choice(ports)
         with socket.socket() as probe:
             try:
                 probe.bind(("0.0.0.0", port))
@@ -49,7 +56,7 @@ def cli(*arguments, env=None, prefix=(), **options):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=JOB_PATIENCE,
         **options,
     )
 
@@ -59,7 +66,7 @@ class Daemon:
         self.run_dir = Path(run_dir)
         self.prefix = list(prefix)
         """What runs a command on this daemon's node."""
-        self.command = [sys.executable, "-m", "ranklinkd", f"--run-dir={run_dir}", *map(str, flags)]
+        self.command = [*_DAEMON, f"--run-dir={run_dir}", *map(str, flags)]
         self.command += [f"--listen={address}" for address in listen]
         self.address = listen[0] if listen else None
         self._log = self.run_dir.with_suffix(".log")
@@ -68,7 +75,10 @@ class Daemon:
     def start(self, wait=True):
         self._starts = self.log().count("] ready")
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen([*self.prefix, *self.command], stderr=log)
+            if self.prefix or self.command[:3] != _DAEMON:
+                self.process = subprocess.Popen([*self.prefix, *self.command], stderr=log)
+            else:
+                self.process = Forked(self.command[2:], ["ranklinkd.main"], stderr=log)
         return self.wait_ready() if wait else self
 
     def wait_ready(self):
@@ -97,9 +107,18 @@ class Daemon:
         return self._log.read_text() if self._log.exists() else ""
 
     def report(self, *command):
-        done = cli(*command, "--json", "--run-dir", self.run_dir)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        command = ["ranklink", *command, "--json", "--run-dir", self.run_dir]
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+            process = Forked(command, ["ranklink.cli.main"], stdout=out, stderr=errors)
+            try:
+                status = process.wait(JOB_PATIENCE)
+            finally:
+                process.kill()
+                process.wait()
+            out.seek(0)
+            errors.seek(0)
+            assert status == 0, errors.read()
+            return json.load(out)
 
     def status(self):
         return self.report("status")

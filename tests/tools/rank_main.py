@@ -6,9 +6,13 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import ranklink
 from tests.tools.inside import forbid_ptrace
 
+# Forked ranks would otherwise draw the same numbers.
+np.random.seed()
 function = pickle.loads(Path(sys.argv[1]).read_bytes())
 if os.environ.get("TEST_FORBID_PTRACE"):
     forbid_ptrace()

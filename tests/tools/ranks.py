@@ -11,22 +11,34 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.tools.forks import Forked
+from tests.tools.patience import JOB_PATIENCE, SLOWNESS
+
 _ROOT = Path(__file__).parents[2]
-_PATIENCE = 100
+# What most ranks import. A test that needs more passes `preload`.
+_PRELOAD = (
+    "cloudpickle",
+    "numpy.random",
+    "pytest",
+    "ranklink",
+    "tests.tools.inside",
+    "tests.tools.ranks",
+)
 
 
 class Rank:
-    def __init__(self, program, path, environment, prefix=()):
+    def __init__(self, program, path, environment, prefix=(), preload=(), number=0):
         self._outcome = path.with_suffix(".out")
         self._log = path.with_suffix(".log")
+        command = ["tests.tools.rank_main", program, self._outcome]
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "tests.tools.rank_main", program, self._outcome],
-                env=os.environ | environment,
-                cwd=_ROOT,
-                stdout=log,
-                stderr=log,
-            )
+            options = {"env": os.environ | environment, "cwd": _ROOT, "stdout": log, "stderr": log}
+            if prefix:
+                command = [*prefix, sys.executable, "-m", *command]
+                self.process = subprocess.Popen(command, **options)
+            else:
+                # Neighbours get different layouts, or a mix-up of their addresses could go unseen.
+                self.process = Forked(command, [*_PRELOAD, *preload], layout=number % 2, **options)
         self.pid = self.process.pid
 
     def output(self):
@@ -34,7 +46,7 @@ class Rank:
 
     def outcome(self):
         """(True, result), or (False, what went wrong)."""
-        status = self.process.wait(_PATIENCE)
+        status = self.process.wait(JOB_PATIENCE)
         if status == -signal.SIGKILL:
             return True, KILLED
         if status != 0 or not self._outcome.exists():
@@ -56,7 +68,7 @@ class Job:
 
     def results(self, quiet=True):
         """Each rank's return value. Fails if any rank raised or, when `quiet`, printed."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + JOB_PATIENCE
         while any(rank.process.poll() is None for rank in self.ranks):
             failed = any(r.process.poll() not in (None, 0, -signal.SIGKILL) for r in self.ranks)
             if failed or time.monotonic() > deadline:
@@ -93,8 +105,22 @@ class Launcher:
         self._environment = environment
         self._started = []
 
-    def start(self, function, size=2, *, ranks=None, on=None, job=None, prefix=(), **environment):
-        """`on` gives the daemons, which share the ranks out in equal blocks."""
+    def start(
+        self,
+        function,
+        size=2,
+        *,
+        ranks=None,
+        on=None,
+        job=None,
+        prefix=(),
+        preload=(),
+        **environment,
+    ):
+        """`on` gives the daemons, which share the ranks out in equal blocks.
+
+        Ranks are forked, unless they have a prefix: `["env"]` gives each a new interpreter.
+        """
         daemons = on or self._daemons()
         job = job or f"test-{secrets.token_hex(4)}"
         program = self._directory / f"program{len(self._started)}"
@@ -108,14 +134,14 @@ class Launcher:
                 "RANKLINK_JOB": job,
                 "RANKLINK_RUN_DIR": daemon.run_dir,
                 "RANKLINK_ROOT": daemons[0].address if len(daemons) > 1 else "",
-                "RANKLINK_TIMEOUT": 60,
+                "RANKLINK_TIMEOUT": round(60 * SLOWNESS),
                 "OPENBLAS_NUM_THREADS": 1,
                 **self._environment,
                 **environment,
             }
             path = self._directory / f"rank{len(self._started)}"
             variables = {name: str(value) for name, value in variables.items()}
-            started.append(Rank(program, path, variables, [*daemon.prefix, *prefix]))
+            started.append(Rank(program, path, variables, [*daemon.prefix, *prefix], preload, rank))
             self._started.append(started[-1])
         return Job(job, started)
 
@@ -150,7 +176,7 @@ class Flags:
         return (self._directory / f"flag-{name}").exists()
 
     def wait(self, *names):
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + JOB_PATIENCE
         while not all(map(self.is_set, names)):
             assert time.monotonic() < deadline, f"never set: {names}"
             time.sleep(0.005)

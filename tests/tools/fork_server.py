@@ -1,0 +1,65 @@
+"""Imports the modules that it is given, and then forks a process for each request of `forks`."""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+
+
+def serve(requests):
+    """Returns only in a child, with that child's request and standard streams."""
+    reports = {}
+    while True:
+        for ready in select.select([requests, *reports], [], [])[0]:
+            if ready is not requests:
+                pid, report = reports.pop(ready)
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                try:
+                    os.write(report, b"%d" % status)
+                except BrokenPipeError:
+                    print(f"nobody waited for process {pid}", file=sys.stderr)
+                os.close(report)
+                os.close(ready)
+                continue
+            request, descriptors, _, _ = socket.recv_fds(requests, 1 << 18, 4)
+            if not request:
+                for pid, _ in reports.values():
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+                os._exit(0)
+            report, *streams = descriptors
+            assert len(os.listdir("/proc/self/task")) == 1, "an import has started a thread"  # noqa: PTH208
+            if not (pid := os.fork()):
+                requests.close()
+                for descriptor in (report, *reports, *(each for _, each in reports.values())):
+                    os.close(descriptor)
+                return json.loads(request), streams
+            handle = os.pidfd_open(pid)
+            reports[handle] = pid, report
+            socket.send_fds(requests, [b"%d" % pid], [handle])
+            for stream in streams:
+                os.close(stream)
+
+
+def main():
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
+    # Otherwise each child's collector would copy every page that holds an object.
+    gc.freeze()
+    request, streams = serve(socket.socket(fileno=int(sys.argv[1])))
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    sys.argv = request["args"]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+main()
