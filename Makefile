@@ -2,7 +2,9 @@
 PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Tests mostly wait, so more of them run at once than there are cores.
+WORKERS ?= 3
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 # Tests start thousands of interpreters, each of which would otherwise compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,16 +25,24 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 test: install
-	pytest tests --ignore tests/system
+	pytest -n $(WORKERS) -m 'not alone' tests --ignore tests/system
+	pytest -m alone tests --ignore tests/system
 
 test-all: test test-system test-sanitized
 
-# These need root, iproute2 and micromamba.
-test-system: install .tools/grpcurl/bin/grpcurl
-	PATH="$(CURDIR)/.tools/grpcurl/bin:$$PATH" pytest tests/system
+# These need root, micromamba, and the Debian packages that .ci/run lists.
+test-system: install .tools/grpcurl/bin/grpcurl .tools/bin/promtool
+	pytest -n $(WORKERS) tests/system
 
 .tools/grpcurl/bin/grpcurl:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl
+
+# Installing Debian's package would start a Prometheus server.
+.tools/bin/promtool:
+	mkdir -p .tools/bin .tools/prometheus
+	cd .tools/prometheus && apt-get download -qq prometheus
+	dpkg-deb --fsys-tarfile .tools/prometheus/*.deb | tar -xC .tools/bin --strip=3 ./usr/bin/promtool
+	rm -r .tools/prometheus
 
 # The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
 # C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
@@ -44,7 +54,7 @@ test-sanitized: install
 		-C cmake.define.RANKLINK_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
-		build/sanitized/venv/bin/python -m pytest tests/contract
+		build/sanitized/venv/bin/python -m pytest -n 2 tests/contract
 
 # The scenarios with their full repeat counts. It needs root.
 soak: install
@@ -55,6 +65,7 @@ bench: install .tools/openmpi/bin/mpiexec
 	XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c \
 		'ip link set lo up && python tests/bench/compare_mpi.py .tools/openmpi'
 	python -m tests.bench.kill_to_error
+	python -m tests.bench.daemon_footprint
 
 .tools/openmpi/bin/mpiexec:
 	$(PYTHON) -m venv .tools/openmpi

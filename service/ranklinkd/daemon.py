@@ -17,7 +17,7 @@ from ranklink.errors import Unavailable
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.core.values import Address
-from ranklinkd.edges import run_dir, sockets
+from ranklinkd.edges import run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
@@ -26,6 +26,7 @@ from ranklinkd.edges.health import Health
 from ranklinkd.edges.http_probes import HttpProbes
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.metrics import Metrics
+from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.ports import Ports
@@ -78,14 +79,16 @@ async def run(
         stack.callback(attach.close)
         stack.callback(Processes(driver, attach).close)
         roots = Roots(served, has_key=bool(keys))
-        await stack.enter_async_context(serve_api(paths.api, driver, attach, roots, health))
+        api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health)
+        await stack.enter_async_context(api)
 
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, driver.stop)
-        reloader = Reloader(settings, load, driver, policy, log)
+        reloader = Reloader(settings, load, driver, policy, links, log)
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
+        tasks.spawn(shares.sweep_api(driver, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())
         if settings.idle_exit:

@@ -9,6 +9,7 @@ from ranklink.errors import Error
 from ranklinkd.core.events import LimitsChanged
 from ranklinkd.core.limits import Limits
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.policy import Policy
 from ranklinkd.keyfile import read_keys
 from ranklinkd.logs import Log
@@ -34,12 +35,14 @@ class Reloader:
         load: Callable[[], Settings],
         driver: Driver,
         policy: Policy,
+        links: PeerLinks,
         log: Log,
     ) -> None:
         self._settings = settings
         self._load = load
         self._driver = driver
         self._policy = policy
+        self._links = links
         self._log = log
 
     def reload(self) -> bool:
@@ -59,6 +62,7 @@ class Reloader:
         self._settings = settings
         self._policy.identity = replace(self._policy.identity, keys=keys)
         self._policy.allowed_networks = settings.allowed_networks
+        self._links.close_revoked()
         self._driver.submit(LimitsChanged(settings.limits))
         self._log.configure(settings)
         if ignored := changed - applied:

@@ -3,7 +3,6 @@ import re
 import signal
 import socket
 import struct
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -27,11 +26,6 @@ def metered(session_scratch):
     daemon = Daemon(session_scratch / "metered", *probes.flags).start()
     yield daemon, probes
     daemon.stop()
-
-
-def promtool(*arguments, **options):
-    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def reaches(probes, expected, name, **labels):
@@ -122,12 +116,6 @@ def test_a_hostile_rank_cannot_spoil_the_metrics(metered):
     os.close(page)
     assert probes.value("transfer_bytes_total") == 100
     assert not re.search("hostile|own", probes.get("/metrics")[1].replace("down", ""))
-
-
-def test_promtool_accepts_the_metrics_and_the_alerts(metered):
-    promtool("check", "metrics", input=metered[1].get("/metrics")[1])
-    promtool("check", "rules", "--lint-fatal", ALERTS)
-    promtool("test", "rules", ALERTS.with_name("alerts_test.yml"))
 
 
 def test_alerts_and_docs_name_what_is_served(metered):

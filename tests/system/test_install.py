@@ -8,6 +8,7 @@ import pytest
 from tests.tools.wheels import ROOT, build_wheel, run
 
 
+@pytest.mark.xdist_group("wheel")
 @pytest.mark.timeout(900)
 def test_a_wheel_built_from_a_git_url_installs_and_runs(session_scratch, scratch, private):
     wheel, bin_dir = build_wheel(session_scratch), session_scratch / "venv/bin"

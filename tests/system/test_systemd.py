@@ -58,6 +58,7 @@ class Job:
         assert [host.finish(rank) for host, rank in self._ranks.items()] == ["", ""]
 
 
+@pytest.mark.xdist_group("wheel")
 @pytest.mark.timeout(900)
 def test_from_nothing_to_two_nodes_and_on(session_scratch):
     wheel = build_wheel(session_scratch)

@@ -2,24 +2,21 @@
 
 import time
 from contextlib import closing
-from urllib.parse import quote
 
-import grpc
 from google.protobuf.message import Message
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ranklink import _daemon, _options, _place
 from ranklink._daemon import Disconnected, Response
 from ranklink._steps import run
 from ranklink.errors import Unavailable
 
-_REPORT_SECONDS = 10.0
+REPORT_SECONDS = 10.0
 
 
 def connect(run_dir: str | None) -> _daemon.Daemon:
     """Fails at once if no daemon is running."""
     place = _place.find(run_dir)
-    daemon = run(_daemon.try_connect(place, time.monotonic() + _REPORT_SECONDS))
+    daemon = run(_daemon.try_connect(place, time.monotonic() + REPORT_SECONDS))
     if daemon is None:
         raise Unavailable(
             f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
@@ -29,23 +26,7 @@ def connect(run_dir: str | None) -> _daemon.Daemon:
 
 
 def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
-    return _call(connect(run_dir), request, answer, time.monotonic() + _REPORT_SECONDS)
-
-
-def is_serving(place: _place.Place) -> bool:
-    """What the daemon says of itself by grpc.health.v1."""
-    target = f"unix:{quote(bytes(place.api))}"
-    with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
-        check = channel.unary_unary(
-            "/grpc.health.v1.Health/Check",
-            HealthCheckRequest.SerializeToString,
-            HealthCheckResponse.FromString,
-        )
-        try:
-            answer = check(HealthCheckRequest(), timeout=_REPORT_SECONDS)
-        except grpc.RpcError:
-            raise _daemon.daemon_down(place, "does not answer a health check") from None
-    return bool(answer.status == HealthCheckResponse.SERVING)
+    return _call(connect(run_dir), request, answer, time.monotonic() + REPORT_SECONDS)
 
 
 def ask_as_a_rank(run_dir: str | None, request: Message, answer: type[Response]) -> Response:

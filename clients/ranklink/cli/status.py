@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ranklink import _place
 from ranklink.cli import watch
+from ranklink.cli.health import problems
 from ranklink.cli.output import brief, counted, duration, printable, table, users
-from ranklink.cli.query import ask, is_serving
+from ranklink.cli.query import REPORT_SECONDS, ask
 from ranklink.endpoint import Endpoint
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
 
@@ -24,7 +25,7 @@ def _status(arguments: Namespace) -> GetStatusResponse:
 
 def _lines(arguments: Namespace) -> list[str]:
     status = _status(arguments)
-    summary = _summary(status, is_serving(_place.find(arguments.run_dir)))
+    summary = _summary(status, problems(_place.find(arguments.run_dir), REPORT_SECONDS))
     lines = [printable(f"{label:<10} {text}") for label, text in summary]
     if rows := [_row(job, rank) for job in status.jobs for rank in job.ranks]:
         lines += ["", *table(_HEADER, rows)]
@@ -33,10 +34,10 @@ def _lines(arguments: Namespace) -> list[str]:
     return lines
 
 
-def _summary(status: GetStatusResponse, is_healthy: bool) -> Iterator[tuple[str, str]]:
+def _summary(status: GetStatusResponse, faults: list[str]) -> Iterator[tuple[str, str]]:
     daemon = f"ranklinkd {status.version}, pid {status.pid}, up {duration(status.uptime)}"
     yield "node", f"{status.node} ({daemon})"
-    yield "health", "serving" if is_healthy else "NOT SERVING; run `ranklink doctor`"
+    yield "health", f"NOT SERVING: {'; '.join(faults)}" if faults else "serving"
     listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
     yield "listening", ", ".join(listeners)
     totals = status.totals

@@ -8,20 +8,22 @@ from urllib.parse import quote
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from ranklink.v1 import channel_pb2_grpc, job_pb2_grpc, node_pb2_grpc, topology_pb2_grpc
+from ranklink.v1 import channel_pb2, job_pb2, node_pb2, topology_pb2
 from ranklinkd.edges import services
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.grpc_probes import HEALTH_SERVICE, SERVICES, STOP_GRACE, add_health
 from ranklinkd.edges.health import Health
 from ranklinkd.edges.node_service import NodeService
+from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.roots import Roots
+from ranklinkd.edges.rpc import add_service
 from ranklinkd.edges.tables import Tables
 
 
 @asynccontextmanager
 async def serve_api(
-    path: Path, driver: Driver, attach: Attach, roots: Roots, health: Health
+    path: Path, driver: Driver, attach: Attach, roots: Roots, checks: PeerChecks, health: Health
 ) -> AsyncIterator[None]:
     limits = driver.node.limits
     options = [
@@ -31,16 +33,13 @@ async def serve_api(
     ]
     server = grpc.aio.server(options=options)
     tables = Tables()
-    job_pb2_grpc.add_JobServiceServicer_to_server(
-        services.JobService(driver, attach, tables, roots), server
-    )
-    channel_pb2_grpc.add_ChannelServiceServicer_to_server(
-        services.ChannelService(driver, attach), server
-    )
-    topology_pb2_grpc.add_TopologyServiceServicer_to_server(
-        services.TopologyService(driver, attach, tables), server
-    )
-    node_pb2_grpc.add_NodeServiceServicer_to_server(NodeService(driver, attach), server)
+    for module, service in (
+        (job_pb2, services.JobService(driver, attach, tables, roots)),
+        (channel_pb2, services.ChannelService(driver, attach)),
+        (topology_pb2, services.TopologyService(driver, attach, tables)),
+        (node_pb2, NodeService(driver, attach, checks)),
+    ):
+        add_service(server, module.DESCRIPTOR.services_by_name[type(service).__name__], service)
     add_health(server, health)
     reflection.enable_server_reflection(
         [*SERVICES, HEALTH_SERVICE, reflection.SERVICE_NAME], server

@@ -29,10 +29,10 @@ _LONGEST_CHECK_SECONDS = 30.0
 
 
 class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, driver: Driver, attach: Attach) -> None:
+    def __init__(self, driver: Driver, attach: Attach, checks: PeerChecks) -> None:
         super().__init__(driver, attach)
         self._watchers = Watchers(driver)
-        self._checks = PeerChecks.of[driver]
+        self._checks = checks
         self._started = time.monotonic()
 
     @rpc

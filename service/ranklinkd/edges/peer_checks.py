@@ -7,15 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.v1.node_pb2 import PeerCheck
 from ranklinkd.addresses import canonical_ip, split_host_port
 from ranklinkd.core.values import Address
 from ranklinkd.edges import sockets
-from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.stream import Stream
 from ranklinkd.peers import preamble
@@ -27,9 +24,6 @@ _ROUND_TRIPS = 2
 
 
 class PeerChecks:
-    of: ClassVar[WeakKeyDictionary[Driver, "PeerChecks"]] = WeakKeyDictionary()
-    """Where the API finds what the links have set up."""
-
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._under_way: Counter[int] = Counter()

@@ -15,7 +15,6 @@ from ranklinkd.core.values import Address, Target
 from ranklinkd.edges import sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.lobby import Lobby
-from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.policy import Policy, Rejection
 from ranklinkd.edges.stream import Stream
 from ranklinkd.edges.tasks import Tasks
@@ -29,8 +28,9 @@ _log = structlog.get_logger()
 class _Link:
     """Sends all that one turn of the loop has to say as one frame."""
 
-    def __init__(self, stream: Stream, framer: Framer) -> None:
+    def __init__(self, stream: Stream, framer: Framer, key: bytes) -> None:
         self.stream = stream
+        self.key = key
         self._framer = framer
         self._outgoing: list[Message] = []
 
@@ -56,11 +56,16 @@ class PeerLinks:
         self._lobby = lobby
         self._links: dict[int, _Link] = {}
         self._ids = count()
-        PeerChecks.of[driver] = PeerChecks(policy)
         driver.on(Dial, self._on_dial)
         driver.on(Probe, self._on_probe)
         driver.on(Send, self._on_send)
         driver.on(HangUp, self._on_hang_up)
+
+    def close_revoked(self) -> None:
+        """Closes the links whose key has left the key file."""
+        for link in self._links.values():
+            if link.key not in self._policy.identity.keys:
+                link.stream.close()
 
     def _on_dial(self, effect: Dial) -> None:
         self._tasks.spawn(self._dial(effect.target, effect.patience))
@@ -120,7 +125,7 @@ class PeerLinks:
             except (EOFError, OSError, ValueError) as error:
                 message = f"{address} accepts connections, but no daemon answers there"
                 raise Timeout(message, cause=Cause.DAEMON_DOWN) from error
-            await self._serve(_Link(stream, framer), handshake, target)
+            await self._serve(_Link(stream, framer, handshake.key), handshake, target)
 
     async def answer(self, connection: socket.socket, origin: str, *, is_check: bool) -> None:
         """Takes over a connection whose preamble asked for a link or a check."""
@@ -137,11 +142,14 @@ class PeerLinks:
                 self._lobby.reject(origin, Rejection.MALFORMED, f"its handshake broke off: {error}")
             else:
                 if not is_check:
-                    await self._serve(_Link(stream, framer), handshake, None)
+                    await self._serve(_Link(stream, framer, handshake.key), handshake, None)
 
     async def _serve(self, link: _Link, handshake: Handshake, target: Target | None) -> None:
         number, peer = next(self._ids), handshake.peer
         self._links[number] = link
+        if link.key not in self._policy.identity.keys:
+            # A reload overtook the handshake.
+            link.stream.close()
         local_host = link.stream.writer.get_extra_info("sockname")[0]
         self._driver.submit(LinkUp(number, peer.node, peer.boot, local_host, target))
         try:

@@ -2,11 +2,14 @@
 
 import functools
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 from google.rpc.error_details_pb2 import ErrorInfo
 from google.rpc.status_pb2 import Status
 
@@ -92,6 +95,37 @@ def rpc(
             return await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     return handle
+
+
+def add_service(server: grpc.aio.Server, descriptor: ServiceDescriptor, service: Service) -> None:
+    """Unlike the generated code, it answers a malformed request with a typed error."""
+    handlers = {each.name: _handler(each, service) for each in descriptor.methods}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
+    )
+
+
+def _handler(method: MethodDescriptor, service: Service) -> "grpc.RpcMethodHandler[bytes, Any]":
+    serve, kind = getattr(service, method.name), GetMessageClass(method.input_type)
+
+    async def parse(data: bytes, context: Context) -> Message:
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            text = f"{method.name}: the request is not a {method.input_type.full_name}"
+            await abort(context, errors.InvalidArgument(text))
+
+    async def unary(data: bytes, context: Context) -> Any:
+        return await serve(await parse(data, context), context)
+
+    async def stream(data: bytes, context: Context) -> AsyncIterator[Any]:
+        async for response in serve(await parse(data, context), context):
+            yield response
+
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(stream, response_serializer=serialize)
+    return grpc.unary_unary_rpc_method_handler(unary, response_serializer=serialize)
 
 
 async def abort(context: Context, error: errors.Error) -> NoReturn:

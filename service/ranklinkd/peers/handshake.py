@@ -84,7 +84,7 @@ class Handshake:
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""
-        self._key = identity.keys[0] if identity.keys else b""
+        self.key = identity.keys[0] if identity.keys else b""
         self.peer = Hello()
         self.framer: Framer | None = None
 
@@ -134,8 +134,8 @@ class Handshake:
         return self._proof() if self._dialling else self._hello
 
     def _on_proof(self, proof: bytes) -> bytes:
-        for key in (self._key,) if self._dialling else self._identity.keys:
-            self._key = key
+        for key in (self.key,) if self._dialling else self._identity.keys:
+            self.key = key
             if hmac.compare_digest(proof, self._derive("proof", dialler=not self._dialling)):
                 break
         else:
@@ -155,4 +155,4 @@ class Handshake:
 
     def _derive(self, use: str, *, dialler: bool) -> bytes:
         label = f"ranklink {use} of the {'dialler' if dialler else 'listener'}\0".encode()
-        return hmac.digest(self._key, label + self._transcript, sha256)
+        return hmac.digest(self.key, label + self._transcript, sha256)

@@ -12,8 +12,9 @@ from ranklink._place import Place
 from ranklink._steps import run
 from ranklink.cli.checks import limits, nics, peers, permissions
 from ranklink.cli.checks.finding import Finding, fault, ok, warning
+from ranklink.cli.health import problems
 from ranklink.cli.output import duration
-from ranklink.cli.query import call, is_serving
+from ranklink.cli.query import call
 from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied, Timeout
 from ranklink.v1 import node_pb2
 
@@ -53,10 +54,11 @@ def _check(run_dir: str | None, addresses: list[str]) -> Generator[Finding, None
 def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     status = call(daemon, node_pb2.GetStatusRequest(), node_pb2.GetStatusResponse, _PATIENCE)
     who = f"node {status.node} (pid {status.pid}, up {duration(status.uptime)})"
-    if is_serving(daemon.place):
-        yield ok("daemon.ok", f"{who} is serving")
+    if faults := "; ".join(problems(daemon.place, _PATIENCE)):
+        text = f"{who} is not serving: {faults}"
+        yield fault("daemon.unhealthy", text, f"{_LOG}, and restart it")
     else:
-        yield fault("daemon.unhealthy", f"{who} is not serving", f"{_LOG}, and restart it")
+        yield ok("daemon.ok", f"{who} is serving")
     if (own := version("ranklink")) == status.version:
         yield ok("version.ok", f"the library and the daemon are both {own}")
     else:
