@@ -11,6 +11,7 @@ import termios
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from itertools import islice
 
 from google.protobuf.message import DecodeError
 
@@ -25,8 +26,10 @@ LARGEST_PACKET = 65536
 _CREDENTIALS = struct.Struct("iII")
 # Enough for the largest batch of channels. A rank further behind than this has stopped reading.
 _MOST_QUEUED = 1 << 18
-# About what a socket's buffer takes. The kernel tells only whether all have been read.
+# About what a socket's buffer takes.
 _MOST_IN_FLIGHT = 512
+# The kernel counts unread packets only in bytes, and charges at least this for each.
+_LEAST_CHARGE = 512
 _PACKETS_PER_TURN = 64
 _IN_FLIGHT_PAUSE = 0.01
 
@@ -55,7 +58,9 @@ class Session:
         self._on_end = on_end
         self._queue: deque[tuple[bytes, Descriptors]] = deque()
         self._is_open = True
-        self._queued = self._unread = 0
+        self._queued = 0
+        self._sent: deque[int] = deque(maxlen=_MOST_IN_FLIGHT)
+        """How many descriptors went with each of the latest packets, the newest first."""
         self.deed = "has died"
         """What to tell the rank's peers when the session ends."""
         pid, uid = credentials(connection)
@@ -70,9 +75,8 @@ class Session:
 
     def backlog(self) -> int:
         """The descriptors that the rank has yet to take, all of which count against the daemon."""
-        if self._unread and not any(fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4))):
-            self._unread = 0
-        return self._queued + self._unread
+        (charged,) = struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))
+        return self._queued + sum(islice(self._sent, charged // _LEAST_CHARGE))
 
     def drop(self, setting: str) -> None:
         self.deed = f"was cut off: it has stopped reading its attach socket, and is past {setting}"
@@ -136,7 +140,7 @@ class Session:
                     self.close()
                 return
             self._queued -= len(numbers)
-            self._unread = min(self._unread + len(numbers), _MOST_IN_FLIGHT)
+            self._sent.appendleft(len(numbers))
             descriptors.close()
             self._queue.popleft()
 
