@@ -163,38 +163,46 @@ def test_bad_requests_get_typed_errors_and_the_next_one_works(daemon):
         assert raw.packet()[0].refused.type == "InvalidArgument"
 
 
-@settings(max_examples=60)
-@given(st.sampled_from([b"", LINK, LINK + hello()]), st.lists(st.binary(max_size=60), max_size=3))
-def test_arbitrary_bytes_at_the_port_only_close_their_connection(nodes, opening, parts):
-    with dial(nodes[1]) as stream:
-        with suppress(OSError):
-            stream.sendall(opening + b"".join(map(framed, parts[:-1])) + b"".join(parts[-1:]))
-            stream.shutdown(socket.SHUT_WR)
-        assert is_closed(stream)
-    assert nodes[1].held() is not None
+def test_arbitrary_bytes_at_the_port_only_close_their_connection(nodes, repeats):
+    @settings(max_examples=repeats(60, 2000))
+    @given(
+        st.sampled_from([b"", LINK, LINK + hello()]), st.lists(st.binary(max_size=60), max_size=3)
+    )
+    def check(opening, parts):
+        with dial(nodes[1]) as stream:
+            with suppress(OSError):
+                stream.sendall(opening + b"".join(map(framed, parts[:-1])) + b"".join(parts[-1:]))
+                stream.shutdown(socket.SHUT_WR)
+            assert is_closed(stream)
+        assert nodes[1].held() is not None
+
+    check()
 
 
-@settings(max_examples=60)
-@given(
-    st.booleans(),
-    st.lists(
-        st.binary(min_size=1, max_size=40)
-        | messages_of(attach_pb2.FromRank).map(lambda m: m.SerializeToString() or b"\0"),
-        max_size=4,
-    ),
-)
-def test_arbitrary_packets_only_close_their_session(daemon, attached, packets):
-    with RawRank(daemon.run_dir) as raw:
-        if attached:
-            raw.attach()
-        else:
-            raw.socket.connect(f"{daemon.run_dir}/attach.sock")
-        with suppress(OSError):
-            for packet in packets:
-                raw.socket.send(packet)
-            raw.socket.shutdown(socket.SHUT_WR)
-        assert is_closed(raw.socket)
-    assert daemon.held() is not None
+def test_arbitrary_packets_only_close_their_session(daemon, repeats):
+    @settings(max_examples=repeats(60, 2000))
+    @given(
+        st.booleans(),
+        st.lists(
+            st.binary(min_size=1, max_size=40)
+            | messages_of(attach_pb2.FromRank).map(lambda m: m.SerializeToString() or b"\0"),
+            max_size=4,
+        ),
+    )
+    def check(attached, packets):
+        with RawRank(daemon.run_dir) as raw:
+            if attached:
+                raw.attach()
+            else:
+                raw.socket.connect(f"{daemon.run_dir}/attach.sock")
+            with suppress(OSError):
+                for packet in packets:
+                    raw.socket.send(packet)
+                raw.socket.shutdown(socket.SHUT_WR)
+            assert is_closed(raw.socket)
+        assert daemon.held() is not None
+
+    check()
 
 
 METHODS = [

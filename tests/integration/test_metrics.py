@@ -5,6 +5,7 @@ import socket
 import struct
 from pathlib import Path
 
+import grpc
 import pytest
 import yaml
 
@@ -116,6 +117,19 @@ def test_a_hostile_rank_cannot_spoil_the_metrics(metered):
     os.close(page)
     assert probes.value("transfer_bytes_total") == 100
     assert not re.search("hostile|own", probes.get("/metrics")[1].replace("down", ""))
+
+
+def test_each_refused_call_counts_once_wherever_it_is_refused(metered):
+    daemon, probes = metered
+    with RawRank(daemon.run_dir) as rank:
+        rank.attach()
+        with raises(grpc.RpcError, "is not a ranklink.v1.JoinRequest"):
+            rank.api.unary_unary("/ranklink.v1.JobService/Join")(b"\xff" * 9)
+        with raises(grpc.RpcError, "timeout"):
+            rank.join("refused", 0, 1, timeout=-1)
+        with raises(grpc.RpcError, "rank"):
+            rank.join("refused", 7, 1)
+    reaches(probes, 3, "failures_total", kind="call", cause="invalid")
 
 
 def test_alerts_and_docs_name_what_is_served(metered):

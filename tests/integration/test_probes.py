@@ -185,6 +185,15 @@ def test_a_dead_listener_turns_every_probe_red(make_daemon, scratch):
     eventually(lambda: "api.sock has been removed" in probes.get("/healthz")[1])
 
 
+def test_a_dead_grpc_listener_is_noticed(make_daemon):
+    probes = Probes()
+    daemon = make_daemon(*probes.flags).start()
+    kill_listener(daemon, lambda c: c.laddr == str(daemon.run_dir / "api.sock"))
+    eventually(lambda: probes.get("/healthz") == (503, "the listener on api.sock has died\n"))
+    kill_listener(daemon, lambda c: c.laddr[1:] == (probes.grpc_port,))
+    eventually(lambda: "the listener on the health port has died" in probes.get("/healthz")[1])
+
+
 def test_systemd_and_watchers_follow_a_start_a_reload_and_a_stop(make_daemon, scratch):
     probes, address, config = Probes(), str(scratch / "notify"), scratch / "config.toml"
     config.write_text("")

@@ -44,7 +44,8 @@ async def serve_api(
     reflection.enable_server_reflection(
         [*SERVICES, HEALTH_SERVICE, reflection.SERVICE_NAME], server
     )
-    server.add_insecure_port(f"unix:{quote(bytes(path))}")
+    with health.watching(path.name):
+        server.add_insecure_port(f"unix:{quote(bytes(path))}")
     await server.start()
     try:
         yield

@@ -39,7 +39,9 @@ class Driver:
         self.rejected: Counter[Rejection] = Counter()
         """Connections that the edges have turned away."""
         self.on_outcome: Callable[[Command, object, float], None] = lambda *_: None
-        """Hears each call's result or Error, and how many seconds it took."""
+        """Hears each successful call's result, and how many seconds it took."""
+        self.on_error: Callable[[Error], None] = lambda _: None
+        """Hears each Error that a caller is sent, whether from the core or from an edge."""
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due: float | None = None
         self.stopped: asyncio.Future[None] = self._loop.create_future()
@@ -94,8 +96,8 @@ class Driver:
         future = self._calls.pop(call)
         if future.cancelled():
             self.submit(Cancelled(call))
-        elif not isinstance(error := future.exception(), Stopping):
-            self.on_outcome(command, error or future.result(), time.monotonic() - started)
+        elif not future.exception():
+            self.on_outcome(command, future.result(), time.monotonic() - started)
 
     def _reply(self, reply: Reply) -> None:
         future = self._calls.get(reply.call)

@@ -77,7 +77,8 @@ async def serve_health(address: Address, health: Health) -> AsyncIterator[Addres
     sockets.listen(address).close()
     server = grpc.aio.server(options=_OPTIONS)
     add_health(server, health)
-    port = server.add_insecure_port(str(address))
+    with health.watching("the health port"):
+        port = server.add_insecure_port(str(address))
     await server.start()
     try:
         yield Address(address.host, port)

@@ -1,11 +1,15 @@
 """Whether this daemon works. Other nodes, and shortages that pass, have no say in it."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import select
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import structlog
+
+from ranklinkd.edges import borrowed
 
 _PULSE = 0.25
 _MOST_FAULTS = 8
@@ -18,6 +22,8 @@ class Health:
     def __init__(self, stopped: asyncio.Future[None]) -> None:
         self._stopped = stopped
         self._faults: list[str] = []
+        self._listeners: dict[int, str] = {}
+        self._poller = select.poll()
         self._is_started = False
         self._changed = asyncio.Event()
         stopped.add_done_callback(lambda _: self._announce())
@@ -46,6 +52,15 @@ class Health:
         self._is_started = True
         self._announce()
 
+    @contextmanager
+    def watching(self, name: str) -> Iterator[None]:
+        """Watches the listeners that the block opens, since gRPC reports no death of its own."""
+        before = borrowed.listeners()
+        yield
+        for number in borrowed.listeners() - before:
+            self._listeners[number] = name
+            self._poller.register(number, select.POLLRDHUP)
+
     def fail(self, fault: str, error: BaseException | None = None) -> None:
         is_new = fault not in self._faults
         if is_new or error:
@@ -69,7 +84,7 @@ class Health:
             _log.warning("the event loop reports", text=context["message"], exc_info=error)
 
     async def pulse(self, sockets: Iterable[Path], on_lag: Callable[[float], None]) -> None:
-        """Measures how late the loop runs, and sees that clients can still find the sockets."""
+        """Measures how late the loop runs, and sees that clients can still reach the sockets."""
         loop = asyncio.get_running_loop()
         inodes = {path: path.stat().st_ino for path in sockets}
         while True:
@@ -79,6 +94,9 @@ class Health:
             for path, inode in inodes.items():
                 if _is_gone(path, inode):
                     self.fail(f"{path.name} has been removed from the run directory")
+            if not self.is_stopping:
+                for number, _ in self._poller.poll(0):
+                    self.fail(f"the listener on {self._listeners[number]} has died")
 
 
 class ListenerDied(Exception):

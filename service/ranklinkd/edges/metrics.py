@@ -11,7 +11,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ranklink.errors import Cause, Error, Timeout
+from ranklink.errors import Cause, Timeout
 from ranklinkd.core import events
 from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.effects import Announce
@@ -78,6 +78,7 @@ class Metrics:
         self._registry.register(self)
         driver.on(Announce, self._on_news)
         driver.on_outcome = self._on_outcome
+        driver.on_error = lambda error: self._fail("call", error.cause)
 
     def _counter(self, name: str, text: str, **labels: Iterable[str]) -> Counter:
         """Every series starts at 0, or rate() would miss its first rise."""
@@ -109,9 +110,7 @@ class Metrics:
             self._fail("rank", happening.cause)
 
     def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
-        if isinstance(outcome, Error):
-            self._fail("call", outcome.cause)
-        elif isinstance(command, events.Join):
+        if isinstance(command, events.Join):
             self._joins.observe(seconds)
         elif isinstance(command, events.CreateChannels):
             batch = cast(list[Created], outcome)

@@ -20,7 +20,7 @@ from ranklinkd.edges import host, page, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.peer_checks import PeerChecks
-from ranklinkd.edges.rpc import Context, Service, abort, rpc
+from ranklinkd.edges.rpc import Context, Service, rpc
 from ranklinkd.edges.watchers import Watchers
 from ranklinkd.peers.handshake import RELEASE
 
@@ -62,7 +62,7 @@ class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
                 while response := await watcher.next():
                     yield response
         except Error as error:
-            await abort(context, error)
+            await self.abort(context, error)
         await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     @rpc

@@ -44,6 +44,12 @@ class Service:
         self._driver = driver
         self._attach = attach
 
+    async def abort(self, context: Context, error: errors.Error) -> NoReturn:
+        self._driver.on_error(error)
+        code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
+        status = _status(code, error)
+        await context.abort(code, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
+
     def _caller(self, context: Context) -> Caller | None:
         for key, value in context.invocation_metadata() or ():
             if key == _TOKEN_KEY:
@@ -89,7 +95,7 @@ def rpc(
             with self._pending(method.__name__, request, context):
                 return await method(self, request, context)
         except errors.Error as error:
-            return await abort(context, error)
+            return await self.abort(context, error)
         except Stopping:
             # With no Fault, it looks to clients as a lost connection does.
             return await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
@@ -113,7 +119,7 @@ def _handler(method: MethodDescriptor, service: Service) -> "grpc.RpcMethodHandl
             return kind.FromString(data)
         except DecodeError:
             text = f"{method.name}: the request is not a {method.input_type.full_name}"
-            await abort(context, errors.InvalidArgument(text))
+            await service.abort(context, errors.InvalidArgument(text))
 
     async def unary(data: bytes, context: Context) -> Any:
         return await serve(await parse(data, context), context)
@@ -126,12 +132,6 @@ def _handler(method: MethodDescriptor, service: Service) -> "grpc.RpcMethodHandl
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(stream, response_serializer=serialize)
     return grpc.unary_unary_rpc_method_handler(unary, response_serializer=serialize)
-
-
-async def abort(context: Context, error: errors.Error) -> NoReturn:
-    code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
-    status = _status(code, error)
-    await context.abort(code, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def _status(code: grpc.StatusCode, error: errors.Error) -> Status:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import structlog
 
+from ranklinkd.edges import borrowed
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Rejection
 from ranklinkd.edges.session import credentials
@@ -19,7 +20,6 @@ SETTING = "max_descriptors_per_user"
 PER_SESSION = 4
 
 _SWEEP_SECONDS = 0.5
-_OPEN_FILES = Path("/proc/self/fd")
 
 _log = structlog.get_logger()
 
@@ -31,25 +31,14 @@ def share(driver: Driver) -> int:
 
 
 async def sweep_api(driver: Driver, api: Path) -> None:
-    """Hangs up on a user's surplus connections to api.sock.
-
-    gRPC accepts them itself and shows no uid, so they are found among the open descriptors.
-    """
+    """Hangs up on a user's surplus connections to api.sock, which gRPC accepts whatever the uid."""
     swept: list[int] = []
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
-        most, numbers = max(share(driver) // PER_SESSION, 1), _open_numbers()
+        most, numbers = max(share(driver) // PER_SESSION, 1), borrowed.open_numbers()
         if len(numbers) > most and numbers != swept:
-            _hang_up_surplus(driver, _sockets(numbers), str(api), most)
+            _hang_up_surplus(driver, borrowed.sockets(numbers), str(api), most)
         swept = numbers
-
-
-def _open_numbers() -> list[int]:
-    try:
-        return sorted(int(path.name) for path in _OPEN_FILES.iterdir())
-    except OSError:
-        # Listing takes a descriptor, so every one is in use.
-        return list(range(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
 
 
 def _hang_up_surplus(driver: Driver, found: Iterator[socket.socket], api: str, most: int) -> None:
@@ -65,16 +54,3 @@ def _hang_up_surplus(driver: Driver, found: Iterator[socket.socket], api: str, m
         if count > most:
             driver.rejected[Rejection.LIMIT] += count - most
             _log.warning("closed gRPC connections", uid=uid, count=count - most, past=SETTING)
-
-
-def _sockets(numbers: list[int]) -> Iterator[socket.socket]:
-    """Borrowed, since there may be no descriptor left for a copy."""
-    for number in numbers:
-        try:
-            borrowed = socket.socket(fileno=number)
-        except OSError:
-            continue
-        try:
-            yield borrowed
-        finally:
-            borrowed.detach()
