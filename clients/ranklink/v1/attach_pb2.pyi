@@ -261,7 +261,7 @@ Global___PageWait: _TypeAlias = PageWait  # noqa: Y015
 @_typing.final
 class ChannelReady(_message.Message):
     """A channel is ready. If it has a data path, its descriptors come with this packet (SCM_RIGHTS):
-    a connected socket for "tcp"; a memfd and then a socket for "shm".
+    a connected socket for each path of "tcp", in order; a memfd and then a socket for "shm".
     The peer's regions are not listed here, but follow as MemoryChanged.
     """
 

@@ -65,6 +65,36 @@ class Endpoint(_message.Message):
 Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
 
 @_typing.final
+class Path(_message.Message):
+    """One of the connections beneath a channel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOCAL_FIELD_NUMBER: _builtins.int
+    REMOTE_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    weight: _builtins.int
+    """Its share of a large transfer, against the other paths'."""
+    @_builtins.property
+    def local(self) -> Global___Endpoint: ...
+    @_builtins.property
+    def remote(self) -> Global___Endpoint: ...
+    def __init__(
+        self,
+        *,
+        local: Global___Endpoint | None = ...,
+        remote: Global___Endpoint | None = ...,
+        weight: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Path: _TypeAlias = Path  # noqa: Y015
+
+@_typing.final
 class Region(_message.Message):
     """Named memory that a rank has published on a channel. The daemon never touches the memory."""
 
@@ -172,6 +202,7 @@ class Channel(_message.Message):
     REMOTE_VERSION_FIELD_NUMBER: _builtins.int
     DATA_PATH_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The same at both ends. A channel that is destroyed and created again gets a new one.
     Empty until both ends have asked.
@@ -213,6 +244,10 @@ class Channel(_message.Message):
     def remote_regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
         """The same for the peer's end."""
 
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___Path]:
+        """Its connections, in the same order at both ends, the primary first. Empty for "shm"."""
+
     def __init__(
         self,
         *,
@@ -237,10 +272,11 @@ class Channel(_message.Message):
         remote_version: _builtins.int = ...,
         data_path: _builtins.bool = ...,
         note: _builtins.str = ...,
+        paths: _abc.Iterable[Global___Path] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "engine", b"engine", "generation", b"generation", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "engine", b"engine", "generation", b"generation", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "paths", b"paths", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,20 @@ class Endpoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Interface:
+    """An endpoint's place in a network. Two on the same layer, network and plane are linked."""
+
+    endpoint: Endpoint
+    layer: int = 0
+    network: str = ""
+    """A rank table's net instance or, for a host's own address, its subnet."""
+    plane: str = ""
+    backups: tuple[str, ...] = ()
+    is_absent: bool = False
+    """Whether its node lacks the address that the rank table gives it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Region:
     name: str
     nbytes: int

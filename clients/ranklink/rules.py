@@ -1,0 +1,63 @@
+"""Choices made by small rules, tried in order of priority. The first that matches wins."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
+Match = tuple[Answer, str] | None
+"""What a rule returns: its answer with the reason, or None to pass."""
+
+
+class Decision(NamedTuple, Generic[Answer]):
+    answer: Answer
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Rule(Generic[Question, Answer]):
+    priority: int
+    name: str
+    judge: Callable[[Question], Match[Answer]]
+
+
+class Registry(Generic[Question, Answer]):
+    """Each operation has its own rules. The smallest priority is tried first."""
+
+    def __init__(self) -> None:
+        self._rules: dict[str, list[_Rule[Question, Answer]]] = {}
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        return tuple(self._rules)
+
+    def rule(
+        self, priority: int, *operations: str
+    ) -> Callable[[Callable[[Question], Match[Answer]]], Callable[[Question], Match[Answer]]]:
+        """Registers a function under its own name. Raises ValueError if the priority is taken."""
+
+        def register(
+            judge: Callable[[Question], Match[Answer]],
+        ) -> Callable[[Question], Match[Answer]]:
+            added = _Rule(priority, judge.__name__.lstrip("_"), judge)
+            for operation in operations:
+                rules = self._rules.setdefault(operation, [])
+                if rival := next((rule for rule in rules if rule.priority == priority), None):
+                    raise ValueError(
+                        f"rules {rival.name} and {added.name} both have priority {priority} for "
+                        f"{operation}; give each its own"
+                    )
+                rules.append(added)
+                rules.sort(key=lambda rule: rule.priority)
+            return judge
+
+        return register
+
+    def decide(self, operation: str, question: Question) -> Decision[Answer] | None:
+        for rule in self._rules.get(operation, ()):
+            if match := rule.judge(question):
+                return Decision(match[0], rule.name, match[1])
+        return None
