@@ -36,7 +36,8 @@ Response = TypeVar("Response", bound=Message)
 
 _VERSION = 1
 _LARGEST_PACKET = 65536
-_MOST_DESCRIPTORS = 2
+# A socket for each rail.
+_MOST_DESCRIPTORS = 8
 _RETRY_PAUSE = 0.05
 # A private daemon that is on its way out holds the lock for a moment.
 _MOST_FAILED_STARTS = 3

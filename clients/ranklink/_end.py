@@ -7,8 +7,6 @@ from ranklink.errors import Error, StaleHandle, Unavailable
 from ranklink.v1 import types_pb2
 from ranklink.v1.attach_pb2 import MemoryChanged
 
-_DESCRIPTORS = {"shm": 2, "tcp": 1}
-
 
 class Registration:
     """A region's life. It outlasts `close` for as long as any peer may still touch the memory."""
@@ -74,8 +72,12 @@ class End:
     @property
     def socket(self) -> _native.Descriptor | None:
         """Until it opens. None if there is no data path, or there was no room for it."""
-        expected = _DESCRIPTORS.get(self.info.transport)
+        expected = 2 if self.info.transport == "shm" else len(self._weights)
         return self._descriptors[-1] if len(self._descriptors) == expected else None
+
+    @property
+    def _weights(self) -> list[int]:
+        return [path.weight for path in self.info.paths] or [1]
 
     @property
     def is_lane(self) -> bool:
@@ -116,7 +118,7 @@ class End:
         elif is_whole and info.transport == "shm":
             self.native.connect_shm(*descriptors)
         elif is_whole:
-            self.native.connect_tcp(*descriptors)
+            self.native.connect_tcp(list(zip(descriptors, self._weights, strict=True)))
         else:
             raise Unavailable(
                 f"rank {info.rank} has too many open files to take channel {info.name!r}; "

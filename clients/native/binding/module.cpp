@@ -1,14 +1,16 @@
 // ranklink._native. Its stub, _native.pyi, documents each call.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "binding/descriptor.h"
 #include "binding/memory.h"
 #include "binding/transfers.h"
 #include "binding/unlocked.h"
 #include "engine/dtype.h"
+#include "transport/rails.h"
 #include "transport/shm.h"
-#include "transport/tcp.h"
 
 namespace ranklink {
 namespace {
@@ -108,8 +110,10 @@ void bind_channel(nb::module_& module) {
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
       .def(
           "connect_tcp",
-          [](ChannelHandle& self, Descriptor& socket) {
-            self.get().connect(open_tcp(socket.take()));
+          [](ChannelHandle& self, std::vector<std::pair<Descriptor*, uint32_t>> weighted) {
+            std::vector<Rail> rails;
+            for (auto& [socket, weight] : weighted) rails.push_back({socket->take(), weight});
+            self.get().connect(open_rails(std::move(rails)));
           },
           NoGil())
       .def(

@@ -20,10 +20,8 @@ constexpr uint64_t kBellId = 0;
 
 }  // namespace
 
-Worker::Worker(int rank)
-    : rank_(rank), epoll_(Fd::opened(epoll_create1(EPOLL_CLOEXEC), "cannot make an epoll set")) {
-  epoll_event event{.events = EPOLLIN, .data = {.u64 = kBellId}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, bell_.fd(), &event) != 0) {
+Worker::Worker(int rank) : rank_(rank) {
+  if (!poller_.watch(bell_.fd(), 0, EPOLLIN, kBellId)) {
     throw system_failure("cannot watch an eventfd");
   }
   thread_ = std::thread([this] { run(); });
@@ -38,7 +36,7 @@ void Worker::stop() {
   const auto connected = connected_;
   lock.unlock();
   for (const auto& [id, channel] : connected) channel->disconnect();
-  epoll_ = {};
+  poller_.close();
   bell_.close();
   mailbox_.close();
 }
@@ -159,9 +157,7 @@ void Worker::set_cold(const Channel& channel) {
 }
 
 void Worker::watch(const Channel& channel, int fd, uint32_t before, uint32_t events) {
-  const int change = before == 0 ? EPOLL_CTL_ADD : events == 0 ? EPOLL_CTL_DEL : EPOLL_CTL_MOD;
-  epoll_event event{.events = events, .data = {.u64 = channel.id()}};
-  epoll_ctl(epoll_.get(), change, fd, &event);
+  poller_.watch(fd, before, events, channel.id());
 }
 
 void Worker::run() {
@@ -192,7 +188,7 @@ void Worker::run() {
 
 void Worker::dispatch_events(int timeout_ms) {
   std::array<epoll_event, 64> events;
-  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
+  const int count = epoll_wait(poller_.fd(), events.data(), events.size(), timeout_ms);
   for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
     if (event.data.u64 == kBellId) {
       bell_.clear();

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/poller.h"
 #include "engine/channel.h"
 #include "engine/mailbox.h"
 
@@ -68,7 +69,7 @@ class Worker {
   std::atomic<uint64_t> last_id_ = 0;
   Mailbox mailbox_;
   Bell bell_;
-  Fd epoll_;
+  Poller poller_;
   const std::shared_ptr<Matcher> lane_matcher_ = std::make_shared<Matcher>();
 
   std::mutex mutex_;

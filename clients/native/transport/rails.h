@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/fd.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+struct Rail {
+  Fd socket;
+  uint32_t weight;
+};
+
+// One stream over TCP connections, which both ends list in the same order with the same weights.
+std::unique_ptr<Transport> open_rails(std::vector<Rail> rails);
+
+}  // namespace ranklink
