@@ -13,8 +13,8 @@ class Tables:
     def __init__(self) -> None:
         self._parsed: dict[bytes, asyncio.Future[RankTable | Error]] = {}
 
-    async def read(self, data: bytes) -> RankTable:
-        digest = sha256(data).digest()
+    async def read(self, data: bytes, topology: bytes = b"") -> RankTable:
+        digest = sha256(data).digest() + sha256(topology).digest()
         parsed = self._parsed.pop(digest, None)
         if parsed is None:
             parsed = asyncio.get_running_loop().run_in_executor(None, _parse, data)

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 
 from ranklinkd.addresses import canonical_ip
+from ranklinkd.core.values import Endpoint, Interface
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +43,36 @@ class RankTable:
     format: str
     servers: tuple[Server, ...]
     digest: str = field(init=False)
+    _homes: dict[int, tuple[Server, Device]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Eager, so that the cost falls on the thread that parses and not on the event loop.
         object.__setattr__(self, "digest", _digest(self.servers))
+        homes = {each.rank: (server, each) for server in self.servers for each in server.devices}
+        object.__setattr__(self, "_homes", homes)
 
     @property
     def world_size(self) -> int:
-        return sum(len(server.devices) for server in self.servers)
+        return len(self._homes)
 
     @property
     def root_host(self) -> str | None:
         """The IP address of rank 0's server, if the table gives one."""
-        server = next(server for server in self.servers if server.devices[0].rank == 0)
-        return server.host_ip or canonical_ip(server.id)
+        return self.host_ip(0) or canonical_ip(self._homes[0][0].id)
+
+    def host_ip(self, rank: int) -> str | None:
+        return self._homes[rank][0].host_ip
+
+    def host_port(self, rank: int) -> int | None:
+        return self._homes[rank][1].host_port
+
+    def interfaces(self, rank: int) -> tuple[Interface, ...]:
+        """An endpoint's port is 0 where the table names none."""
+        device = self._homes[rank][1]
+        return tuple(
+            Interface(Endpoint(address, device.device_port or 0, location="device"))
+            for address in device.addresses
+        )
 
 
 def _digest(servers: tuple[Server, ...]) -> str:
