@@ -34,6 +34,9 @@ class JoinRequest(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     LEASE_TTL_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    HOST_ADDRESS_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    FAMILY_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """1 to 255 bytes. A job is this name with its secret or, without one, with the caller's uid."""
@@ -63,6 +66,16 @@ class JoinRequest(_message.Message):
     """Random text. If the daemon stops during the call, repeat it with the same id: a generation
     that formed meanwhile is then found again. Use a new id after any other outcome.
     """
+    host_address: _builtins.str
+    """These three narrow the node's own addresses to those that this rank may use.
+    One IP address, as in HCCL_IF_IP. It overrides the other two.
+    """
+    interfaces: _builtins.str
+    """As in HCCL_SOCKET_IFNAME: prefixes of interface names, joined by commas. A leading "=" makes
+    them whole names, and a leading "^" or "^=" excludes them instead.
+    """
+    family: _builtins.str
+    """"ipv4" or "ipv6"."""
     topology: _builtins.bytes
     """The contents of the topology file that goes with a version 2.0 rank table. Other versions
     ignore it.
@@ -79,11 +92,14 @@ class JoinRequest(_message.Message):
         timeout: _builtins.float | None = ...,
         lease_ttl: _builtins.float | None = ...,
         request_id: _builtins.str = ...,
+        host_address: _builtins.str = ...,
+        interfaces: _builtins.str = ...,
+        family: _builtins.str = ...,
         topology: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "job", b"job", "lease_ttl", b"lease_ttl", "rank", b"rank", "rank_table", b"rank_table", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "rank", b"rank", "rank_table", b"rank_table", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
     _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015
