@@ -164,9 +164,8 @@ def test_the_root_is_the_host_of_rank_0(changes, root):
 @pytest.mark.parametrize(
     ("path", "value", "expected"),
     [
-        ("version", "1.2", "this release reads version 1.0"),
-        ("version", 2.0, "this release reads version 1.0"),
-        ("version", True, "this release reads version 1.0"),
+        ("version", "1.1", "'1.0', '1.2' or '2.0'"),
+        ("version", True, "'1.0', '1.2' or '2.0'"),
         ("status", "failed", "'completed'"),
         ("server_count", 3, "2, the length of server_list"),
         ("server_list", [], "at least one entry"),
@@ -224,8 +223,6 @@ def test_an_unfinished_table_is_unavailable(data):
     [
         ({"version": "1.0", "server_group_list": []}, "server_group_list marks this as a MindIE"),
         ({"version": "1.2", "prefill_device_list": []}, "vllm-ascend"),
-        ({"version": "2.0", "rank_list": []}, "this release reads version 1.0"),
-        ({"group_list": []}, "group template; this release reads version 1.0"),
         ([1], "the top level is [1]; expected a JSON object"),
     ],
 )
@@ -256,7 +253,7 @@ def test_a_huge_value_gives_a_short_message():
 
 
 def test_the_size_limit_comes_before_parsing():
-    assert "expected at most 64 MiB" in refusal(bytes((64 << 20) + 1))
+    assert "expected at most 256 MiB" in refusal(bytes((256 << 20) + 1))
 
 
 def test_a_large_table():

@@ -26,7 +26,7 @@ class DescribeTableRequest(_message.Message):
 
     RANK_TABLE_FIELD_NUMBER: _builtins.int
     rank_table: _builtins.bytes
-    """The contents of the file, up to 64 MiB."""
+    """The contents of the file, up to 256 MiB."""
     def __init__(
         self,
         *,

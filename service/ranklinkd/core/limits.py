@@ -28,8 +28,8 @@ class Limits:
     max_descriptors_per_user: int = 1 << 16
     max_pending_per_user: int = 1 << 14
     max_batch: int = 1 << 16
-    # A rank table of 64 MiB, with room to spare.
-    max_message_bytes: int = 80 << 20
+    # A rank table of 256 MiB, with room to spare.
+    max_message_bytes: int = 272 << 20
     max_unauthenticated: int = 1024
     handshake_timeout: float = 5.0
 

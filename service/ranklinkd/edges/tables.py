@@ -17,7 +17,7 @@ class Tables:
         digest = sha256(data).digest() + sha256(topology).digest()
         parsed = self._parsed.pop(digest, None)
         if parsed is None:
-            parsed = asyncio.get_running_loop().run_in_executor(None, _parse, data)
+            parsed = asyncio.get_running_loop().run_in_executor(None, _parse, data, topology)
         self._parsed[digest] = parsed
         if len(self._parsed) > _MOST_KEPT:
             del self._parsed[next(iter(self._parsed))]
@@ -27,8 +27,8 @@ class Tables:
         return outcome
 
 
-def _parse(data: bytes) -> RankTable | Error:
+def _parse(data: bytes, topology: bytes) -> RankTable | Error:
     try:
-        return read_table(data)
+        return read_table(data, topology)
     except Error as error:
         return error.reworded(str(error))

@@ -1,140 +1,146 @@
-"""The value types that rank table formats are made of, and errors that give their JSON path.
-
-Validators raise ValueError with what they expected; `Record.read` adds the path and the value.
-"""
+"""The kinds of value that rank tables hold. Each parser raises ValueError with what it expected."""
 
 import re
-import reprlib
-from collections.abc import Callable
-from typing import Annotated, Any, Self, TypeVar
+from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
-
-from ranklink.errors import InvalidArgument
 from ranklinkd.addresses import canonical_ip
+from ranklinkd.topology.records import Parser, Record, T, is_blank
 
 _LARGEST_INTEGER = 2**32 - 1
-_LONGEST_ID = 64
 _DECIMAL = re.compile(r"[0-9]{1,20}")
+_EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
 
 
-class _Brief(reprlib.Repr):
-    """A repr of bounded size and cost, since a value can be as large as the table."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxlevel = 1
-        self.maxstring = 120
-
-    def repr_int(self, x: int, level: int) -> str:
-        # A hex literal can exceed what Python agrees to print in decimal.
-        return repr(x) if x.bit_length() <= 128 else "a huge number"
-
-
-def invalid(path: str, value: object, expected: str) -> InvalidArgument:
-    return InvalidArgument(f"rank table: {path} is {_Brief().repr(value)}; expected {expected}")
-
-
-def missing(path: str, expected: str) -> InvalidArgument:
-    return InvalidArgument(f"rank table: {path} is missing; expected {expected}")
-
-
-def tidy_keys(value: object) -> dict[str, Any]:
-    """A JSON object with its keys in plain form, so that "Host_IP " is not taken for unknown."""
-    if not isinstance(value, dict):
-        raise ValueError("a JSON object")
-    tidy: dict[str, Any] = {}
-    for key, item in value.items():
-        name = key.strip().lower()
-        if tidy.setdefault(name, item) is not item and tidy[name] != item:
-            raise ValueError(f"one spelling of the key {_Brief().repr(name)}")
-    return tidy
-
-
-class Record(BaseModel):
-    """A JSON object. Unknown keys are ignored, as the tools that write tables add their own."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, value: object) -> dict[str, Any]:
-        return tidy_keys(value)
-
-    @classmethod
-    def read(cls, document: dict[str, Any]) -> Self:
-        """Raises InvalidArgument for the first fault."""
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            fault = error.errors()[0]
-        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
-        path = "".join(steps).removeprefix(".")
-        if fault["type"] == "missing":
-            raise missing(path, "a value, as this key is required")
-        raise invalid(path, fault["input"], fault["msg"].removeprefix("Value error, "))
-
-
-def _integer(value: object, low: int = 0, high: int = _LARGEST_INTEGER) -> int:
-    match value:
-        case str() if _DECIMAL.fullmatch(value.strip()):
+def integer_in(low: int, high: int) -> Parser[int]:
+    def parse(value: object) -> int:
+        if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
             value = int(value.strip())
-        case float() if value.is_integer():
+        elif isinstance(value, float) and value.is_integer():
             value = int(value)
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"a whole number from {low} to {high}")
-    return value
+        if type(value) is not int or not low <= value <= high:
+            raise ValueError(f"a whole number from {low} to {high}")
+        return value
+
+    return parse
 
 
-def _port(value: object) -> int:
-    return _integer(value, 1, 65535)
+def text_up_to(longest: int) -> Parser[str]:
+    def parse(value: object) -> str:
+        if type(value) is int and 0 <= value <= _LARGEST_INTEGER:
+            value = str(value)
+        text = value.strip() if isinstance(value, str) else ""
+        if not (text.isprintable() and 1 <= len(text.encode()) <= longest):
+            raise ValueError(f"printable text of 1 to {longest} bytes")
+        return text
+
+    return parse
 
 
-def _identifier(value: object) -> str:
-    if type(value) is int and 0 <= value <= _LARGEST_INTEGER:
-        value = str(value)
+def one_of(*names: str) -> Parser[str]:
+    """In any letter case."""
+    spellings = {name.lower(): name for name in names}
+
+    def parse(value: object) -> str:
+        if isinstance(value, str) and (name := spellings.get(value.strip().lower())):
+            return name
+        raise ValueError(f"one of {', '.join(names)}")
+
+    return parse
+
+
+def set_of(parse_item: Parser[T], most: int) -> Parser[tuple[T, ...]]:
+    """A list of 1 to `most` different items, in their order."""
+
+    def parse(value: object) -> tuple[T, ...]:
+        expected = f"a list of 1 to {most} different entries"
+        if not isinstance(value, list) or not 1 <= len(value) <= most:
+            raise ValueError(expected)
+        try:
+            items = tuple(map(parse_item, value))
+        except ValueError as error:
+            raise ValueError(f"{expected}, each {error}") from None
+        if len(set(items)) < len(items):
+            raise ValueError(expected)
+        return items
+
+    return parse
+
+
+integer = integer_in(0, _LARGEST_INTEGER)
+port = integer_in(1, 65535)
+identifier = text_up_to(64)
+port_name = text_up_to(32)
+
+
+def version(value: object) -> float | None:
+    """As a number, so that 2, 2.0 and "2.0" are one version."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return None
+
+
+def address(value: object) -> str:
     text = value.strip() if isinstance(value, str) else ""
-    if not (text.isprintable() and 1 <= len(text.encode()) <= _LONGEST_ID):
-        raise ValueError(f"printable text of 1 to {_LONGEST_ID} bytes")
-    return text
+    family = AF_INET6 if ":" in text else AF_INET
+    try:
+        # Twenty times as fast as canonical_ip, which a large table needs, and spelt alike unless
+        # the address has a zone or embeds an IPv4 one.
+        quick = inet_ntop(family, inet_pton(family, text))
+        if family == AF_INET or "." not in quick:
+            return quick
+    except (OSError, ValueError):
+        pass
+    if canonical := canonical_ip(text):
+        return canonical
+    raise ValueError("an IPv4 or IPv6 address")
 
 
-def _address(value: object) -> str:
-    address = canonical_ip(value.strip()) if isinstance(value, str) else None
-    if address is None:
-        raise ValueError("an IPv4 or IPv6 address")
-    return address
-
-
-def _addresses(value: object) -> tuple[str, ...]:
-    if _is_blank(value):
-        return ()
+def addresses(value: object) -> tuple[str, ...]:
     parts = value.split(",") if isinstance(value, str) else [value]
     try:
-        return tuple(dict.fromkeys(_address(part) for part in parts if not _is_blank(part)))
+        return tuple(dict.fromkeys(address(part) for part in parts if not is_blank(part)))
     except ValueError as error:
         raise ValueError(f"{error}, or several joined by commas") from None
 
 
-def _filled_list(value: object) -> object:
-    if not isinstance(value, list) or not value:
-        raise ValueError("a list with at least one entry")
-    return value
+def eid(value: object) -> str:
+    if isinstance(value, str) and (match := _EID.fullmatch(value)):
+        return match[1].lower()
+    raise ValueError("an EID of 32 hex digits")
 
 
-def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+def check_count(record: Record, key: str, count: int, what: str) -> None:
+    if record.optional(key, integer) not in (None, count):
+        raise record.invalid(key, f"{count}, {what}")
 
 
-def _optional(parse: Callable[[object], object]) -> BeforeValidator:
-    return BeforeValidator(lambda value: None if _is_blank(value) else parse(value))
+def check_ranks(entries: list[Record]) -> None:
+    """Their `rank_id`s must be 0 to N-1, in any order."""
+    ranks = [entry.required("rank_id", integer) for entry in entries]
+    size = len(ranks)
+    absent = min(set(range(size)).difference(ranks), default=None)
+    if absent is None:
+        return
+    # With a rank absent, some entry must be a repeat or out of range.
+    expected = f"each of the ranks 0 to {size - 1} once, but rank {absent} is missing"
+    seen: dict[int, Record] = {}
+    for rank, entry in zip(ranks, entries, strict=True):
+        if rank in seen:
+            raise entry.invalid("rank_id", f"{expected} and {seen[rank].path} has {rank} too")
+        if rank >= size:
+            raise entry.invalid("rank_id", expected)
+        seen[rank] = entry
 
 
-_T = TypeVar("_T")
+class AddressOwners:
+    """Ranks on one server may share an address; two servers may not."""
 
-Integer = Annotated[int, BeforeValidator(lambda value: _integer(value))]
-OptionalInteger = Annotated[int | None, _optional(_integer)]
-OptionalPort = Annotated[int | None, _optional(_port)]
-Identifier = Annotated[str, BeforeValidator(_identifier)]
-OptionalAddress = Annotated[str | None, _optional(_address)]
-Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
-# Without fail_fast, a table that is wrong throughout would cost an error object per entry.
-FilledList = Annotated[list[_T], Field(fail_fast=True), BeforeValidator(_filled_list)]
+    def __init__(self) -> None:
+        self._owners: dict[str, tuple[str, Record]] = {}
+
+    def claim(self, address: str, server: str, record: Record, key: str) -> None:
+        owner, first = self._owners.setdefault(address, (server, record))
+        if owner != server:
+            expected = f"an address of this server alone, but {first.path} has it too ({address})"
+            raise record.invalid(key, expected)

@@ -4,37 +4,33 @@ import re
 
 import pyjson5
 
-from ranklink.errors import InvalidArgument
-
-_LARGEST_TABLE = 64 * 1024 * 1024
+_LARGEST_TABLE = 256 << 20
 _EXCERPT = 30
 # pyjson5 gives the position only in its message, as a count of characters from 1.
 _POSITION = re.compile(r" (?:starting )?near (\d+)")
 
 
 def parse(data: bytes) -> object:
-    """Raises InvalidArgument, with the line, for anything but JSON5 in UTF-8."""
+    """Raises ValueError, with the line, for anything but JSON5 in UTF-8."""
     if len(data) > _LARGEST_TABLE:
-        raise InvalidArgument(
-            f"rank table: it has {len(data):,} bytes; expected at most {_LARGEST_TABLE >> 20} MiB"
-        )
+        raise ValueError(f"it has {len(data):,} bytes; expected at most {_LARGEST_TABLE >> 20} MiB")
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidArgument(
-            f"rank table: line {line} has the byte {error.object[error.start]:#04x}; "
+        raise ValueError(
+            f"line {line} has the byte {error.object[error.start]:#04x}; "
             "expected UTF-8 text, so save the file as UTF-8"
         ) from None
     if not text.strip():
-        raise InvalidArgument("rank table: it is empty; expected a JSON object")
+        raise ValueError("it is empty; expected a JSON object")
     try:
         return pyjson5.decode(text)
     except pyjson5.Json5DecoderException as error:
-        raise InvalidArgument(f"rank table: {_explain(error, text)}") from None
+        raise ValueError(_explain(error, text)) from None
     except ValueError:
         # pyjson5 lets chr() fail, with no position.
-        raise InvalidArgument("rank table: a \\U escape is beyond the range of Unicode") from None
+        raise ValueError("a \\U escape is beyond the range of Unicode") from None
 
 
 def _explain(error: pyjson5.Json5DecoderException, text: str) -> str:

@@ -1,107 +1,77 @@
-"""Rank table version 1.0: a list of servers, each with a list of devices."""
+"""Rank table versions 1.0 and 1.2: servers with their devices and, in 1.2, super pods."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
 
-from ranklinkd.topology.fields import (
-    Addresses,
-    FilledList,
-    Identifier,
-    Integer,
-    OptionalAddress,
-    OptionalInteger,
-    OptionalPort,
-    Record,
-    invalid,
-)
-from ranklinkd.topology.table import Device, RankTable, Server
+from ranklinkd.topology import fields
+from ranklinkd.topology.fields import AddressOwners
+from ranklinkd.topology.records import Record, Unique
+from ranklinkd.topology.table import Device, RankTable, Server, Wire
+
+_pod_id = fields.text_up_to(127)
+_position = fields.one_of("host", "device")
 
 
-class _Device(Record):
-    rank_id: Integer
-    device_id: Integer
-    device_ip: Addresses = ()
-    device_port: OptionalPort = None
-    host_port: OptionalPort = None
+def read(document: Record, version: str) -> RankTable:
+    ids = Unique("server_id", "a unique id")
+    records = {ids.claim(each, fields.identifier): each for each in document.records("server_list")}
+    fields.check_count(document, "server_count", len(records), "the length of server_list")
+    entries = {name: list(server.records("device")) for name, server in records.items()}
+    fields.check_ranks([entry for devices in entries.values() for entry in devices])
+    has_pods = version == "1.2" and document.values.get("super_pod_list") not in (None, [])
+    pods = _pods(document, records) if has_pods else {}
 
-
-class _Server(Record):
-    server_id: Identifier
-    host_ip: OptionalAddress = None
-    device: FilledList[_Device]
-
-
-class _Table(Record):
-    server_count: OptionalInteger = None
-    server_list: FilledList[_Server]
-
-
-def read(document: dict[str, Any]) -> RankTable:
-    table = _Table.read(document)
-    servers = table.server_list
-    if table.server_count not in (None, len(servers)):
-        expected = f"{len(servers)}, the length of server_list"
-        raise invalid("server_count", table.server_count, expected)
-    _check_ids(servers)
-    _check_ranks(servers)
-    _check_addresses(servers)
-    return RankTable("1.0", tuple(map(_to_model, servers)))
-
-
-def _check_ids(servers: list[_Server]) -> None:
-    owners: dict[str, int] = {}
-    for index, server in enumerate(servers):
-        owner = owners.setdefault(server.server_id, index)
-        if owner != index:
-            expected = f"a unique id, but server_list[{owner}] has it too"
-            raise invalid(f"server_list[{index}].server_id", server.server_id, expected)
-
-
-def _check_ranks(servers: list[_Server]) -> None:
-    size = sum(len(server.device) for server in servers)
-    present = {device.rank_id for server in servers for device in server.device}
-    absent = next((rank for rank in range(size) if rank not in present), None)
-    if absent is None:
-        return
-    # With a rank absent, some entry must be a repeat or out of range.
-    expected = f"each of the ranks 0 to {size - 1} once, but rank {absent} is missing"
-    seen: dict[int, str] = {}
-    for _, path, device in _devices(servers):
-        rank = device.rank_id
-        if rank in seen:
-            raise invalid(f"{path}.rank_id", rank, f"{expected} and {seen[rank]} has {rank} too")
-        if rank >= size:
-            raise invalid(f"{path}.rank_id", rank, expected)
-        seen[rank] = path
-
-
-def _check_addresses(servers: list[_Server]) -> None:
-    """Ranks on one server may share an address; two servers may not."""
-    owners: dict[str, tuple[_Server, str]] = {}
-    for server, path, device in _devices(servers):
-        for address in device.device_ip:
-            owner, first = owners.setdefault(address, (server, path))
-            if owner is not server:
-                expected = f"an address of this server alone, but {first} has it too"
-                raise invalid(f"{path}.device_ip", address, expected)
-
-
-def _devices(servers: list[_Server]) -> Iterator[tuple[_Server, str, _Device]]:
-    """Every device, with its server and its JSON path."""
-    for index, server in enumerate(servers):
-        for slot, device in enumerate(server.device):
-            yield server, f"server_list[{index}].device[{slot}]", device
-
-
-def _to_model(server: _Server) -> Server:
-    devices = (
-        Device(
-            rank=device.rank_id,
-            id=device.device_id,
-            addresses=device.device_ip,
-            device_port=device.device_port,
-            host_port=device.host_port,
-        )
-        for device in sorted(server.device, key=lambda device: device.rank_id)
+    owners = AddressOwners()
+    dies: dict[str, Unique] = defaultdict(
+        lambda: Unique("super_device_id", "an id that is unique in its super pod")
     )
-    return Server(id=server.server_id, host_ip=server.host_ip, devices=tuple(devices))
+    servers = []
+    for name, server in records.items():
+        pod = pods.get(name)
+        devices = [
+            _device(entry, name, owners, dies[pod].claim(entry, fields.integer) if pod else 0)
+            for entry in entries[name]
+        ]
+        servers.append(Server.of(name, server.optional("host_ip", fields.address), devices, pod))
+    return RankTable(version, tuple(servers))
+
+
+def _pods(document: Record, servers: dict[str, Record]) -> dict[str, str]:
+    """Each server's pod."""
+    ids, members = Unique("super_pod_id", "a unique id"), Unique("server_id", "a server of one pod")
+    pods = {}
+    for pod in document.records("super_pod_list"):
+        pod_id = ids.claim(pod, _pod_id)
+        for member in pod.records("server_list"):
+            if (name := members.claim(member, fields.identifier)) not in servers:
+                raise member.invalid("server_id", "the id of a server in server_list")
+            pods[name] = pod_id
+    for name, server in servers.items():
+        if name not in pods:
+            raise server.invalid("server_id", "a server that super_pod_list puts in a pod")
+    return pods
+
+
+def claim_addresses(entry: Record, key: str, server: str, owners: AddressOwners) -> tuple[str, ...]:
+    addresses = entry.optional(key, fields.addresses) or ()
+    for address in addresses:
+        owners.claim(address, server, entry, key)
+    return addresses
+
+
+def _device(entry: Record, server: str, owners: AddressOwners, die: int) -> Device:
+    addresses = claim_addresses(entry, "device_ip", server, owners)
+    backups = claim_addresses(entry, "backup_device_ip", server, owners)
+    entry.optional("backup_device_port", fields.port)
+    location = entry.optional("net_position", _position) or "device"
+    slots = range(len(addresses))
+    return Device(
+        rank=entry.required("rank_id", fields.integer),
+        id=entry.required("device_id", fields.integer),
+        addresses=addresses,
+        device_port=entry.optional("device_port", fields.port),
+        host_port=entry.optional("host_port", fields.port),
+        wires=tuple(Wire(slot, location=location, die=die) for slot in slots)
+        if die or location == "host"
+        else None,
+        backups=tuple((slot, backup) for slot in slots for backup in backups),
+    )
