@@ -15,7 +15,7 @@ SETUP_TIMEOUT = 120.0
 _TRANSFER_TIMEOUT = 1800.0
 _LONGEST_JOB = 255
 _LONGEST_TEXT = 4096
-_LARGEST_TABLE = 64 << 20
+_LARGEST_TABLE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,6 @@ def read_rank_table(operation: str, parameter: str, path: object) -> bytes:
         expected = f"a file that can be read ({reason})"
         raise InvalidArgument.of(operation, parameter, str(path), expected) from None
     if not 0 < len(data) <= _LARGEST_TABLE:
-        expected = "a rank table that is not empty, and at most 64 MiB"
+        expected = "a rank table that is not empty, and at most 256 MiB"
         raise InvalidArgument.of(operation, parameter, str(path), expected)
     return data
