@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from ranklink.cli import bench, channels, doctor, events, health, keygen, run, status, why
+from ranklink.cli import bench, channels, doctor, events, health, keygen, run, status, table, why
 from ranklink.cli.output import printable
 from ranklink.errors import Error, InvalidArgument
 
@@ -70,6 +70,13 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add_table("channels", channels.main, "list the channel ends on this node")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    command = add_report("table", table.main, "check a rank table, and show its ranks or links")
+    command.add_argument("file", metavar="FILE", help="an HCCL rank table")
+    command.add_argument("--topology", metavar="FILE", help="the topology file of a 2.0 table")
+    link_help = "show the links between two ranks, the choice and its reason"
+    command.add_argument("--link", nargs=2, type=int, metavar=("A", "B"), help=link_help)
+    command.add_argument("--engine", default="", help="the engine to choose for (default: cpu)")
 
     command = add_report("doctor", doctor.main, "check this node, and give each fault's fix")
     peer_help = "also check the daemon at HOST[:PORT]; repeat it for several"

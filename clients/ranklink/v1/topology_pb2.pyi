@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from ranklink.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -25,16 +26,20 @@ class DescribeTableRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RANK_TABLE_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
     rank_table: _builtins.bytes
     """The contents of the file, up to 256 MiB."""
+    topology: _builtins.bytes
+    """The contents of the topology file, if any. Only version 2.0 reads it."""
     def __init__(
         self,
         *,
         rank_table: _builtins.bytes = ...,
+        topology: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank_table", b"rank_table"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank_table", b"rank_table", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -48,50 +53,220 @@ class TableServer(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    HOST_IP_FIELD_NUMBER: _builtins.int
+    DEVICE_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    host_ip: _builtins.str
+    """Empty if the table gives none."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """In rising order."""
+
+    @_builtins.property
+    def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The device of each of `ranks`."""
 
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         ranks: _abc.Iterable[_builtins.int] | None = ...,
+        host_ip: _builtins.str = ...,
+        device_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "host_ip", b"host_ip", "id", b"id", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TableServer: _TypeAlias = TableServer  # noqa: Y015
 
 @_typing.final
+class TablePod(_message.Message):
+    """A super pod or, in version 2.0, a net instance of layer 1 that has a layer above it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SERVERS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    @_builtins.property
+    def servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indexes into DescribeTableResponse.servers."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        servers: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "servers", b"servers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TablePod: _TypeAlias = TablePod  # noqa: Y015
+
+@_typing.final
 class DescribeTableResponse(_message.Message):
-    """What a rank table holds."""
+    """What a rank table holds. Servers and pods are in the order of the file's servers."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     FORMAT_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
     SERVERS_FIELD_NUMBER: _builtins.int
+    PODS_FIELD_NUMBER: _builtins.int
     format: _builtins.str
-    """"1.0"."""
+    """"1.0", "1.2", "2.0", "group-lab" or "group-cloud"."""
     world_size: _builtins.int
     @_builtins.property
     def servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableServer]: ...
+    @_builtins.property
+    def pods(self) -> _containers.RepeatedCompositeFieldContainer[Global___TablePod]: ...
     def __init__(
         self,
         *,
         format: _builtins.str = ...,
         world_size: _builtins.int = ...,
         servers: _abc.Iterable[Global___TableServer] | None = ...,
+        pods: _abc.Iterable[Global___TablePod] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "servers", b"servers", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "pods", b"pods", "servers", b"servers", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeTableResponse: _TypeAlias = DescribeTableResponse  # noqa: Y015
+
+@_typing.final
+class PlanLinksRequest(_message.Message):
+    """Names two ranks of a rank table."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_TABLE_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    OPERATION_FIELD_NUMBER: _builtins.int
+    rank_table: _builtins.bytes
+    """These two are as in DescribeTableRequest."""
+    topology: _builtins.bytes
+    rank: _builtins.int
+    """The end that the answer calls local."""
+    peer: _builtins.int
+    engine: _builtins.str
+    """"cpu" (the default), "cpu_ts", "cuda", "aicpu", "aicpu_ts", "aiv" or "ccu"."""
+    operation: _builtins.str
+    """"create_channel" (the default), "send" or "recv"."""
+    def __init__(
+        self,
+        *,
+        rank_table: _builtins.bytes = ...,
+        topology: _builtins.bytes = ...,
+        rank: _builtins.int = ...,
+        peer: _builtins.int = ...,
+        engine: _builtins.str = ...,
+        operation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "operation", b"operation", "peer", b"peer", "rank", b"rank", "rank_table", b"rank_table", "topology", b"topology"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanLinksRequest: _TypeAlias = PlanLinksRequest  # noqa: Y015
+
+@_typing.final
+class Link(_message.Message):
+    """A way between two ranks. An endpoint's port is 0 unless the table names one. An EID has the
+    protocol "ub", and its 32 hex digits for an address.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    LOCAL_FIELD_NUMBER: _builtins.int
+    REMOTE_FIELD_NUMBER: _builtins.int
+    DIE_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    layer: _builtins.int
+    """0 is the innermost net layer, and the only one outside version 2.0."""
+    die: _builtins.int
+    """The die of the local end."""
+    bandwidth: _builtins.int
+    """Its share of a large transfer, against the other links'."""
+    obstacle: _builtins.str
+    """Why the engine cannot use it; empty if it can."""
+    @_builtins.property
+    def local(self) -> _types_pb2.Endpoint: ...
+    @_builtins.property
+    def remote(self) -> _types_pb2.Endpoint: ...
+    def __init__(
+        self,
+        *,
+        layer: _builtins.int = ...,
+        local: _types_pb2.Endpoint | None = ...,
+        remote: _types_pb2.Endpoint | None = ...,
+        die: _builtins.int = ...,
+        bandwidth: _builtins.int = ...,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "die", b"die", "layer", b"layer", "local", b"local", "obstacle", b"obstacle", "remote", b"remote"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Link: _TypeAlias = Link  # noqa: Y015
+
+@_typing.final
+class PlanLinksResponse(_message.Message):
+    """A choice of links. The peer's is the same with the ends swapped."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DOWNGRADE_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    """"shm" or "tcp": what would carry a host engine's data."""
+    rule: _builtins.str
+    """The rule that matched, and its reason."""
+    reason: _builtins.str
+    downgrade: _builtins.str
+    """Why a link of the table that would be chosen is not; usually empty."""
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
+        """In order of use. Shared memory needs none."""
+
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
+        """All that the table offers the pair, from the outermost layer in."""
+
+    def __init__(
+        self,
+        *,
+        transport: _builtins.str = ...,
+        links: _abc.Iterable[Global___Link] | None = ...,
+        candidates: _abc.Iterable[Global___Link] | None = ...,
+        rule: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        downgrade: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "downgrade", b"downgrade", "links", b"links", "reason", b"reason", "rule", b"rule", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanLinksResponse: _TypeAlias = PlanLinksResponse  # noqa: Y015

@@ -27,6 +27,9 @@ if _version_not_supported:
 
 class TopologyServiceStub:
     """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
     """
 
     def __init__(self, channel):
@@ -40,15 +43,30 @@ class TopologyServiceStub:
                 request_serializer=ranklink_dot_v1_dot_topology__pb2.DescribeTableRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_topology__pb2.DescribeTableResponse.FromString,
                 _registered_method=True)
+        self.PlanLinks = channel.unary_unary(
+                '/ranklink.v1.TopologyService/PlanLinks',
+                request_serializer=ranklink_dot_v1_dot_topology__pb2.PlanLinksRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_topology__pb2.PlanLinksResponse.FromString,
+                _registered_method=True)
 
 
 class TopologyServiceServicer:
     """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
     """
 
     def DescribeTable(self, request, context):
-        """Checks a rank table and says what it holds. A bad one is InvalidArgument, with the JSON path
-        or line, the value and what was expected.
+        """Checks a rank table and says what it holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PlanLinks(self, request, context):
+        """Says which links two ranks would use, and why, if each server is a node that has the table's
+        addresses. Two ranks with no link are Unavailable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +80,11 @@ def add_TopologyServiceServicer_to_server(servicer, server):
                     request_deserializer=ranklink_dot_v1_dot_topology__pb2.DescribeTableRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_topology__pb2.DescribeTableResponse.SerializeToString,
             ),
+            'PlanLinks': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanLinks,
+                    request_deserializer=ranklink_dot_v1_dot_topology__pb2.PlanLinksRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_topology__pb2.PlanLinksResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'ranklink.v1.TopologyService', rpc_method_handlers)
@@ -72,6 +95,9 @@ def add_TopologyServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class TopologyService:
     """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
     """
 
     @staticmethod
@@ -91,6 +117,33 @@ class TopologyService:
             '/ranklink.v1.TopologyService/DescribeTable',
             ranklink_dot_v1_dot_topology__pb2.DescribeTableRequest.SerializeToString,
             ranklink_dot_v1_dot_topology__pb2.DescribeTableResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ranklink.v1.TopologyService/PlanLinks',
+            ranklink_dot_v1_dot_topology__pb2.PlanLinksRequest.SerializeToString,
+            ranklink_dot_v1_dot_topology__pb2.PlanLinksResponse.FromString,
             options,
             channel_credentials,
             insecure,

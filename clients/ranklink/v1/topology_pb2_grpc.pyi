@@ -27,29 +27,45 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TopologyServiceStub:
-    """Reads rank tables. Nothing here dials an address."""
+    """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TopologyServiceAsyncStub: ...
     DescribeTable: _grpc.UnaryUnaryMultiCallable[_topology_pb2.DescribeTableRequest, _topology_pb2.DescribeTableResponse]
-    """Checks a rank table and says what it holds. A bad one is InvalidArgument, with the JSON path
-    or line, the value and what was expected.
+    """Checks a rank table and says what it holds."""
+    PlanLinks: _grpc.UnaryUnaryMultiCallable[_topology_pb2.PlanLinksRequest, _topology_pb2.PlanLinksResponse]
+    """Says which links two ranks would use, and why, if each server is a node that has the table's
+    addresses. Two ranks with no link are Unavailable.
     """
 
 @_typing.type_check_only
 class TopologyServiceAsyncStub(TopologyServiceStub):
-    """Reads rank tables. Nothing here dials an address."""
+    """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     DescribeTable: _aio.UnaryUnaryMultiCallable[_topology_pb2.DescribeTableRequest, _topology_pb2.DescribeTableResponse]  # type: ignore[assignment]
-    """Checks a rank table and says what it holds. A bad one is InvalidArgument, with the JSON path
-    or line, the value and what was expected.
+    """Checks a rank table and says what it holds."""
+    PlanLinks: _aio.UnaryUnaryMultiCallable[_topology_pb2.PlanLinksRequest, _topology_pb2.PlanLinksResponse]  # type: ignore[assignment]
+    """Says which links two ranks would use, and why, if each server is a node that has the table's
+    addresses. Two ranks with no link are Unavailable.
     """
 
 class TopologyServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Reads rank tables. Nothing here dials an address."""
+    """Reads rank tables. Nothing here dials an address.
+
+    A bad table is InvalidArgument, with the JSON path or line, the value and what was expected.
+    One whose status is "initializing" is Unavailable.
+    """
 
     @_abc_1.abstractmethod
     def DescribeTable(
@@ -57,8 +73,16 @@ class TopologyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _topology_pb2.DescribeTableRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_topology_pb2.DescribeTableResponse, _abc.Awaitable[_topology_pb2.DescribeTableResponse]]:
-        """Checks a rank table and says what it holds. A bad one is InvalidArgument, with the JSON path
-        or line, the value and what was expected.
+        """Checks a rank table and says what it holds."""
+
+    @_abc_1.abstractmethod
+    def PlanLinks(
+        self,
+        request: _topology_pb2.PlanLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_topology_pb2.PlanLinksResponse, _abc.Awaitable[_topology_pb2.PlanLinksResponse]]:
+        """Says which links two ranks would use, and why, if each server is a node that has the table's
+        addresses. Two ranks with no link are Unavailable.
         """
 
 def add_TopologyServiceServicer_to_server(servicer: TopologyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -93,9 +93,16 @@ def _drives(engine: Engine, endpoint: Endpoint) -> bool:
 class Fabric:
     """The ranks of a rank table, or of a running job."""
 
-    def __init__(self, size: int, place: Callable[[int], Place]) -> None:
+    def __init__(
+        self,
+        size: int,
+        place: Callable[[int], Place],
+        sample: Callable[[], Iterable[int]] | None = None,
+    ) -> None:
+        """`sample` names ranks that stand for all, which spares a look at every place."""
         self.size = size
         self.place = place
+        self._sample = sample or (lambda: range(size))
         self._has_two_dies: dict[tuple[int, Engine], bool] = {}
 
     def has_two_dies(self, rank: int, engine: Engine) -> bool:
@@ -115,7 +122,7 @@ class Fabric:
 
         Each kind has two, on different nodes, so that one is a peer of any rank.
         """
-        places = list(map(self.place, range(self.size)))
+        places = list(map(self.place, self._sample()))
         first_node: dict[tuple[int, str], str] = {}
         between_nodes = {
             (each.layer, each.network)

@@ -23,7 +23,7 @@ class Plan:
     rule: str
     reason: str
     downgrade: str
-    """Why the rank table's links are not used, if they would be but for an obstacle."""
+    """Why some link of the rank table is not used, if it would be but for an obstacle."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,14 @@ def _same_node(pair: _Pair) -> Match[list[Link]]:
 @_rules.rule(20, *OPERATIONS)
 def _two_dies(pair: _Pair) -> Match[list[Link]]:
     by_die = _by_die(outermost(pair.candidates))
-    ranks = pair.lower, pair.higher
-    if len(by_die) < 2 or not all(pair.fabric.has_two_dies(rank, pair.engine) for rank in ranks):
+    if len(by_die) < 2:
         return None
-    wider, other, *_ = by_die
-    return [*wider, *other], (
-        f"{_layer(wider)}, and both ranks reach every peer on two dies; the wider die leads"
-    )
+    chosen = [link for die in by_die for link in die]
+    for rank, end in ((pair.lower, 0), (pair.higher, 1)):
+        spans_dies = len({_dies(link)[end] for link in chosen}) > 1
+        if spans_dies and not pair.fabric.has_two_dies(rank, pair.engine):
+            return None
+    return chosen, f"{_layer(chosen)}, and every peer has a link on both dies; the wider die leads"
 
 
 @_rules.rule(30, *OPERATIONS)
@@ -116,9 +117,13 @@ def _host_route(pair: _Pair) -> Match[list[Link]]:
 
 
 def _by_die(usable: list[Link]) -> list[list[Link]]:
-    """The wider die first."""
-    dies = [[k for k in usable if k.die == die] for die in sorted({k.die for k in usable})]
+    """Grouped by the dies at both ends, the wider group first."""
+    dies = [[k for k in usable if _dies(k) == each] for each in sorted(set(map(_dies, usable)))]
     return sorted(dies, key=lambda die: -sum(link.bandwidth for link in die))
+
+
+def _dies(link: Link) -> tuple[int, int]:
+    return link.local.endpoint.die, link.remote.endpoint.die
 
 
 def _layer(chosen: list[Link]) -> str:
@@ -150,9 +155,7 @@ def plan(
         )
         raise Unavailable(message, ranks=[rank, peer])
     chosen, candidates = decision.answer[:MOST_RAILS], pair.candidates
-    downgrade = ""
-    if chosen and candidates and not outermost(candidates):
-        downgrade = f"falls back to the host address: {candidates[0].obstacle}"
+    downgrade = _downgrade(candidates) if chosen else ""
     if rank > peer:
         chosen, candidates = ([link.reversed() for link in each] for each in (chosen, candidates))
     transport = Transport.TCP if chosen else Transport.SHM
@@ -161,9 +164,21 @@ def plan(
     )
 
 
+def _downgrade(candidates: list[Link]) -> str:
+    if not (usable := outermost(candidates)):
+        return f"falls back to the host address: {candidates[0].obstacle}" if candidates else ""
+    for link in candidates:
+        if link.layer >= usable[0].layer and (link.local.is_absent or link.remote.is_absent):
+            return f"leaves out a link of layer {link.layer}: {link.obstacle}"
+    return ""
+
+
 def _why_not(pair: _Pair) -> str:
     if not pair.may_use_hosts:
-        return "they share no net instance and plane; give them one in the rank table"
+        return (
+            "they share no net instance and plane, with one kind of address and equally many "
+            "ports; give them one in the rank table"
+        )
     obstacle = f"{pair.candidates[0].obstacle}, and " if pair.candidates else ""
     if not all(place.hosts for place in pair.places):
         return f"{obstacle}the rank table gives no host address for both"

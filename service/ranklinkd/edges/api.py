@@ -19,6 +19,7 @@ from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.roots import Roots
 from ranklinkd.edges.rpc import add_service
 from ranklinkd.edges.tables import Tables
+from ranklinkd.edges.topology_service import TopologyService
 
 
 @asynccontextmanager
@@ -36,7 +37,7 @@ async def serve_api(
     for module, service in (
         (job_pb2, services.JobService(driver, attach, tables, roots)),
         (channel_pb2, services.ChannelService(driver, attach)),
-        (topology_pb2, services.TopologyService(driver, attach, tables)),
+        (topology_pb2, TopologyService(driver, attach, tables)),
         (node_pb2, NodeService(driver, attach, checks)),
     ):
         add_service(server, module.DESCRIPTOR.services_by_name[type(service).__name__], service)

@@ -59,14 +59,15 @@ def roster(given: types_pb2.Roster) -> Roster:
 
 
 def held_channel(given: types_pb2.Channel) -> HeldChannel:
-    engine = _choice("engine", Engine, given.engine) or Engine.CPU
+    engine = choice("create_channel", "engine", Engine, given.engine) or Engine.CPU
     memory = regions(given.local_regions)
     return HeldChannel(
         id=given.id,
         spec=ChannelSpec(
             given.peer, given.tag, given.reuse_index, engine, memory, automatic=given.automatic
         ),
-        transport=_choice("transport", Transport, given.transport) or Transport.TCP,
+        transport=choice("create_channel", "transport", Transport, given.transport)
+        or Transport.TCP,
         local=endpoint("restore", "local", given.local),
         remote=endpoint("restore", "remote", given.remote),
         local_version=given.local_version,
@@ -76,12 +77,12 @@ def held_channel(given: types_pb2.Channel) -> HeldChannel:
     )
 
 
-def _choice(parameter: str, kind: type[Choice], text: str) -> Choice | None:
+def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Choice | None:
     try:
         return kind(text.strip().lower()) if text else None
     except ValueError:
         expected = f"one of {', '.join(kind)}"
-        raise InvalidArgument.of("create_channel", parameter, text, expected) from None
+        raise InvalidArgument.of(operation, parameter, text, expected) from None
 
 
 def endpoint(operation: str, parameter: str, given: types_pb2.Endpoint) -> Endpoint:
@@ -115,9 +116,9 @@ def spec(given: channel_pb2.ChannelSpec) -> ChannelSpec:
         peer=given.peer,
         tag=given.tag,
         reuse_index=given.reuse_index,
-        engine=_choice("engine", Engine, given.engine) or Engine.CPU,
+        engine=choice("create_channel", "engine", Engine, given.engine) or Engine.CPU,
         memory=regions(given.memory),
-        transport=_choice("transport", Transport, given.transport),
+        transport=choice("create_channel", "transport", Transport, given.transport),
         local=local,
         remote=remote,
         automatic=given.automatic,

@@ -10,8 +10,6 @@ from ranklink.v1 import (
     channel_pb2_grpc,
     job_pb2,
     job_pb2_grpc,
-    topology_pb2,
-    topology_pb2_grpc,
 )
 from ranklinkd import codec
 from ranklinkd.core import events, views
@@ -183,20 +181,3 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
             events.CloseEndpointPair(request.lease, request.peer, local, remote, timeout)
         )
         return channel_pb2.CloseEndpointPairResponse()
-
-
-class TopologyService(Service, topology_pb2_grpc.TopologyServiceServicer):
-    def __init__(self, driver: Driver, attach: Attach, tables: Tables) -> None:
-        super().__init__(driver, attach)
-        self._tables = tables
-
-    @rpc
-    async def DescribeTable(
-        self, request: topology_pb2.DescribeTableRequest, context: Context
-    ) -> topology_pb2.DescribeTableResponse:
-        table = await self._tables.read(request.rank_table)
-        return topology_pb2.DescribeTableResponse(
-            format=table.format,
-            world_size=table.world_size,
-            servers=[topology_pb2.TableServer(id=s.id, ranks=s.ranks) for s in table.servers],
-        )

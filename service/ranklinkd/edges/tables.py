@@ -1,23 +1,33 @@
 """Parses each rank table once, however many ranks bring it, and off the event loop."""
 
 import asyncio
+import os
+import pickle
+import subprocess
+import sys
 from hashlib import sha256
 
-from ranklink.errors import Error
+from ranklink.errors import Error, Unavailable
 from ranklinkd.topology import RankTable, read_table
 
 _MOST_KEPT = 4
+# The JSON parser holds the GIL throughout. At this size that is a few milliseconds.
+_LARGEST_IN_PROCESS = 256 << 10
+_PARSE_SECONDS = 120
+# -P keeps the working directory out of the module path.
+_PARSER = (sys.executable, "-P", "-m", "ranklinkd.topology")
 
 
 class Tables:
     def __init__(self) -> None:
-        self._parsed: dict[bytes, asyncio.Future[RankTable | Error]] = {}
+        self._parsed: dict[bytes, asyncio.Task[RankTable | Error]] = {}
+        self._child = asyncio.Lock()
 
     async def read(self, data: bytes, topology: bytes = b"") -> RankTable:
-        digest = sha256(data).digest() + sha256(topology).digest()
+        digest = await asyncio.to_thread(_digest, data, topology)
         parsed = self._parsed.pop(digest, None)
         if parsed is None:
-            parsed = asyncio.get_running_loop().run_in_executor(None, _parse, data, topology)
+            parsed = asyncio.create_task(self._parse(digest, data, topology))
         self._parsed[digest] = parsed
         if len(self._parsed) > _MOST_KEPT:
             del self._parsed[next(iter(self._parsed))]
@@ -26,9 +36,40 @@ class Tables:
             raise outcome.reworded(str(outcome))
         return outcome
 
+    async def _parse(self, digest: bytes, data: bytes, topology: bytes) -> RankTable | Error:
+        if len(data) + len(topology) <= _LARGEST_IN_PROCESS:
+            return await asyncio.to_thread(_parse_here, data, topology)
+        try:
+            async with self._child:
+                return await asyncio.to_thread(_parse_in_child, data, topology)
+        except (OSError, subprocess.SubprocessError) as error:
+            # No verdict on the table, so the next caller tries again.
+            self._parsed.pop(digest, None)
+            return Unavailable(
+                f"rank table: the daemon's parser did not finish ({error}); "
+                "check that the daemon may use ten times the table's size in memory"
+            )
 
-def _parse(data: bytes, topology: bytes) -> RankTable | Error:
+
+def _digest(data: bytes, topology: bytes) -> bytes:
+    return sha256(data).digest() + sha256(topology).digest()
+
+
+def _parse_here(data: bytes, topology: bytes) -> RankTable | Error:
     try:
         return read_table(data, topology)
     except Error as error:
         return error.reworded(str(error))
+
+
+def _parse_in_child(data: bytes, topology: bytes) -> RankTable | Error:
+    """A child also gives back the parser's memory, which is many times the table's."""
+    with os.fdopen(os.memfd_create("rank-table"), "w+b") as file:
+        file.writelines((topology, data))
+        file.seek(0)
+        command = [*_PARSER, str(len(topology))]
+        done = subprocess.run(
+            command, stdin=file, capture_output=True, timeout=_PARSE_SECONDS, check=True
+        )
+    outcome: RankTable | Error = pickle.loads(done.stdout)
+    return outcome

@@ -66,7 +66,15 @@ def _check_spare(entries: list[Record]) -> None:
     if spares[1:]:
         raise spares[1].invalid("local_id", f"one spare in a table, but {spares[0].path} is one")
     for spare in spares:
-        spare.required("replaced_local_id", _replaced_id)
+        replaced = spare.required("replaced_local_id", _replaced_id)
+        for entry in entries:
+            has_it = entry.required("local_id", wiring.local_id) == replaced
+            if has_it and _home(entry) == _home(spare):
+                raise spare.invalid("replaced_local_id", f"an unused id, but {entry.path} has it")
+
+
+def _home(entry: Record) -> str:
+    return next(entry.records("level_list")).required("net_instance_id", _name)
 
 
 class _Reader:

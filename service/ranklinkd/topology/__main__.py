@@ -1,0 +1,37 @@
+"""The daemon's child that parses one large table.
+
+Its input is the topology file, whose size is the argument, and then the table. Its output is the
+RankTable or the Error, pickled.
+"""
+
+import gc
+import os
+import pickle
+import resource
+import sys
+
+from ranklink.errors import Error
+from ranklinkd.topology import RankTable, read_table
+
+# Twice what the largest real table takes. A file of tiny values could take far more.
+_MOST_MEMORY = 4 << 30
+
+
+def main() -> None:
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    # Millions of objects that all live to the end, so collecting would double the time.
+    gc.disable()
+    topology = sys.stdin.buffer.read(int(sys.argv[1]))
+    outcome: RankTable | Error
+    try:
+        outcome = read_table(sys.stdin.buffer.read(), topology)
+    except Error as error:
+        outcome = error
+    pickle.dump(outcome, sys.stdout.buffer)
+    sys.stdout.flush()
+    os._exit(0)  # Freeing them one by one would keep the daemon waiting.
+
+
+if __name__ == "__main__":
+    main()
