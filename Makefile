@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
 NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
+LAUNCHERS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun
 
-.PHONY: install demo test test-all test-system test-sanitized soak bench lint format generate clean
+.PHONY: install torch demo test test-all test-system test-sanitized soak bench lint format generate clean
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -31,8 +32,26 @@ test: install
 test-all: test test-system test-sanitized
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
-test-system: install .tools/grpcurl/bin/grpcurl .tools/bin/promtool
+test-system: install torch $(LAUNCHERS) .tools/grpcurl/bin/grpcurl .tools/bin/promtool
 	pytest -n $(WORKERS) tests/system
+
+# Lets .venv import PyTorch, which is too large to lock. uv leaves the .pth file alone.
+torch: install .tools/torch/bin/torchrun
+	@echo $(CURDIR)/.tools/torch/lib/python*/site-packages \
+		>$$(echo .venv/lib/python*/site-packages)/torch.pth
+
+.tools/torch/bin/torchrun:
+	$(PYTHON) -m venv .tools/torch
+	.tools/torch/bin/pip install --quiet --no-compile torch==2.13.0
+
+.tools/mpich/bin/mpiexec: | $(UV)
+	.tools/uv/bin/pip install --quiet --prefix .tools/mpich mpich==5.0.2
+
+# Unpacked, since installing Debian's packages would start their services.
+.tools/slurm/usr/bin/srun:
+	mkdir -p .tools/slurm
+	cd .tools/slurm && apt-get download -qq slurmctld slurmd slurm-client slurm-wlm-basic-plugins \
+		libhwloc15 && for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done
 
 .tools/grpcurl/bin/grpcurl:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl

@@ -18,7 +18,16 @@ from tests.tools.ranks import Flags, Launcher
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_INHERITED = ("RANK", "WORLD_SIZE", "MASTER_", "HCCL_")
+_INHERITED = (
+    "RANK",
+    "WORLD_SIZE",
+    "MASTER_",
+    "HCCL_",
+    "SLURM_",
+    "OMPI_COMM",
+    "PMI_",
+    "TORCHELASTIC_",
+)
 
 
 def pytest_addoption(parser):

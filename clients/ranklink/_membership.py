@@ -6,8 +6,9 @@ import secrets
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
-from ranklink import _daemon, _faults, _place
+from ranklink import _daemon, _faults, _place, _table_files
 from ranklink._daemon import Disconnected
 from ranklink._end import End
 from ranklink._listener import Listener
@@ -33,6 +34,13 @@ _kept_forever: list[object] = []
 
 def join(options: Options) -> Steps[Member]:
     deadline = time.monotonic() + options.setup_timeout
+    if options.rank_table is None:
+        return (yield from _join(options, deadline, b""))
+    attempt = partial(_join, options, deadline)
+    return (yield from _table_files.once_complete("init", *options.rank_table, attempt, deadline))
+
+
+def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]:
     place = _place.find(options.run_dir)
     request = JoinRequest(
         job=options.job,
@@ -40,7 +48,11 @@ def join(options: Options) -> Steps[Member]:
         world_size=options.world_size,
         secret=options.secret,
         root=options.root,
-        rank_table=options.rank_table,
+        rank_table=rank_table,
+        topology=_table_files.read_topology("init") if rank_table else b"",
+        host_address=options.host_address,
+        interfaces=options.interfaces,
+        family=options.family,
         request_id=secrets.token_hex(16),
     )
     while True:

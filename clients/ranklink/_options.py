@@ -1,11 +1,13 @@
 """What init() was told: by its arguments, else by the environment."""
 
+import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from ipaddress import ip_address
 
-from ranklink import _checks
+from ranklink import _checks, _launchers
+from ranklink._environment import Given, first_set, given, variable
+from ranklink._launchers import Launch
 from ranklink.errors import InvalidArgument
 
 PathLike = str | os.PathLike[str]
@@ -13,9 +15,10 @@ PathLike = str | os.PathLike[str]
 MOST_RANKS = 1 << 20
 SETUP_TIMEOUT = 120.0
 _TRANSFER_TIMEOUT = 1800.0
+_LONGEST_HCCL_TIMEOUT = (1 << 31) - 1
 _LONGEST_JOB = 255
 _LONGEST_TEXT = 4096
-_LARGEST_TABLE = 256 << 20
+_HCCL_FAMILIES = {"af_inet": "ipv4", "af_inet6": "ipv6"}
 
 
 @dataclass(frozen=True)
@@ -26,31 +29,15 @@ class Options:
     job: str
     root: str
     secret: str = field(repr=False)
-    rank_table: bytes = field(repr=False)
+    rank_table: Given | None
     run_dir: PathLike | None
     transport: str
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def _given(
-    parameter: str, value: object, *variables: str, parse: Callable[[str], object] = str
-) -> tuple[str, object] | None:
-    """Where a setting comes from, and its value. Text that does not parse is left to be refused."""
-    if value is not None:
-        return parameter, value
-    for name in variables:
-        if text := _variable(name):
-            try:
-                return name, parse(text)
-            except ValueError:
-                return name, text
-    return None
+    host_address: str
+    interfaces: str
+    family: str
 
 
 def resolve(
@@ -65,62 +52,117 @@ def resolve(
     transport: str | None = None,
     timeout: float | None = None,
 ) -> Options:
-    given_rank = _given("rank", rank, "RANK", "RANK_ID", parse=int)
-    given_size = _given("world_size", world_size, "WORLD_SIZE", parse=int)
-    given_job = _given("job", job, "RANKLINK_JOB")
-    given_root = _given("root", root, "RANKLINK_ROOT", "MASTER_ADDR")
-    given_table = _given("rank_table", rank_table, "RANK_TABLE_FILE")
-    given_transport = _given("transport", transport, "RANKLINK_TRANSPORT")
-    given_timeout = _given("timeout", timeout, "RANKLINK_TIMEOUT", parse=float)
+    given_rank = given("rank", rank, "RANK", "RANK_ID", parse=int)
+    given_size = given("world_size", world_size, "WORLD_SIZE", parse=int)
+    given_job = given("job", job, "RANKLINK_JOB")
+    given_table = given("rank_table", rank_table, "RANK_TABLE_FILE")
+    given_transport = given("transport", transport, "RANKLINK_TRANSPORT")
 
     size = _checks.integer("init", *given_size, 1, MOST_RANKS) if given_size else 0
+    launch = _launchers.find(has_rank=given_rank is not None or size == 1)
+    # A job of another size is not the one that the launcher started.
+    if launch.size and size in (0, launch.size[1]):
+        given_rank, size = launch.rank, _checks.integer("init", *launch.size, 1, MOST_RANKS)
     if given_rank is None and (size > 1 or (given_table and not size)):
         raise InvalidArgument.of("init", "rank", None, "the argument, or RANK or RANK_ID to be set")
     if given_rank and not (size or given_table):
         expected = "the argument, WORLD_SIZE or a rank table"
         raise InvalidArgument.of("init", "world_size", None, expected)
-    seconds = _checks.seconds("init", *given_timeout) if given_timeout else None
     return Options(
         rank=_checks.integer("init", *given_rank, 0, (size or MOST_RANKS) - 1) if given_rank else 0,
         world_size=size if size or given_table else 1,
-        job=_checks.text("init", *given_job, _LONGEST_JOB) if given_job else _default_job(),
-        root=_checks.text("init", *given_root, _LONGEST_TEXT) if given_root else "",
-        secret=_secret(_given("secret", secret, "RANKLINK_SECRET")),
-        rank_table=read_rank_table("init", *given_table) if given_table else b"",
+        job=_checks.text("init", *given_job, _LONGEST_JOB) if given_job else launch.job,
+        root=_root(root, launch, has_table=given_table is not None),
+        secret=_secret(given("secret", secret, "RANKLINK_SECRET")),
+        rank_table=given_table,
         run_dir=run_dir,
         transport=_checks.transport("init", *given_transport) if given_transport else "",
-        setup_timeout=SETUP_TIMEOUT if seconds is None else seconds,
-        transfer_timeout=_TRANSFER_TIMEOUT if seconds is None else seconds,
-        entry_log=_variable("RANKLINK_ENTRY_LOG").lower() in ("1", "true", "yes", "on"),
+        setup_timeout=setup_timeout("init", timeout),
+        transfer_timeout=_transfer_timeout(timeout),
+        entry_log=_entry_log(),
+        host_address=_host_address(),
+        interfaces=_interfaces(),
+        family=_family(),
     )
 
 
-def _default_job() -> str:
-    """Two launches on one host differ in their MASTER_PORT, though it is never dialled."""
-    return ":".join(filter(None, map(_variable, ("MASTER_ADDR", "MASTER_PORT")))) or "default"
+def _root(argument: str | None, launch: Launch, *, has_table: bool) -> str:
+    named = given("root", argument, "RANKLINK_ROOT")
+    if not named and launch.is_local:
+        return "localhost"
+    if named := named or first_set("MASTER_ADDR"):
+        return _checks.text("init", *named, _LONGEST_TEXT)
+    if launch.needs_root and not has_table:
+        raise InvalidArgument(
+            "init: mpirun has started ranks on several nodes, and RANKLINK_ROOT is not set; name "
+            "one of them with `-x RANKLINK_ROOT=HOST` (Open MPI) or `-genv RANKLINK_ROOT HOST` "
+            "(MPICH)"
+        )
+    return launch.first_node
 
 
-def _secret(given: tuple[str, object] | None) -> str:
+def _secret(secret: Given | None) -> str:
     try:
-        return _checks.text("init", *given, _LONGEST_TEXT) if given else ""
+        return _checks.text("init", *secret, _LONGEST_TEXT) if secret else ""
     except InvalidArgument:
         # The usual message would show the value.
         message = f"init: the secret is not valid; expected text of 1 to {_LONGEST_TEXT} bytes"
         raise InvalidArgument(message) from None
 
 
-def read_rank_table(operation: str, parameter: str, path: object) -> bytes:
-    """The daemon parses it, but may not be able to open the caller's files."""
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidArgument.of(operation, parameter, path, "the path of a rank table")
+def setup_timeout(operation: str, argument: float | None = None) -> float:
+    if ours := given("timeout", argument, "RANKLINK_TIMEOUT", parse=float):
+        return _checks.seconds(operation, *ours)
+    if hccl := first_set("HCCL_CONNECT_TIMEOUT", parse=int):
+        return _checks.integer(operation, *hccl, 1, _LONGEST_HCCL_TIMEOUT)
+    return SETUP_TIMEOUT
+
+
+def _transfer_timeout(argument: float | None) -> float:
+    if ours := given("timeout", argument, "RANKLINK_TIMEOUT", parse=float):
+        return _checks.seconds("init", *ours)
+    if hccl := first_set("HCCL_EXEC_TIMEOUT", parse=float):
+        return _checks.seconds("init", *hccl) or math.inf
+    return _TRANSFER_TIMEOUT
+
+
+def _entry_log() -> bool:
+    if ours := variable("RANKLINK_ENTRY_LOG"):
+        return ours.lower() in ("1", "true", "yes", "on")
+    hccl = first_set("HCCL_ENTRY_LOG_ENABLE")
+    return hccl is not None and _checks.choice("init", *hccl, ("0", "1")) == "1"
+
+
+def _host_address() -> str:
+    # An address overrides the interfaces and the family, which HCCL's must not do to ours.
+    outranked = variable("RANKLINK_INTERFACES")
+    named = first_set("RANKLINK_ADDRESS") or (None if outranked else first_set("HCCL_IF_IP"))
+    if not named:
+        return ""
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(_LARGEST_TABLE + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        expected = f"a file that can be read ({reason})"
-        raise InvalidArgument.of(operation, parameter, str(path), expected) from None
-    if not 0 < len(data) <= _LARGEST_TABLE:
-        expected = "a rank table that is not empty, and at most 256 MiB"
-        raise InvalidArgument.of(operation, parameter, str(path), expected)
-    return data
+        address = ip_address(str(named[1]))
+    except ValueError:
+        raise InvalidArgument.of("init", *named, "one IPv4 or IPv6 address") from None
+    if named[0] == "HCCL_IF_IP" and variable("RANKLINK_FAMILY"):
+        return str(address) if _family() == f"ipv{address.version}" else ""
+    return str(address)
+
+
+def _interfaces() -> str:
+    if not (named := first_set("RANKLINK_INTERFACES", "HCCL_SOCKET_IFNAME")):
+        return ""
+    text = _checks.text("init", *named, _LONGEST_TEXT)
+    if not text.strip("^=, "):
+        expected = "interface names joined by commas, such as eth,ib or =eth0 or ^docker"
+        raise InvalidArgument.of("init", *named, expected)
+    return text
+
+
+def _family() -> str:
+    if ours := first_set("RANKLINK_FAMILY"):
+        return _checks.choice("init", *ours, ("ipv4", "ipv6"))
+    if not (hccl := variable("HCCL_SOCKET_FAMILY")):
+        return ""
+    if hccl.lower() not in _HCCL_FAMILIES:
+        raise InvalidArgument.of("init", "HCCL_SOCKET_FAMILY", hccl, "AF_INET or AF_INET6")
+    return _HCCL_FAMILIES[hccl.lower()]

@@ -21,6 +21,7 @@ class Cause(StrEnum):
     NODE_LOST = "node_lost"
     STALE = "stale"
     UNAVAILABLE = "unavailable"
+    INITIALIZING = "initializing"
     DENIED = "denied"
 
     def __repr__(self) -> str:

@@ -1,13 +1,17 @@
 """ranklink run"""
 
 import secrets
+import sys
+import time
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
-from ranklink import _checks, _options
+from ranklink import _checks, _options, _table_files
+from ranklink._steps import Steps, run
 from ranklink.cli.launcher import launch
 from ranklink.cli.query import ask_as_a_rank
-from ranklink.errors import Error, InvalidArgument
+from ranklink.errors import Cause, Error, InvalidArgument
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 # Far more than one machine can run, and few enough to refuse a slip of the finger.
@@ -46,14 +50,22 @@ def rank_environments(shared: dict[str, str], size: int) -> list[dict[str, str]]
 def _size(arguments: Namespace) -> int:
     size = arguments.ranks
     if arguments.rank_table:
-        data = _options.read_rank_table("run", "--rank-table", arguments.rank_table)
-        try:
-            request = DescribeTableRequest(rank_table=data)
-            table = ask_as_a_rank(arguments.run_dir, request, DescribeTableResponse)
-        except Error as error:
-            raise error.reworded(f"{arguments.rank_table}: {error}") from None
+        deadline = time.monotonic() + _options.setup_timeout("run")
+        path, describe = arguments.rank_table, partial(_describe, arguments)
+        table = run(_table_files.once_complete("run", "--rank-table", path, describe, deadline))
         if size not in (None, table.world_size):
             expected = f"{table.world_size}, the number of ranks in {arguments.rank_table}"
             raise InvalidArgument.of("run", "-n", size, expected)
         size = table.world_size
     return _checks.integer("run", "-n", size, 1, _MOST_RANKS)
+
+
+def _describe(arguments: Namespace, table: bytes) -> Steps[DescribeTableResponse]:
+    yield from ()  # The command has nothing else to do meanwhile, so it blocks.
+    request = DescribeTableRequest(rank_table=table)
+    try:
+        return ask_as_a_rank(arguments.run_dir, request, DescribeTableResponse)
+    except Error as error:
+        if error.cause == Cause.INITIALIZING:
+            print(f"ranklink: waiting for {arguments.rank_table} to be completed", file=sys.stderr)
+        raise error.reworded(f"{arguments.rank_table}: {error}") from None

@@ -1,6 +1,6 @@
 """Recognises a rank table's format and hands it to that format's reader."""
 
-from ranklink.errors import InvalidArgument, Unavailable
+from ranklink.errors import Cause, InvalidArgument, Unavailable
 from ranklinkd.topology import fields, groups, syntax, v1, v2, wiring
 from ranklinkd.topology.records import Record
 from ranklinkd.topology.table import RankTable
@@ -26,7 +26,8 @@ def read_table(data: bytes, topology: bytes = b"") -> RankTable:
     # First, because the stub that Kubernetes mounts has nothing but a status.
     if status == "initializing":
         raise Unavailable(
-            "rank table: status is 'initializing'; wait until its writer sets it to 'completed'"
+            "rank table: status is 'initializing'; wait until its writer sets it to 'completed'",
+            cause=Cause.INITIALIZING,
         )
     _refuse_look_alike(document)
     version = fields.version(document.values.get("version"))
