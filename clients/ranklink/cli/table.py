@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from google.protobuf.message import Message
 
-from ranklink import _checks, _options
+from ranklink import _checks, _table_files
 from ranklink._daemon import Response
 from ranklink.cli.output import counted, print_json, print_table, printable, wire_text
 from ranklink.cli.query import ask_as_a_rank
@@ -25,10 +25,10 @@ _Tree = tuple[str, Sequence["_Tree"]]
 def main(arguments: Namespace) -> int:
     if arguments.engine and not arguments.link:
         raise InvalidArgument("table: --engine chooses among links; give --link A B with it")
-    data = _options.read_rank_table("table", "FILE", arguments.file)
+    data = _table_files.read("table", "FILE", arguments.file)
     topology = b""
     if arguments.topology is not None:
-        topology = _options.read_rank_table("table", "--topology", arguments.topology)
+        topology = _table_files.read("table", "--topology", arguments.topology, "a topology file")
 
     def ask(request: Message, answer: type[Response]) -> Response:
         try:
