@@ -66,7 +66,7 @@ def _parse_in_child(data: bytes, topology: bytes) -> RankTable | Error:
     """A child also gives back the parser's memory, which is many times the table's."""
     with os.fdopen(os.memfd_create("rank-table"), "w+b") as file:
         file.writelines((topology, data))
-        file.seek(0)
+        file.flush()
         command = [*_PARSER, str(len(topology))]
         done = subprocess.run(
             command, stdin=file, capture_output=True, timeout=_PARSE_SECONDS, check=True

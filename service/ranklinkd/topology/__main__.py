@@ -5,6 +5,7 @@ RankTable or the Error, pickled.
 """
 
 import gc
+import mmap
 import os
 import pickle
 import resource
@@ -22,10 +23,11 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     # Millions of objects that all live to the end, so collecting would double the time.
     gc.disable()
-    topology = sys.stdin.buffer.read(int(sys.argv[1]))
+    files = memoryview(mmap.mmap(sys.stdin.fileno(), 0, prot=mmap.PROT_READ))
+    split = int(sys.argv[1])
     outcome: RankTable | Error
     try:
-        outcome = read_table(sys.stdin.buffer.read(), topology)
+        outcome = read_table(files[split:], files[:split])
     except Error as error:
         outcome = error
     pickle.dump(outcome, sys.stdout.buffer)

@@ -13,6 +13,8 @@ _EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
 
 def integer_in(low: int, high: int) -> Parser[int]:
     def parse(value: object) -> int:
+        if type(value) is int and low <= value <= high:
+            return value
         if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
             value = int(value.strip())
         elif isinstance(value, float) and value.is_integer():
@@ -105,6 +107,8 @@ def addresses(value: object) -> tuple[str, ...]:
 
 
 def eid(value: object) -> str:
+    if type(value) is str and len(value) == 32 and not value.strip("0123456789abcdef"):
+        return value
     if isinstance(value, str) and (match := _EID.fullmatch(value)):
         return match[1].lower()
     raise ValueError("an EID of 32 hex digits")
@@ -115,13 +119,13 @@ def check_count(record: Record, key: str, count: int, what: str) -> None:
         raise record.invalid(key, f"{count}, {what}")
 
 
-def check_ranks(entries: list[Record]) -> None:
-    """Their `rank_id`s must be 0 to N-1, in any order."""
+def check_ranks(entries: list[Record]) -> list[int]:
+    """Returns their `rank_id`s, which must be 0 to N-1, in any order."""
     ranks = [entry.required("rank_id", integer) for entry in entries]
     size = len(ranks)
     absent = min(set(range(size)).difference(ranks), default=None)
     if absent is None:
-        return
+        return ranks
     # With a rank absent, some entry must be a repeat or out of range.
     expected = f"each of the ranks 0 to {size - 1} once, but rank {absent} is missing"
     seen: dict[int, Record] = {}
@@ -131,6 +135,7 @@ def check_ranks(entries: list[Record]) -> None:
         if rank >= size:
             raise entry.invalid("rank_id", expected)
         seen[rank] = entry
+    raise AssertionError(expected)
 
 
 class AddressOwners:

@@ -13,7 +13,7 @@ _LOOK_ALIKES = {
 }
 
 
-def read_table(data: bytes, topology: bytes = b"") -> RankTable:
+def read_table(data: bytes | memoryview, topology: bytes | memoryview = b"") -> RankTable:
     """Parses and checks the contents of a rank table file, in time linear in its size.
 
     Only version 2.0 reads the topology file. Raises Unavailable while the table's status is
@@ -42,7 +42,7 @@ def read_table(data: bytes, topology: bytes = b"") -> RankTable:
     return groups.read(document) if is_group else v1.read(document, str(version))
 
 
-def _document(data: bytes, source: str) -> Record:
+def _document(data: bytes | memoryview, source: str) -> Record:
     try:
         value = syntax.parse(data)
     except ValueError as error:

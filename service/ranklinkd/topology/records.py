@@ -83,7 +83,8 @@ class Record:
             raise self.invalid(key, str(error)) from None
 
     def optional(self, key: str, parse: Parser[T]) -> T | None:
-        return None if is_blank(self.values.get(key)) else self.required(key, parse)
+        value = self.values.get(key)
+        return None if value is None or is_blank(value) else self.required(key, parse)
 
     def record(self, key: str) -> "Record | None":
         return None if is_blank(value := self.values.get(key)) else Record(value, self, key)

@@ -1,8 +1,12 @@
 """Turns a rank table's bytes into JSON values, allowing comments and trailing commas."""
 
+import json
 import re
+from contextlib import suppress
 
 import pyjson5
+
+from ranklinkd.topology.folding import Folder
 
 _LARGEST_TABLE = 256 << 20
 _EXCERPT = 30
@@ -10,20 +14,23 @@ _EXCERPT = 30
 _POSITION = re.compile(r" (?:starting )?near (\d+)")
 
 
-def parse(data: bytes) -> object:
+def parse(data: bytes | memoryview) -> object:
     """Raises ValueError, with the line, for anything but JSON5 in UTF-8."""
     if len(data) > _LARGEST_TABLE:
         raise ValueError(f"it has {len(data):,} bytes; expected at most {_LARGEST_TABLE >> 20} MiB")
     try:
-        text = data.decode("utf-8-sig")
+        text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"line {line} has the byte {error.object[error.start]:#04x}; "
             "expected UTF-8 text, so save the file as UTF-8"
         ) from None
-    if not text.strip():
+    if not text or text.isspace():
         raise ValueError("it is empty; expected a JSON object")
+    # Only this parser can fold as it goes, and large tables are written by programs.
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, object_hook=Folder().fold)
     try:
         return pyjson5.decode(text)
     except pyjson5.Json5DecoderException as error:
