@@ -1,5 +1,6 @@
 """Rank tables and topology files. The daemon parses them, but may not be able to open them."""
 
+import gzip
 import json
 import os
 import time
@@ -31,7 +32,8 @@ def read(operation: str, parameter: str, path: object, kind: str = "a rank table
     if not 0 < len(data) <= _LARGEST_FILE:
         expected = f"{kind} that is not empty, and at most 64 MiB"
         raise InvalidArgument.of(operation, parameter, str(path), expected)
-    return data
+    # Each rank sends it, and each copy of a large message would hold up the daemon.
+    return gzip.compress(data, 1, mtime=0) if len(data) > 1 << 20 else data
 
 
 def read_topology(operation: str) -> bytes:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from ranklink import _table_files
 from ranklink.v1.topology_pb2 import DescribeTableRequest, PlanLinksRequest
 from ranklink.v1.topology_pb2_grpc import TopologyServiceStub
 from tests.tools import clusters
@@ -39,12 +40,16 @@ def timed(call, *arguments, **options):
 
 
 def measure(size, indent):
-    files = {
-        "rank_table": json.dumps(clusters.cluster(size), indent=indent).encode(),
-        "topology": json.dumps(clusters.topology()).encode(),
-    }
+    def describe():
+        """From the file, as a rank does."""
+        files["rank_table"] = _table_files.read("bench", "table", path)
+        return stub.DescribeTable(DescribeTableRequest(**files), PATIENCE)
+
+    files = {"topology": json.dumps(clusters.topology()).encode()}
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rl", dir="/tmp")))
+        path = directory / "table.json"
+        path.write_text(json.dumps(clusters.cluster(size), indent=indent))
         probes = Probes()
         daemon = Daemon(directory / "node", *probes.flags, prefix=["env"]).start()
         stack.callback(daemon.stop)
@@ -52,7 +57,7 @@ def measure(size, indent):
         stub = TopologyServiceStub(stack.enter_context(daemon.grpc()))
         pool = stack.enter_context(ThreadPoolExecutor(1))
         cpu, peak, waits = -sum(process.cpu_times()[:4]), 0, []
-        load = pool.submit(timed, stub.DescribeTable, DescribeTableRequest(**files), PATIENCE)
+        load = pool.submit(timed, describe)
         while not waits or not load.done():
             (status, _), wait = timed(probes.get, "/healthz")
             assert status == 200
@@ -67,8 +72,8 @@ def measure(size, indent):
         assert plan.rule == "widest_die"
         waits.sort()
         print(
-            f"{size:7,} ranks {len(files['rank_table']) / 2**20:4.0f} MiB   "
-            f"load {seconds:4.1f} s, CPU {cpu:4.1f} s   "
+            f"{size:7,} ranks {path.stat().st_size / 2**20:4.0f} MiB   "
+            f"load {seconds:4.1f} s, daemon's CPU {cpu:4.1f} s   "
             f"peak {peak:4.0f} MiB, then {resident(process):3.0f}   "
             f"probe median {waits[len(waits) // 2] * 1e3:.0f} ms, worst {waits[-1] * 1e3:.0f}   "
             f"plan {planning:.1f} s"

@@ -1,4 +1,3 @@
-import copy
 import dataclasses
 import json
 
@@ -8,10 +7,10 @@ from hypothesis import strategies as st
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.topology import Device, RankTable, Server, read_table
+from tests.tools.documents import ABSENT, edit
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
-ABSENT = object()
 TABLE = {
     "version": "1.0",
     "status": "completed",
@@ -51,19 +50,7 @@ RANK_3, RANK_0, RANK_2 = f"{NORTH}.device[0]", f"{SOUTH}.device[0]", f"{SOUTH}.d
 
 
 def edited(changes):
-    """The sample table, with the value at each JSON path replaced or removed."""
-    table = copy.deepcopy(TABLE)
-    for path, value in changes.items():
-        steps = path.replace("]", "").replace("[", ".").split(".")
-        *parents, last = (int(step) if step.isdigit() else step for step in steps)
-        holder = table
-        for step in parents:
-            holder = holder[step]
-        if value is ABSENT:
-            del holder[last]
-        else:
-            holder[last] = value
-    return json.dumps(table).encode()
+    return edit(TABLE, changes)
 
 
 def table_of(servers):

@@ -55,7 +55,7 @@ class JoinRequest(_message.Message):
     With a table of one server it is ignored.
     """
     rank_table: _builtins.bytes
-    """The contents of an HCCL rank table file, up to 256 MiB."""
+    """The contents of an HCCL rank table file, up to 256 MiB, which may be compressed with gzip."""
     timeout: _builtins.float
     """How long to wait for the other ranks; 120 if left out."""
     lease_ttl: _builtins.float

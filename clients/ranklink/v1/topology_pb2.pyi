@@ -28,7 +28,9 @@ class DescribeTableRequest(_message.Message):
     RANK_TABLE_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     rank_table: _builtins.bytes
-    """The contents of the file, up to 256 MiB."""
+    """The contents of the file, up to 256 MiB. They may be compressed with gzip, which spares the
+    daemon when the table is large.
+    """
     topology: _builtins.bytes
     """The contents of the topology file, if any. Only version 2.0 reads it."""
     def __init__(

@@ -9,6 +9,7 @@ from hashlib import sha256
 
 from ranklink.errors import Error, Unavailable
 from ranklinkd.topology import RankTable, read_table
+from ranklinkd.topology.syntax import is_gzip
 
 _MOST_KEPT = 4
 # The JSON parser holds the GIL throughout. At this size that is a few milliseconds.
@@ -37,7 +38,8 @@ class Tables:
         return outcome
 
     async def _parse(self, digest: bytes, data: bytes, topology: bytes) -> RankTable | Error:
-        if len(data) + len(topology) <= _LARGEST_IN_PROCESS:
+        is_packed = is_gzip(data) or is_gzip(topology)
+        if len(data) + len(topology) <= _LARGEST_IN_PROCESS and not is_packed:
             return await asyncio.to_thread(_parse_here, data, topology)
         try:
             async with self._child:

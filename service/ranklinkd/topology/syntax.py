@@ -1,7 +1,10 @@
 """Turns a rank table's bytes into JSON values, allowing comments and trailing commas."""
 
+import gzip
+import io
 import json
 import re
+import zlib
 from contextlib import suppress
 
 import pyjson5
@@ -14,10 +17,25 @@ _EXCERPT = 30
 _POSITION = re.compile(r" (?:starting )?near (\d+)")
 
 
+def is_gzip(data: bytes | memoryview) -> bool:
+    return data[:2] == b"\x1f\x8b"
+
+
+def _unpacked(data: bytes | memoryview) -> bytes:
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(_LARGEST_TABLE + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"it is damaged ({error}); expected a whole gzip file") from None
+
+
 def parse(data: bytes | memoryview) -> object:
     """Raises ValueError, with the line, for anything but JSON5 in UTF-8."""
+    if is_gzip(data):
+        data = _unpacked(data)
     if len(data) > _LARGEST_TABLE:
-        raise ValueError(f"it has {len(data):,} bytes; expected at most {_LARGEST_TABLE >> 20} MiB")
+        raise ValueError(
+            f"it has {len(data):,} bytes or more; expected at most {_LARGEST_TABLE >> 20} MiB"
+        )
     try:
         text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -26,6 +44,7 @@ def parse(data: bytes | memoryview) -> object:
             f"line {line} has the byte {error.object[error.start]:#04x}; "
             "expected UTF-8 text, so save the file as UTF-8"
         ) from None
+    del data
     if not text or text.isspace():
         raise ValueError("it is empty; expected a JSON object")
     # Only this parser can fold as it goes, and large tables are written by programs.
