@@ -13,7 +13,7 @@ from ranklink._steps import Steps, T, pause
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 
 ROOT_INFO = Path("/etc/hccl_rootinfo.json")
-_LARGEST_FILE = 64 << 20
+_LARGEST_FILE = 256 << 20
 _REREAD_SECONDS = 0.2
 # A faulty table that has not changed for this long is not half written: it is wrong.
 _SETTLE_SECONDS = 3.0
@@ -30,7 +30,7 @@ def read(operation: str, parameter: str, path: object, kind: str = "a rank table
         expected = f"a file that can be read ({reason})"
         raise InvalidArgument.of(operation, parameter, str(path), expected) from None
     if not 0 < len(data) <= _LARGEST_FILE:
-        expected = f"{kind} that is not empty, and at most 64 MiB"
+        expected = f"{kind} that is not empty, and at most 256 MiB"
         raise InvalidArgument.of(operation, parameter, str(path), expected)
     # Each rank sends it, and each copy of a large message would hold up the daemon.
     return gzip.compress(data, 1, mtime=0) if len(data) > 1 << 20 else data

@@ -26,8 +26,9 @@ def main(arguments: Namespace) -> int:
     if arguments.engine and not arguments.link:
         raise InvalidArgument("table: --engine chooses among links; give --link A B with it")
     data = _table_files.read("table", "FILE", arguments.file)
-    topology = b""
-    if arguments.topology is not None:
+    if arguments.topology is None:
+        topology = _table_files.read_topology("table")
+    else:
         topology = _table_files.read("table", "--topology", arguments.topology, "a topology file")
 
     def ask(request: Message, answer: type[Response]) -> Response:
