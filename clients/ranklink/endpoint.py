@@ -1,6 +1,6 @@
 """The addresses at which ranks are reached."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from typing import Self
 from urllib.parse import urlsplit
@@ -29,6 +29,21 @@ class Endpoint:
     def __str__(self) -> str:
         host = f"[{self.address}]" if ":" in self.address else self.address
         return f"{host}:{self.port}" if self.port else self.address
+
+
+def endpoints_of(member: types_pb2.Member, site: types_pb2.Site) -> list[Endpoint]:
+    """Those of its rank table that its node has, from the outermost layer in; then the node's."""
+    present = [each for each in member.interfaces if not each.is_absent]
+    present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
+    hosts = [
+        replace(Endpoint._from_wire(each), port=member.host_port or each.port)
+        for address in dict.fromkeys(
+            [site.endpoints[0].address, *(member.hosts or (e.address for e in site.endpoints))]
+        )
+        for each in site.endpoints
+        if each.address == address and (not member.hosts or address in member.hosts)
+    ]
+    return list(dict.fromkeys([*(Endpoint._from_wire(each.endpoint) for each in present), *hosts]))
 
 
 def to_wire(operation: str, parameter: str, given: object) -> types_pb2.Endpoint | None:

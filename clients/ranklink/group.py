@@ -12,7 +12,7 @@ from ranklink._options import PathLike
 from ranklink._steps import run
 from ranklink._transfer import Transfer
 from ranklink.channel import Channel
-from ranklink.endpoint import Endpoint
+from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument
 from ranklink.pair import EndpointPair, open_ends
 from ranklink.region import BaseRegion, Region
@@ -34,7 +34,7 @@ class BaseGroup:
         """A rank's endpoints, the preferred one first."""
         roster = self._member.roster
         member = roster.members[_checks.integer("endpoints", "rank", rank, 0, self.size - 1)]
-        return [Endpoint._from_wire(endpoint) for endpoint in roster.sites[member.site].endpoints]
+        return endpoints_of(member, roster.sites[member.site])
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r}, rank {self.rank} of {self.size}>"

@@ -12,7 +12,7 @@ from ranklink.v1.types_pb2 import Channel
 
 _HEADER = (
     *("JOB", "OWNER", "RANK", "PEER", "NAME", "ROLE"),
-    *("ENGINE", "TRANSPORT", "STATE", "REGIONS", "NOTE"),
+    *("ENGINE", "TRANSPORT", "STATE", "REGIONS", "PATHS", "NOTE"),
 )
 
 
@@ -35,13 +35,23 @@ def _lines(arguments: Namespace) -> list[str]:
         (
             *(brief(end.job), owners.get(end.generation, "-"), end.rank, end.peer),
             *(brief(end.name), end.role, end.engine, end.transport or "-", end.state),
-            *(len(end.local_regions), _note(end)),
+            *(len(end.local_regions), _paths(end), _note(end)),
         )
         for end in ends
     )
     states = Counter(end.state for end in ends).most_common()
     by_state = ", ".join(f"{count} {state}" for state, count in states)
     return [*table(_HEADER, rows), "", f"{counted(len(ends), 'channel end')}: {by_state}"]
+
+
+def _paths(end: Channel) -> str:
+    total = sum(path.weight for path in end.paths)
+    paths = (
+        f"{path.local.address}>{path.remote.address}"
+        + (f"({path.weight / total:.0%})" if path.weight < total else "")
+        for path in end.paths
+    )
+    return ",".join(paths) or "-"
 
 
 def _note(end: Channel) -> str:

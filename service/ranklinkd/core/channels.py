@@ -7,7 +7,7 @@ from ranklinkd.core import limits
 from ranklinkd.core.context import Context
 from ranklinkd.core.creation import Creation
 from ranklinkd.core.diagnosing import Diagnosing
-from ranklinkd.core.endpoints import candidates, choose_pair
+from ranklinkd.core.endpoints import candidates, choose_route
 from ranklinkd.core.events import (
     CloseEndpointPair,
     CreateChannels,
@@ -23,7 +23,7 @@ from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.reports import Listening
 from ranklinkd.core.syncs import Syncs
-from ranklinkd.core.values import ChannelKey, ChannelSpec, Endpoint, Transport
+from ranklinkd.core.values import ChannelKey, ChannelSpec, Endpoint, Route, Transport
 
 _AUTOMATIC_TAG = "default"
 
@@ -48,7 +48,7 @@ class Channels:
         self._syncs = syncs
 
     def listen(self, call: int, lease: Lease, command: Listen) -> None:
-        (endpoint,) = candidates("listen", "endpoint", lease, lease.rank, command.endpoint)
+        endpoint = candidates("listen", "endpoint", lease, lease.rank, command.endpoint)[0].endpoint
         address = endpoint.socket_address
 
         def answer(error: Error | None) -> None:
@@ -66,14 +66,14 @@ class Channels:
             self._listeners.hold(address, lease, lease.user, answer)
 
     def create(self, call: int, lease: Lease, command: CreateChannels) -> None:
-        batch = [(self._key_for(lease, spec), spec) for spec in command.specs]
+        batch = [(*self._resolve(lease, spec), spec) for spec in command.specs]
         wishes: dict[ChannelKey, Transport] = {}
-        new: set[ChannelKey] = set()
+        new: dict[ChannelKey, Route] = {}
         regions = 0
-        for key, spec in batch:
+        for key, route, spec in batch:
             end = lease.find(key)
             if end is None:
-                new.add(key)
+                new[key] = route
             regions += end.local.growth(spec.memory) if end else len(spec.memory)
             check_regions("create_channel", spec.memory, end.local if end else None)
             if spec.transport:
@@ -88,14 +88,14 @@ class Channels:
                         "use another tag or reuse_index for a second channel",
                     )
         self._quotas.check_holdings("create_channel", lease, channels=len(new), regions=regions)
-        addresses = {key.endpoint(lease.rank).socket_address for key in new}
+        addresses = {path.local.socket_address for route in new.values() for path in route.paths}
         self._quotas.check_listeners("create_channel", lease, addresses)
         creation = Creation(
             call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
         )
         creation.start(lease, batch, command.timeout)
 
-    def _key_for(self, lease: Lease, spec: ChannelSpec) -> ChannelKey:
+    def _resolve(self, lease: Lease, spec: ChannelSpec) -> tuple[ChannelKey, Route]:
         operation, generation = "create_channel", lease.generation
         if spec.automatic:
             if spec != ChannelSpec(spec.peer, "", transport=spec.transport, automatic=True):
@@ -106,16 +106,22 @@ class Channels:
         if not 0 < len(spec.tag.encode()) <= limits.TAG_BYTES:
             expected = f"text of 1 to {limits.TAG_BYTES} bytes, not {len(spec.tag.encode())}"
             raise InvalidArgument.of(operation, "tag", spec.tag, expected)
-        local, remote = choose_pair(operation, lease, spec.peer, spec.local, spec.remote)
+        route = choose_route(operation, lease, spec)
+        local, remote = route.paths[0].local, route.paths[0].remote
         if spec.local:
             self._check_port(operation, "local", lease, local)
         self._check_transport(lease, spec)
         if error := generation.gone.get(spec.peer):
             raise error.reworded(str(error))
-        return ChannelKey.of(generation.id, lease.rank, spec, local, remote)
+        return ChannelKey.of(generation.id, lease.rank, spec, local, remote), route
 
     def _check_port(self, operation: str, parameter: str, lease: Lease, local: Endpoint) -> None:
-        if local not in lease.generation.roster.site_of(lease.rank).endpoints:
+        generation = lease.generation
+        own = (
+            *generation.roster.site_of(lease.rank).endpoints,
+            *(each.endpoint for each in generation.routes.interfaces(lease.rank)),
+        )
+        if local.socket_address not in (endpoint.socket_address for endpoint in own):
             self._listeners.check_port(operation, parameter, local)
 
     def _check_transport(self, lease: Lease, spec: ChannelSpec) -> None:
@@ -139,8 +145,9 @@ class Channels:
         self._destroy(call, lease, ends, command.timeout)
 
     def close_pair(self, call: int, lease: Lease, command: CloseEndpointPair) -> None:
-        endpoints = choose_pair("close", lease, command.peer, command.local, command.remote)
-        pair = lease.pairs.get(command.peer, {}).get(endpoints)
+        spec = ChannelSpec(command.peer, "", local=command.local, remote=command.remote)
+        primary = choose_route("close", lease, spec).paths[0]
+        pair = lease.pairs.get(command.peer, {}).get((primary.local, primary.remote))
         ends = [end for end in pair.ends() if not end.key.automatic] if pair else []
         self._destroy(call, lease, ends, command.timeout)
 

@@ -10,7 +10,7 @@ from ranklinkd.core.model import End, Lease, State
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.reports import Created
 from ranklinkd.core.syncs import Syncs
-from ranklinkd.core.values import ChannelKey, ChannelSpec
+from ranklinkd.core.values import ChannelKey, ChannelSpec, Route
 from ranklinkd.core.wording import MOST_RANKS
 
 
@@ -35,15 +35,15 @@ class Creation:
         self._deadline = 0.0
 
     def start(
-        self, lease: Lease, batch: list[tuple[ChannelKey, ChannelSpec]], timeout: float
+        self, lease: Lease, batch: list[tuple[ChannelKey, Route, ChannelSpec]], timeout: float
     ) -> None:
         self._deadline = self._context.now + timeout
         lease.lapsed = None
         made = []
-        for key, spec in batch:
+        for key, route, spec in batch:
             end = lease.find(key)
             if end is None:
-                end = End(lease, key, spec.transport, asked_at=self._context.now)
+                end = End(lease, key, spec.transport, route, asked_at=self._context.now)
                 end.names_endpoints = bool(spec.local or spec.remote)
                 end.local.update(spec.memory)
                 lease.add(end)

@@ -50,6 +50,8 @@ class Tell:
     session: int
     notice: Notice
     descriptors: object = None
+    rails: tuple[object, ...] = ()
+    """More descriptors, to follow those."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,16 @@ class Release:
     """Closes descriptors that no channel wants."""
 
     descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
+class Rail:
+    """A path other than the primary one, which is left out unless it leads to `node`."""
+
+    index: int
+    client: Address
+    server: Address
+    node: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +80,7 @@ class Wire:
     client: Address
     server: Address
     ticket: bytes
+    rails: tuple[Rail, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,54 +1,70 @@
 """Choosing the endpoint pair for a channel. Both ends run this, and must reach the same pair."""
 
 from dataclasses import replace
+from itertools import product
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.core.model import Lease
-from ranklinkd.core.values import Endpoint
+from ranklinkd.core.values import ChannelSpec, Endpoint, Interface, Path, Route
 
 
-def choose_pair(
-    operation: str, lease: Lease, peer: int, local: Endpoint | None, remote: Endpoint | None
-) -> tuple[Endpoint, Endpoint]:
-    """Returns (local, remote): the server's best endpoint that the client has a match for."""
-    size = lease.generation.size
+def choose_route(operation: str, lease: Lease, spec: ChannelSpec) -> Route:
+    """What the link rules choose or, if the spec names an endpoint, one path through it."""
+    size, peer = lease.generation.size, spec.peer
     if not 0 <= peer < size:
         raise InvalidArgument.of(operation, "peer", peer, f"a rank from 0 to {size - 1}")
     if peer == lease.rank:
         raise InvalidArgument.of(operation, "peer", peer, "a rank other than the caller's own")
-    mine = candidates(operation, "local", lease, lease.rank, local)
-    theirs = candidates(operation, "remote", lease, peer, remote)
-    is_server = lease.rank < peer
-    servers, clients = (mine, theirs) if is_server else (theirs, mine)
-    for server in servers:
-        for client in clients:
-            if server.is_ipv6 == client.is_ipv6:
-                return (server, client) if is_server else (client, server)
-    raise Unavailable(
-        f"{operation}: rank {lease.rank} ({_listed(mine)}) and rank {peer} ({_listed(theirs)}) "
-        "have no address family in common; give both daemons a --listen address of one family",
-        ranks=[lease.rank, peer],
-    )
+    if not (spec.local or spec.remote):
+        return lease.route_to(peer, spec.engine)
+    mine = candidates(operation, "local", lease, lease.rank, spec.local)
+    theirs = candidates(operation, "remote", lease, peer, spec.remote)
+    pairs = [(a, b) for a, b in product(mine, theirs) if a.endpoint.is_ipv6 == b.endpoint.is_ipv6]
+    if not pairs:
+        raise Unavailable(
+            f"{operation}: rank {lease.rank} ({_listed(mine)}) and rank {peer} ({_listed(theirs)}) "
+            "have no address family in common; give both daemons a --listen address of one family",
+            ranks=[lease.rank, peer],
+        )
+    local, remote = min(pairs, key=lambda pair: _distance(*pair))
+    return Route((Path(local.endpoint, remote.endpoint),))
+
+
+def _distance(a: Interface, b: Interface) -> tuple[bool, bool]:
+    is_linked = (a.layer, a.network, a.plane) == (b.layer, b.network, b.plane)
+    return not (
+        is_linked and a.network
+    ), a.endpoint.location != b.endpoint.location or a.plane != b.plane
 
 
 def candidates(
     operation: str, parameter: str, lease: Lease, rank: int, named: Endpoint | None
-) -> tuple[Endpoint, ...]:
-    """A rank's endpoints, or the one that `named` means. Only its port may be new."""
-    known = lease.generation.roster.site_of(rank).endpoints
+) -> list[Interface]:
+    """A rank's interfaces, or the one that `named` means. Only its port may be new."""
+    known = lease.generation.routes.interfaces(rank)
     if named is None:
         return known
-    for endpoint in known:
-        kind = endpoint.address, endpoint.protocol, endpoint.location
-        if kind == (named.address, named.protocol, named.location):
-            return (replace(endpoint, port=named.port or endpoint.port),)
-    raise InvalidArgument.of(
-        operation,
-        parameter,
-        f"{named.location} {named.protocol} {named.address}",
-        f"one of rank {rank}'s endpoints: host tcp {_listed(known)}",
+    # "host" is also what a bare address says, so it may mean a device's.
+    found = [
+        each
+        for each in known
+        if (each.endpoint.address, each.endpoint.protocol) == (named.address, named.protocol)
+        and named.location in ("host", each.endpoint.location)
+    ]
+    if not found:
+        raise InvalidArgument.of(
+            operation,
+            parameter,
+            f"{named.location} {named.protocol} {named.address}",
+            f"one of rank {rank}'s endpoints: {_listed(known)}",
+        )
+    best = min(
+        found, key=lambda e: (e.endpoint.location != named.location, e.endpoint.port != named.port)
     )
+    port = named.port or best.endpoint.port
+    return [replace(best, endpoint=replace(best.endpoint, port=port))]
 
 
-def _listed(endpoints: tuple[Endpoint, ...]) -> str:
-    return ", ".join(str(endpoint.socket_address) for endpoint in endpoints)
+def _listed(interfaces: list[Interface]) -> str:
+    endpoints = (each.endpoint for each in interfaces)
+    return ", ".join(f"{e.location} {e.protocol} {e.socket_address}" for e in endpoints)

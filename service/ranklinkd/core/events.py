@@ -1,6 +1,6 @@
 """What can happen to a node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import Activity, Observation, Wait
@@ -11,6 +11,10 @@ from ranklinkd.core.values import (
     Caller,
     ChannelSpec,
     Endpoint,
+    HostAddress,
+    Narrowing,
+    Path,
+    Placement,
     Region,
     Roster,
     Target,
@@ -30,11 +34,14 @@ class Join:
     """The rank table's digest, or empty."""
     root: tuple[Address, ...]
     """Empty if this node is the root."""
-    interfaces: tuple[str, ...]
+    interfaces: tuple[HostAddress, ...]
     """The machine's addresses now, which a wildcard listener stands for."""
     lease_ttl: float
     timeout: float
     request_id: str = ""
+    placement: Placement = field(default_factory=Placement)
+    """As the rank table has it."""
+    narrowing: Narrowing = field(default_factory=Narrowing)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +57,7 @@ class HeldChannel:
     remote_regions: tuple[Region, ...]
     data_path: bool
     note: str
+    paths: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +250,8 @@ class Wired:
 
     channel_id: str
     descriptors: object
+    rails: tuple[int, ...] = ()
+    """The indexes of the paths that are connected besides the primary one."""
 
 
 @dataclass(frozen=True, slots=True)

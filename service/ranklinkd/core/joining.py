@@ -11,8 +11,9 @@ from ranklinkd.core.events import Join
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.messages import Enrol, Rejected, Withdraw
+from ranklinkd.core.placing import place
 from ranklinkd.core.reports import Happening
-from ranklinkd.core.values import Caller, JobKey, Target
+from ranklinkd.core.values import Caller, JobKey, Placement, Target
 
 # How long a join that has timed out waits for the root to say who is absent.
 _ROOT_PATIENCE = 0.5
@@ -25,6 +26,7 @@ class Joiner:
     ticket: str
     job: JobKey
     request: Join
+    placement: Placement
     root: str | None = None
     """The root's node, while it is linked."""
 
@@ -49,10 +51,11 @@ class Joining:
 
     def join(self, call: int, request: Join) -> None:
         _check(request)
-        self._listeners.interfaces = request.interfaces
+        self._listeners.refresh(request.interfaces)
         job = job_key("join", request.job, request.secret, request.caller)
         unique = repr((job, request.rank, request.request_id or self._context.new_id()))
-        joiner = Joiner(call, sha256(unique.encode()).hexdigest()[:24], job, request)
+        placement = place(self._context, self._listeners, request)
+        joiner = Joiner(call, sha256(unique.encode()).hexdigest()[:24], job, request, placement)
         if joiner.ticket in self.joiners:
             raise InvalidArgument.of("join", "request_id", request.request_id, "one not in use")
         self.withdrawn.pop(joiner.ticket, None)
@@ -68,6 +71,7 @@ class Joining:
 
     def _enrol(self, joiner: Joiner, root: str) -> None:
         joiner.root, request = root, joiner.request
+        site = self._listeners.site(*filter(None, [self._links.local_host(root)]))
         enrol = Enrol(
             ticket=joiner.ticket,
             job=joiner.job,
@@ -75,8 +79,10 @@ class Joining:
             world_size=request.world_size,
             table=request.table,
             pid=request.caller.pid if request.caller else 0,
-            endpoints=self._listeners.endpoints(self._links.local_host(root)),
+            endpoints=site.endpoints,
             started=request.caller.started if request.caller else 0,
+            subnets=site.subnets,
+            placement=joiner.placement,
         )
         self._links.send(root, enrol)
 

@@ -1,6 +1,6 @@
 """This node's endpoints, and the listeners that serve them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
@@ -9,7 +9,7 @@ from ranklinkd.core.context import Context
 from ranklinkd.core.effects import CloseListener, OpenListener
 from ranklinkd.core.events import ListenerOpened
 from ranklinkd.core.reports import ListenerStatus
-from ranklinkd.core.values import Address, Endpoint
+from ranklinkd.core.values import Address, Endpoint, HostAddress, Site, Subnet
 
 Then = Callable[[Error | None], None]
 
@@ -28,6 +28,12 @@ def covers(served: Address, host: str) -> bool:
     return served.host in (host, "::" if ":" in host else "0.0.0.0")
 
 
+def _is_implied(host: str, *, with_loopback: bool) -> bool:
+    """By a wildcard. A link-local address is not: it means something on one link only."""
+    address = ip_address(host)
+    return not address.is_link_local and (with_loopback or not address.is_loopback)
+
+
 class Listeners:
     """Listeners are shared, and one that was opened on demand closes with its last holder."""
 
@@ -37,22 +43,50 @@ class Listeners:
         self._listeners = {
             address: _Listener(on_demand=False, is_open=True) for address in self._served
         }
-        self.interfaces: tuple[str, ...] = ()
+        self._machine: dict[str, HostAddress] = {}
 
-    def endpoints(self, via: str | None) -> tuple[Endpoint, ...]:
-        """This node's endpoints, led by `via`: the address that another node reaches it at.
+    def refresh(self, machine: Iterable[HostAddress]) -> None:
+        self._machine = {each.address: each for each in machine}
+
+    def addresses(self) -> list[str]:
+        """This machine's, served or not."""
+        hosts = dict.fromkeys((*self._machine, *(served.host for served in self._served)))
+        return [host for host in hosts if not ip_address(host).is_unspecified]
+
+    def serves(self, host: str) -> bool:
+        return any(covers(served, host) for served in self._served)
+
+    def subnet(self, host: str) -> Subnet:
+        if known := self._machine.get(host):
+            return known.subnet
+        # The loopback interface answers to all of 127.0.0.0/8, and lists one.
+        return Subnet("lo" if ip_address(host).is_loopback else "")
+
+    def offered(self) -> tuple[Endpoint, ...]:
+        """The endpoints that any other node may be told of."""
+        return self._endpoints((), with_loopback=False)
+
+    def site(self, *via: str) -> Site:
+        """This node's endpoints, led by `via`: the addresses that other nodes reach it at.
 
         With no `via` the job is on this node alone. Otherwise a wildcard listener does not stand
         for loopback, which would mean another machine to another node.
         """
-        found = [
-            Endpoint(host, served.port)
+        found = self._endpoints(via, with_loopback=not via)
+        found = tuple(sorted(found, key=lambda endpoint: endpoint.address not in via))
+        return Site(self._context.node, found, tuple(self.subnet(each.address) for each in found))
+
+    def _endpoints(self, via: tuple[str, ...], *, with_loopback: bool) -> tuple[Endpoint, ...]:
+        speeds = {host: each.speed for host, each in self._machine.items() if self.serves(host)}
+        # A NIC that does not tell its speed counts as equal to the fastest.
+        fastest = max(speeds.values(), default=0) or 1
+        return tuple(
+            Endpoint(host, served.port, bandwidth=speeds.get(host) or fastest)
             for served in self._served
-            for host in dict.fromkeys(filter(None, (via, *self.interfaces, served.host)))
-            if covers(served, host) and not ip_address(host).is_unspecified
-            if via is None or host in (via, served.host) or not ip_address(host).is_loopback
-        ]
-        return tuple(sorted(found, key=lambda endpoint: endpoint.address != via))
+            for host in dict.fromkeys((*via, *self.addresses()))
+            if covers(served, host)
+            if host in (*via, served.host) or _is_implied(host, with_loopback=with_loopback)
+        )
 
     def check_port(self, operation: str, parameter: str, endpoint: Endpoint) -> None:
         low, high = self._context.config.port_range

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import RankState
-from ranklinkd.core.values import ChannelKey, Endpoint, JobKey, Region, Roster, Transport
+from ranklinkd.core.values import (
+    ChannelKey,
+    Endpoint,
+    JobKey,
+    Path,
+    Placement,
+    Region,
+    Roster,
+    Subnet,
+    Transport,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,8 @@ class Enrol:
     pid: int
     endpoints: tuple[Endpoint, ...]
     started: int
+    subnets: tuple[Subnet, ...]
+    placement: Placement
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +134,7 @@ class Want(AboutChannel):
     transport: Transport | None
     attached: bool
     regions: tuple[Region, ...]
+    names_endpoints: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +152,8 @@ class Offer(AboutChannel):
     id: str
     transport: Transport
     ticket: bytes
+    paths: tuple[Path, ...]
+    """As the server sees them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,13 +17,16 @@ from ranklinkd.core.effects import Announce
 from ranklinkd.core.memory import Published
 from ranklinkd.core.messages import Want
 from ranklinkd.core.reports import ChannelReport, Happening
+from ranklinkd.core.routes import Routes
 from ranklinkd.core.values import (
     Address,
     Caller,
     ChannelKey,
     Endpoint,
     Engine,
+    Path,
     Roster,
+    Route,
     Target,
     Transport,
     user_of,
@@ -52,6 +55,7 @@ class End:
     lease: Lease
     key: ChannelKey
     wish: Transport | None
+    route: Route
     state: State = State.WAITING
     ask: str = ""
     """Names the request that an Offer answers. A server end keeps the client's here."""
@@ -61,7 +65,11 @@ class End:
     transport: Transport | None = None
     ticket: bytes = b""
     data_path: bool = False
+    paths: tuple[Path, ...] = ()
+    """Those that were offered and, once it is wired, those that are connected."""
     descriptors: object = None
+    rails: dict[int, object] = field(default_factory=dict)
+    """The descriptors of the other paths, by index, while a server end awaits the primary."""
     is_confirmed: bool = False
     """Whether a client end has heard that the server is ready."""
     is_claimed: bool = False
@@ -85,6 +93,24 @@ class End:
     @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
         return self.key.endpoint(self.lease.rank), self.key.endpoint(self.peer)
+
+    @property
+    def listening(self) -> list[Address]:
+        """The addresses whose listeners it holds, the primary one first."""
+        paths = self.route.paths if self.is_server else self.route.paths[:1]
+        return [path.local.socket_address for path in paths]
+
+    def keep(self, rails: tuple[int, ...]) -> None:
+        """Leaves out the other paths but the primary one, and notes what the channel lacks."""
+        notes = [self.route.downgrade] if self.paths and self.route.downgrade else []
+        notes += [
+            f"the rail from {path.local.address} to {path.remote.address} is left out: "
+            "it does not reach the peer's daemon"
+            for index, path in enumerate(self.paths)
+            if index not in (0, *rails)
+        ]
+        self.note = "; ".join(notes)
+        self.paths = tuple(path for index, path in enumerate(self.paths) if index in (0, *rails))
 
     def wait(self, now: float) -> Wait:
         """The request, with all that the other end must match."""
@@ -124,6 +150,7 @@ class End:
             remote_version=self.remote.version,
             data_path=self.data_path,
             note=self.note,
+            paths=self.paths,
         )
 
 
@@ -153,6 +180,7 @@ class Lease:
     """By channel id."""
     wants: dict[ChannelKey, Want] = field(default_factory=dict)
     """What peers have asked for and this rank has not, yet."""
+    routes: dict[tuple[int, Engine], Route] = field(default_factory=dict)
     listening: set[Address] = field(default_factory=set)
     lapsed: tuple[Wait, float] | None = None
     """The last create, if it timed out, and when it did."""
@@ -162,6 +190,12 @@ class Lease:
     @property
     def user(self) -> int | None:
         return user_of(self.caller)
+
+    def route_to(self, peer: int, engine: Engine) -> Route:
+        """Raises Unavailable if the two have no link."""
+        if (peer, engine) not in self.routes:
+            self.routes[peer, engine] = self.generation.routes.between(self.rank, peer, engine)
+        return self.routes[peer, engine]
 
     def find(self, key: ChannelKey) -> End | None:
         peer = key.other(self.rank)
@@ -222,11 +256,13 @@ class Generation:
     """What this node's failed ranks were last doing, and when that was read."""
     uids: frozenset[int] = frozenset()
     timer: Timer | None = None
+    routes: Routes = field(init=False)
     targets: dict[str, Target] = field(init=False)
     ranks_by_node: dict[str, list[int]] = field(init=False)
 
     def __post_init__(self) -> None:
         sites = self.roster.sites
+        self.routes = Routes(self.roster)
         self.targets = {
             site.node: Target(tuple(e.socket_address for e in site.endpoints), site.node)
             for site in sites

@@ -3,21 +3,24 @@
     client (higher rank)                server (lower rank)
     waiting     -- Want ------------->  waiting      either may have asked first
     connecting  <------------ Offer --  connecting
-                == ticket ==========>   ready        on the data connection itself
+                == tickets =========>   ready        on the data connections themselves
     ready       <------------- Hold --
 
 An end that is told of a channel which it does not have answers Drop, so the two always converge.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
-from ranklink.errors import Error, Mismatch, StaleHandle, Timeout
+from ranklink.errors import Error, Mismatch, StaleHandle, Timeout, Unavailable
+from ranklinkd.core import tickets
 from ranklinkd.core.context import Context
 from ranklinkd.core.effects import (
     ChannelClosed,
     ChannelReady,
     MemoryChanged,
     Notice,
+    Rail,
     Release,
     Tell,
     Wire,
@@ -28,9 +31,8 @@ from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.memory import Change, Published
 from ranklinkd.core.messages import ChannelMessage, Drop, Hold, Offer, Publish, Unwant, Want
 from ranklinkd.core.model import End, Lease, State
-from ranklinkd.core.values import ChannelKey, Region, Transport
+from ranklinkd.core.values import ChannelKey, Path, Region, Route, Transport
 
-_TICKET_BYTES = 16
 _REDIAL_PAUSE = 0.25
 
 
@@ -39,7 +41,8 @@ class Pairing:
         self._context = context
         self._links = links
         self._listeners = listeners
-        self._by_ticket: dict[bytes, End] = {}
+        self._by_ticket: dict[bytes, tuple[End, int]] = {}
+        """With the index of the path that each is for."""
         self._wiring: dict[str, End] = {}
 
     def open(self, end: End) -> None:
@@ -47,14 +50,21 @@ class Pairing:
         generation = end.lease.generation
         self._keep_link(end)
 
+        is_local = generation.node_of(end.peer) == self._context.node
+        needs_port = not is_local or end.names_endpoints or end.wish is Transport.TCP
+
         def listening(error: Error | None) -> None:
-            if error:
+            if error and needs_port:
                 blame = f"cannot create channel {end.key.name!r}: {error}"
                 self.fail(end, generation.blame(type(error), error.cause, end.lease.rank, blame))
             else:
                 self._announce(end)
 
-        self._listeners.hold(end.endpoints[0].socket_address, end, end.lease.user, listening)
+        primary, *rails = end.listening
+        for address in rails:
+            # If it cannot open, the client finds that out and leaves the rail out.
+            self._listeners.hold(address, end, end.lease.user, lambda _: None)
+        self._listeners.hold(primary, end, end.lease.user, listening)
 
     def reopen(self, end: End) -> None:
         """Takes on an end that was ready before the daemon restarted."""
@@ -98,11 +108,12 @@ class Pairing:
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 attached = end.lease.caller is not None
-                self._say(
-                    end, Want(*_sender(end), end.ask, end.wish, attached, end.local.snapshot())
-                )
+                request = end.ask, end.wish, attached, end.local.snapshot(), end.names_endpoints
+                self._say(end, Want(*_sender(end), *request))
         elif end.state is State.CONNECTING and end.is_server and end.transport:
-            self._say(end, Offer(*_sender(end), end.ask, end.id, end.transport, end.ticket))
+            self._say(
+                end, Offer(*_sender(end), end.ask, end.id, end.transport, end.ticket, end.paths)
+            )
         else:
             self._say(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
 
@@ -149,6 +160,7 @@ class Pairing:
             self._context.emit(Release(event.descriptors))
             return
         end.descriptors = event.descriptors
+        end.keep(event.rails)
         if end.is_confirmed:
             self._become_ready(end)
 
@@ -165,15 +177,25 @@ class Pairing:
         self._context.after(_REDIAL_PAUSE, lambda: self._announce(end))
 
     def expects(self, ticket: bytes) -> bool:
-        return ticket in self._by_ticket
+        return tickets.split(ticket)[0] in self._by_ticket
 
     def on_ticket(self, event: TicketShown) -> None:
-        end = self._by_ticket.pop(event.ticket, None)
-        if end is None:
+        ticket, rails = tickets.split(event.ticket)
+        if ticket not in self._by_ticket:
             self._context.emit(Release(event.descriptors))
             return
+        end, index = self._by_ticket.pop(ticket)
+        if index:
+            end.rails[index] = event.descriptors
+            return
         end.descriptors = event.descriptors
-        self._become_ready(end)
+        if not end.rails.keys() >= set(rails):
+            self.fail(end, Unavailable(f"a rail of channel {end.key.name!r} never arrived"))
+            return
+        kept = tuple(map(end.rails.pop, rails))
+        self._drop_rails(end)
+        end.keep(rails)
+        self._become_ready(end, kept)
 
     def _announce(self, end: End) -> None:
         if end.state is not State.WAITING:
@@ -198,7 +220,7 @@ class Pairing:
             if end and end.is_announced:
                 self._announce(end)
         if end is None and want.key.automatic:
-            end = End(lease, want.key, wish=None)
+            end = End(lease, want.key, None, _route_for(lease, want))
             lease.add(end)
             self.open(end)
 
@@ -217,8 +239,12 @@ class Pairing:
         end.remote.update(want.regions)
         end.data_path = want.attached and end.lease.caller is not None
         if end.data_path:
-            end.ticket = self._context.random.randbytes(_TICKET_BYTES)
-            self._by_ticket[end.ticket] = end
+            end.ticket = tickets.issue(self._context.random)
+            self._by_ticket[end.ticket] = end, 0
+        if end.data_path and end.transport is Transport.TCP:
+            end.paths = end.route.paths[: 1 if want.names_endpoints else None]
+            for index in range(1, len(end.paths)):
+                self._by_ticket[tickets.for_rail(end.ticket, index)] = end, index
         self.restate(end)
 
     def _on_offer(self, end: End, offer: Offer) -> None:
@@ -229,9 +255,15 @@ class Pairing:
             return
         self._wiring[end.id] = end
         client, server = end.key.client.socket_address, end.key.server.socket_address
-        if end.lease.generation.node_of(end.peer) == self._context.node:
+        node = end.lease.generation.node_of(end.peer)
+        if node == self._context.node:
             server = self._listeners.reachable_at(server)
-        self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket))
+        end.paths = tuple(path.reversed() for path in offer.paths)
+        rails = tuple(
+            Rail(index, path.local.socket_address, path.remote.socket_address, node)
+            for index, path in enumerate(end.paths[1:], 1)
+        )
+        self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket, rails))
 
     def _on_hold(self, end: End, hold: Hold) -> None:
         self._tell_change(end, end.remote.follow(hold.version, hold.regions, end.remote.regions))
@@ -246,21 +278,30 @@ class Pairing:
             self._rewind(end)
             self._announce(end)
 
-    def _become_ready(self, end: End) -> None:
+    def _become_ready(self, end: End, rails: tuple[object, ...] = ()) -> None:
         end.state = State.READY
         end.lease.ready[end.id] = end
         descriptors, end.descriptors = end.descriptors, None
         if end.lease.caller:
             self._context.emit(
-                Tell(end.lease.caller.session, ChannelReady(end.report()), descriptors)
+                Tell(end.lease.caller.session, ChannelReady(end.report()), descriptors, rails)
             )
         self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
+        if end.note:
+            self._report(end, "channel_degraded", end.note)
         if end.is_server:
             self.restate(end)
         for waiter in list(end.waiters):
             waiter.on_ready(end)
 
+    def _drop_rails(self, end: End) -> None:
+        for index in range(1, len(end.paths)):
+            self._by_ticket.pop(tickets.for_rail(end.ticket, index), None)
+        while end.rails:
+            self._context.emit(Release(end.rails.popitem()[1]))
+
     def _unwire(self, end: End) -> None:
+        self._drop_rails(end)
         self._by_ticket.pop(end.ticket, None)
         if not end.is_server:
             self._wiring.pop(end.id, None)
@@ -272,7 +313,7 @@ class Pairing:
         self._unwire(end)
         end.state, end.id, end.ask, end.ticket, end.transport = State.WAITING, "", "", b"", None
         end.is_announced = end.is_confirmed = end.data_path = False
-        end.remote = Published()
+        end.remote, end.paths, end.note = Published(), (), ""
 
     def _close(self, end: End, error: Error, *, quietly: bool = False) -> None:
         if end.state is State.CLOSED:
@@ -281,7 +322,8 @@ class Pairing:
         end.state = State.CLOSED
         self._unwire(end)
         end.lease.remove(end)
-        self._listeners.release(end.endpoints[0].socket_address, end)
+        for address in end.listening:
+            self._listeners.release(address, end)
         self._report(
             end, "channel_closed" if was_ready else "channel_failed", str(error), error.cause
         )
@@ -311,6 +353,16 @@ class Pairing:
     def _tell_change(self, end: End, change: Change) -> None:
         if change and end.state is State.READY:
             self._tell(end, MemoryChanged(end.id, change.remove, change.add))
+
+
+def _route_for(lease: Lease, want: Want) -> Route:
+    """The key's pair stands, even if the peer's daemon has rules that differ from this one's."""
+    pair = want.key.endpoint(lease.rank), want.key.endpoint(want.rank)
+    with suppress(Unavailable):
+        route = lease.route_to(want.rank, want.key.engine)
+        if (route.paths[0].local, route.paths[0].remote) == pair:
+            return route
+    return Route((Path(*pair),))
 
 
 def _sender(end: End) -> tuple[ChannelKey, int]:

@@ -1,5 +1,6 @@
 """The root's side of joining: gathers a job's ranks, then tells each node where the others are."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -147,24 +148,46 @@ class Rendezvous:
         for entry in entries:
             self._remove(entry)
         here = self._context.node
-        endpoints = {entry.node: entry.enrol.endpoints for entry in entries}
-        # Only now is it known which address the other nodes reach this one at.
-        via = next(filter(None, map(self._links.local_host, endpoints)), None)
-        endpoints[here] = self._listeners.endpoints(via)
-        index = {node: number for number, node in enumerate(endpoints)}
+        enrols = {entry.node: entry.enrol for entry in entries}
+        facing = {node: self._links.local_host(node) or "" for node in enrols}
+        sites = {
+            node: Site(node, e.endpoints, e.subnets, facing[node]) for node, e in enrols.items()
+        }
+        # Only now is it known which addresses the other nodes reach this one at.
+        sites[here] = self._listeners.site(*dict.fromkeys(filter(None, facing.values())))
         roster = Roster(
             generation=self._context.new_id(),
             job=job.name,
             root=here,
-            sites=tuple(Site(*site) for site in endpoints.items()),
-            members=tuple(
-                Member(index[e.node], e.enrol.pid, e.enrol.ticket, e.enrol.started) for e in entries
-            ),
+            sites=tuple(sites.values()),
+            members=_members(entries, {node: number for number, node in enumerate(sites)}),
         )
         formed = Formed(roster, job.owner)
-        for node in sorted(endpoints.keys() - {here}):
+        for node in sorted(sites.keys() - {here}):
             self._links.send(node, formed)
         return formed
+
+
+def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]:
+    nodes: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for entry in entries:
+        for each in entry.enrol.placement.interfaces:
+            nodes[each.layer, each.network].add(entry.node)
+
+    def member(node: str, enrol: Enrol) -> Member:
+        placement = enrol.placement
+        # Most of a large table is each server's inner wiring, which no daemon has a use for.
+        useful = tuple(
+            each
+            for each in placement.interfaces
+            if not each.is_absent or len(nodes[each.layer, each.network]) > 1
+        )
+        # One stays, to show that the rank has a table.
+        interfaces = useful or placement.interfaces[:1]
+        process = enrol.pid, enrol.ticket, enrol.started
+        return Member(sites[node], *process, interfaces, placement.hosts, placement.host_port)
+
+    return tuple(member(entry.node, entry.enrol) for entry in entries)
 
 
 def _absent(forming: _Forming, world_size: int) -> list[int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import Culprit, RankState
-from ranklinkd.core.values import Endpoint, Region, Roster
+from ranklinkd.core.values import Endpoint, Path, Region, Roster
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,7 @@ class ChannelReport:
     remote_version: int
     data_path: bool
     note: str
+    paths: tuple[Path, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from ranklinkd.core.model import End, Generation, Lease
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.rendezvous import Rendezvous
-from ranklinkd.core.values import ChannelKey
+from ranklinkd.core.values import ChannelKey, Path, Route
 
 _SHORTEST_LEASE = 32
 
@@ -59,8 +59,9 @@ class Restoring:
             key = ChannelKey.of(generation.id, lease.rank, held.spec, held.local, held.remote)
             if held.spec.peer in generation.gone or lease.find(key) or held.id in lease.ready:
                 continue
-            end = End(lease, key, None, id=held.id, transport=held.transport, note=held.note)
-            end.data_path = held.data_path
+            route = Route((Path(held.local, held.remote),))
+            end = End(lease, key, None, route, id=held.id, transport=held.transport, note=held.note)
+            end.data_path, end.paths = held.data_path, held.paths
             end.local.follow(held.local_version, held.spec.memory, ())
             end.remote.update(held.remote_regions)
             self._pairing.reopen(end)
@@ -93,7 +94,7 @@ def _check(command: Restore, here: str) -> None:
         and command.rank < size <= limits.WORLD_SIZE
         and roster.root in nodes
         and len(nodes) == len(roster.sites)
-        and all(site.endpoints for site in roster.sites)
+        and all(0 < len(site.endpoints) == len(site.subnets) for site in roster.sites)
         and all(member.site < len(nodes) for member in roster.members)
         and all(rank < size for rank, _ in command.departures)
         and all(command.rank != held.spec.peer < size for held in command.channels)

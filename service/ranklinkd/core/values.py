@@ -68,6 +68,59 @@ class Interface:
 
 
 @dataclass(frozen=True, slots=True)
+class Subnet:
+    nic: str = ""
+    network: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class HostAddress:
+    """One of this machine's addresses."""
+
+    address: str
+    subnet: Subnet
+    speed: int = 0
+    """In Mb/s, or 0 if unknown."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """The addresses that a rank may use: its rank table's, and some or all of its node's."""
+
+    interfaces: tuple[Interface, ...] = ()
+    hosts: tuple[str, ...] = ()
+    host_port: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """Which of its node's addresses a rank asks for. job.proto gives the grammar."""
+
+    host_address: str = ""
+    interfaces: str = ""
+    family: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """One of the connections beneath a channel."""
+
+    local: Endpoint
+    remote: Endpoint
+    weight: int = 1
+
+    def reversed(self) -> "Path":
+        return Path(self.remote, self.local, self.weight)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    paths: tuple[Path, ...]
+    """The primary one first."""
+    downgrade: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Region:
     name: str
     nbytes: int
@@ -101,6 +154,8 @@ class JobKey:
 class Site:
     node: str
     endpoints: tuple[Endpoint, ...]
+    subnets: tuple[Subnet, ...] = ()
+    root_address: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +164,9 @@ class Member:
     pid: int
     ticket: str
     started: int
+    interfaces: tuple[Interface, ...] = ()
+    hosts: tuple[str, ...] = ()
+    host_port: int = 0
 
 
 @dataclass(frozen=True, slots=True)

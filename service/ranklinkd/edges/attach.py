@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import assert_never, cast
+from typing import assert_never
 
 import structlog
 
@@ -153,13 +153,13 @@ class Attach:
 
     def _tell(self, tell: effects.Tell) -> None:
         session = self._sessions.get(tell.session)
+        passed = descriptors.gather(tell.descriptors, *tell.rails)
         if session is None:
-            descriptors.close(tell.descriptors)
+            passed.close()
             return
-        passed = cast(Descriptors | None, tell.descriptors)
         for packet in _packets(tell.notice):
             session.send(packet, passed)
-            passed = None
+            passed = Descriptors()
         if tell.descriptors:
             self._check_share(session.caller.uid)
 

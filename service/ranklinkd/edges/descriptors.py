@@ -25,6 +25,13 @@ def close(descriptors: object) -> None:
         descriptors.close()
 
 
+def gather(*parts: object) -> Descriptors:
+    """Takes them back from the core, as one."""
+    return Descriptors(
+        *(n for part in parts if isinstance(part, Descriptors) for n in part.numbers)
+    )
+
+
 def shared_memory() -> tuple[Descriptors, Descriptors]:
     """A memfd and a socket for each end.
 

@@ -12,7 +12,7 @@ from ranklinkd.core.effects import Dial, HangUp, Probe, Send
 from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed, Received
 from ranklinkd.core.messages import Message
 from ranklinkd.core.values import Address, Target
-from ranklinkd.edges import sockets
+from ranklinkd.edges import nics, sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.policy import Policy, Rejection
@@ -71,9 +71,12 @@ class PeerLinks:
         self._tasks.spawn(self._dial(effect.target, effect.patience))
 
     def _on_probe(self, probe: Probe) -> None:
-        for address in probe.target.addresses:
-            if self._policy.allows(address.host):
-                self._tasks.spawn(self._probe(probe, address))
+        for address in self._allowed(probe.target):
+            self._tasks.spawn(self._probe(probe, address))
+
+    def _allowed(self, target: Target) -> list[Address]:
+        allowed = (each for each in target.addresses if self._policy.allows(each.host))
+        return [zoned for address in allowed for zoned in nics.on_every_link(address)]
 
     async def _probe(self, probe: Probe, address: Address) -> None:
         try:
@@ -93,8 +96,7 @@ class PeerLinks:
 
     async def _dial(self, target: Target, patience: float) -> None:
         errors: list[Error] = []
-        allowed = [each for each in target.addresses if self._policy.allows(each.host)]
-        addresses = allowed or target.addresses[:1]
+        addresses = self._allowed(target) or target.addresses[:1]
         for address in addresses:
             try:
                 await self._dial_address(target, address, patience / len(addresses))
@@ -150,7 +152,7 @@ class PeerLinks:
         if link.key not in self._policy.identity.keys:
             # A reload overtook the handshake.
             link.stream.close()
-        local_host = link.stream.writer.get_extra_info("sockname")[0]
+        local_host = link.stream.writer.get_extra_info("sockname")[0].partition("%")[0]
         self._driver.submit(LinkUp(number, peer.node, peer.boot, local_host, target))
         try:
             while True:

@@ -1,8 +1,8 @@
 """The TCP listeners. Any of them takes both links and data connections, for every job."""
 
-import asyncio
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ranklink.errors import Unavailable
 from ranklinkd.core.effects import CloseListener, OpenListener
@@ -66,29 +66,24 @@ class Ports:
                     self._lobby.reject(origin, Rejection.NETWORK, "it is not in allowed_networks")
                     return
                 async with self._lobby.wait(origin):
-                    purpose, ticket = preamble.unpack(await _read_preamble(connection))
+                    purpose, ticket = preamble.unpack(await sockets.read(connection, preamble.SIZE))
             except TimeoutError:
                 return
             except (OSError, ValueError) as error:
                 self._lobby.reject(origin, Rejection.MALFORMED, str(error))
                 return
-            if purpose is preamble.Purpose.DATA and not self._driver.node.expects(ticket):
+            is_data = purpose in (preamble.Purpose.DATA, preamble.Purpose.RAIL)
+            is_expected = self._driver.node.expects(ticket)
+            if purpose is preamble.Purpose.RAIL:
+                # A dialler that has gone will not count this rail in.
+                with suppress(OSError):
+                    connection.send(preamble.answer(self._driver.node.name, is_taken=is_expected))
+            if is_data and not is_expected:
                 self._lobby.reject(origin, Rejection.TICKET, "no channel has its ticket")
                 return
             number = connection.detach()
-        if purpose is preamble.Purpose.DATA:
+        if is_data:
             self._driver.submit(TicketShown(ticket, Descriptors(number)))
         else:
             is_check = purpose is preamble.Purpose.CHECK
             await self._links.answer(socket.socket(fileno=number), origin, is_check=is_check)
-
-
-async def _read_preamble(connection: socket.socket) -> bytes:
-    """Reads not a byte more, since what follows on a data connection is the ranks'."""
-    loop, data = asyncio.get_running_loop(), b""
-    while len(data) < preamble.SIZE:
-        part = await loop.sock_recv(connection, preamble.SIZE - len(data))
-        if not part:
-            break
-        data += part
-    return data

@@ -1,6 +1,7 @@
 """Turns the loosely typed parts of API requests into the core's values."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum
 from typing import Literal, Protocol, TypeVar
 
@@ -10,7 +11,17 @@ from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.events import HeldChannel
 from ranklinkd.core.limits import NOTE_CHARACTERS
-from ranklinkd.core.values import ChannelSpec, Endpoint, Engine, Region, Roster, Transport
+from ranklinkd.core.selection import MOST_RAILS
+from ranklinkd.core.values import (
+    ChannelSpec,
+    Endpoint,
+    Engine,
+    Narrowing,
+    Path,
+    Region,
+    Roster,
+    Transport,
+)
 from ranklinkd.core.wording import MOST_RANKS
 
 Choice = TypeVar("Choice", bound=StrEnum)
@@ -55,7 +66,27 @@ def roster(given: types_pb2.Roster) -> Roster:
     for site in given.sites:
         for each in site.endpoints:
             endpoint("restore", "an endpoint", each)
+    for member in given.members:
+        if member.host_port > _HIGHEST_PORT:
+            raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
+        for interface in member.interfaces:
+            if not interface.is_absent:
+                endpoint("restore", "an endpoint", interface.endpoint)
     return codec.decode(Roster, given)
+
+
+def narrowing(request: job_pb2.JoinRequest) -> Narrowing:
+    text = request.host_address.strip()
+    address = canonical_ip(text) if text else ""
+    if address is None:
+        raise InvalidArgument.of("join", "host_address", request.host_address, "an IP address")
+    return Narrowing(
+        address.partition("%")[0], request.interfaces.strip(), request.family.strip().lower()
+    )
+
+
+def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:
+    return replace(endpoint("restore", parameter, given), die=given.die, bandwidth=given.bandwidth)
 
 
 def held_channel(given: types_pb2.Channel) -> HeldChannel:
@@ -68,12 +99,13 @@ def held_channel(given: types_pb2.Channel) -> HeldChannel:
         ),
         transport=choice("create_channel", "transport", Transport, given.transport)
         or Transport.TCP,
-        local=endpoint("restore", "local", given.local),
-        remote=endpoint("restore", "remote", given.remote),
+        local=_held_endpoint("local", given.local),
+        remote=_held_endpoint("remote", given.remote),
         local_version=given.local_version,
         remote_regions=regions(given.remote_regions),
         data_path=given.data_path,
         note=given.note[:NOTE_CHARACTERS],
+        paths=tuple(codec.decode(Path, path) for path in given.paths[:MOST_RAILS]),
     )
 
 

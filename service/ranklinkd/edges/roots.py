@@ -4,26 +4,14 @@ import asyncio
 import socket
 from ipaddress import ip_address
 
-import psutil
-
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 from ranklinkd.addresses import canonical_ip, split_host_port
 from ranklinkd.core.listeners import covers
 from ranklinkd.core.values import Address
+from ranklinkd.edges import nics
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
-
-
-def interfaces() -> tuple[str, ...]:
-    """This machine's addresses. Link-local ones are left out: their zones differ between hosts."""
-    found = (
-        entry.address
-        for entries in psutil.net_if_addrs().values()
-        for entry in entries
-        if entry.family in (socket.AF_INET, socket.AF_INET6)
-    )
-    return tuple(host for host in found if not ip_address(host).is_link_local)
 
 
 class Roots:
@@ -40,7 +28,7 @@ class Roots:
             return ()
         hosts = await _resolve(host, timeout)
         addresses = tuple(Address(host, port or self._served[0].port) for host in hosts)
-        here = interfaces()
+        here = tuple(each.address for each in nics.addresses())
         if any(self._is_own(address, port is not None, here) for address in addresses):
             return ()
         if not self._has_key:

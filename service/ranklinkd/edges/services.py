@@ -13,7 +13,8 @@ from ranklink.v1 import (
 )
 from ranklinkd import codec
 from ranklinkd.core import events, views
-from ranklinkd.edges import requests, roots
+from ranklinkd.core.values import Placement
+from ranklinkd.edges import nics, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.roots import Roots
@@ -47,10 +48,12 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
             world_size=table.world_size if table else request.world_size,
             table=table.digest if table else "",
             root=root,
-            interfaces=roots.interfaces(),
+            interfaces=nics.addresses(),
             lease_ttl=ttl,
             timeout=deadline - time.monotonic(),
             request_id=request.request_id,
+            placement=_placement(table, request.rank),
+            narrowing=requests.narrowing(request),
         )
         return job_pb2.JoinResponse(**codec.encode(await self._driver.start_call(join)))
 
@@ -82,6 +85,13 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
         error = requests.fault(request.fault) if request.HasField("fault") else None
         await self._driver.start_call(events.Leave(request.lease, error))
         return job_pb2.LeaveResponse()
+
+
+def _placement(table: RankTable | None, rank: int) -> Placement:
+    if table is None or rank >= table.world_size:
+        return Placement()
+    hosts = tuple(filter(None, [table.host_ip(rank)]))
+    return Placement(table.interfaces(rank), hosts, table.host_port(rank) or 0)
 
 
 def _root(named: str, table: RankTable | None) -> str:

@@ -7,12 +7,13 @@ import select
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout, Unavailable
 from ranklinkd.core.values import Address
+from ranklinkd.edges import nics
 from ranklinkd.edges.health import ListenerDied
 
 # A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
@@ -85,10 +86,17 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
+def _own(host: str, port: int) -> tuple[Any, ...]:
+    """What `bind` takes. Only this longer form can carry an IPv6 zone."""
+    if ":" not in host:
+        return host, port
+    return socket.getaddrinfo(nics.zoned(host), port, flags=socket.AI_NUMERICHOST)[0][4]
+
+
 def listen(address: Address) -> socket.socket:
     """Raises Unavailable."""
     try:
-        return socket.create_server(address, family=_family(address.host), backlog=BACKLOG)
+        return socket.create_server(_own(*address), family=_family(address.host), backlog=BACKLOG)
     except OSError as error:
         fix = {
             errno.EADDRINUSE: "; another daemon or program has that port, so choose another",
@@ -107,13 +115,21 @@ async def connect(address: Address, patience: float, source: str | None = None) 
         if source:
             # Otherwise the port is chosen at bind, and cannot be shared between destinations.
             connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
-            connection.bind((source, 0))
+            connection.bind(_own(source, 0))
         async with asyncio.timeout(patience):
             await asyncio.get_running_loop().sock_connect(connection, address)
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+async def read(connection: socket.socket, size: int) -> bytes:
+    """Short at the end of the stream. Reads not a byte more, since what follows is the ranks'."""
+    loop, data = asyncio.get_running_loop(), b""
+    while len(data) < size and (part := await loop.sock_recv(connection, size - len(data))):
+        data += part
+    return data
 
 
 def unreachable(address: Address, error: OSError) -> Error:
@@ -135,4 +151,6 @@ def shortage(deed: str, error: OSError) -> Unavailable:
 
 
 def errno_text(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return "this host has no such interface"
     return os.strerror(error.errno) if error.errno else "no answer"

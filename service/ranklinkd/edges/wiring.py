@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import deque
+from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
 from ranklink.errors import PermissionDenied
+from ranklinkd.core import tickets
 from ranklinkd.core.effects import Release, Wire
 from ranklinkd.core.events import TicketShown, Wired, WiringFailed
 from ranklinkd.core.values import Address, Transport
@@ -12,6 +14,7 @@ from ranklinkd.edges import descriptors, sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Policy
+from ranklinkd.edges.rails import Rails
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
 
@@ -26,6 +29,7 @@ class Wiring:
         self._driver = driver
         self._tasks = tasks
         self._policy = policy
+        self._rails = Rails(policy, _CONNECT_PATIENCE)
         self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
         self._unshared: deque[Wire] = deque()
         driver.on(Wire, self._on_wire)
@@ -63,14 +67,19 @@ class Wiring:
             if wire.server.host != wire.client.host:
                 self._policy.check_dial(wire.server)
             async with turn:
-                with await sockets.connect(
-                    wire.server, _CONNECT_PATIENCE, wire.client.host
-                ) as connection:
+                with ExitStack() as stack:
+                    rails = await self._rails.dial(wire, stack) if wire.rails else {}
+                    primary = stack.enter_context(
+                        await sockets.connect(wire.server, _CONNECT_PATIENCE, wire.client.host)
+                    )
+                    ticket = tickets.with_rails(wire.ticket, rails)
                     # A new connection's buffer always has room for this.
-                    connection.send(preamble.pack(preamble.Purpose.DATA, wire.ticket))
-                    self._driver.submit(Wired(wire.channel_id, Descriptors(connection.detach())))
+                    primary.send(preamble.pack(preamble.Purpose.DATA, ticket))
+                    made = Descriptors(*(each.detach() for each in (primary, *rails.values())))
+                self._driver.submit(Wired(wire.channel_id, made, tuple(rails)))
         except PermissionDenied as error:
             self._driver.submit(WiringFailed(wire.channel_id, error))
         except OSError as error:
+            self._rails.forgive(wire)
             failure = sockets.unreachable(wire.server, error)
             self._driver.submit(WiringFailed(wire.channel_id, failure))

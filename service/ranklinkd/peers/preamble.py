@@ -2,6 +2,7 @@
 
 import struct
 from enum import IntEnum
+from hashlib import sha256
 
 _MAGIC = b"ranklnk"
 _LAYOUT = struct.Struct("7sB16s")
@@ -13,6 +14,13 @@ class Purpose(IntEnum):
     DATA = 2
     CHECK = 3
     """A link's handshake and no more, since a new link would replace the live one."""
+    RAIL = 4
+    """A data connection besides a channel's primary one. It gets an `answer`."""
+
+
+def answer(node: str, *, is_taken: bool) -> bytes:
+    """Says which node a rail has reached, and whether that has a channel for it."""
+    return sha256(node.encode()).digest()[:15] + bytes([is_taken])
 
 
 def pack(purpose: Purpose, ticket: bytes = b"") -> bytes:
