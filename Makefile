@@ -85,6 +85,7 @@ bench: install .tools/openmpi/bin/mpiexec
 		'ip link set lo up && python tests/bench/compare_mpi.py .tools/openmpi'
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
+	python -m tests.bench.rails
 	python -m tests.bench.big_table
 
 .tools/openmpi/bin/mpiexec:

@@ -3,6 +3,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -84,32 +85,43 @@ def daemon(session_scratch):
     shared.stop()
 
 
-def _start_nodes(make, key_file, count, *flags):
+def _start_nodes(make, key_file, count, *flags, subnets=1):
     port = free_port()
     nodes = [
         make(
             f"--key-file={key_file}",
             f"--node-name=node{n}",
             *flags,
-            listen=[f"127.0.0.{n + 2}:{port}"],
+            listen=[f"127.0.{subnet}.{n + 2}:{port}" for subnet in range(subnets)],
         )
         for n in range(count)
     ]
     return [node.wait_ready() for node in [node.start(wait=False) for node in nodes]]
 
 
-@pytest.fixture(scope="session")
-def nodes(session_scratch, key_file):
-    """Two shared daemons that can link to each other."""
-    names = iter("ab")
+def _shared_nodes(session_scratch, key_file, names, subnets):
+    names = iter(names)
     shared = _start_nodes(
         lambda *flags, listen: Daemon(session_scratch / next(names), *flags, listen=listen),
         key_file,
         2,
+        subnets=subnets,
     )
     yield shared
     for node in shared:
         node.stop()
+
+
+@pytest.fixture(scope="session")
+def nodes(session_scratch, key_file):
+    """Two shared daemons that can link to each other."""
+    yield from _shared_nodes(session_scratch, key_file, "ab", 1)
+
+
+@pytest.fixture(scope="session")
+def rail_nodes(session_scratch, key_file):
+    """The same, and node n also serves 127.0.1.{n + 2} and 127.0.2.{n + 2}."""
+    yield from _shared_nodes(session_scratch, key_file, "cd", 3)
 
 
 @pytest.fixture
@@ -131,7 +143,7 @@ def make_daemon(scratch):
 
 @pytest.fixture
 def start_nodes(make_daemon, key_file):
-    return lambda count, *flags: _start_nodes(make_daemon, key_file, count, *flags)
+    return partial(_start_nodes, make_daemon, key_file)
 
 
 @pytest.fixture

@@ -35,14 +35,10 @@ def endpoints_of(member: types_pb2.Member, site: types_pb2.Site) -> list[Endpoin
     """Those of its rank table that its node has, from the outermost layer in; then the node's."""
     present = [each for each in member.interfaces if not each.is_absent]
     present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
-    hosts = [
-        replace(Endpoint._from_wire(each), port=member.host_port or each.port)
-        for address in dict.fromkeys(
-            [site.endpoints[0].address, *(member.hosts or (e.address for e in site.endpoints))]
-        )
-        for each in site.endpoints
-        if each.address == address and (not member.hosts or address in member.hosts)
-    ]
+    own = [Endpoint._from_wire(each) for each in site.endpoints]
+    order = list(member.hosts) or [each.address for each in own]
+    hosts = [replace(e, port=member.host_port or e.port) for e in own if e.address in order]
+    hosts.sort(key=lambda each: (each.address != own[0].address, order.index(each.address)))
     return list(dict.fromkeys([*(Endpoint._from_wire(each.endpoint) for each in present), *hosts]))
 
 

@@ -3,12 +3,14 @@
 import pytest
 
 from tests.tools.ranks import Launcher
+from tests.tools.wiring import loopback_rails, write_table
 
 # For each: whether the ranks are on two nodes, and their environment.
 PATHS = {
     "shm": (False, {"RANKLINK_TRANSPORT": "shm"}),
     "shm-ring": (False, {"RANKLINK_TRANSPORT": "shm", "TEST_FORBID_PTRACE": "1"}),
     "tcp": (True, {"RANKLINK_TRANSPORT": "tcp"}),
+    "tcp-rails": (True, {"RANKLINK_TRANSPORT": "tcp"}),
 }
 
 
@@ -17,10 +19,35 @@ def path(request):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not ("tcp-rails" in item.name and item.get_closest_marker("xdist_group"))
+    ]
+
+
+class RailsLauncher(Launcher):
+    """Gives each job a table with two links of unequal width."""
+
+    def start(self, function, size=2, **options):
+        table = self._directory / f"table{size}.json"
+        ranks = [loopback_rails(rank * 2 // size) for rank in range(size)]
+        write_table(table, ranks)
+        return super().start(function, size, RANK_TABLE_FILE=table, **options)
+
+
 @pytest.fixture
-def launch(request, path, scratch):
-    two_nodes, environment = PATHS[path]
-    daemons = request.getfixturevalue("nodes") if two_nodes else [request.getfixturevalue("daemon")]
-    launcher = Launcher(scratch, lambda: daemons, environment)
+def daemons(request, path):
+    if not PATHS[path][0]:
+        return [request.getfixturevalue("daemon")]
+    return request.getfixturevalue("rail_nodes" if path == "tcp-rails" else "nodes")
+
+
+@pytest.fixture
+def launch(path, daemons, scratch):
+    _, environment = PATHS[path]
+    kind = RailsLauncher if path == "tcp-rails" else Launcher
+    launcher = kind(scratch, lambda: daemons, environment)
     yield launcher
     launcher.close()

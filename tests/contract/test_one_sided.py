@@ -236,7 +236,7 @@ def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path)
         if group.rank == 0:
             data, remote = np.ones(128 << 20, np.uint8), channel.remote("r")
             # Over TCP the target does its own writing, so only a reader can hold it up.
-            transfer = channel.get if path == "tcp" else channel.put
+            transfer = channel.get if path.startswith("tcp") else channel.put
             with raises(ranklink.StaleHandle):
                 while True:
                     transfer(data, remote)
@@ -261,7 +261,7 @@ def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path)
     assert launch(rank) == [None, None]
 
 
-def test_status_says_which_path_large_transfers_take_and_why(launch, path, daemon, nodes, flags):
+def test_status_says_which_path_large_transfers_take_and_why(launch, path, daemons, flags):
     def rank(group):
         region = make_region(group, "register", 8 << 20)
         channel = group.create_channel(1 - group.rank, "t", memory=[region])
@@ -272,7 +272,7 @@ def test_status_says_which_path_large_transfers_take_and_why(launch, path, daemo
         return np.array_equal(region.array(), pattern(8 << 20))
 
     def notes():
-        status = (nodes[0] if path == "tcp" else daemon).status()
+        status = daemons[0].status()
         (listed,) = (each for each in status["jobs"] if each["name"] == job.name)
         return listed["ranks"][0]["notes"]
 
@@ -282,7 +282,7 @@ def test_status_says_which_path_large_transfers_take_and_why(launch, path, daemo
         (note,) = eventually(notes)
         assert "two copies" in note
         assert "process_vm_readv fails: Operation not permitted" in note
-    elif path == "tcp":
+    elif path.startswith("tcp"):
         assert notes() == []
     flags.set("seen")
     assert job.results() == [True, True]

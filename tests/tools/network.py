@@ -1,5 +1,6 @@
 """Hosts in network namespaces, on a bridge that is in one too. Nothing touches the real network."""
 
+import json
 import secrets
 import subprocess
 from dataclasses import dataclass
@@ -20,11 +21,40 @@ class Host:
     def prefix(self):
         return ["ip", "netns", "exec", self.namespace]
 
+    def ip(self, *arguments):
+        ip("-n", self.namespace, *arguments)
+
+    def shape(self, device, megabits):
+        tbf = ["tbf", "rate", f"{megabits}mbit", "burst", "128kb", "latency", "20ms"]
+        command = ["tc", "-n", self.namespace, "qdisc", "add", "dev", device, "root", *tbf]
+        subprocess.run(command, check=True, timeout=30)
+
+    def sent(self, device):
+        command = ["ip", "-n", self.namespace, "-json", "-stats", "link", "show", device]
+        return json.loads(subprocess.check_output(command, timeout=30))[0]["stats64"]["tx"]["bytes"]
+
     def unplug(self):
         ip("-n", self.switch, "link", "set", self.port, "down")
 
     def plug_in(self):
         ip("-n", self.switch, "link", "set", self.port, "up")
+
+
+def cable(one, other, device, *addresses):
+    """Joins two hosts directly. Each address, with its prefix length, is for one of them."""
+    one.ip("link", "add", device, "type", "veth", "peer", "name", device, "netns", other.namespace)
+    for host, address in zip((one, other), addresses, strict=True):
+        host.ip("address", "add", address, "dev", device)
+        host.ip("link", "set", device, "up")
+
+
+def shaped_rails(hosts, megabits):
+    """Two cables, the first twice as fast. Returns the ranks for a table that says so."""
+    for number, width in ((1, 2), (2, 1)):
+        cable(*hosts, f"rail{number}", f"10.78.{number}.1/24", f"10.78.{number}.2/24")
+        for host in hosts:
+            host.shape(f"rail{number}", megabits * width)
+    return [(n, [(f"10.78.1.{n + 1}", 2), (f"10.78.2.{n + 1}", 1)]) for n in range(2)]
 
 
 class Network:

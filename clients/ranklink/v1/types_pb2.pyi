@@ -65,6 +65,74 @@ class Endpoint(_message.Message):
 Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
 
 @_typing.final
+class TableInterface(_message.Message):
+    """An endpoint that a rank table gives a rank. Two on the same layer, network and plane are linked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    LAYER_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    PLANE_FIELD_NUMBER: _builtins.int
+    BACKUPS_FIELD_NUMBER: _builtins.int
+    IS_ABSENT_FIELD_NUMBER: _builtins.int
+    layer: _builtins.int
+    network: _builtins.str
+    """Its net instance."""
+    plane: _builtins.str
+    is_absent: _builtins.bool
+    """Whether the rank's daemon does not serve the address."""
+    @_builtins.property
+    def endpoint(self) -> Global___Endpoint: ...
+    @_builtins.property
+    def backups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses that stand by for it."""
+
+    def __init__(
+        self,
+        *,
+        endpoint: Global___Endpoint | None = ...,
+        layer: _builtins.int = ...,
+        network: _builtins.str = ...,
+        plane: _builtins.str = ...,
+        backups: _abc.Iterable[_builtins.str] | None = ...,
+        is_absent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backups", b"backups", "endpoint", b"endpoint", "is_absent", b"is_absent", "layer", b"layer", "network", b"network", "plane", b"plane"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TableInterface: _TypeAlias = TableInterface  # noqa: Y015
+
+@_typing.final
+class Subnet(_message.Message):
+    """Where one of a node's own addresses lies."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NIC_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    nic: _builtins.str
+    """The name of the network interface."""
+    network: _builtins.str
+    """Such as "10.0.1.0/24". Empty if it cannot be a rail."""
+    def __init__(
+        self,
+        *,
+        nic: _builtins.str = ...,
+        network: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["network", b"network", "nic", b"nic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Subnet: _TypeAlias = Subnet  # noqa: Y015
+
+@_typing.final
 class Path(_message.Message):
     """One of the connections beneath a channel."""
 
@@ -329,20 +397,30 @@ class Site(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     ENDPOINTS_FIELD_NUMBER: _builtins.int
+    SUBNETS_FIELD_NUMBER: _builtins.int
+    ROOT_ADDRESS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    root_address: _builtins.str
+    """The root's address on the route to this node."""
     @_builtins.property
     def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]:
-        """The endpoints of every rank on this node, the preferred one first."""
+        """The node's own endpoints, the preferred one first. Their bandwidth is in Mb/s, or 1 if unknown."""
+
+    @_builtins.property
+    def subnets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subnet]:
+        """One for each endpoint."""
 
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
+        subnets: _abc.Iterable[Global___Subnet] | None = ...,
+        root_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "node", b"node", "root_address", b"root_address", "subnets", b"subnets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -358,6 +436,9 @@ class Member(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    HOST_PORT_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
@@ -368,6 +449,16 @@ class Member(_message.Message):
     """When the process started, in clock ticks since boot, which tells it from a later one with
     the same pid. 0 if unknown.
     """
+    host_port: _builtins.int
+    """Its port on those addresses. 0 means the endpoints' own."""
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableInterface]:
+        """From the rank table."""
+
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of the site's endpoints that the rank may use. Empty means all."""
+
     def __init__(
         self,
         *,
@@ -375,10 +466,13 @@ class Member(_message.Message):
         pid: _builtins.int = ...,
         ticket: _builtins.str = ...,
         started: _builtins.int = ...,
+        interfaces: _abc.Iterable[Global___TableInterface] | None = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        host_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,9 +32,8 @@ def choose_route(operation: str, lease: Lease, spec: ChannelSpec) -> Route:
 
 def _distance(a: Interface, b: Interface) -> tuple[bool, bool]:
     is_linked = (a.layer, a.network, a.plane) == (b.layer, b.network, b.plane)
-    return not (
-        is_linked and a.network
-    ), a.endpoint.location != b.endpoint.location or a.plane != b.plane
+    is_alike = a.endpoint.location == b.endpoint.location
+    return not (is_linked and a.network), not is_alike
 
 
 def candidates(
@@ -58,9 +57,8 @@ def candidates(
             f"{named.location} {named.protocol} {named.address}",
             f"one of rank {rank}'s endpoints: {_listed(known)}",
         )
-    best = min(
-        found, key=lambda e: (e.endpoint.location != named.location, e.endpoint.port != named.port)
-    )
+    exact = named.location, named.port
+    best = next((e for e in found if (e.endpoint.location, e.endpoint.port) == exact), found[0])
     port = named.port or best.endpoint.port
     return [replace(best, endpoint=replace(best.endpoint, port=port))]
 

@@ -108,8 +108,8 @@ class Pairing:
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 attached = end.lease.caller is not None
-                request = end.ask, end.wish, attached, end.local.snapshot(), end.names_endpoints
-                self._say(end, Want(*_sender(end), *request))
+                regions, is_named = end.local.snapshot(), end.names_endpoints
+                self._say(end, Want(*_sender(end), end.ask, end.wish, attached, regions, is_named))
         elif end.state is State.CONNECTING and end.is_server and end.transport:
             self._say(
                 end, Offer(*_sender(end), end.ask, end.id, end.transport, end.ticket, end.paths)

@@ -34,7 +34,9 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
         timeout = requests.timeout("join", request)
         deadline = time.monotonic() + timeout
         ttl = requests.lease_ttl("join", request)
-        table = await self._tables.read(request.rank_table) if request.rank_table else None
+        table = None
+        if request.rank_table:
+            table = await self._tables.read(request.rank_table, request.topology)
         if table and request.world_size not in (0, table.world_size):
             expected = f"{table.world_size}, the number of ranks in the rank table"
             raise InvalidArgument.of("join", "world_size", request.world_size, expected)

@@ -346,6 +346,35 @@ class Synced(_message.Message):
 Global___Synced: _TypeAlias = Synced  # noqa: Y015
 
 @_typing.final
+class Placement(_message.Message):
+    """The addresses that a rank may use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    HOST_PORT_FIELD_NUMBER: _builtins.int
+    host_port: _builtins.int
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TableInterface]: ...
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        interfaces: _abc.Iterable[_types_pb2.TableInterface] | None = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        host_port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Placement: _TypeAlias = Placement  # noqa: Y015
+
+@_typing.final
 class Enrol(_message.Message):
     """A rank wants to join."""
 
@@ -359,6 +388,8 @@ class Enrol(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     ENDPOINTS_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
+    SUBNETS_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     rank: _builtins.int
     world_size: _builtins.int
@@ -369,6 +400,10 @@ class Enrol(_message.Message):
     def job(self) -> Global___JobKey: ...
     @_builtins.property
     def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Endpoint]: ...
+    @_builtins.property
+    def subnets(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Subnet]: ...
+    @_builtins.property
+    def placement(self) -> Global___Placement: ...
     def __init__(
         self,
         *,
@@ -380,10 +415,12 @@ class Enrol(_message.Message):
         pid: _builtins.int = ...,
         endpoints: _abc.Iterable[_types_pb2.Endpoint] | None = ...,
         started: _builtins.int = ...,
+        subnets: _abc.Iterable[_types_pb2.Subnet] | None = ...,
+        placement: Global___Placement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "rank", b"rank", "started", b"started", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -605,10 +642,12 @@ class Want(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
+    NAMES_ENDPOINTS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     transport: _builtins.str
     attached: _builtins.bool
+    names_endpoints: _builtins.bool
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -622,10 +661,11 @@ class Want(_message.Message):
         transport: _builtins.str | None = ...,
         attached: _builtins.bool = ...,
         regions: _abc.Iterable[_types_pb2.Region] | None = ...,
+        names_endpoints: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "key", b"key", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "key", b"key", "rank", b"rank", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
@@ -674,6 +714,7 @@ class Offer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     id: _builtins.str
@@ -681,6 +722,8 @@ class Offer(_message.Message):
     ticket: _builtins.bytes
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
     def __init__(
         self,
         *,
@@ -690,10 +733,11 @@ class Offer(_message.Message):
         id: _builtins.str = ...,
         transport: _builtins.str = ...,
         ticket: _builtins.bytes = ...,
+        paths: _abc.Iterable[_types_pb2.Path] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "rank", b"rank", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
