@@ -1,12 +1,9 @@
 """`ranklink why` and `ranklink events`, on jobs that are stuck or failing."""
 
 import json
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import ranklink
-from tests.tools.daemons import cli, eventually
+from tests.tools.daemons import cli, eventually, watching
 from tests.tools.inside import die, freeze, raises, thaw
 from tests.tools.ranks import KILLED, each
 
@@ -107,18 +104,6 @@ def test_why_follows_a_job_from_forming_to_dead(start_nodes, launch, flags):
     unknown = cli("why", "no-such-job", "--run-dir", root.run_dir)
     assert unknown.returncode in (1, 2)
     assert job.name in unknown.stderr
-
-
-@contextmanager
-def watching(daemon, *options):
-    command = [sys.executable, "-m", "ranklink", "events", "--run-dir", daemon.run_dir, *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as reader:
-        try:
-            assert "watching node" in reader.stderr.readline()
-            yield reader
-        finally:
-            reader.kill()
 
 
 def test_events_tell_a_job_s_story(make_daemon, launch, flags):

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import ranklink
-from tests.tools.daemons import cli, eventually, free_port
+from tests.tools.daemons import cli, eventually, free_port, watching
 from tests.tools.inside import exchange, raises
 from tests.tools.ranks import each
 from tests.tools.wiring import loopback_rails, note_of, paths_of, write_table
@@ -98,13 +98,16 @@ def test_a_device_address_that_a_node_lacks_falls_back_visibly(rail_nodes, launc
         return connect(group)
 
     table = old_table(scratch / "table.json", ["127.0.1.2", "127.0.9.3"])
-    job = launch.start(rank, on=rail_nodes, RANK_TABLE_FILE=table)
     note = "falls back to the host address: the device address 127.0.9.3 is not on its node"
-    for number, (paths, noted) in enumerate(job.results()):
-        assert [path[number] for path in paths] == ["127.0.0.2"]
-        assert noted == note
-    events = cli("events", "--run-dir", rail_nodes[0].run_dir).stdout.splitlines()
-    assert any("channel_degraded" in line and job.name in line and note in line for line in events)
+    with watching(rail_nodes[0], "--job", scratch.name) as reader:
+        results = launch(rank, on=rail_nodes, job=scratch.name, RANK_TABLE_FILE=table)
+        event = next(line for line in reader.stdout if "downgraded" in line or "rank_gone" in line)
+    for (paths, noted), ends in zip(results, ((2, 3), (3, 2)), strict=True):
+        assert ([path[:2] for path in paths], noted) == (
+            [tuple(f"127.0.0.{n}" for n in ends)],
+            note,
+        )
+    assert note in event
 
 
 def test_two_jobs_use_one_table_with_ports_at_once(rail_nodes, launch, scratch, flags):

@@ -61,6 +61,18 @@ def cli(*arguments, env=None, prefix=(), **options):
     )
 
 
+@contextmanager
+def watching(daemon, *options):
+    command = [sys.executable, "-m", "ranklink", "events", "--run-dir", daemon.run_dir, *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as reader:
+        try:
+            assert "watching node" in reader.stderr.readline()
+            yield reader
+        finally:
+            reader.kill()
+
+
 class Daemon:
     def __init__(self, run_dir, *flags, listen=("127.0.0.1:0",), prefix=()):
         self.run_dir = Path(run_dir)

@@ -415,7 +415,7 @@ class Event(_message.Message):
     """Seconds since the Unix epoch."""
     kind: _builtins.str
     """About a rank: "joined", "join_failed", "restored", "timed_out" or "rank_gone".
-    About one end of a channel: "channel_ready", "channel_degraded", "channel_failed",
+    About one end of a channel: "channel_ready", "downgraded", "channel_failed",
     "memory_updated" or "channel_closed". About another node: "link_up", "link_down" or "node_lost".
     """
     job: _builtins.str

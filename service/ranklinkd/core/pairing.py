@@ -288,7 +288,7 @@ class Pairing:
             )
         self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
         if end.note:
-            self._report(end, "channel_degraded", end.note)
+            self._report(end, "downgraded", end.note)
         if end.is_server:
             self.restate(end)
         for waiter in list(end.waiters):
