@@ -90,6 +90,11 @@ def test_a_rank_with_no_layer_0_is_a_server_of_its_own():
     assert [server.id for server in table.servers] == ["ash", "(rank 1)"]
 
 
+def test_an_accent_may_be_composed_either_way():
+    names = {f"rank_list[{n}].level_list[1].net_instance_id": "é" for n in range(2)}
+    assert read("layers", names | {f"{LEVEL}.net_instance_id": "e\u0301"}) == read("layers", names)
+
+
 def test_every_rank_of_one_shape_keeps_its_backups():
     changes = {
         f"{NIC}.backup_addr": ["198.51.100.9"],

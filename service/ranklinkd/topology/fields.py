@@ -1,6 +1,7 @@
 """The kinds of value that rank tables hold. Each parser raises ValueError with what it expected."""
 
 import re
+import unicodedata
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from ranklinkd.addresses import canonical_ip
@@ -8,6 +9,7 @@ from ranklinkd.topology.records import Parser, Record, T, is_blank
 
 _LARGEST_INTEGER = 2**32 - 1
 _DECIMAL = re.compile(r"[0-9]{1,20}")
+_is_plain_eid = re.compile(r"[0-9a-f]{32}").fullmatch
 _EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
 
 
@@ -30,7 +32,8 @@ def text_up_to(longest: int) -> Parser[str]:
     def parse(value: object) -> str:
         if type(value) is int and 0 <= value <= _LARGEST_INTEGER:
             value = str(value)
-        text = value.strip() if isinstance(value, str) else ""
+        # Names are compared, and editors differ in how they compose an accent.
+        text = unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else ""
         if not (text.isprintable() and 1 <= len(text.encode()) <= longest):
             raise ValueError(f"printable text of 1 to {longest} bytes")
         return text
@@ -107,7 +110,7 @@ def addresses(value: object) -> tuple[str, ...]:
 
 
 def eid(value: object) -> str:
-    if type(value) is str and len(value) == 32 and not value.strip("0123456789abcdef"):
+    if type(value) is str and _is_plain_eid(value):
         return value
     if isinstance(value, str) and (match := _EID.fullmatch(value)):
         return match[1].lower()

@@ -19,7 +19,8 @@ _layer = fields.integer_in(0, 7)
 _name = fields.text_up_to(1024)
 _ports = fields.set_of(fields.port_name, 16)
 _replaced_id = fields.integer_in(0, SPARE - 1)
-_net_type = fields.one_of("CLOS", "TOPO_FILE_DESC", "1DMESH", "2DMESH", "A3_SERVER", "A2_AX_SERVER")
+_NET_TYPES = ("CLOS", "TOPO_FILE_DESC", "1DMESH", "2DMESH", "A3_SERVER", "A2_AX_SERVER")
+_net_type = fields.one_of(*_NET_TYPES)
 
 
 def _ipv4(value: object) -> str:
@@ -158,10 +159,13 @@ class _Reader:
         return shape, [item.required("addr", parse) for item, parse in pairs]
 
     def _network(self, level: Record, layer: int, width: int) -> _Network:
-        name = level.required("net_instance_id", _name)
-        level.optional("net_type", _net_type)
-        if (network := self._networks.get((layer, name))) is None:
-            network = self._networks[layer, name] = _Network(name, level, width)
+        name = level.values.get("net_instance_id")
+        network = self._networks.get((layer, name)) if type(name) is str else None
+        if network is None:
+            name = level.required("net_instance_id", _name)
+            network = self._networks.setdefault((layer, name), _Network(name, level, width))
+        if level.values.get("net_type") not in _NET_TYPES:
+            level.optional("net_type", _net_type)
         if width != network.width:
             _items(level)
             expected = f"a list of {network.width}, as in {network.first.path} of this net instance"
