@@ -102,8 +102,8 @@ def test_reports_show_what_ranks_hold_and_keep_their_text_harmless(daemon, launc
             "shm",
             "ready",
             "1",
+            "-",
         )
-        "-",
     ]
     assert listed[0]["local_regions"] == [{"name": "r", "nbytes": 8, "token": 0, "opaque": ""}]
     assert "\r" not in daemon.log()
