@@ -7,7 +7,7 @@ from itertools import count
 from random import Random
 
 from ranklink.errors import Error, Timeout, Unavailable
-from ranklinkd.core import effects, events
+from ranklinkd.core import effects, events, tickets
 from ranklinkd.core.activity import Activity, Observation
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
@@ -103,6 +103,7 @@ class Host:
         self.cluster = cluster
         self.name = f"node{number}"
         self.address = Address(f"10.0.0.{number + 1}", PORT)
+        self.served = self.address
         self.taken_ports = set()
         self.processes = {}
         """By pid, whether they are attached or not."""
@@ -112,7 +113,7 @@ class Host:
         self.listeners = {self.address}
         self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
         self.boot = self.cluster.random.randbytes(4).hex()
-        config = Config(self.name, (self.address,), (PORT, PORT + 99), NODE_TIMEOUT)
+        config = Config(self.name, (self.served,), (PORT, PORT + 99), NODE_TIMEOUT)
         self.node = Node(config, Random(self.cluster.random.random()))
         self._tick_due = None
 
@@ -185,10 +186,10 @@ class Host:
                 pass
             case effects.Reply(number, outcome):
                 self.calls.pop(number).finish(outcome)
-            case effects.Tell(session, notice, descriptors):
-                if descriptors:
-                    assert descriptors.wire.channel_id == notice.channel.id
-                    cluster.pipes.remove(descriptors)
+            case effects.Tell(session, notice, descriptors, rails):
+                for pipe in filter(None, (descriptors, *rails)):
+                    assert pipe.wire.channel_id == notice.channel.id
+                    cluster.pipes.remove(pipe)
                 if process := self.sessions.get(session):
                     process.hear(notice)
             case effects.Release(descriptors):
@@ -236,9 +237,16 @@ class Host:
             return
         mine, theirs = Pipe(wire, self), Pipe(wire, server)
         cluster.pipes |= {mine, theirs}
-        self.submit(events.Wired(wire.channel_id, mine))
+        taken = []
+        for rail in wire.rails:
+            ticket = tickets.for_rail(wire.ticket, rail.index)
+            if server.node.expects(ticket):
+                cluster.pipes.add(pipe := Pipe(wire, server))
+                server.submit(events.TicketShown(ticket, pipe))
+                taken += [] if rail.server.host in cluster.mute else [rail.index]
+        self.submit(events.Wired(wire.channel_id, mine, tuple(taken)))
         delay = 0 if wire.transport is Transport.SHM else cluster.delay()
-        server._answer(events.TicketShown(wire.ticket, theirs), delay)
+        server._answer(events.TicketShown(tickets.with_rails(wire.ticket, taken), theirs), delay)
 
     def _dial(self, target, patience):
         cluster, other = self.cluster, self.cluster.host_at(target.addresses[0])
@@ -274,13 +282,15 @@ class Cluster:
         self.pipes = set()
         self.cut_off = set()
         """Hosts that reach only each other."""
+        self.mute = set()
+        """Addresses whose answers to rails get lost."""
         self.messages = 0
         self._agenda = []
         self.hosts = [Host(self, number) for number in range(size)]
-        self._by_address = {host.address.host: host for host in self.hosts}
 
     def host_at(self, address):
-        return self._by_address[address.host]
+        """On any subnet."""
+        return self.hosts[int(address.host.rpartition(".")[2]) - 1]
 
     def reaches(self, one, other):
         return (one in self.cut_off) == (other in self.cut_off)
