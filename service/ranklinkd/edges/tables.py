@@ -1,6 +1,7 @@
 """Parses each rank table once, however many ranks bring it, and off the event loop."""
 
 import asyncio
+import gc
 import os
 import pickle
 import subprocess
@@ -73,5 +74,10 @@ def _parse_in_child(data: bytes, topology: bytes) -> RankTable | Error:
         done = subprocess.run(
             command, stdin=file, capture_output=True, timeout=_PARSE_SECONDS, check=True
         )
-    outcome: RankTable | Error = pickle.loads(done.stdout)
+    # Collections that free nothing would make this four times as slow.
+    gc.disable()
+    try:
+        outcome: RankTable | Error = pickle.loads(done.stdout)
+    finally:
+        gc.enable()
     return outcome
