@@ -7,6 +7,7 @@ import socket
 import pytest
 
 import ranklink
+from tests.tools import clusters
 from tests.tools.daemons import cli, eventually, free_port, watching
 from tests.tools.inside import exchange, raises
 from tests.tools.ranks import each
@@ -57,6 +58,17 @@ def test_a_table_gives_channels_its_rails_and_the_cli_shows_them(rail_nodes, lau
     flags.set("seen")
     assert job.results() == [(RAILS, ""), (mirrored(RAILS), "")]
     assert "127.0.1.2>127.0.1.3(67%),127.0.2.2>127.0.2.3(33%)" in listing
+
+
+def test_a_topology_file_narrows_a_jobs_rails(rail_nodes, launch, rails, scratch):
+    """Port 0/1 is on no edge, which leaves the first plane as narrow as the second."""
+    edges = [clusters.edge("PEER2NET", rank, ["0/0", "0/4"]) for rank in range(2)]
+    peers = [{"local_id": rank} for rank in range(2)]
+    topology = scratch / "topology.json"
+    topology.write_text(json.dumps({"version": "2.0", "peer_list": peers, "edge_list": edges}))
+    even = [(local, remote, 1) for local, remote, _ in RAILS]
+    results = launch(connect, on=rail_nodes, RANK_TABLE_FILE=rails, RANKLINK_TOPOLOGY_FILE=topology)
+    assert results == [(even, ""), (mirrored(even), "")]
 
 
 def test_device_host_and_mixed_pairs(rail_nodes, launch, scratch):
@@ -139,7 +151,9 @@ def test_two_jobs_use_one_table_with_ports_at_once(rail_nodes, launch, scratch, 
 
 def test_a_table_port_outside_the_range_gives_way_to_the_daemons(rail_nodes, launch, scratch):
     def rank(group):
-        connect(group)
+        _, note = connect(group)
+        for end in range(2):
+            assert f"rank {end} uses its daemon's own port: the rank table's port 60001" in note
         return group.endpoints(group.rank)[0].port
 
     table = old_table(scratch / "table.json", ["127.0.1.2", "127.0.1.3"], device_port=60001)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.tools import clusters
 from tests.tools.daemons import eventually
 from tests.tools.network import ip
 from tests.tools.systemd import AS_USER, SystemdHost
@@ -68,6 +69,7 @@ def test_from_nothing_to_two_nodes_and_on(session_scratch):
         install_both(a, b, wheel)
         the_unit_is_sound(a)
         both_nodes_check_out(a, b)
+        the_unit_lets_a_child_parse_a_table(a)
         run_dir = a.path("/run/ranklink").stat().st_ino
         job = Job([a, b])
         job.works("at first")
@@ -148,6 +150,14 @@ def both_nodes_check_out(a, b):
     a.path("/opt/demo.py").chmod(0o644)
     said = a.run(*AS_USER, "ranklink", "run", "-n", "2", "--", PYTHON, "/opt/demo.py")
     assert "2 ranks moved and checked their data" in said
+
+
+def the_unit_lets_a_child_parse_a_table(host):
+    """A table of over 256 KiB takes a memfd, a fork and an exec."""
+    table = host.path("/opt/table.json")
+    assert table.write_text(json.dumps(clusters.cluster(512))) > 256 << 10
+    table.chmod(0o644)
+    assert "512 ranks on 64 servers" in host.run(*AS_USER, "ranklink", "table", "/opt/table.json")
 
 
 def install_again(host, wheel):

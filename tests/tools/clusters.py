@@ -52,13 +52,12 @@ def _levels(rank):
     ]
 
 
+def edge(kind, a, ports, **more):
+    return {"link_type": kind, "protocols": ["UB_CTP"], "local_a": a, "local_a_ports": ports} | more
+
+
 def topology():
     """The wiring of a server of `cluster`."""
-
-    def edge(kind, a, ports, **more):
-        common = {"link_type": kind, "protocols": ["UB_CTP"], "local_a": a, "local_a_ports": ports}
-        return common | more
-
     edges = [
         edge("PEER2PEER", a, [f"0/{b}"], local_b=b, local_b_ports=[f"0/{a}"])
         for a, b in combinations(range(DEVICES), 2)

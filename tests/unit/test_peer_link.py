@@ -129,7 +129,7 @@ def test_kinds_and_fields_from_a_later_release_are_passed_over():
     batch = Batch()
     batch.messages.add().MergeFromString(unknown_field)
     batch.messages.add().sync.MergeFromString(b"\x08\x07" + unknown_field)
-    assert framer.unpack(framer._seal(batch)) == (messages.Sync(7),)
+    assert framer.unpack(framer._seal(batch.SerializeToString())) == (messages.Sync(7),)
 
 
 def test_a_large_backlog_is_split_into_frames():

@@ -41,7 +41,7 @@ def rails(chosen):
 
 
 def placed(*places):
-    return Fabric(len(places), places.__getitem__)
+    return Fabric(len(places), places.__getitem__, lambda: range(len(places)))
 
 
 def host(address, subnet="", speed=1):
@@ -172,7 +172,7 @@ NICS = st.builds(
 )
 def test_both_ends_agree_and_a_sample_stands_for_every_peer(ranks, engine):
     sampled = flat(*ranks)
-    whole = Fabric(sampled.size, sampled.place)
+    whole = Fabric(sampled.size, sampled.place, lambda: range(sampled.size))
     try:
         forth = choose(sampled, 0, 1, engine)
     except Unavailable:

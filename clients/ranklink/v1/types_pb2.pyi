@@ -439,6 +439,7 @@ class Member(_message.Message):
     INTERFACES_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     HOST_PORT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
@@ -451,6 +452,8 @@ class Member(_message.Message):
     """
     host_port: _builtins.int
     """Its port on those addresses. 0 means the endpoints' own."""
+    note: _builtins.str
+    """Why the rank does not have a port that the rank table gives it."""
     @_builtins.property
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableInterface]:
         """From the rank table."""
@@ -469,10 +472,11 @@ class Member(_message.Message):
         interfaces: _abc.Iterable[Global___TableInterface] | None = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         host_port: _builtins.int = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from ranklinkd.core.values import Endpoint, Engine, Interface
+from ranklinkd.core.values import Endpoint, Engine, Interface, Member
 
 # Host engines drive IP addresses. Ascend's drive device NICs, and these two only its UnifiedBus,
 # whose endpoints have the protocol "ub" and an EID for an address.
@@ -72,6 +72,20 @@ def _switch(interface: Interface) -> tuple[object, ...]:
     return interface.layer, interface.network, interface.plane, endpoint.protocol, endpoint.is_ipv6
 
 
+def _wiring(interface: Interface) -> tuple[object, ...]:
+    """All that decides its links, which its address does not."""
+    return _switch(interface), interface.endpoint.location, interface.is_absent
+
+
+def representatives(members: Iterable[Member]) -> list[int]:
+    """Ranks of a job that stand for all: two, on different nodes, of each way to be wired."""
+    kinds: dict[object, dict[int, int]] = defaultdict(dict)
+    for rank, member in enumerate(members):
+        if len(kind := kinds[tuple(map(_wiring, member.interfaces))]) < 2:
+            kind.setdefault(member.site, rank)
+    return [rank for kind in kinds.values() for rank in kind.values()]
+
+
 def _obstacle(interface: Interface, engine: Engine) -> str:
     endpoint = interface.endpoint
     if not _drives(engine, endpoint):
@@ -94,15 +108,12 @@ class Fabric:
     """The ranks of a rank table, or of a running job."""
 
     def __init__(
-        self,
-        size: int,
-        place: Callable[[int], Place],
-        sample: Callable[[], Iterable[int]] | None = None,
+        self, size: int, place: Callable[[int], Place], sample: Callable[[], Iterable[int]]
     ) -> None:
         """`sample` names ranks that stand for all, which spares a look at every place."""
         self.size = size
         self.place = place
-        self._sample = sample or (lambda: range(size))
+        self._sample = sample
         self._has_two_dies: dict[tuple[int, Engine], bool] = {}
 
     def has_two_dies(self, rank: int, engine: Engine) -> bool:
@@ -133,7 +144,7 @@ class Fabric:
         kinds: dict[object, dict[str, Place]] = defaultdict(dict)
         for place in places:
             kind = tuple(
-                (*_switch(each), each.endpoint.location, each.is_absent)
+                _wiring(each)
                 for each in place.interfaces
                 if (each.layer, each.network) in between_nodes
             )

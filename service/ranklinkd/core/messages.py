@@ -69,7 +69,7 @@ class Rejected:
     error: Error
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Formed:
     """From the root, or from any node in answer to Missed."""
 

@@ -13,12 +13,12 @@ from ranklinkd.core.values import Interface, Narrowing, Placement
 def place(context: Context, listeners: Listeners, request: Join) -> Placement:
     offered = {endpoint.address: endpoint.port for endpoint in listeners.offered()}
     low, high = context.config.port_range
+    refused: set[int] = set()
 
     def allowed(port: int) -> int:
         if not port or low <= port <= high:
             return port
-        reason = f"the rank table's port {port} is outside the port_range of {low}-{high}"
-        context.log("warning", "using the daemon's own port", job=request.job, reason=reason)
+        refused.add(port)
         return 0
 
     def resolve(interface: Interface) -> Interface:
@@ -30,11 +30,14 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
 
     table = request.placement
     hosts = _narrow(context, listeners, request.narrowing)
-    return Placement(
-        tuple(map(resolve, table.interfaces)),
-        hosts or tuple(host for host in table.hosts if host in offered),
-        allowed(table.host_port),
+    hosts = hosts or tuple(host for host in table.hosts if host in offered)
+    interfaces, host_port = tuple(map(resolve, table.interfaces)), allowed(table.host_port)
+    note = ", and ".join(
+        f"port {port} is outside the port_range of {low}-{high}" for port in sorted(refused)
     )
+    if note:
+        context.log("warning", "using the daemon's own port", job=request.job, reason=note)
+    return Placement(interfaces, hosts, host_port, note)
 
 
 def _narrow(context: Context, listeners: Listeners, narrowing: Narrowing) -> tuple[str, ...]:

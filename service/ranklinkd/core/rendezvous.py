@@ -185,7 +185,8 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
         # One stays, to show that the rank has a table.
         interfaces = useful or placement.interfaces[:1]
         process = enrol.pid, enrol.ticket, enrol.started
-        return Member(sites[node], *process, interfaces, placement.hosts, placement.host_port)
+        hosts = placement.hosts, placement.host_port
+        return Member(sites[node], *process, interfaces, *hosts, placement.note)
 
     return tuple(member(entry.node, entry.enrol) for entry in entries)
 

@@ -1,10 +1,10 @@
 """Applies the link rules to a running job. Every node has one roster, and so the same answers."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ranklink.errors import Unavailable
-from ranklinkd.core.fabric import Fabric, Place
+from ranklinkd.core.fabric import Fabric, Place, representatives
 from ranklinkd.core.selection import plan
 from ranklinkd.core.values import Engine, Interface, Path, Roster, Route, Transport
 
@@ -14,6 +14,7 @@ class Routes:
         self._roster = roster
         self._fabrics: dict[str, Fabric] = {}
         """By the address that leads the root's."""
+        self._sample = cache(lambda: representatives(roster.members))
 
     def interfaces(self, rank: int) -> list[Interface]:
         """Those that a rank can be reached at, the preferred one first."""
@@ -30,7 +31,8 @@ class Routes:
         if roster.root in (mine.node, theirs.node):
             facing = mine.root_address or theirs.root_address
         if facing not in self._fabrics:
-            self._fabrics[facing] = Fabric(len(roster.members), partial(self._place, facing))
+            place = partial(self._place, facing)
+            self._fabrics[facing] = Fabric(len(roster.members), place, self._sample)
         try:
             chosen = plan(
                 self._fabrics[facing], "create_channel", rank, peer, engine, Transport.TCP
@@ -41,7 +43,12 @@ class Routes:
             raise
         links = chosen.links[:1] if mine is theirs else chosen.links
         paths = (Path(k.local.endpoint, k.remote.endpoint, k.bandwidth) for k in links)
-        return Route(tuple(paths), chosen.downgrade)
+        notes = (
+            f"rank {each} uses its daemon's own port: the rank table's {note}"
+            for each in sorted((rank, peer))
+            if (note := roster.members[each].note)
+        )
+        return Route(tuple(paths), "; ".join(filter(None, (chosen.downgrade, *notes))))
 
     def _check_has_hosts(self, rank: int) -> None:
         if not self._place("", rank).hosts:

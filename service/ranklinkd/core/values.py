@@ -90,6 +90,8 @@ class Placement:
     interfaces: tuple[Interface, ...] = ()
     hosts: tuple[str, ...] = ()
     host_port: int = 0
+    note: str = ""
+    """Why it does not have a port that the rank table gives it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +169,7 @@ class Member:
     interfaces: tuple[Interface, ...] = ()
     hosts: tuple[str, ...] = ()
     host_port: int = 0
+    note: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A link's frames after the handshake: batches of messages, each batch with an HMAC."""
 
 import hmac
+import weakref
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import get_args
@@ -8,7 +9,7 @@ from typing import get_args
 from google.protobuf.message import DecodeError
 
 from ranklinkd import codec
-from ranklinkd.core.messages import Message
+from ranklinkd.core.messages import Formed, Message
 from ranklinkd.peers.v1.peers_pb2 import Batch
 
 # The largest message, a full set of regions, is 35 MB.
@@ -17,6 +18,8 @@ LARGEST_FRAME = 64 << 20
 _BATCH_BYTES = 256 << 10
 _MAC_BYTES = sha256().digest_size
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+# A root sends one roster to every node. By the id of each message that is still alive.
+_rosters: dict[int, bytes] = {}
 
 
 class Framer:
@@ -29,18 +32,16 @@ class Framer:
         self._received = 0
 
     def pack(self, messages: Iterable[Message]) -> Iterator[bytes]:
-        batch, size = Batch(), 0
+        batch = bytearray()
         for message in messages:
-            envelope = batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
-            size += envelope.ByteSize()
-            if size >= _BATCH_BYTES:
-                yield self._seal(batch)
-                batch, size = Batch(), 0
-        if batch.messages:
-            yield self._seal(batch)
+            batch += _encode(message)
+            if len(batch) >= _BATCH_BYTES:
+                yield self._seal(bytes(batch))
+                batch.clear()
+        if batch:
+            yield self._seal(bytes(batch))
 
-    def _seal(self, batch: Batch) -> bytes:
-        body = batch.SerializeToString()
+    def _seal(self, body: bytes) -> bytes:
         self._sent += 1
         return _mac(self._sending_key, self._sent, body) + body
 
@@ -59,6 +60,19 @@ class Framer:
             for envelope in batch.messages
             if (kind := envelope.WhichOneof("kind"))
         )
+
+
+def _encode(message: Message) -> bytes:
+    """As a batch of one. Protobuf reads batches that are joined end to end as one."""
+    if known := _rosters.get(id(message)):
+        return known
+    batch = Batch()
+    batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
+    body = batch.SerializeToString()
+    if isinstance(message, Formed):
+        _rosters[id(message)] = body
+        weakref.finalize(message, _rosters.pop, id(message))
+    return body
 
 
 def _mac(key: bytes, number: int, body: bytes) -> bytes:

@@ -354,7 +354,9 @@ class Placement(_message.Message):
     INTERFACES_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     HOST_PORT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     host_port: _builtins.int
+    note: _builtins.str
     @_builtins.property
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TableInterface]: ...
     @_builtins.property
@@ -365,10 +367,11 @@ class Placement(_message.Message):
         interfaces: _abc.Iterable[_types_pb2.TableInterface] | None = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         host_port: _builtins.int = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,42 @@
+"""What a job's roster costs must not be its ranks times its nodes."""
+
+from ranklinkd import codec
+from ranklinkd.core.fabric import representatives
+from ranklinkd.core.messages import Formed
+from ranklinkd.core.routes import Routes
+from ranklinkd.core.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
+from ranklinkd.peers import frames
+
+
+def roster(size, one_die=None):
+    """Eight ranks a node, each with a link on two dies but for the rank `one_die`."""
+
+    def member(rank):
+        interfaces = tuple(
+            Interface(Endpoint(f"fd00::{die}:{rank:x}", 1, die=die), 1, "all", str(die))
+            for die in range(1 if rank == one_die else 2)
+        )
+        return Member(rank // 8, 1, "ticket", 1, interfaces)
+
+    sites = (Site(f"n{n}", (Endpoint(f"fd01::{n:x}", 1),), (Subnet(),)) for n in range(size // 8))
+    return Roster("generation", "job", "n0", tuple(sites), tuple(map(member, range(size))))
+
+
+def test_a_few_ranks_stand_for_all_and_an_odd_one_is_among_them():
+    odd = roster(512, one_die=509)
+    assert representatives(odd.members) == [0, 8, 509]
+    assert len(Routes(odd).between(1, 20, Engine.CPU).paths) == 1
+    assert len(Routes(roster(512)).between(1, 20, Engine.CPU).paths) == 2
+
+
+def test_a_roster_is_encoded_once_for_all_links_and_then_forgotten(monkeypatch):
+    calls, encode = [], codec.encode
+    monkeypatch.setattr(codec, "encode", lambda value: calls.append(1) or encode(value))
+    formed = Formed(roster(16), "owner")
+    for key in (b"a", b"b", b"c"):
+        framer = frames.Framer(sending_key=key, receiving_key=key)
+        assert [framer.unpack(frame) for frame in framer.pack([formed])] == [(formed,)]
+    assert len(calls) == 1
+    identity = id(formed)
+    del formed
+    assert identity not in frames._rosters
