@@ -161,6 +161,7 @@ def test_requests_that_differ_are_both_shown(nodes, launch, flags):
             flags.meet(number, group.rank, range(2))
             with raises(ranklink.Timeout, *phrases, cause="deadlock"):
                 group.create_channel(1 - group.rank, **requests[group.rank], timeout=0.6)
+        flags.meet("explained", group.rank, range(2))
         exchange(group.create_channel(1 - group.rank, "t"))
 
     launch(rank, on=nodes)
