@@ -11,10 +11,23 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+
+# Only the headers are needed, since libibverbs is loaded at run time.
+unset(HAS_VERBS CACHE)
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(_ibv_query_gid_table infiniband/verbs.h HAS_VERBS)
+if(HAS_VERBS)
+  list(FILTER sources EXCLUDE REGEX "/verbs/absent.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/verbs/[a-z]+.cpp$")
+  list(APPEND sources verbs/absent.cpp)
+endif()
+
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 if(RANKLINK_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -153,7 +153,7 @@ class Listener:
     def _read_mailbox(self) -> None:
         member = self._member
         by_native: dict[int, End] = {}
-        for number, note in member.worker.collect():
+        for number, note, _ in member.worker.collect():
             if signal := member.watched.pop(number, None):
                 signal.set()
                 continue

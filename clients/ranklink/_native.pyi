@@ -5,6 +5,7 @@ Transfers check their own arguments and raise InvalidArgument. A blocking one wa
 """
 
 import enum
+from collections.abc import Sequence
 
 class Code(enum.Enum):
     STATED = 0
@@ -14,6 +15,8 @@ class Code(enum.Enum):
     UNAVAILABLE = 4
     HANGUP = 5
     PROTOCOL = 6
+    CUT = 7
+    """The network has stopped carrying the channel; the peer may well be alive."""
 
 def describe(buffer: object) -> tuple[int, str]:
     """A buffer's element count and dtype."""
@@ -27,6 +30,74 @@ class Descriptor:
         """Tells the peer, on a channel's socket, that this rank has its end."""
     def hear_knock(self) -> bool | None:
         """Whether the peer has its end; None until that is known."""
+
+class Gid:
+    index: int
+    octets: list[int]
+    type: str
+    """One of "roce_v2", "roce_v1" or "infiniband"."""
+    interface: int
+    """The network interface's index, or 0."""
+
+class Port:
+    device: str
+    sysfs: str
+    number: int
+    state: str
+    """One of "active", "armed", "initializing" or "down"."""
+    is_ethernet: bool
+    mtu: int
+    megabits: int
+    lid: int
+    gids: list[Gid]
+
+def list_ports() -> list[Port]:
+    """Raises Unavailable, with the fix, if there is no libibverbs to ask."""
+
+class PortEvents:
+    """Readable when a port or GID has changed, on a device that was there when it was made."""
+
+    def fileno(self) -> int: ...
+    def clear(self) -> None: ...
+
+def watch_ports() -> PortEvents: ...
+
+class QueueAddress:
+    """What the other end of a path needs in order to connect to it."""
+
+    gid: list[int]
+    lid: int
+    mtu: int
+    numbers: list[int]
+    first_packet: int
+    reads: int
+    def __init__(
+        self,
+        gid: Sequence[int],
+        lid: int,
+        mtu: int,
+        numbers: Sequence[int],
+        first_packet: int,
+        reads: int,
+    ) -> None: ...
+
+class RdmaPath:
+    """One NIC's queue pairs to one peer. Making one raises Unavailable, with the reason."""
+
+    def __init__(
+        self,
+        device: str,
+        port: int,
+        gid_index: int,
+        queue_pairs: int,
+        traffic_class: int,
+        service_level: int,
+        timeout: int,
+        retry_count: int,
+    ) -> None: ...
+    def address(self) -> QueueAddress: ...
+    def connect(self, peer: QueueAddress) -> None:
+        """It may wait for ARP. If it fails, the path counts as lost once its channel opens."""
 
 class Deed(enum.Enum):
     BARRIER = 6
@@ -91,6 +162,9 @@ class Channel:
     def connect_tcp(self, rails: list[tuple[Descriptor, int]]) -> None:
         """Takes each path's socket and weight."""
 
+    def connect_rdma(self, paths: list[tuple[RdmaPath, int]], socket: Descriptor) -> None:
+        """Takes up to 16 connected paths with their weights: the rails, then backups with 0."""
+
     def connect_shm(self, memfd: Descriptor, socket: Descriptor) -> None: ...
     def send(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
     def recv(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
@@ -123,6 +197,13 @@ class Channel:
         """Tells the peer that no more messages will come in this context."""
     def grant(self, token: int, memory: Memory) -> None:
         """The caller keeps `memory` alive until revoke() or release() has returned True."""
+    def expose(self, token: int) -> bytes:
+        """A granted region's keys, for the peer's learn(). Empty unless it was opened on RDMA.
+
+        Raises Unavailable if the region cannot be registered.
+        """
+    def learn(self, token: int, keys: bytes) -> None:
+        """Until then, puts and gets on that region go as frames."""
     def revoke(self, token: int) -> bool:
         """True once the peer can no longer touch the memory; until then, call it again."""
     def close(self, fault: bytes) -> None:
@@ -173,9 +254,10 @@ class Worker:
     def fail_any_source(self, fault: bytes) -> None: ...
     def fileno(self) -> int:
         """Readable when there is something to collect."""
-    def collect(self) -> list[tuple[int, str]]:
+    def collect(self) -> list[tuple[int, str, int]]:
         """Ids of watched operations that are done, and of channels that have news.
 
         That is why the channel takes a slower path or, if empty, that its peer has hung up.
+        For RDMA, the number has a bit set for each path that is lost so far.
         """
     def stop(self) -> None: ...

@@ -16,6 +16,7 @@ enum class Code : uint32_t {
   kUnavailable = 4,
   kHangup = 5,    // The stream ended without a close frame.
   kProtocol = 6,  // The peer sent something that the framing forbids.
+  kCut = 7,       // The network has stopped carrying the stream. It never travels.
 };
 constexpr Code kLastCode = Code::kProtocol;
 

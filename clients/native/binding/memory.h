@@ -4,7 +4,7 @@
 
 #include "base/mapping.h"
 #include "binding/arguments.h"
-#include "transport/transport.h"
+#include "verbs/verbs.h"
 
 namespace ranklink {
 
@@ -32,6 +32,7 @@ class Memory {
   Fd file_;
   std::optional<Mapping> mapping_;
   size_t size_ = 0;
+  const std::shared_ptr<void> lasting_ = declare_lasting(region().data, region().size);
 };
 
 }  // namespace ranklink

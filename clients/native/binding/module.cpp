@@ -6,6 +6,7 @@
 
 #include "binding/descriptor.h"
 #include "binding/memory.h"
+#include "binding/rdma.h"
 #include "binding/transfers.h"
 #include "binding/unlocked.h"
 #include "engine/dtype.h"
@@ -107,6 +108,7 @@ void bind_pending(nb::module_& module) {
 void bind_channel(nb::module_& module) {
   nb::class_<ChannelHandle> channel(module, "Channel");
   bind_channel_transfers(channel);
+  bind_rdma(module, channel);
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
       .def(
           "connect_tcp",
@@ -178,7 +180,7 @@ void bind_worker(nb::module_& module) {
              nb::list letters;
              for (const auto& letter : self.get().mailbox().collect()) {
                self.runtime->finished(letter.id);
-               letters.append(nb::make_tuple(letter.id, letter.text));
+               letters.append(nb::make_tuple(letter.id, letter.text, letter.lost_paths));
              }
              return letters;
            })
@@ -198,7 +200,8 @@ NB_MODULE(_native, module) {
       .value("STALE", Code::kStale)
       .value("UNAVAILABLE", Code::kUnavailable)
       .value("HANGUP", Code::kHangup)
-      .value("PROTOCOL", Code::kProtocol);
+      .value("PROTOCOL", Code::kProtocol)
+      .value("CUT", Code::kCut);
   nb::class_<Descriptor>(module, "Descriptor")
       .def(nb::init<int>())
       .def("fileno", &Descriptor::fd)

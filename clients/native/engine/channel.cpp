@@ -37,7 +37,7 @@ bool Channel::guarded(Step step) {
     protocol_.fail(closed.why);
     drop_transport();
   } catch (const Failure& why) {
-    if (why.code == Code::kHangup || protocol_.failure()) {
+    if (why.code == Code::kHangup || why.code == Code::kCut || protocol_.failure()) {
       if (!protocol_.failure()) worker_.mailbox().post({id_});
       protocol_.fail(why);
       drop_transport();
@@ -110,8 +110,18 @@ bool Channel::revoke(uint64_t token) {
   std::lock_guard lock(lock_);
   bool revoked = false;
   guarded([&] { return revoked = protocol_.revoke(token); });
-  stay_reachable();
+  start_work();
   return revoked;
+}
+
+std::string Channel::expose(uint64_t token) {
+  std::lock_guard lock(lock_);
+  return protocol_.expose(token);
+}
+
+void Channel::learn(uint64_t token, std::string_view keys) {
+  std::lock_guard lock(lock_);
+  protocol_.learn(token, keys);
 }
 
 void Channel::end(const Failure& why) {
@@ -135,6 +145,7 @@ void Channel::close(const Failure& why) {
 
 void Channel::close_after_reading(const Failure& why) {
   std::lock_guard lock(lock_);
+  read_events();
   for (int turn = 0, idle = 0; turn < kMaxFinalTurns && idle < 2 && !protocol_.failure(); ++turn) {
     idle = pump() ? 0 : idle + 1;
   }
@@ -240,14 +251,18 @@ void Channel::hand_over() {
   if (engine_ != Engine::kCaller || pump() || !guarded([&] { return cool(); })) worker_.wake();
 }
 
-void Channel::on_event() {
-  std::lock_guard lock(lock_);
+void Channel::read_events() {
   if (!transport_) return;
   heat();
   guarded([&] {
     transport_->on_event();
     return true;
   });
+}
+
+void Channel::on_event() {
+  std::lock_guard lock(lock_);
+  read_events();
   if (pump()) active_at_ = Clock::now();
 }
 

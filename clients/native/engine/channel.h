@@ -41,6 +41,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   void grant(uint64_t token, const Region& region);
   bool revoke(uint64_t token);
+  std::string expose(uint64_t token);
+  void learn(uint64_t token, std::string_view keys);
 
   // Ends the channel from this side, and tells the peer why.
   void close(const Failure& why);
@@ -84,6 +86,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   template <class Step>
   bool guarded(Step step);
   bool pump();
+  void read_events();
   bool poll_or_cool(Time now, Duration idle_limit);
   void start_work();
   void stay_reachable();

@@ -20,6 +20,8 @@ enum class Kind : uint8_t {
   kCredit = 11,
   kSeal = 12,
   kClose = 13,
+  kRevoke = 14,
+  kRevoked = 15,
 };
 
 // How a put or get fared at its target.

@@ -39,6 +39,7 @@ class Mailbox {
   struct Letter {
     uint64_t id;       // Of a watched request that is done, or of a channel.
     std::string text;  // Why the channel takes a slower path; empty if its peer has hung up.
+    uint32_t lost_paths = 0;
   };
 
   void post(Letter letter) {

@@ -18,7 +18,7 @@ struct Message {
   bool offered = false;  // Its bytes are still with the sender, at `address`.
   uint64_t seq = 0;
   uint64_t address = 0;
-  std::string bytes;
+  std::string bytes;  // Its payload or, for an offer, a NIC's keys to it.
 };
 
 // Pairs receives with messages, in order for each source, context and tag. It may be called with

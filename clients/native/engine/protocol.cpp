@@ -49,7 +49,7 @@ bool Protocol::revoke(uint64_t token) {
     put_status_ = Status::kNoSuchRegion;
   }
   if (transport_ && transport_->direct() && !transport_->direct()->revoke(token)) return false;
-  return !outbox_.borrows(token);
+  return conceal(token) && !outbox_.borrows(token);
 }
 
 void Protocol::fail(const Failure& why) {
@@ -57,6 +57,7 @@ void Protocol::fail(const Failure& why) {
   failure_ = why;
   // Buffers go back to their owners below, so everything that reads them stops first.
   if (transport_ && transport_->direct()) transport_->direct()->revoke_all();
+  stop_flights(why);
   outbox_.abandon(why);
   grants_.clear();
   copying_ = false;

@@ -13,6 +13,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "base/number_set.h"
 #include "engine/matcher.h"
 #include "engine/outbox.h"
 
@@ -47,6 +48,10 @@ class Protocol {
   void grant(uint64_t token, const Region& region);
   // True once the peer can no longer touch the region; until then, call it again.
   bool revoke(uint64_t token);
+  // The keys by which the peer's NIC can reach a granted region; empty if there is no NIC.
+  // The peer is given them by learn(). Throws if the region cannot be registered.
+  std::string expose(uint64_t token);
+  void learn(uint64_t token, std::string_view opaque);
 
   // Fails everything in flight and to come. Messages and notifies that arrived whole stay.
   void fail(const Failure& why);
@@ -57,7 +62,9 @@ class Protocol {
   const std::optional<Failure>& failure() const { return failure_; }
   Matcher& matcher() const { return *matcher_; }
   // Whether a send, put, get or notify is unfinished.
-  bool is_sending() const { return !queued_.empty() || !awaited_.empty() || !outbox_.empty(); }
+  bool is_sending() const {
+    return !queued_.empty() || !awaited_.empty() || !outbox_.empty() || one_sided_flights_ > 0;
+  }
   bool has_backlog() const { return !queued_.empty() || is_writing() || is_copying(); }
   // Whether there are bytes that the transport has not taken.
   bool is_writing() const { return !outbox_.empty(); }
@@ -80,6 +87,21 @@ class Protocol {
     RequestPtr request;  // Whose buffer `into` points at.
     std::string text;    // The payload, if it has no buffer yet.
   };
+  // A put, get or large receive that a NIC is carrying out.
+  struct Flight {
+    RequestPtr request;
+    uint64_t offer = 0;
+    std::vector<Frame> then;  // To send when it has ended.
+  };
+  // Each registration of a region has a serial number, since a token may be published again.
+  struct Exposed {
+    uint64_t serial;
+    std::unique_ptr<RemoteAccess::Exposure> exposure;
+  };
+  struct Learned {
+    uint64_t serial;
+    std::string keys;
+  };
   enum class Step { kFinished, kUnfinished, kBlocked };
 
   // protocol_transmit.cpp
@@ -91,7 +113,19 @@ class Protocol {
   Step frame_get(const RequestPtr& get);
   void frame_notify(const RequestPtr& request);
   bool pull();
+  void finish_fetch(const RequestPtr& receive, uint64_t seq);
   void accept(const RequestPtr& receive, uint64_t seq);
+
+  // protocol_remote.cpp
+  RemoteAccess* remote() const { return transport_ ? transport_->remote() : nullptr; }
+  bool conceal(uint64_t token);
+  void end_revoke();
+  void end_revoked();
+  std::string expose_message(const Request& send);
+  bool start_flight(const RequestPtr& request);
+  bool start_fetch(const RequestPtr& receive, const Message& message);
+  bool land_flights();
+  void stop_flights(const Failure& why);
 
   // protocol_receive.cpp
   bool read_header();
@@ -147,6 +181,15 @@ class Protocol {
   std::unordered_map<uint64_t, RequestPtr> accepted_;  // Receives, by the peer's number.
   std::array<uint64_t, kNotifySlots> raised_ = {};
   std::list<RequestPtr> slot_waits_;
+
+  std::deque<Flight> flights_;
+  size_t one_sided_flights_ = 0;
+  uint64_t last_serial_ = 0;
+  std::unordered_map<uint64_t, Exposed> exposed_;  // These three go by token.
+  std::unordered_multimap<uint64_t, Exposed> revoking_;
+  std::unordered_map<uint64_t, Learned> keys_;
+  NumberSet revoked_;
+  std::unordered_map<uint64_t, std::unique_ptr<RemoteAccess::Exposure>> offered_;  // By my number.
 };
 
 }  // namespace ranklink

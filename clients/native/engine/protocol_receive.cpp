@@ -12,6 +12,8 @@ namespace {
 constexpr size_t kFramesPerTurn = 256;
 constexpr size_t kBytesPerTurn = 2 << 20;
 
+constexpr size_t kLongestKeys = 256;
+
 // Credit goes back in lumps, so that it costs a small message next to nothing.
 constexpr uint64_t kRefundBytes = kEagerWindow / 8;
 
@@ -138,6 +140,10 @@ void Protocol::end_frame() {
       require(frame.value <= kEagerWindow - credit_, "more credit came back than was spent");
       credit_ += frame.value;
       return;
+    case Kind::kRevoke:
+      return end_revoke();
+    case Kind::kRevoked:
+      return end_revoked();
     case Kind::kSeal:
       return matcher_->seal(peer_, frame.arg, {Code::kStated, in_.text});
     case Kind::kClose:
@@ -191,7 +197,7 @@ void Protocol::deliver(const RequestPtr& receive, Message& message) {
     receive->fail(*failure_);
   } else if (transport_->direct()) {
     pulls_.push_back({receive, message.seq, message.address});
-  } else {
+  } else if (!remote() || !start_fetch(receive, message)) {
     accept(receive, message.seq);
   }
 }
@@ -233,6 +239,7 @@ void Protocol::end_offer() {
   Message message{peer_, frame.dtype, frame.value, /*offered=*/true, frame.seq};
   require(in_.text.size() >= sizeof message.address, "an offer has no address");
   std::memcpy(&message.address, in_.text.data(), sizeof message.address);
+  if (remote()) message.bytes = in_.text.substr(sizeof message.address, kLongestKeys);
   if (const RequestPtr receive = matcher_->claim_or_hold({frame.arg, frame.key}, message)) {
     deliver(receive, message);
   }
@@ -247,6 +254,7 @@ const RequestPtr& Protocol::awaited(Op op) {
 void Protocol::end_accept() {
   const RequestPtr send = awaited(Op::kSend);
   awaited_.erase(send->seq);
+  offered_.erase(send->seq);
   --offers_out_;
   for (bool last = false; !last;) {
     const Extent piece = send->sent.next(send->extents(), kMaxPayload);
@@ -341,6 +349,7 @@ void Protocol::end_done() {
     --unanswered_;
   } else {
     --offers_out_;
+    offered_.erase(request->seq);
   }
   awaited_.erase(request->seq);
   if (status != Status::kOk) request->failure = refusal(status);

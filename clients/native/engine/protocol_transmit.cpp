@@ -16,8 +16,9 @@ constexpr size_t kStagedFrames = 512;
 bool Protocol::transmit() {
   if (!transport_) return false;
   const bool pulled = !pulls_.empty() && pull();
+  const bool landed = !flights_.empty() && land_flights();
   const bool started = !queued_.empty() && start_queued();
-  return outbox_.flush(*transport_) || pulled || started;
+  return outbox_.flush(*transport_) || pulled || landed || started;
 }
 
 // Operations start in order, which is what keeps a notify behind its data.
@@ -35,6 +36,12 @@ bool Protocol::start_queued() {
 }
 
 Protocol::Step Protocol::start(const RequestPtr& request) {
+  if (!keys_.empty() && (request->op == Op::kPut || request->op == Op::kGet) && request->seq == 0 &&
+      unanswered_ == 0 && start_flight(request)) {
+    return Step::kFinished;
+  }
+  // What goes as frames must not overtake what a NIC is copying.
+  if (one_sided_flights_ > 0) return Step::kBlocked;
   switch (request->op) {
     case Op::kSend:
       return start_send(request);
@@ -81,11 +88,12 @@ Protocol::Step Protocol::start_send(const RequestPtr& send) {
     // Only a peer on this machine has any use for the address.
     const uint64_t address =
         transport_->direct() ? reinterpret_cast<uint64_t>(send->whole.local) : 0;
+    std::string whereabouts(reinterpret_cast<const char*>(&address), sizeof address);
+    if (remote()) whereabouts += expose_message(*send);
     frame.kind = Kind::kOffer;
     frame.value = size;
-    frame.payload = sizeof address;
-    outbox_.push(
-        {.frame = frame, .owned = {reinterpret_cast<const char*>(&address), sizeof address}});
+    frame.payload = whereabouts.size();
+    outbox_.push({.frame = frame, .owned = std::move(whereabouts)});
   }
   return Step::kFinished;
 }
@@ -100,10 +108,9 @@ Protocol::Step Protocol::copy_directly(const RequestPtr& request) {
     pieces[count] = cursor.next(extents, room);
     room -= pieces[count++].length;
   }
-  const auto direction =
-      request->op == Op::kPut ? DirectAccess::Direction::kPut : DirectAccess::Direction::kGet;
+  const auto direction = request->op == Op::kPut ? Direction::kPut : Direction::kGet;
   if (transport_->direct()->copy(direction, request->key, {pieces.data(), count}) !=
-      DirectAccess::Outcome::kCopied) {
+      Outcome::kCopied) {
     return Step::kBlocked;
   }
   request->started = true;
@@ -181,17 +188,21 @@ bool Protocol::pull() {
   Request& receive = *pull.receive;
   const Extent piece = receive.landed.next(receive.extents(), kCopyBytes);
   if (transport_->direct()->pull(piece.local, pull.address + piece.offset, piece.length) !=
-      DirectAccess::Outcome::kCopied) {
+      Outcome::kCopied) {
     accept(pull.receive, pull.seq);
   } else if (receive.landed.at_end(receive.extents())) {
-    --offers_in_;
-    outbox_.push_ahead({.frame = {.kind = Kind::kDone, .seq = pull.seq}});
-    receive.complete();
+    finish_fetch(pull.receive, pull.seq);
   } else {
     return true;
   }
   pulls_.pop_front();
   return true;
+}
+
+void Protocol::finish_fetch(const RequestPtr& receive, uint64_t seq) {
+  --offers_in_;
+  outbox_.push_ahead({.frame = {.kind = Kind::kDone, .seq = seq}});
+  receive->complete();
 }
 
 void Protocol::accept(const RequestPtr& receive, uint64_t seq) {

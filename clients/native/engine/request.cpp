@@ -4,22 +4,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <climits>
 
 namespace ranklink {
-
-Extent Cursor::next(std::span<const Extent> extents, uint64_t limit) {
-  const Extent& extent = extents[index_];
-  const Extent piece{extent.local + used_, extent.offset + used_,
-                     std::min(limit, extent.length - used_)};
-  used_ += piece.length;
-  if (used_ == extent.length) {
-    ++index_;
-    used_ = 0;
-  }
-  return piece;
-}
 
 void Request::complete() {
   const uint32_t before = state_.fetch_or(kDone, std::memory_order_acq_rel);

@@ -17,18 +17,6 @@ enum class Op : uint8_t { kSend, kRecv, kPut, kGet, kNotify, kWait, kSeal };
 constexpr int kAnySource = -1;
 constexpr int kNoSlot = -1;
 
-// A position in a list of extents.
-class Cursor {
- public:
-  bool at_end(std::span<const Extent> extents) const { return index_ == extents.size(); }
-  // Steps over the next piece, of at most `limit` bytes, and returns it.
-  Extent next(std::span<const Extent> extents, uint64_t limit);
-
- private:
-  size_t index_ = 0;
-  uint64_t used_ = 0;
-};
-
 // One operation. It completes exactly once, and its buffer is not touched after that.
 class Request {
  public:

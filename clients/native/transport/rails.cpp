@@ -77,7 +77,6 @@ class Rails final : public Transport {
   bool is_armed() const override { return tracks_[reading_.index].watched & EPOLLIN; }
 
   size_t eager_limit() const override { return tracks_[0].tcp->eager_limit(); }
-  DirectAccess* direct() override { return nullptr; }
 
  private:
   struct Track {

@@ -143,8 +143,7 @@ std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
   return std::nullopt;
 }
 
-DirectAccess::Outcome ShmDirect::copy(Direction direction, uint64_t token,
-                                      std::span<const Extent> extents) {
+Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Extent> extents) {
   const auto number = token == 0 ? std::nullopt : find_guard(token);
   if (!number || socket_.hung_up()) return Outcome::kNotPossible;
   Guard& guard = theirs_.guards[*number];
@@ -170,7 +169,7 @@ DirectAccess::Outcome ShmDirect::copy(Direction direction, uint64_t token,
   return Outcome::kCopied;
 }
 
-DirectAccess::Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length) {
+Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length) {
   if (!probed_) read_notes();
   const Extent extent{into, 0, length};
   const Outcome outcome = copy_across(Direction::kGet, address, {&extent, 1});
@@ -179,8 +178,8 @@ DirectAccess::Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_
   return theirs_.closed.load() ? Outcome::kNotPossible : outcome;
 }
 
-DirectAccess::Outcome ShmDirect::copy_across(Direction direction, uint64_t base,
-                                             std::span<const Extent> extents) {
+Outcome ShmDirect::copy_across(Direction direction, uint64_t base,
+                               std::span<const Extent> extents) {
   if (peer_ == 0 || socket_.hung_up()) return Outcome::kNotPossible;
   iovec local[kMaxExtents];
   iovec remote[kMaxExtents];

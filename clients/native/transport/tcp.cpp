@@ -23,6 +23,10 @@ constexpr size_t kUnstagedBytes = 16 << 10;
 // Below this, a round trip for the receiver's consent costs more than a copy at its end.
 constexpr size_t kEagerLimit = 256 << 10;
 
+bool is_cut(int error) {
+  return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+}
+
 class Tcp final : public Transport {
  public:
   explicit Tcp(Fd socket) : socket_(std::move(socket)), stage_(new std::byte[kStageBytes]) {
@@ -40,7 +44,9 @@ class Tcp final : public Transport {
   size_t write(std::span<const iovec> pieces) override {
     msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
     // read() reports a lost peer, after handing over what the peer did send.
-    return std::max<ssize_t>(sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL), 0);
+    const ssize_t sent = sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && is_cut(errno)) cut_by_ = errno;
+    return std::max<ssize_t>(sent, 0);
   }
 
   size_t read(std::byte* into, size_t size) override {
@@ -73,21 +79,23 @@ class Tcp final : public Transport {
   bool is_armed() const override { return true; }
 
   size_t eager_limit() const override { return kEagerLimit; }
-  DirectAccess* direct() override { return nullptr; }
 
  private:
   size_t receive(std::byte* into, size_t size) {
     const ssize_t got = recv(fd(), into, size, MSG_DONTWAIT);
     if (got > 0) return got;
-    if (got == 0) throw Failure{Code::kHangup, "its connection closed"};
-    if (errno == EAGAIN || errno == EINTR) return 0;
-    throw Failure{Code::kHangup, "its connection failed (" + describe_errno(errno) + ")"};
+    const int error = got == 0 ? cut_by_ : errno;
+    if (error == 0) throw Failure{Code::kHangup, "its connection closed"};
+    if (error == EAGAIN || error == EINTR) return 0;
+    throw Failure{is_cut(error) ? Code::kCut : Code::kHangup,
+                  "its connection failed (" + describe_errno(error) + ")"};
   }
 
   Fd socket_;
   std::unique_ptr<std::byte[]> stage_;
   std::span<std::byte> staged_;
   bool emptied_ = false;
+  int cut_by_ = 0;  // A socket reports its error only once, and a write may get it first.
 };
 
 }  // namespace

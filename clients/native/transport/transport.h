@@ -4,9 +4,13 @@
 
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
 namespace ranklink {
 
@@ -24,12 +28,36 @@ struct Extent {
   uint64_t length;
 };
 
+// A position in a list of extents.
+class Cursor {
+ public:
+  bool at_end(std::span<const Extent> extents) const { return index_ == extents.size(); }
+
+  // Steps over the next piece, of at most `limit` bytes, and returns it.
+  Extent next(std::span<const Extent> extents, uint64_t limit) {
+    const Extent& extent = extents[index_];
+    const Extent piece{extent.local + used_, extent.offset + used_,
+                       std::min(limit, extent.length - used_)};
+    used_ += piece.length;
+    if (used_ == extent.length) {
+      ++index_;
+      used_ = 0;
+    }
+    return piece;
+  }
+
+ private:
+  size_t index_ = 0;
+  uint64_t used_ = 0;
+};
+
+enum class Direction { kPut, kGet };
+enum class Outcome { kCopied, kNotPossible };
+
 // Copies that need no work from the peer. They are only ever a short cut: whenever one is not
 // possible, the channel sends frames instead.
 class DirectAccess {
  public:
-  enum class Direction { kPut, kGet };
-  enum class Outcome { kCopied, kNotPossible };
   static constexpr size_t kMaxExtents = 1024;  // IOV_MAX
 
   virtual ~DirectAccess() = default;
@@ -43,6 +71,29 @@ class DirectAccess {
   virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents) = 0;
   // Reads from a send buffer that the peer has offered.
   virtual Outcome pull(std::byte* into, uint64_t address, uint64_t length) = 0;
+};
+
+// The same short cut, taken by a NIC in its own time.
+class RemoteAccess {
+ public:
+  enum class Use { kRegion, kMessage };
+  // The peer can reach some memory by these keys, until this is destroyed.
+  struct Exposure {
+    virtual ~Exposure() = default;
+    std::string keys;
+  };
+
+  virtual ~RemoteAccess() = default;
+
+  // Throws if the memory cannot be registered.
+  virtual std::unique_ptr<Exposure> expose(const std::byte* data, uint64_t size, Use use) = 0;
+  // False if it is not possible. Otherwise the extents must last until they are collected.
+  virtual bool start(Direction direction, std::string_view keys,
+                     std::span<const Extent> extents) = 0;
+  // The outcome of the oldest transfer, if it has ended.
+  virtual std::optional<Outcome> collect() = 0;
+  // Ends every transfer now, with no outcome.
+  virtual void abort() = 0;
 };
 
 // A reliable, ordered byte stream to one peer.
@@ -73,7 +124,8 @@ class Transport {
   // Messages up to this size are sent without waiting for their receive.
   virtual size_t eager_limit() const = 0;
   // Null if there is none.
-  virtual DirectAccess* direct() = 0;
+  virtual DirectAccess* direct() { return nullptr; }
+  virtual RemoteAccess* remote() { return nullptr; }
 };
 
 }  // namespace ranklink

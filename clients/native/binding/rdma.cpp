@@ -1,0 +1,108 @@
+#include "binding/rdma.h"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/descriptor.h"
+#include "binding/unlocked.h"
+#include "verbs/verbs.h"
+
+namespace ranklink {
+namespace {
+
+using nb::literals::operator""_a;
+using NoGil = nb::call_guard<Unlocked>;
+
+// Python owns only this, so that a transport can free its paths without the GIL.
+struct PathHandle {
+  std::shared_ptr<RdmaPath> path;
+};
+
+void bind_inventory(nb::module_& module) {
+  nb::class_<Gid>(module, "Gid")
+      .def_ro("index", &Gid::index)
+      .def_ro("octets", &Gid::bytes)
+      .def_ro("type", &Gid::type)
+      .def_ro("interface", &Gid::interface);
+  nb::class_<Port>(module, "Port")
+      .def_ro("device", &Port::device)
+      .def_ro("sysfs", &Port::sysfs)
+      .def_ro("number", &Port::number)
+      .def_ro("state", &Port::state)
+      .def_ro("is_ethernet", &Port::is_ethernet)
+      .def_ro("mtu", &Port::mtu)
+      .def_ro("megabits", &Port::megabits)
+      .def_ro("lid", &Port::lid)
+      .def_ro("gids", &Port::gids);
+  nb::class_<PortEvents>(module, "PortEvents")
+      .def("fileno", &PortEvents::fd)
+      .def("clear", &PortEvents::clear);
+  module.def("list_ports", &list_ports, NoGil());
+  module.def("watch_ports", &watch_ports, NoGil());
+}
+
+void bind_path(nb::module_& module) {
+  nb::class_<QueueAddress>(module, "QueueAddress")
+      .def(nb::init<GidBytes, int, int, std::vector<uint32_t>, uint32_t, int>(), "gid"_a, "lid"_a,
+           "mtu"_a, "numbers"_a, "first_packet"_a, "reads"_a)
+      .def_ro("gid", &QueueAddress::gid)
+      .def_ro("lid", &QueueAddress::lid)
+      .def_ro("mtu", &QueueAddress::mtu)
+      .def_ro("numbers", &QueueAddress::numbers)
+      .def_ro("first_packet", &QueueAddress::first_packet)
+      .def_ro("reads", &QueueAddress::reads);
+  nb::class_<PathHandle>(module, "RdmaPath")
+      .def(
+          "__init__",
+          [](PathHandle* self, std::string device, int port, int gid_index, int queue_pairs,
+             int traffic_class, int service_level, int timeout, int retry_count) {
+            new (self) PathHandle{make_path({device, port, gid_index, queue_pairs, traffic_class,
+                                             service_level, timeout, retry_count})};
+          },
+          "device"_a, "port"_a, "gid_index"_a, "queue_pairs"_a, "traffic_class"_a,
+          "service_level"_a, "timeout"_a, "retry_count"_a, NoGil())
+      .def("address", [](PathHandle& self) { return self.path->address(); })
+      .def(
+          "connect", [](PathHandle& self, const QueueAddress& peer) { self.path->connect(peer); },
+          NoGil());
+}
+
+void connect_rdma(ChannelHandle& self, std::vector<std::pair<PathHandle*, uint32_t>> weighted,
+                  Descriptor& socket) {
+  std::vector<WeightedPath> paths;
+  for (auto& [handle, weight] : weighted) paths.push_back({handle->path, weight});
+  Mailbox& mailbox = self.runtime->worker().mailbox();
+  const auto on_loss = [&mailbox, id = self.channel->id()](uint32_t lost, std::string reason) {
+    mailbox.post({id, std::move(reason), lost});
+  };
+  self.get().connect(open_rdma(std::move(paths), socket.take(), on_loss));
+}
+
+}  // namespace
+
+void bind_rdma(nb::module_& module, nb::class_<ChannelHandle>& channel) {
+  bind_inventory(module);
+  bind_path(module);
+  channel.def("connect_rdma", &connect_rdma, NoGil())
+      .def("expose",
+           [](ChannelHandle& self, uint64_t token) {
+             Channel& target = self.get();
+             std::string keys;
+             {
+               const Unlocked unlocked;
+               keys = target.expose(token);
+             }
+             return nb::bytes(keys.data(), keys.size());
+           })
+      .def("learn", [](ChannelHandle& self, uint64_t token, nb::bytes keys) {
+        Channel& target = self.get();
+        const std::string_view view(keys.c_str(), keys.size());
+        const Unlocked unlocked;
+        target.learn(token, view);
+      });
+}
+
+}  // namespace ranklink
