@@ -26,6 +26,7 @@ from ranklinkd.edges.health import Health
 from ranklinkd.edges.http_probes import HttpProbes
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.metrics import Metrics
+from ranklinkd.edges.nics import Nics
 from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.policy import Policy
@@ -62,6 +63,7 @@ async def run(
             identity.node, served, settings.port_range, settings.node_timeout, settings.limits
         )
         driver = Driver(Node(config, SystemRandom()))
+        nics = Nics(served)
 
         health = Health(driver.stopped)
         metrics = Metrics(driver, health, lambda: log.limiter.total_dropped)
@@ -88,6 +90,7 @@ async def run(
         reloader = Reloader(settings, load, driver, policy, links, log)
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
+        tasks.spawn(nics.watch())
         tasks.spawn(shares.sweep_api(driver, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())

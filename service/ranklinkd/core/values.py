@@ -84,6 +84,54 @@ class HostAddress:
 
 
 @dataclass(frozen=True, slots=True)
+class Gid:
+    index: int
+    type: str
+    """One of "roce_v2", "roce_v1" or "infiniband"."""
+    text: str
+    """Its 16 bytes, written as an IPv6 address."""
+    address: str = ""
+    """The IP address that it stands for. An InfiniBand GID has none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Nic:
+    """One port of an RDMA device."""
+
+    device: str
+    port: int
+    state: str
+    """One of "active", "armed", "initializing" or "down"."""
+    link_layer: str
+    """Either "ethernet" or "infiniband"."""
+    mtu: int
+    speed: int
+    """In Mb/s, or 0 if unknown."""
+    numa_node: int | None = None
+    lid: int = 0
+    gids: tuple[Gid, ...] = ()
+    addresses: tuple[str, ...] = ()
+    """Those that the daemon's listeners cover: its GIDs' or, on InfiniBand, its IPoIB ones."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.port}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.state == "active"
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """The RDMA NICs that a daemon's listen addresses cover."""
+
+    nics: tuple[Nic, ...] = ()
+    absence: str = ""
+    """Why there are none, worded to follow "the node has no RDMA NIC: "."""
+
+
+@dataclass(frozen=True, slots=True)
 class Placement:
     """The addresses that a rank may use: its rank table's, and some or all of its node's."""
 

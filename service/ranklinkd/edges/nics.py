@@ -1,57 +1,141 @@
-"""This machine's addresses, and the NICs that have them."""
+"""The RDMA NICs that this daemon serves, kept up to date."""
 
-import socket
-from collections.abc import Iterator
-from ipaddress import ip_address, ip_interface
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address
+from pathlib import Path
 
-import psutil
+from ranklink import nics as binding
+from ranklink.errors import Unavailable
+from ranklinkd.core.listeners import covers
+from ranklinkd.core.values import Address, Gid, Inventory, Nic
+from ranklinkd.edges import interfaces
 
-from ranklinkd.core.values import Address, HostAddress, Subnet
-
-
-def addresses() -> tuple[HostAddress, ...]:
-    """Without their zones, which differ between hosts. NICs that are switched off are left out."""
-    return tuple(_addresses())
-
-
-def _addresses() -> Iterator[HostAddress]:
-    stats = psutil.net_if_stats()
-    for label, entries in psutil.net_if_addrs().items():
-        # An alias, such as eth0:1, is no NIC of its own.
-        nic = label.partition(":")[0]
-        if nic not in stats or "up" not in stats[nic].flags.split(","):
-            continue
-        for entry in entries:
-            if entry.family in (socket.AF_INET, socket.AF_INET6):
-                host = entry.address.partition("%")[0]
-                subnet = Subnet(nic, _network(host, entry.netmask))
-                yield HostAddress(host, subnet, max(stats[nic].speed, 0))
+# Verbs have no event for a new device.
+_LOOK_INTERVAL = 1.0
+_NO_DEVICE = "its host has no RDMA device"
 
 
-def _network(host: str, netmask: str | None) -> str:
-    """Empty where having the same one does not show that two machines are linked."""
-    if not netmask or ip_address(host).is_loopback or ip_address(host).is_link_local:
-        return ""
-    return str(ip_interface(f"{host}/{int(ip_address(netmask)).bit_count()}").network)
+class Nics:
+    def __init__(self, served: Sequence[Address]) -> None:
+        self._served = served
+        self._marks: frozenset[object] = frozenset()
+        self._events: binding.PortEvents | None = None
+        self._is_settled = True
+        self._listeners: list[Callable[[Inventory, Inventory], None]] = []
+        self.inventory = Inventory(absence=_NO_DEVICE)
+        self.inventory = self._read()
+
+    def on_change(self, listener: Callable[[Inventory, Inventory], None]) -> None:
+        """It is given the inventory before and after."""
+        self._listeners.append(listener)
+
+    async def watch(self) -> None:
+        while True:
+            if await self._hear_event() or not self._is_settled or self._has_other_devices():
+                # A query is a command to the NIC's firmware, which is slow when the NIC is ill.
+                before, after = self.inventory, await asyncio.to_thread(self._read)
+                self.inventory = after
+                if after != before:
+                    for listener in self._listeners:
+                        listener(before, after)
+
+    async def _hear_event(self) -> bool:
+        if not self._events:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            return False
+        loop, heard = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._events.fileno(), heard.set)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_INTERVAL):
+                    await heard.wait()
+        finally:
+            loop.remove_reader(self._events.fileno())
+        return heard.is_set()
+
+    def _has_other_devices(self) -> bool:
+        return binding.device_marks() != self._marks
+
+    def _read(self) -> Inventory:
+        try:
+            ports = self._ports()
+        except Unavailable as error:
+            self._events, self._is_settled = None, False
+            return Inventory(absence=str(error))
+        self._is_settled = True
+        if nics := tuple(filter(self._is_served, map(self._describe, ports))):
+            return Inventory(nics)
+        if ports:
+            names = ", ".join(dict.fromkeys(port.device for port in ports))
+            return Inventory(
+                absence=f"its listen addresses cover no RDMA device; add one on {names}"
+            )
+        if self._marks:
+            return Inventory(
+                absence="libibverbs can use none of its host's RDMA devices; it needs "
+                "/dev/infiniband and the NIC's driver, such as ibverbs-providers"
+            )
+        return Inventory(absence=_NO_DEVICE)
+
+    def _ports(self) -> list[binding.Port]:
+        marks = binding.device_marks()
+        if marks != self._marks:
+            # Closed first, since a new device may have the name of one that is still open.
+            self._marks, self._events = marks, None
+        if not marks:
+            return []
+        # Watching starts before the listing, so that no change falls between them.
+        self._events = self._events or binding.watch_ports()
+        self._events.clear()
+        return binding.list_ports()
+
+    def _describe(self, port: binding.Port) -> Nic:
+        gids = tuple(map(_gid, port.gids))
+        hosts = (gid.address for gid in gids) if port.is_ethernet else _over_infiniband(port)
+        served = (host for host in hosts if host and self._covers(host))
+        return Nic(
+            device=port.device,
+            port=port.number,
+            state=port.state,
+            link_layer="ethernet" if port.is_ethernet else "infiniband",
+            mtu=port.mtu,
+            speed=port.megabits,
+            numa_node=binding.numa_node(port),
+            lid=port.lid,
+            gids=gids,
+            addresses=tuple(dict.fromkeys(served)),
+        )
+
+    def _covers(self, host: str) -> bool:
+        return any(covers(address, host) for address in self._served)
+
+    def _is_served(self, nic: Nic) -> bool:
+        """One that was stays so, since an interface loses its IPv6 addresses as it goes down."""
+        return (
+            bool(nic.addresses)
+            or any(ip_address(host).is_unspecified for host, _ in self._served)
+            or any(nic.name == known.name for known in self.inventory.nics)
+        )
 
 
-def _lacks_zone(host: str) -> bool:
-    return ":" in host and "%" not in host and ip_address(host).is_link_local
+def _gid(gid: binding.Gid) -> Gid:
+    value = IPv6Address(bytes(gid.octets))
+    address = "" if gid.type == "infiniband" else str(value.ipv4_mapped or value)
+    text = f"::ffff:{value.ipv4_mapped}" if value.ipv4_mapped else str(value)
+    return Gid(gid.index, gid.type, text, address)
 
 
-def zoned(host: str) -> str:
-    """One of this machine's addresses, with its zone if it needs one."""
-    nics = (
-        [each.subnet.nic for each in addresses() if each.address == host]
-        if _lacks_zone(host)
-        else []
-    )
-    return f"{host}%{nics[0]}" if nics else host
-
-
-def on_every_link(address: Address) -> list[Address]:
-    """Another machine's address, with each zone that it may be in if it needs one."""
-    if not _lacks_zone(address.host):
-        return [address]
-    nics = dict.fromkeys(each.subnet.nic for each in addresses() if _lacks_zone(each.address))
-    return [Address(f"{address.host}%{nic}", address.port) for nic in nics] or [address]
+def _over_infiniband(port: binding.Port) -> Iterator[str]:
+    """The addresses of its IPoIB interfaces, whose hardware addresses end in the port's GUID."""
+    guids = tuple(bytes(gid.octets[8:]).hex(":") for gid in port.gids)
+    for each in interfaces.addresses():
+        with suppress(OSError):
+            if (
+                Path("/sys/class/net", each.subnet.nic, "address")
+                .read_text()
+                .strip()
+                .endswith(guids)
+            ):
+                yield each.address

@@ -12,7 +12,7 @@ from ranklinkd.core.effects import Dial, HangUp, Probe, Send
 from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed, Received
 from ranklinkd.core.messages import Message
 from ranklinkd.core.values import Address, Target
-from ranklinkd.edges import nics, sockets
+from ranklinkd.edges import interfaces, sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.policy import Policy, Rejection
@@ -76,7 +76,7 @@ class PeerLinks:
 
     def _allowed(self, target: Target) -> list[Address]:
         allowed = (each for each in target.addresses if self._policy.allows(each.host))
-        return [zoned for address in allowed for zoned in nics.on_every_link(address)]
+        return [zoned for address in allowed for zoned in interfaces.on_every_link(address)]
 
     async def _probe(self, probe: Probe, address: Address) -> None:
         try:

@@ -8,7 +8,7 @@ from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 from ranklinkd.addresses import canonical_ip, split_host_port
 from ranklinkd.core.listeners import covers
 from ranklinkd.core.values import Address
-from ranklinkd.edges import nics
+from ranklinkd.edges import interfaces
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
@@ -28,7 +28,7 @@ class Roots:
             return ()
         hosts = await _resolve(host, timeout)
         addresses = tuple(Address(host, port or self._served[0].port) for host in hosts)
-        here = tuple(each.address for each in nics.addresses())
+        here = tuple(each.address for each in interfaces.addresses())
         if any(self._is_own(address, port is not None, here) for address in addresses):
             return ()
         if not self._has_key:

@@ -14,7 +14,7 @@ from ranklink.v1 import (
 from ranklinkd import codec
 from ranklinkd.core import events, views
 from ranklinkd.core.values import Placement
-from ranklinkd.edges import nics, requests
+from ranklinkd.edges import interfaces, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.roots import Roots
@@ -50,7 +50,7 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
             world_size=table.world_size if table else request.world_size,
             table=table.digest if table else "",
             root=root,
-            interfaces=nics.addresses(),
+            interfaces=interfaces.addresses(),
             lease_ttl=ttl,
             timeout=deadline - time.monotonic(),
             request_id=request.request_id,

@@ -13,7 +13,7 @@ import structlog
 
 from ranklink.errors import Cause, Error, Timeout, Unavailable
 from ranklinkd.core.values import Address
-from ranklinkd.edges import nics
+from ranklinkd.edges import interfaces
 from ranklinkd.edges.health import ListenerDied
 
 # A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
@@ -90,7 +90,7 @@ def _own(host: str, port: int) -> tuple[Any, ...]:
     """What `bind` takes. Only this longer form can carry an IPv6 zone."""
     if ":" not in host:
         return host, port
-    return socket.getaddrinfo(nics.zoned(host), port, flags=socket.AI_NUMERICHOST)[0][4]
+    return socket.getaddrinfo(interfaces.zoned(host), port, flags=socket.AI_NUMERICHOST)[0][4]
 
 
 def listen(address: Address) -> socket.socket:

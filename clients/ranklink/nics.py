@@ -1,0 +1,35 @@
+"""This host's RDMA ports, through libibverbs. The daemon and `doctor` both read them here."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ranklink._native import Gid, Port, PortEvents, list_ports, watch_ports
+
+__all__ = ["Gid", "Port", "PortEvents", "device_marks", "list_ports", "numa_node", "watch_ports"]
+
+_DEVICES = "/sys/class/infiniband"
+_DEVICE_FILES = "/dev/infiniband"
+
+
+def device_marks() -> frozenset[tuple[str, int, int]]:
+    """Empty on a host with no RDMA, and different once a device has come, gone or been renamed.
+
+    It loads no library. The files count too, since udev makes them usable a moment later.
+    """
+    marks = set()
+    for directory in (_DEVICES, _DEVICE_FILES):
+        with suppress(OSError), os.scandir(directory) as entries:
+            for entry in entries:
+                if directory == _DEVICES or entry.name.startswith("uverbs"):
+                    marks.add((entry.name, entry.inode(), entry.stat().st_mode))
+    return frozenset(marks)
+
+
+def numa_node(port: Port) -> int | None:
+    """None for a software device, and on a host with one node."""
+    try:
+        node = int(Path(port.sysfs, "device/numa_node").read_text())
+    except OSError:
+        return None
+    return node if node >= 0 else None
