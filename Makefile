@@ -12,7 +12,7 @@ PROTOS := $(shell find protos -name '*.proto' | sort)
 NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
 LAUNCHERS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun
 
-.PHONY: install torch demo test test-all test-system test-sanitized soak bench lint format generate clean
+.PHONY: install torch demo test test-all test-system test-rdma test-sanitized soak bench lint format generate clean
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -26,14 +26,22 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 test: install
-	pytest -n $(WORKERS) -m 'not alone' tests --ignore tests/system
-	pytest -m alone tests --ignore tests/system
+	pytest -n $(WORKERS) -m 'not alone' tests --ignore tests/system --ignore tests/rdma
+	pytest -m alone tests --ignore tests/system --ignore tests/rdma
 
-test-all: test test-system test-sanitized
+test-all: test test-system test-rdma test-sanitized
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
 test-system: install torch $(LAUNCHERS) .tools/grpcurl/bin/grpcurl .tools/bin/promtool
 	pytest -n $(WORKERS) tests/system
+
+# One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
+# collecting the tests here first compiles what they import.
+RDMA_TESTS ?= tests/rdma
+test-rdma: install
+	python -m compileall -q service clients/ranklink tests/tools
+	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null
+	RANKLINK_TEST_SLOWNESS=3 RDMA_VM_TIMEOUT=1500 tests/tools/rdma-vm pytest $(RDMA_TESTS)
 
 # Lets .venv import PyTorch, which is too large to lock. uv leaves the .pth file alone.
 torch: install .tools/torch/bin/torchrun

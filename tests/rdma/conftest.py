@@ -1,0 +1,58 @@
+"""These tests run inside tests/tools/rdma-vm. `make test-rdma` boots it once for all of them."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.tools.daemons import Daemon, free_port
+from tests.tools.ranks import Launcher
+from tests.tools.soft_roce import Cable
+
+
+def pytest_runtest_setup():
+    # The tests make and break interfaces, which is safe only in the guest.
+    assert Path("/run/rdma-vm").exists(), "run these tests with `make test-rdma`"
+
+
+@pytest.fixture(scope="session")
+def cables():
+    """Cable 0 is the guest's own. Node n has end n of each."""
+    return [Cable(0), Cable(1).lay(), Cable(2).lay()]
+
+
+def _nodes(directory, key_file, cables):
+    port = free_port()
+    with ExitStack() as stack:
+        made = [
+            Daemon(
+                directory / f"roce{len(cables)}-{n}",
+                f"--key-file={key_file}",
+                f"--node-name=node{n}",
+                listen=[f"{cable.addresses[n]}:{port}" for cable in cables],
+            )
+            for n in (0, 1)
+        ]
+        for node in made:
+            stack.callback(node.start(wait=False).stop)
+        yield [node.wait_ready() for node in made]
+
+
+@pytest.fixture(scope="session")
+def nodes(session_scratch, key_file):
+    """Two shared daemons: 192.0.2.1 on rxe0, and 192.0.2.2 on rxe1."""
+    yield from _nodes(session_scratch, key_file, [Cable(0)])
+
+
+@pytest.fixture(scope="session")
+def rail_nodes(session_scratch, key_file, cables):
+    """Two shared daemons that serve their end of every cable."""
+    yield from _nodes(session_scratch, key_file, cables)
+
+
+@pytest.fixture
+def launch(request, scratch):
+    """Ranks run on `nodes`, unless `on` gives other daemons."""
+    launcher = Launcher(scratch, lambda: request.getfixturevalue("nodes"), {})
+    yield launcher
+    launcher.close()
