@@ -39,6 +39,7 @@ def test_send_and_put_past_four_gibibytes(launch, path):
         return checksums
 
     forbid = "1" * (path == "shm-ring")
-    sent, received = launch(rank, RANKLINK_TRANSPORT=path[:3], TEST_FORBID_PTRACE=forbid)
+    job = launch.start(rank, RANKLINK_TRANSPORT=path[:3], TEST_FORBID_PTRACE=forbid)
+    sent, received = job.results(patience=500)
     assert sent == received
     assert len(set(sent)) == len(SIZES)

@@ -66,9 +66,9 @@ class Job:
         self.name = name
         self.ranks = ranks
 
-    def results(self, quiet=True):
+    def results(self, quiet=True, patience=JOB_PATIENCE):
         """Each rank's return value. Fails if any rank raised or, when `quiet`, printed."""
-        deadline = time.monotonic() + JOB_PATIENCE
+        deadline = time.monotonic() + patience
         while any(rank.process.poll() is None for rank in self.ranks):
             failed = any(r.process.poll() not in (None, 0, -signal.SIGKILL) for r in self.ranks)
             if failed or time.monotonic() > deadline:
