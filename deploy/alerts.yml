@@ -41,6 +41,21 @@ groups:
           summary: A job lost ranks because their node stopped answering.
           action: The log's "node lost" or "link down" line names it. Check that host and its network.
 
+      - alert: RanklinkRdmaPortDown
+        expr: ranklink_rdma_ports{state="down"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: An RDMA port is down, so channels take other NICs or TCP.
+          action: Find it with `ranklink nics`, then check its cable and switch. Do not restart the daemon.
+
+      - alert: RanklinkRdmaPortFailed
+        expr: increase(ranklink_rdma_port_failures_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: An RDMA port went down or vanished, even if it is back now.
+          action: The log's "nic down" or "nic removed" line names it. See also the kernel's log.
+
       - alert: RanklinkEventLoopSlow
         expr: >-
           rate(ranklink_event_loop_lag_seconds_sum[5m])

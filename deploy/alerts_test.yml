@@ -143,3 +143,35 @@ tests:
             exp_annotations:
               summary: The daemon refused its new settings, and may not start with them.
               action: Run `ranklinkd --check --config FILE`, fix the file, and reload.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_rdma_ports{instance="bad", state="down"}
+        values: 0 1x20
+      - series: ranklink_rdma_ports{instance="good", state="down"}
+        values: 0x3 1 0x20
+      - series: ranklink_rdma_ports{instance="good", state="spare"}
+        values: 1x20
+    alert_rule_test:
+      - alertname: RanklinkRdmaPortDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {instance: bad, state: down, severity: warning}
+            exp_annotations:
+              summary: An RDMA port is down, so channels take other NICs or TCP.
+              action: Find it with `ranklink nics`, then check its cable and switch. Do not restart the daemon.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_rdma_port_failures_total{instance="bad"}
+        values: 0x12 1x8
+      - series: ranklink_rdma_port_failures_total{instance="good"}
+        values: 0 1x20
+    alert_rule_test:
+      - alertname: RanklinkRdmaPortFailed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: An RDMA port went down or vanished, even if it is back now.
+              action: The log's "nic down" or "nic removed" line names it. See also the kernel's log.

@@ -95,6 +95,19 @@ install_release() {
   touch "$release/complete"
 }
 
+# Not an error, since TCP serves instead.
+check_rdma() {
+  "$release/bin/python" -I - <<'END'
+from ranklink import Unavailable, nics
+
+try:
+    if nics.device_marks():
+        nics.list_ports()
+except Unavailable as error:
+    print(f"warning: this host's RDMA devices will not be used: {error}")
+END
+}
+
 # The new release must accept both files before anything is put in place.
 install_settings() {
   local next_config=$config next_key=$key
@@ -150,5 +163,6 @@ exec {lock}<"$prefix/releases"
 flock --nonblock "$lock" || fail "another install.sh is running; wait for it"
 [[ -n $wheel ]] || build_wheel
 install_release
+check_rdma
 install_settings
 start_service

@@ -76,6 +76,9 @@ spec:
             requests:
               cpu: 100m
               memory: 128Mi
+            # For RDMA, ask your device plugin for /dev/infiniband. A hostPath does not grant access.
+            # limits:
+            #   rdma/YOUR_RESOURCE: 1
           securityContext:
             # Root owns the key and the run directory. It needs no capability to use them.
             runAsUser: 0

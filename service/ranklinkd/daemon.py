@@ -65,8 +65,8 @@ async def run(
         driver = Driver(Node(config, SystemRandom()))
         nics = Nics(served)
 
-        health = Health(driver.stopped)
-        metrics = Metrics(driver, health, lambda: log.limiter.total_dropped)
+        health = Health(driver.stopped, nics.warnings)
+        metrics = Metrics(driver, health, nics, lambda: log.limiter.total_dropped)
         systemd = stack.enter_context(closing(Systemd(health)))
         # They open first and close last, so as to report the start and the stop.
         probes = await _serve_probes(stack, settings, driver, health, metrics)
@@ -81,7 +81,7 @@ async def run(
         stack.callback(attach.close)
         stack.callback(Processes(driver, attach).close)
         roots = Roots(served, has_key=bool(keys))
-        api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health)
+        api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health, nics)
         await stack.enter_async_context(api)
 
         loop = asyncio.get_running_loop()

@@ -66,7 +66,7 @@ def test_every_probe_passes_on_a_daemon_with_no_key(probed):
             assert next(watch(channel, "other")) == "SERVICE_UNKNOWN"
             with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
                 check(channel, "other")
-    assert daemon.report("health") == {"healthy": True, "problems": []}
+    assert daemon.report("health") == {"healthy": True, "problems": [], "warnings": []}
 
 
 @pytest.mark.parametrize(

@@ -35,16 +35,11 @@ def test_a_low_memlock_limit_is_a_fault_only_with_rdma(daemon, scratch):
         return doctor(daemon.run_dir, prefix=prefix)
 
     assert {"rdma.none", "memlock.ok"} <= examine().keys()
-    for number, state in enumerate(("4: ACTIVE", "1: DOWN"), 1):
-        port = scratch / f"infiniband/mlx5_0/ports/{number}"
-        port.mkdir(parents=True)
-        (port / "state").write_text(f"{state}\n")
-        (port / "link_layer").write_text("Ethernet\n")
+    (scratch / "infiniband/mlx5_0").mkdir(parents=True)
     found = examine()
     assert faults(found) == {"memlock.low"}
     assert "64 KiB" in said(found, "memlock.low")
-    assert "mlx5_0 port 1 is active: Ethernet" in said(found, "rdma.ok")
-    assert "mlx5_0 port 2 is down" in said(found, "rdma.down")
+    assert "ibverbs-providers" in said(found, "rdma.unavailable")
 
 
 def test_a_check_stays_within_allowed_networks(network, make_daemon, key_file):

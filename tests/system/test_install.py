@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
+from tests.tools.patience import PATIENCE
 from tests.tools.wheels import ROOT, build_wheel, run
 
 
@@ -17,3 +19,7 @@ def test_a_wheel_built_from_a_git_url_installs_and_runs(session_scratch, scratch
     run(bin_dir / "pip", "install", "--no-compile", "--no-index", "-f", wheel.parent, wheel)
     said = run("ranklink", "run", "-n", "2", "--", "python", demo, cwd=scratch, env=environment)
     assert "2 ranks moved and checked their data" in said
+    report = subprocess.run(
+        ["ranklink", "doctor"], env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert "built without the verbs headers; install libibverbs-dev" in report.stdout

@@ -1,4 +1,4 @@
-"""The last commit as pip builds it from a git URL, with the system's Python."""
+"""The last commit as pip builds it from a git URL: the system's Python, no verbs headers."""
 
 import functools
 import subprocess
@@ -7,6 +7,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A service cannot use an interpreter in a home directory, as the tests' own may be.
 SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+# As on a machine without libibverbs-dev. Every other test has a build with the headers.
+_WITHOUT_VERBS = [
+    "unshare",
+    "--mount",
+    "sh",
+    "-c",
+    'mount -t tmpfs none "$0" && exec "$@"',
+    "/usr/include/infiniband",
+]
 
 
 def run(*command, **options):
@@ -20,6 +31,7 @@ def build_wheel(directory):
     """Its dependencies lie beside it, and `directory`/venv is an environment that has only pip."""
     run(SYSTEM_PYTHON, "-m", "venv", directory / "venv")
     wheels = directory / "wheels"
-    run(directory / "venv/bin/pip", "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}")
+    pip = [*_WITHOUT_VERBS, directory / "venv/bin/pip"]
+    run(*pip, "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}")
     (wheel,) = wheels.glob("ranklink-*.whl")
     return wheel

@@ -24,10 +24,9 @@ def main(arguments: Namespace) -> int:
 
 def _findings(arguments: Namespace) -> Iterator[Finding]:
     yield from daemon.check(arguments.run_dir, arguments.peer)
-    devices = rdma.devices()
-    yield from rdma.check(devices)
+    yield from rdma.check()
     yield limits.own_descriptors()
-    yield limits.memlock(has_rdma=bool(devices))
+    yield limits.memlock(has_rdma=rdma.has_device())
     yield single_copy.check()
 
 

@@ -8,26 +8,32 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ranklink import _place
-from ranklink.cli.output import print_json
+from ranklink.cli.output import print_json, printable
 from ranklink.errors import Unavailable
 
 _CHECK = "/grpc.health.v1.Health/Check"
 _PROBLEM_KEY = "ranklink-problem-bin"
+_WARNING_KEY = "ranklink-warning-bin"
 
 
 def main(arguments: Namespace) -> int:
-    found = problems(_place.find(arguments.run_dir), arguments.timeout)
+    found, warnings = examine(_place.find(arguments.run_dir), arguments.timeout)
     if arguments.json:
-        print_json({"healthy": not found, "problems": found})
+        print_json({"healthy": not found, "problems": found, "warnings": warnings})
     elif not found:
-        print("healthy")
+        print("healthy", *(f"warning: {printable(text)}" for text in warnings), sep="\n")
     if found:
         raise Unavailable(f"unhealthy: {'; '.join(found)}")
     return 0
 
 
 def problems(place: _place.Place, timeout: float) -> list[str]:
-    """Empty if the daemon is healthy. It does not attach, so no user's quota can fail a probe."""
+    """Empty if the daemon is healthy."""
+    return examine(place, timeout)[0]
+
+
+def examine(place: _place.Place, timeout: float) -> tuple[list[str], list[str]]:
+    """Problems and warnings. It does not attach, so no user's quota can fail a probe."""
     options = [("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", options) as channel:
         check = channel.unary_unary(
@@ -36,11 +42,14 @@ def problems(place: _place.Place, timeout: float) -> list[str]:
         try:
             answer, call = check.with_call(HealthCheckRequest(), timeout=timeout)
         except grpc.RpcError as error:
-            return [_why_no_answer(place, error, timeout)]
+            return [_why_no_answer(place, error, timeout)], []
+    found, warnings = (
+        [os.fsdecode(value) for key, value in call.trailing_metadata() if key == wanted]
+        for wanted in (_PROBLEM_KEY, _WARNING_KEY)
+    )
     if answer.status == HealthCheckResponse.SERVING:
-        return []
-    said = [os.fsdecode(value) for key, value in call.trailing_metadata() if key == _PROBLEM_KEY]
-    return said or ["the daemon is not serving"]
+        return [], warnings
+    return found or ["the daemon is not serving"], warnings
 
 
 def _why_no_answer(place: _place.Place, error: grpc.RpcError, timeout: float) -> str:

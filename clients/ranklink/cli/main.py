@@ -7,7 +7,19 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from ranklink.cli import bench, channels, doctor, events, health, keygen, run, status, table, why
+from ranklink.cli import (
+    bench,
+    channels,
+    doctor,
+    events,
+    health,
+    keygen,
+    nics,
+    run,
+    status,
+    table,
+    why,
+)
 from ranklink.cli.output import printable
 from ranklink.errors import Error, InvalidArgument
 
@@ -70,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add_table("channels", channels.main, "list the channel ends on this node")
     command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+
+    add_report("nics", nics.main, "list the RDMA ports that the daemon serves")
 
     command = add_report("table", table.main, "check a rank table, and show its ranks or links")
     command.add_argument("file", metavar="FILE", help="an HCCL rank table")

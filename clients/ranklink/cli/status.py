@@ -40,6 +40,8 @@ def _summary(status: GetStatusResponse, faults: list[str]) -> Iterator[tuple[str
     yield "health", f"NOT SERVING: {'; '.join(faults)}" if faults else "serving"
     listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
     yield "listening", ", ".join(listeners)
+    if status.nics:
+        yield "rdma", ", ".join(f"{nic.device}:{nic.port} {nic.state}" for nic in status.nics)
     totals = status.totals
     counts = {"job": totals.jobs, "rank": totals.ranks, "channel end": totals.channel_ends}
     held = ", ".join(counted(count, what) for what, count in counts.items())

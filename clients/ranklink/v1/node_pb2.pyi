@@ -196,6 +196,99 @@ class LinkStatus(_message.Message):
 Global___LinkStatus: _TypeAlias = LinkStatus  # noqa: Y015
 
 @_typing.final
+class GidStatus(_message.Message):
+    """An entry of an RDMA port's GID table."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    type: _builtins.str
+    """"roce_v2", "roce_v1" or "infiniband"."""
+    text: _builtins.str
+    """Its 16 bytes, written as an IPv6 address."""
+    address: _builtins.str
+    """The IP address that it stands for. An InfiniBand GID has none."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        type: _builtins.str = ...,
+        text: _builtins.str = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "index", b"index", "text", b"text", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GidStatus: _TypeAlias = GidStatus  # noqa: Y015
+
+@_typing.final
+class NicStatus(_message.Message):
+    """One port of an RDMA device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    LINK_LAYER_FIELD_NUMBER: _builtins.int
+    MTU_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    NUMA_NODE_FIELD_NUMBER: _builtins.int
+    LID_FIELD_NUMBER: _builtins.int
+    GIDS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    port: _builtins.int
+    state: _builtins.str
+    """"active", "armed", "initializing" or "down"."""
+    link_layer: _builtins.str
+    """"ethernet" or "infiniband"."""
+    mtu: _builtins.int
+    """The RDMA MTU, which is at most 4,096."""
+    speed: _builtins.int
+    """In Mbit/s; 0 if the driver does not say."""
+    numa_node: _builtins.int
+    """Unset if the kernel names none."""
+    lid: _builtins.int
+    """0 on Ethernet."""
+    @_builtins.property
+    def gids(self) -> _containers.RepeatedCompositeFieldContainer[Global___GidStatus]: ...
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that the daemon's listeners cover: its GIDs' or, on InfiniBand, its IPoIB ones."""
+
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        port: _builtins.int = ...,
+        state: _builtins.str = ...,
+        link_layer: _builtins.str = ...,
+        mtu: _builtins.int = ...,
+        speed: _builtins.int = ...,
+        numa_node: _builtins.int | None = ...,
+        lid: _builtins.int = ...,
+        gids: _abc.Iterable[Global___GidStatus] | None = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "addresses", b"addresses", "device", b"device", "gids", b"gids", "lid", b"lid", "link_layer", b"link_layer", "mtu", b"mtu", "numa_node", b"numa_node", "port", b"port", "speed", b"speed", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
+    _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
+
+Global___NicStatus: _TypeAlias = NicStatus  # noqa: Y015
+
+@_typing.final
 class Totals(_message.Message):
     """Counts over every job on this node."""
 
@@ -237,6 +330,8 @@ class GetStatusResponse(_message.Message):
     LISTENERS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
     UPTIME_FIELD_NUMBER: _builtins.int
+    NICS_FIELD_NUMBER: _builtins.int
+    NIC_ABSENCE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """The ranklink release."""
@@ -244,6 +339,8 @@ class GetStatusResponse(_message.Message):
     """The daemon's process id."""
     uptime: _builtins.float
     """Seconds since the daemon started."""
+    nic_absence: _builtins.str
+    """Why there are none."""
     @_builtins.property
     def totals(self) -> Global___Totals: ...
     @_builtins.property
@@ -252,6 +349,10 @@ class GetStatusResponse(_message.Message):
     def listeners(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListenerStatus]: ...
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]: ...
+    @_builtins.property
+    def nics(self) -> _containers.RepeatedCompositeFieldContainer[Global___NicStatus]:
+        """The RDMA ports that the daemon's listen addresses cover."""
+
     def __init__(
         self,
         *,
@@ -263,10 +364,12 @@ class GetStatusResponse(_message.Message):
         listeners: _abc.Iterable[Global___ListenerStatus] | None = ...,
         links: _abc.Iterable[Global___LinkStatus] | None = ...,
         uptime: _builtins.float = ...,
+        nics: _abc.Iterable[Global___NicStatus] | None = ...,
+        nic_absence: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "links", b"links", "listeners", b"listeners", "node", b"node", "pid", b"pid", "totals", b"totals", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "links", b"links", "listeners", b"listeners", "nic_absence", b"nic_absence", "nics", b"nics", "node", b"node", "pid", b"pid", "totals", b"totals", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -417,6 +520,7 @@ class Event(_message.Message):
     """About a rank: "joined", "join_failed", "restored", "timed_out" or "rank_gone".
     About one end of a channel: "channel_ready", "downgraded", "channel_failed",
     "memory_updated" or "channel_closed". About another node: "link_up", "link_down" or "node_lost".
+    About an RDMA port: "nic_added", "nic_up", "nic_down", "nic_changed" or "nic_removed".
     """
     job: _builtins.str
     generation: _builtins.str

@@ -68,8 +68,8 @@ class NodeServiceServicer:
 
     def GetStatus(self, request, context):
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-        lease, and everything to root and to the daemon's own user. Listeners and links are listed
-        only to a caller with a token.
+        lease, and everything to root and to the daemon's own user. Listeners, links and NICs are
+        listed only to a caller with a token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

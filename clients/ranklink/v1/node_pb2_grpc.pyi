@@ -35,8 +35,8 @@ class NodeServiceStub:
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_node_pb2.GetStatusRequest, _node_pb2.GetStatusResponse]
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-    lease, and everything to root and to the daemon's own user. Listeners and links are listed
-    only to a caller with a token.
+    lease, and everything to root and to the daemon's own user. Listeners, links and NICs are
+    listed only to a caller with a token.
     """
     Diagnose: _grpc.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
@@ -63,8 +63,8 @@ class NodeServiceAsyncStub(NodeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_node_pb2.GetStatusRequest, _node_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-    lease, and everything to root and to the daemon's own user. Listeners and links are listed
-    only to a caller with a token.
+    lease, and everything to root and to the daemon's own user. Listeners, links and NICs are
+    listed only to a caller with a token.
     """
     Diagnose: _aio.UnaryUnaryMultiCallable[_node_pb2.DiagnoseRequest, _node_pb2.DiagnoseResponse]  # type: ignore[assignment]
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
@@ -94,8 +94,8 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.GetStatusResponse, _abc.Awaitable[_node_pb2.GetStatusResponse]]:
         """Says what this node holds. Everyone sees the totals. Jobs are listed to their own uid or
-        lease, and everything to root and to the daemon's own user. Listeners and links are listed
-        only to a caller with a token.
+        lease, and everything to root and to the daemon's own user. Listeners, links and NICs are
+        listed only to a caller with a token.
         """
 
     @_abc_1.abstractmethod

@@ -14,6 +14,7 @@ from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.grpc_probes import HEALTH_SERVICE, SERVICES, STOP_GRACE, add_health
 from ranklinkd.edges.health import Health
+from ranklinkd.edges.nics import Nics
 from ranklinkd.edges.node_service import NodeService
 from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.roots import Roots
@@ -24,7 +25,13 @@ from ranklinkd.edges.topology_service import TopologyService
 
 @asynccontextmanager
 async def serve_api(
-    path: Path, driver: Driver, attach: Attach, roots: Roots, checks: PeerChecks, health: Health
+    path: Path,
+    driver: Driver,
+    attach: Attach,
+    roots: Roots,
+    checks: PeerChecks,
+    health: Health,
+    nics: Nics,
 ) -> AsyncIterator[None]:
     limits = driver.node.limits
     options = [
@@ -38,7 +45,7 @@ async def serve_api(
         (job_pb2, services.JobService(driver, attach, tables, roots)),
         (channel_pb2, services.ChannelService(driver, attach)),
         (topology_pb2, TopologyService(driver, attach, tables)),
-        (node_pb2, NodeService(driver, attach, checks)),
+        (node_pb2, NodeService(driver, attach, checks, nics)),
     ):
         add_service(server, module.DESCRIPTOR.services_by_name[type(service).__name__], service)
     add_health(server, health)

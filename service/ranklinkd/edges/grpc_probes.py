@@ -18,6 +18,7 @@ STOP_GRACE = 0.5
 MOST_CONNECTIONS = 256
 
 _PROBLEM_KEY = "ranklink-problem-bin"
+_WARNING_KEY = "ranklink-warning-bin"
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 1024),
@@ -44,7 +45,9 @@ class _HealthService:
         if answer.status == HealthCheckResponse.SERVICE_UNKNOWN:
             known = ", ".join(SERVICES)
             await context.abort(grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}")
-        context.set_trailing_metadata([(_PROBLEM_KEY, p.encode()) for p in self._health.problems])
+        trailers = [(_PROBLEM_KEY, text.encode()) for text in self._health.problems]
+        trailers += [(_WARNING_KEY, text.encode()) for text in self._health.warnings()]
+        context.set_trailing_metadata(trailers)
         return answer
 
     async def watch(

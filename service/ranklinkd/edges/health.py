@@ -19,8 +19,12 @@ _log = structlog.get_logger()
 class Health:
     """A fault is for good: what has died comes back only with a restart."""
 
-    def __init__(self, stopped: asyncio.Future[None]) -> None:
+    def __init__(
+        self, stopped: asyncio.Future[None], warnings: Callable[[], list[str]] = list
+    ) -> None:
         self._stopped = stopped
+        self.warnings = warnings
+        """What is wrong that a restart would not cure. The daemon is healthy all the same."""
         self._faults: list[str] = []
         self._listeners: dict[int, str] = {}
         self._poller = select.poll()

@@ -84,7 +84,8 @@ class HttpProbes:
             return HTTPStatus.NOT_FOUND, _PLAIN, b"try /healthz, /readyz or /metrics\n"
         problems = self._health.problems if path == b"/healthz" else self._health.obstacles
         status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
-        return status, _PLAIN, "".join(f"{line}\n" for line in problems or ["ok"]).encode()
+        lines = [*(problems or ["ok"]), *(f"warning: {text}" for text in self._health.warnings())]
+        return status, _PLAIN, "".join(f"{line}\n" for line in lines).encode()
 
     def _refuse(self, status: HTTPStatus, text: str) -> bytes:
         self._metrics.rejected_probes += 1

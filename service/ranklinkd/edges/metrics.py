@@ -12,15 +12,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ranklink.errors import Cause, Timeout
-from ranklinkd.core import events
+from ranklinkd.core import events, nic_news
 from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.effects import Announce
 from ranklinkd.core.model import State
 from ranklinkd.core.node import Node
 from ranklinkd.core.reports import Created, Diagnosis
-from ranklinkd.core.values import Transport
+from ranklinkd.core.values import Inventory, Transport
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.health import Health
+from ranklinkd.edges.nics import Nics
 from ranklinkd.edges.policy import Rejection
 from ranklinkd.edges.traffic import TRAFFIC
 
@@ -36,9 +37,13 @@ _REUSE = 20
 
 
 class Metrics:
-    def __init__(self, driver: Driver, health: Health, dropped_lines: Callable[[], int]) -> None:
+    def __init__(
+        self, driver: Driver, health: Health, nics: Nics, dropped_lines: Callable[[], int]
+    ) -> None:
         self._driver = driver
         self._health = health
+        self._nics = nics
+        self._lost_ports = 0
         self._dropped_lines = dropped_lines
         self.rejected_probes = 0
         self._answer, self._stale_at = b"", 0.0
@@ -77,6 +82,7 @@ class Metrics:
         ProcessCollector(namespace="ranklink", registry=self._registry)
         self._registry.register(self)
         driver.on(Announce, self._on_news)
+        nics.on_change(self._on_nics)
         driver.on_outcome = self._on_outcome
         driver.on_error = lambda error: self._fail("call", error.cause)
 
@@ -109,6 +115,9 @@ class Metrics:
         elif happening.kind == "rank_gone" and happening.cause != Cause.LEFT:
             self._fail("rank", happening.cause)
 
+    def _on_nics(self, before: Inventory, after: Inventory) -> None:
+        self._lost_ports += sum(bool(news.cause) for news in nic_news.between(before, after))
+
     def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
         if isinstance(command, events.Join):
             self._joins.observe(seconds)
@@ -132,6 +141,10 @@ class Metrics:
             "last_reload_successful", "0 if the last reload failed.", self._last_reload_worked
         )
         yield from holdings(self._driver.node)
+        nics = self._nics.inventory.nics
+        ports = {"active": sum(nic.is_active for nic in nics), "down": len(self._nics.failed)}
+        ports["spare"] = len(nics) - sum(ports.values())
+        yield _gauge("rdma_ports", "RDMA ports that the daemon serves.", "state", ports)
         rejected = {str(reason): self._driver.rejected[reason] for reason in Rejection}
         rejected["probe"] = self.rejected_probes
         yield _total("rejected_connections", "Connections turned away.", "reason", rejected)
@@ -141,6 +154,7 @@ class Metrics:
         for name, text, value in (
             ("operations", "Operations that ranks started.", traffic.operations),
             ("operation_failures", "Operations of ranks that failed.", traffic.failures),
+            ("rdma_port_failures", "Active RDMA ports that went down or away.", self._lost_ports),
             ("log_lines_dropped", "Log lines that were left out.", self._dropped_lines()),
         ):
             yield CounterMetricFamily(f"ranklink_{name}", text, value)

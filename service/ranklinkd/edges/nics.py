@@ -6,15 +6,20 @@ from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 
+import structlog
+
 from ranklink import nics as binding
 from ranklink.errors import Unavailable
+from ranklinkd.core import nic_news
 from ranklinkd.core.listeners import covers
 from ranklinkd.core.values import Address, Gid, Inventory, Nic
 from ranklinkd.edges import interfaces
 
 # Verbs have no event for a new device.
 _LOOK_INTERVAL = 1.0
+_MOST_NAMED = 16
 _NO_DEVICE = "its host has no RDMA device"
+_log = structlog.get_logger()
 
 
 class Nics:
@@ -26,6 +31,26 @@ class Nics:
         self._listeners: list[Callable[[Inventory, Inventory], None]] = []
         self.inventory = Inventory(absence=_NO_DEVICE)
         self.inventory = self._read()
+        self._have_worked = {nic.name for nic in self.inventory.nics if nic.is_active}
+        if self._marks and not self.inventory.nics:
+            _log.info("serving no RDMA", reason=self.inventory.absence)
+
+    @property
+    def failed(self) -> list[Nic]:
+        """Not active, and no spare: a spare has never worked, and was given no address."""
+        return [
+            nic
+            for nic in self.inventory.nics
+            if not nic.is_active
+            if nic.name in self._have_worked
+            or any(not ip_address(host).is_link_local for host in nic.addresses)
+        ]
+
+    def warnings(self) -> list[str]:
+        """One line at most, since gRPC refuses a long trailer."""
+        names = [nic.name for nic in self.failed]
+        more = ", ..." * (len(names) > _MOST_NAMED)
+        return [f"RDMA ports are down: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
 
     def on_change(self, listener: Callable[[Inventory, Inventory], None]) -> None:
         """It is given the inventory before and after."""
@@ -35,11 +60,18 @@ class Nics:
         while True:
             if await self._hear_event() or not self._is_settled or self._has_other_devices():
                 # A query is a command to the NIC's firmware, which is slow when the NIC is ill.
-                before, after = self.inventory, await asyncio.to_thread(self._read)
-                self.inventory = after
-                if after != before:
-                    for listener in self._listeners:
-                        listener(before, after)
+                self._update(await asyncio.to_thread(self._read))
+
+    def _update(self, after: Inventory) -> None:
+        before, self.inventory = self.inventory, after
+        if after == before:
+            return
+        self._have_worked.update(nic.name for nic in after.nics if nic.is_active)
+        for news in nic_news.between(before, after):
+            write = _log.warning if news.cause else _log.info
+            write(news.kind.replace("_", " "), detail=news.message)
+        for listener in self._listeners:
+            listener(before, after)
 
     async def _hear_event(self) -> bool:
         if not self._events:

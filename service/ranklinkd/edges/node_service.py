@@ -19,6 +19,7 @@ from ranklinkd.core.values import Address, Caller
 from ranklinkd.edges import host, page, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.nics import Nics
 from ranklinkd.edges.peer_checks import PeerChecks
 from ranklinkd.edges.rpc import Context, Service, rpc
 from ranklinkd.edges.watchers import Watchers
@@ -29,9 +30,10 @@ _LONGEST_CHECK_SECONDS = 30.0
 
 
 class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, driver: Driver, attach: Attach, checks: PeerChecks) -> None:
+    def __init__(self, driver: Driver, attach: Attach, checks: PeerChecks, nics: Nics) -> None:
         super().__init__(driver, attach)
-        self._watchers = Watchers(driver)
+        self._watchers = Watchers(driver, nics)
+        self._nics = nics
         self._checks = checks
         self._started = time.monotonic()
 
@@ -69,8 +71,11 @@ class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
     async def GetStatus(
         self, request: node_pb2.GetStatusRequest, context: Context
     ) -> node_pb2.GetStatusResponse:
-        status = views.status(self._driver.node, self._viewer(context, request.lease))
-        fields = codec.encode(status)
+        viewer = self._viewer(context, request.lease)
+        fields = codec.encode(views.status(self._driver.node, viewer))
+        if viewer.uid is not None:
+            inventory = self._nics.inventory
+            fields.update(nics=map(codec.encode, inventory.nics), nic_absence=inventory.absence)
         for rank in (rank for job in fields["jobs"] for rank in job["ranks"]):
             rank["age"] = _age(rank.pop("started"))
         uptime = time.monotonic() - self._started

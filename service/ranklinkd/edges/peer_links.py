@@ -75,7 +75,12 @@ class PeerLinks:
             self._tasks.spawn(self._probe(probe, address))
 
     def _allowed(self, target: Target) -> list[Address]:
-        allowed = (each for each in target.addresses if self._policy.allows(each.host))
+        allowed = [each for each in target.addresses if self._policy.allows(each.host)]
+        if target.node and len(allowed) > 1:
+            # Hosts share some, such as a container bridge's. There this one would answer for it.
+            own = {each.address for each in interfaces.addresses()}
+            if allowed[0].host not in own:
+                allowed = [each for each in allowed if each.host not in own]
         return [zoned for address in allowed for zoned in interfaces.on_every_link(address)]
 
     async def _probe(self, probe: Probe, address: Address) -> None:
@@ -95,26 +100,31 @@ class PeerLinks:
             link.stream.close()
 
     async def _dial(self, target: Target, patience: float) -> None:
-        errors: list[Error] = []
-        addresses = self._allowed(target) or target.addresses[:1]
-        for address in addresses:
-            try:
-                await self._dial_address(target, address, patience / len(addresses))
-                return
-            except Error as error:
-                error.node = target.node
-                errors.append(error)
-        # Any answer says more than silence does.
-        clearest = min(errors, key=lambda error: error.cause == Cause.LINK_DOWN)
-        self._driver.submit(DialFailed(target, clearest))
-
-    async def _dial_address(self, target: Target, address: Address, patience: float) -> None:
-        """Serves the link until it ends. Raises an Error if it never comes up."""
-        self._policy.check_dial(address)
         try:
-            connection = await sockets.connect(address, patience)
-        except OSError as error:
-            raise sockets.unreachable(address, error) from error
+            await self._dial_any(target, patience)
+        except Error as error:
+            error.node = target.node
+            self._driver.submit(DialFailed(target, error))
+
+    async def _dial_any(self, target: Target, patience: float) -> None:
+        """Serves the link until it ends. Raises an Error if it comes up at no address."""
+        addresses = left = self._allowed(target) or list(target.addresses[:1])
+        self._policy.check_dial(addresses[0])
+        errors: dict[Address, Error] = {}
+        while left:
+            failures: dict[Address, OSError] = {}
+            reached = await sockets.connect_first(left, patience, failures)
+            errors |= {each: sockets.unreachable(each, why) for each, why in failures.items()}
+            if reached:
+                try:
+                    return await self._open(target, *reached)
+                except Error as error:
+                    errors[reached[0]] = error
+            left = [each for each in left if each not in errors]
+        # Any answer says more than silence does.
+        raise min(map(errors.__getitem__, addresses), key=lambda e: e.cause == Cause.LINK_DOWN)
+
+    async def _open(self, target: Target, address: Address, connection: socket.socket) -> None:
         handshake = Handshake(self._policy.identity, dialling=True, expected=target.node)
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:

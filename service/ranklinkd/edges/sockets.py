@@ -5,7 +5,7 @@ import errno
 import os
 import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +19,8 @@ from ranklinkd.edges.health import ListenerDied
 # A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
 BACKLOG = 65535
 
+# How long one of a node's addresses has to itself, as in RFC 8305.
+_HEAD_START = 0.25
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE = 0.1
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -122,6 +124,40 @@ async def connect(address: Address, patience: float, source: str | None = None) 
         connection.close()
         raise
     return connection
+
+
+async def connect_first(
+    addresses: Sequence[Address], patience: float, failures: dict[Address, OSError]
+) -> tuple[Address, socket.socket] | None:
+    """Races the addresses, the earlier ones with a head start. Each has half the time or more."""
+    loop = asyncio.get_running_loop()
+    deadline, head_start = loop.time() + patience, min(_HEAD_START, patience / 2 / len(addresses))
+    waiting = list(addresses)
+    racing: dict[asyncio.Task[socket.socket], Address] = {}
+    try:
+        while waiting or racing:
+            if waiting:
+                address, left = waiting.pop(0), max(deadline - loop.time(), patience / 2)
+                racing[asyncio.create_task(connect(address, left))] = address
+            done, _ = await asyncio.wait(
+                racing, timeout=head_start if waiting else None, return_when=asyncio.FIRST_COMPLETED
+            )
+            for task in done:
+                address = racing.pop(task)
+                try:
+                    return address, task.result()
+                except OSError as error:
+                    failures[address] = error
+        return None
+    finally:
+        for task in racing:
+            task.cancel()
+            task.add_done_callback(_close_result)
+
+
+def _close_result(task: asyncio.Task[socket.socket]) -> None:
+    if not task.cancelled() and not task.exception():
+        task.result().close()
 
 
 async def read(connection: socket.socket, size: int) -> bytes:

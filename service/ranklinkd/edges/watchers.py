@@ -8,10 +8,12 @@ from contextlib import contextmanager
 
 from ranklink.v1.node_pb2 import WatchEventsResponse
 from ranklinkd import codec
+from ranklinkd.core import nic_news
 from ranklinkd.core.effects import Announce
 from ranklinkd.core.reports import Happening
-from ranklinkd.core.values import Viewer
+from ranklinkd.core.values import Inventory, Viewer
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.nics import Nics
 
 _MOST_QUEUED = 4096
 _MOST_PER_RESPONSE = 256
@@ -58,14 +60,19 @@ class Watcher:
 
 
 class Watchers:
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, nics: Nics) -> None:
         self._watchers: set[Watcher] = set()
         driver.on(Announce, self._announce)
+        nics.on_change(self._on_nics)
         driver.stopped.add_done_callback(lambda _: self._end())
 
     def _end(self) -> None:
         for watcher in self._watchers:
             watcher.end()
+
+    def _on_nics(self, before: Inventory, after: Inventory) -> None:
+        for happening in nic_news.between(before, after):
+            self._announce(Announce(happening, frozenset()))
 
     def _announce(self, news: Announce) -> None:
         for watcher in self._watchers:

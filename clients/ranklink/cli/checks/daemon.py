@@ -10,8 +10,8 @@ from ranklink import _place
 from ranklink._daemon import Daemon, try_connect
 from ranklink._place import Place
 from ranklink._steps import run
-from ranklink.cli.checks import limits, nics, peers, permissions
-from ranklink.cli.checks.finding import Finding, fault, ok, warning
+from ranklink.cli.checks import limits, nics, peers, permissions, rdma
+from ranklink.cli.checks.finding import Finding, fault, ok, text_and_fix, warning
 from ranklink.cli.health import problems
 from ranklink.cli.output import duration
 from ranklink.cli.query import call
@@ -33,7 +33,7 @@ def _check(run_dir: str | None, addresses: list[str]) -> Generator[Finding, None
     try:
         place = _place.find(run_dir)
     except PermissionDenied as error:
-        yield fault("run_dir.unsafe", *_text_and_fix(error))
+        yield fault("run_dir.unsafe", *text_and_fix(str(error), _LOG))
         return False
     yield from permissions.check(place)
     try:
@@ -67,6 +67,8 @@ def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     host = call(daemon, node_pb2.DescribeHostRequest(), node_pb2.DescribeHostResponse, _PATIENCE)
     yield limits.daemon_descriptors(host.descriptors, host.descriptor_limit)
     yield from nics.check(host)
+    if host.has_key:
+        yield from rdma.check_daemon(status)
     for link in status.links:
         if link.state != "up":
             text = f"a job needs {link.node}, and has no link to it: {link.detail}"
@@ -92,11 +94,5 @@ def _failure(error: Error) -> Finding:
         fix = f"{_LOG}; resume it if it is stopped (`kill -CONT`), or else restart it"
         return fault("daemon.silent", str(error), fix)
     if isinstance(error, Mismatch):
-        return fault("version.incompatible", _text_and_fix(error)[0], _UPGRADE)
-    return fault("daemon.refuses", *_text_and_fix(error))
-
-
-def _text_and_fix(error: Error) -> tuple[str, str]:
-    """An error's message ends with its fix, after a semicolon."""
-    text, _, fix = str(error).rpartition("; ")
-    return (text, fix) if text else (fix, _LOG)
+        return fault("version.incompatible", text_and_fix(str(error), _LOG)[0], _UPGRADE)
+    return fault("daemon.refuses", *text_and_fix(str(error), _LOG))

@@ -31,3 +31,9 @@ def warning(code: str, text: str, fix: str) -> Finding:
 
 def fault(code: str, text: str, fix: str) -> Finding:
     return Finding(code, Severity.FAULT, text, fix)
+
+
+def text_and_fix(message: str, usual_fix: str) -> tuple[str, str]:
+    """An error's message ends with its fix, after a semicolon."""
+    text, _, fix = message.rpartition("; ")
+    return (text, fix) if text else (fix, usual_fix)

@@ -1,35 +1,68 @@
-"""RDMA devices, as sysfs lists them."""
+"""RDMA, as a rank started from this shell would find it, and as the daemon does."""
 
+import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from ranklink.cli.checks.finding import Finding, ok, warning
+from ranklink import nics
+from ranklink.cli.checks.finding import Finding, ok, text_and_fix, warning
+from ranklink.errors import Unavailable
+from ranklink.v1.node_pb2 import GetStatusResponse
 
-_DEVICES = Path("/sys/class/infiniband")
-
-
-def devices() -> list[Path]:
-    return sorted(_DEVICES.glob("*"))
-
-
-def check(found: list[Path]) -> Iterator[Finding]:
-    if not found:
-        yield ok("rdma.none", "this host has no RDMA device")
-    for device in found:
-        for port in sorted(device.glob("ports/*")):
-            # The file reads, for example, "4: ACTIVE".
-            state = _read(port / "state").rpartition(" ")[2]
-            link = f"{_read(port / 'link_layer')}, {_read(port / 'rate')}"
-            text = f"{device.name} port {port.name} is {state.lower()}: {link}"
-            if state == "ACTIVE":
-                yield ok("rdma.ok", text)
-            else:
-                fix = "check its cable and its interface, and on InfiniBand the subnet manager"
-                yield warning("rdma.down", text, fix)
+# Linux 5.9 began to copy pinned pages at a fork, and 5.12 huge ones too.
+_COPIES_ON_FORK = (5, 12)
+_ACCESS = (
+    "install the NIC's driver (ibverbs-providers), load the module ib_uverbs, and let this user "
+    "or container read and write /dev/infiniband/uverbs*"
+)
 
 
-def _read(path: Path) -> str:
+def has_device() -> bool:
+    return bool(nics.device_marks())
+
+
+def check() -> Iterator[Finding]:
     try:
-        return path.read_text().strip()
-    except OSError:
-        return "unknown"  # Drivers fail the read of a rate when there is no link.
+        ports = nics.list_ports()
+    except Unavailable as error:
+        if has_device():
+            yield warning("rdma.unavailable", *text_and_fix(str(error), _ACCESS))
+        else:
+            yield ok("rdma.none", f"this host has no RDMA device, and could use none: {error}")
+        return
+    if ports:
+        yield from map(_port, ports)
+        yield _fork()
+    elif has_device():
+        yield warning("rdma.unavailable", "libibverbs can use none of the RDMA devices", _ACCESS)
+    else:
+        yield ok("rdma.none", "this host has no RDMA device")
+
+
+def check_daemon(status: GetStatusResponse) -> Iterator[Finding]:
+    if status.nic_absence and has_device():
+        reason, fix = text_and_fix(status.nic_absence, _ACCESS)
+        yield warning("rdma.unserved", f"the daemon has no RDMA NIC: {reason}", fix)
+
+
+def _port(port: nics.Port) -> Finding:
+    layer = "Ethernet" if port.is_ethernet else "InfiniBand"
+    speed = f", {port.megabits / 1000:g} Gbit/s" if port.megabits else ""
+    text = f"{port.device} port {port.number} is {port.state}: {layer}, MTU {port.mtu}{speed}"
+    if port.state == "active":
+        return ok("rdma.ok", text)
+    other = "interface" if port.is_ethernet else "subnet manager"
+    return warning("rdma.down", text, f"check its cable and its {other}")
+
+
+def _fork() -> Finding:
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _COPIES_ON_FORK:
+        return ok("fork.ok", f"Linux {release} keeps registered memory safe across a fork")
+    return warning(
+        "fork.unsafe",
+        f"on Linux {release}, RDMA may miss a rank's registered memory once the rank has forked, "
+        "as a data loader does",
+        "use Linux 5.12 or later, or one where `rdma system` says copy-on-fork on; until then, "
+        "set RDMAV_FORK_SAFE=1 for the ranks, or start their children with spawn",
+    )
