@@ -50,6 +50,9 @@ def create(
         except Error as error:
             member.check(_OPERATION)
             raise member.in_context(error, _OPERATION, started) from None
+    keyed = (end for (end, _), ask in zip(claimed, asks, strict=True) if ask.wire.memory)
+    rdma = [end for end in dict.fromkeys(keyed) if end.is_rdma]
+    yield from _memory.publish_keys(member, _OPERATION, rdma, deadline)
     for (end, _), ask in zip(claimed, asks, strict=True):
         lacking = [region for region in ask.regions if end.published.get(region.name) is not region]
         if lacking and not end.error:
@@ -194,6 +197,8 @@ def _claim(
                     end.open()
                     if end.error:
                         member.close_after_reading(end, end.error)
+            for end, (wire, regions) in zip(ends, asks, strict=True):
+                end.expose(regions if wire.memory else ())
             return claimed
         except Error as error:
             failure = error

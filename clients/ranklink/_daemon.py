@@ -138,11 +138,13 @@ class Daemon:
             return True
         return bool(poller.poll(0))
 
-    def tell(self, packet: FromRank, *descriptors: int) -> None:
-        """For news that may be lost."""
+    def tell(self, packet: FromRank, *descriptors: int) -> bool:
+        """False if the socket is full, or the daemon has gone."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         with suppress(OSError):
             self.socket.sendmsg([packet.SerializeToString()], rights, socket.MSG_NOSIGNAL)
+            return True
+        return False
 
     def show_page(self, recorder: _native.Recorder) -> None:
         self.tell(FromRank(page=Page()), recorder.fileno())
@@ -198,7 +200,7 @@ def try_connect(place: Place, deadline: float) -> Steps[Daemon | None]:
             return None
         stack.enter_context(attached)
         try:
-            hello = FromRank(attach=Attach(version=_VERSION))
+            hello = FromRank(attach=Attach(version=_VERSION, drives_rdma=True))
             attached.send(hello.SerializeToString(), socket.MSG_NOSIGNAL)
             while not (received := _receive(attached)):
                 if not (yield from readable(attached.fileno(), deadline + _ANSWER_GRACE)):

@@ -1,6 +1,7 @@
 """This rank's end of a channel, and the regions on it. `Member.lock` covers their state."""
 
 import secrets
+from collections.abc import Sequence
 
 from ranklink import _faults, _native
 from ranklink.errors import Error, StaleHandle, Unavailable
@@ -30,8 +31,8 @@ class Registration:
         if memory is not None:
             memory.unshare()
 
-    def describe(self) -> types_pb2.Region:
-        return types_pb2.Region(name=self.name, nbytes=self.nbytes, token=self.token)
+    def describe(self, keys: bytes = b"") -> types_pb2.Region:
+        return types_pb2.Region(name=self.name, nbytes=self.nbytes, token=self.token, opaque=keys)
 
 
 class RemoteRegion:
@@ -41,6 +42,7 @@ class RemoteRegion:
         self.name = region.name
         self.nbytes = region.nbytes
         self._token = region.token
+        self._keys = b""
         self._end: End | None = end
 
     def __repr__(self) -> str:
@@ -53,6 +55,7 @@ class End:
         info: types_pb2.Channel,
         native: _native.Channel,
         descriptors: list[_native.Descriptor],
+        rdma: list[tuple[_native.RdmaPath, int]],
     ) -> None:
         self.info = info
         self.native = native
@@ -67,17 +70,23 @@ class End:
         self.published: dict[str, Registration] = {}
         self.remote: dict[str, RemoteRegion] = {}
         self._descriptors = descriptors
+        self._rdma = rdma
         self._granted: dict[Registration, _native.Memory] = {}
+        self._keys: dict[Registration, bytes] = {}
 
     @property
     def socket(self) -> _native.Descriptor | None:
         """Until it opens. None if there is no data path, or there was no room for it."""
-        expected = 2 if self.info.transport == "shm" else len(self._weights)
+        expected = {"shm": 2, "rdma": 1}.get(self.info.transport, len(self._weights))
         return self._descriptors[-1] if len(self._descriptors) == expected else None
 
     @property
     def _weights(self) -> list[int]:
         return [path.weight for path in self.info.paths] or [1]
+
+    @property
+    def is_rdma(self) -> bool:
+        return self.info.transport == "rdma"
 
     @property
     def is_lane(self) -> bool:
@@ -101,22 +110,35 @@ class End:
     def describe(self) -> types_pb2.Channel:
         channel = types_pb2.Channel()
         channel.CopyFrom(self.info)
-        channel.local_regions.extend(region.describe() for region in self.published.values())
+        channel.local_regions.extend(map(self.describe_region, self.published.values()))
         for region in self.remote.values():
-            channel.remote_regions.add(name=region.name, nbytes=region.nbytes, token=region._token)
+            channel.remote_regions.add(
+                name=region.name, nbytes=region.nbytes, token=region._token, opaque=region._keys
+            )
         return channel
+
+    def describe_region(self, region: Registration) -> types_pb2.Region:
+        return region.describe(self._keys.get(region, b""))
+
+    def reachable(self, name: str) -> RemoteRegion | None:
+        """The peer's region, once it has come with all that this transport needs."""
+        region = self.remote.get(name)
+        return region if region and (region._keys or not self.is_rdma) else None
 
     def open(self) -> None:
         """Starts the data path. Grant regions first: the peer may be writing to them already."""
         self.is_open, info = True, self.info
         is_whole = self.socket is not None
         descriptors, self._descriptors = self._descriptors, []
+        rdma, self._rdma = self._rdma, []
         if not info.data_path:
             message = f"rank {info.peer} had not attached to its daemon when it asked for it"
             failure = Unavailable(f"the channel has no data path: {message}", ranks=[info.peer])
             self.native.close(_faults.pack(failure))
         elif is_whole and info.transport == "shm":
             self.native.connect_shm(*descriptors)
+        elif is_whole and self.is_rdma:
+            self.native.connect_rdma(rdma, *descriptors)
         elif is_whole:
             self.native.connect_tcp(list(zip(descriptors, self._weights, strict=True)))
         else:
@@ -136,17 +158,38 @@ class End:
             if withdrawn := self.remote.pop(name, None):
                 withdrawn._end = None
         self.remote.update((region.name, RemoteRegion(self, region)) for region in added)
+        for region in change.add if self.is_rdma else ():
+            self.remote[region.name]._keys = region.opaque
+            self.native.learn(region.token, region.opaque)
 
     def grant(self, region: Registration) -> None:
-        if region.memory is not None:
+        if self._hold(region):
             self.published[region.name] = region
+
+    def expose(self, regions: Sequence[Registration]) -> None:
+        """Registers regions with the NICs. If that raises Unavailable, no new one stays so."""
+        try:
+            for region in regions if self.is_rdma else ():
+                if self._hold(region):
+                    self._keys[region] = self.native.expose(region.token)
+        except Unavailable:
+            for region in regions:
+                if self.published.get(region.name) is not region:
+                    self.withdraw(region)
+            raise
+
+    def _hold(self, region: Registration) -> bool:
+        """False if the region is closed."""
+        if region.memory is not None:
             self._granted[region] = region.memory
             region.ends.add(self)
             self.native.grant(region.token, region.memory)
+        return region.memory is not None
 
     def withdraw(self, region: Registration) -> None:
         if self.published.get(region.name) is region:
             del self.published[region.name]
+        self._keys.pop(region, None)
         self.native.revoke(region.token)
 
     def is_revoked(self, region: Registration) -> bool:
@@ -164,6 +207,8 @@ class End:
         self.is_released = True
         self.published.clear()
         self._descriptors.clear()
+        self._rdma.clear()
+        self._keys.clear()
         self.remote.clear()
         for region in list(self._granted):
             self.forget(region)

@@ -3,15 +3,14 @@
 import time
 from collections.abc import Callable
 
-from ranklink import _explain, _faults, _native, _restore
+from ranklink import _explain, _faults, _native, _rdma, _restore
 from ranklink._daemon import Disconnected
 from ranklink._end import End
 from ranklink._member import Member
 from ranklink._steps import Steps
 from ranklink.errors import Cause, Error, PeerLost, StaleHandle
-from ranklink.v1.attach_pb2 import FromRank, PathNote, ToRank
+from ranklink.v1.attach_pb2 import ChannelReady, FromRank, PathNote, ToRank
 from ranklink.v1.diagnosis_pb2 import Wait
-from ranklink.v1.types_pb2 import Channel
 
 # A closed socket says only that the peer has gone. The daemon's word on why follows closely.
 _VERDICT_SECONDS = 0.2
@@ -24,6 +23,7 @@ class Listener:
         self._member = member
         self._loop = member.background.loop
         self._knocking: dict[End, int] = {}
+        self._queue_pairs = _rdma.QueuePairs(member)
 
     def start(self) -> None:
         self._loop.add_reader(self._member.worker.fileno(), self._read_mailbox)
@@ -47,6 +47,7 @@ class Listener:
         except Disconnected:
             self._loop.remove_reader(member.daemon.socket.fileno())
             member.is_attached = False
+            self._queue_pairs.free_all()
             if member.rank not in member.gone:
                 member.background.start(self._reconnect())
         finally:
@@ -68,7 +69,11 @@ class Listener:
         ends = self._member.ends
         match packet.WhichOneof("kind"):
             case "channel_ready":
-                self._on_ready(packet.channel_ready.channel, descriptors)
+                self._on_ready(packet.channel_ready, descriptors)
+            case "make_queues":
+                self._queue_pairs.make(packet.make_queues)
+            case "free_queues":
+                self._queue_pairs.free(packet.free_queues.channel_id)
             case "memory_changed":
                 if end := ends.get(packet.memory_changed.channel_id):
                     end.follow(packet.memory_changed)
@@ -82,15 +87,17 @@ class Listener:
                     end.is_listed = False
                 self._on_gone(rank, Error.from_fault(packet.rank_gone.fault))
 
-    def _on_ready(self, info: Channel, descriptors: list[_native.Descriptor]) -> None:
-        member = self._member
+    def _on_ready(self, ready: ChannelReady, descriptors: list[_native.Descriptor]) -> None:
+        member, info = self._member, ready.channel
+        # Before the knock, which lets the peer send.
+        rdma = self._queue_pairs.connect(ready)
         if not info.automatic:
             native = member.worker.make_channel(info.peer, threaded=info.engine == "cpu_ts")
         elif info.peer not in member.lanes:
             native = member.worker.lane(info.peer)
         else:
             return
-        end = member.ends[info.id] = End(info, native, descriptors)
+        end = member.ends[info.id] = End(info, native, descriptors, rdma)
         if not (socket := end.socket):
             self._on_confirmed(end)
             return
@@ -153,14 +160,16 @@ class Listener:
     def _read_mailbox(self) -> None:
         member = self._member
         by_native: dict[int, End] = {}
-        for number, note, _ in member.worker.collect():
+        for number, note, lost in member.worker.collect():
             if signal := member.watched.pop(number, None):
                 signal.set()
                 continue
             with member.lock:
                 by_native = by_native or {e.native.id: e for e in member.ends.values() if e.is_open}
             end = by_native.get(number)
-            if end and note:
+            if end and lost:
+                _rdma.report_loss(member, end, note, lost)
+            elif end and note:
                 end.info.note = note
                 member.daemon.tell(FromRank(path_note=PathNote(channel_id=end.info.id, note=note)))
             elif end:
@@ -169,6 +178,10 @@ class Listener:
     def _judge_hangup(self, end: End) -> Steps[None]:
         """Decides, if no daemon does, whether the peer has died or only the connection."""
         member, peer = self._member, end.info.peer
+        if (failure := end.native.failure()) and failure[0] is _native.Code.CUT:
+            _rdma.report_cut(member, end, failure[1])
+            self._act(self._on_closed, end, member.unpack(failure, peer))
+            return
         yield from member.changes.until(
             lambda: end.error or not member.is_attached, time.monotonic() + _VERDICT_SECONDS
         )

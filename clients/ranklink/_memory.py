@@ -1,7 +1,7 @@
 """Registering regions, publishing them on channels and taking them back."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,7 +9,7 @@ from ranklink import _checks, _explain, _native
 from ranklink._end import End, Registration, RemoteRegion
 from ranklink._member import Member
 from ranklink._steps import Steps, poll
-from ranklink.errors import Cause, InvalidArgument, StaleHandle, Timeout
+from ranklink.errors import Cause, InvalidArgument, StaleHandle, Timeout, Unavailable
 from ranklink.v1.channel_pb2 import MemoryUpdate, UpdateMemoryRequest, UpdateMemoryResponse
 from ranklink.v1.diagnosis_pb2 import Wait
 
@@ -57,6 +57,10 @@ def update(
     with member.lock:
         _check_open(member, end, "update_mem")
         remove = [region for region in remove if region not in add]
+        try:
+            end.expose(add)
+        except Unavailable as error:
+            raise member.in_context(error, "update_mem", time.monotonic()) from None
         with _changing(end, [*remove, *add]):
             for region in remove:
                 end.withdraw(region)
@@ -82,16 +86,35 @@ def close(member: Member, region: Registration, deadline: float) -> Steps[None]:
             with _changing(end, [region]):
                 end.withdraw(region)
         region.retire()
+    yield from _announce_live(member, "close", ends, lambda e: _change(e, (), [region]), deadline)
+    yield from _await_writers(member, "close", region, ends, deadline)
+
+
+def publish_keys(member: Member, operation: str, ends: list[End], deadline: float) -> Steps[None]:
+    """For regions that were described before their channels were known to be RDMA."""
+
+    def change(end: End) -> MemoryUpdate:
+        with member.lock:
+            return _change(end, end.published.values(), ())
+
+    yield from _announce_live(member, operation, ends, change, deadline)
+
+
+def _announce_live(
+    member: Member,
+    operation: str,
+    ends: list[End],
+    change: Callable[[End], MemoryUpdate],
+    deadline: float,
+) -> Steps[None]:
     while live := [end for end in ends if not end.error]:
-        changes = [_change(end, (), [region]) for end in live]
         try:
-            yield from _announce(member, "close", live, changes, deadline)
+            yield from _announce(member, operation, live, list(map(change, live)), deadline)
             break
         except StaleHandle:
             # A channel ended meanwhile, which fails the whole batch.
             if not (yield from member.changes.until(partial(_has_ended, live), deadline)):
                 raise
-    yield from _await_writers(member, "close", region, ends, deadline)
 
 
 @contextmanager
@@ -119,7 +142,7 @@ def _has_ended(ends: list[End]) -> bool:
 def _change(end: End, add: Iterable[Registration], remove: Iterable[Registration]) -> MemoryUpdate:
     return MemoryUpdate(
         channel_id=end.info.id,
-        add=[region.describe() for region in add],
+        add=[end.describe_region(region) for region in add],
         # A newer region may have the name by now.
         remove=[region.name for region in remove if region.name not in end.published],
     )
@@ -147,20 +170,21 @@ def remote(member: Member, end: End, name: str, timeout: float | None) -> Steps[
 
     # The peer may have replaced the region and said so over the data path, which is faster.
     def is_known() -> bool:
-        return member.is_caught_up() and bool(end.error or name in end.remote)
+        return member.is_caught_up() and bool(end.error or end.reachable(name))
 
     if not is_known():
         detail = f"region {name!r} on channel {end.info.name!r}"
         wait = Wait(operation="remote", peers=[end.info.peer], detail=detail)
         with member.waits.showing(wait, started, deadline):
             yield from member.changes.until(is_known, deadline)
-        if not end.error and name not in end.remote:
+        if not end.error and not end.reachable(name):
             error = yield from _explain.timeout(member, wait, started)
-            published = ", ".join(map(repr, sorted(end.remote.copy())[:8])) or "nothing"
+            names = sorted(filter(end.reachable, end.remote.copy()))
+            published = ", ".join(map(repr, names[:8])) or "nothing"
             message = f"rank {end.info.peer} has not published {name!r}, only {published}: {error}"
             raise member.in_context(error.reworded(message), "remote", started)
     with member.lock:
         _check_open(member, end, "remote")
-        if region := end.remote.get(name):
+        if region := end.reachable(name):
             return region
     raise StaleHandle(f"remote: rank {end.info.peer} has just withdrawn region {name!r}")

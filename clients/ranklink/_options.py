@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
-from ranklink import _checks, _launchers
+from ranklink import _checks, _launchers, _rdma_settings
 from ranklink._environment import Given, first_set, given, variable
 from ranklink._launchers import Launch
 from ranklink.errors import InvalidArgument
@@ -38,6 +38,7 @@ class Options:
     host_address: str
     interfaces: str
     family: str
+    rdma: _rdma_settings.RdmaSettings
 
 
 def resolve(
@@ -83,6 +84,7 @@ def resolve(
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
+        rdma=_rdma_settings.resolve(),
     )
 
 

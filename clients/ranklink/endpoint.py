@@ -32,14 +32,22 @@ class Endpoint:
 
 
 def endpoints_of(member: types_pb2.Member, site: types_pb2.Site) -> list[Endpoint]:
-    """Those of its rank table that its node has, from the outermost layer in; then the node's."""
+    """Those of its rank table that its node has, from the outermost layer in; then the node's.
+
+    Its RDMA ports come last.
+    """
     present = [each for each in member.interfaces if not each.is_absent]
     present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
     own = [Endpoint._from_wire(each) for each in site.endpoints]
     order = list(member.hosts) or [each.address for each in own]
     hosts = [replace(e, port=member.host_port or e.port) for e in own if e.address in order]
     hosts.sort(key=lambda each: (each.address != own[0].address, order.index(each.address)))
-    return list(dict.fromkeys([*(Endpoint._from_wire(each.endpoint) for each in present), *hosts]))
+    tabled = (Endpoint._from_wire(each.endpoint) for each in present)
+    rdma = (
+        Endpoint(address=each.address, protocol="rdma", location="device", bandwidth=each.speed)
+        for each in site.rdma
+    )
+    return list(dict.fromkeys([*tabled, *hosts, *rdma]))
 
 
 def to_wire(operation: str, parameter: str, given: object) -> types_pb2.Endpoint | None:

@@ -15,6 +15,7 @@ import structlog
 
 from ranklink.errors import Unavailable
 from ranklinkd.core.context import Config
+from ranklinkd.core.events import NicsChanged
 from ranklinkd.core.node import Node
 from ranklinkd.core.values import Address
 from ranklinkd.edges import run_dir, shares, sockets
@@ -64,6 +65,8 @@ async def run(
         )
         driver = Driver(Node(config, SystemRandom()))
         nics = Nics(served)
+        driver.submit(NicsChanged(nics.inventory.nics))
+        nics.on_change(lambda _, now: driver.submit(NicsChanged(now.nics)))
 
         health = Health(driver.stopped, nics.warnings)
         metrics = Metrics(driver, health, nics, lambda: log.limiter.total_dropped)

@@ -120,7 +120,7 @@ def test_bad_arguments_name_the_call_the_value_and_the_fix(launch):
                 call()
         for phrase, call in {
             "cannot drive the aiv engine": lambda: group.create_channel(peer, "t", engine="aiv"),
-            "no rdma transport": lambda: group.create_channel(peer, "u", transport="rdma"),
+            "no active RDMA port": lambda: group.create_channel(peer, "u", transport="rdma"),
             "this machine has": lambda: group.allocate(1 << 50, "huge"),
         }.items():
             with raises(ranklink.Unavailable, phrase):

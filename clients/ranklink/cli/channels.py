@@ -8,7 +8,7 @@ from ranklink.cli.output import brief, counted, table, users, wire_text
 from ranklink.cli.query import ask
 from ranklink.v1.channel_pb2 import ListChannelsRequest, ListChannelsResponse
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse
-from ranklink.v1.types_pb2 import Channel
+from ranklink.v1.types_pb2 import Channel, Path
 
 _HEADER = (
     *("JOB", "OWNER", "RANK", "PEER", "NAME", "ROLE"),
@@ -34,7 +34,7 @@ def _lines(arguments: Namespace) -> list[str]:
     rows = (
         (
             *(brief(end.job), owners.get(end.generation, "-"), end.rank, end.peer),
-            *(brief(end.name), end.role, end.engine, end.transport or "-", end.state),
+            *(brief(end.name), end.role, end.engine, _transport(end), end.state),
             *(len(end.local_regions), _paths(end), _note(end)),
         )
         for end in ends
@@ -44,14 +44,29 @@ def _lines(arguments: Namespace) -> list[str]:
     return [*table(_HEADER, rows), "", f"{counted(len(ends), 'channel end')}: {by_state}"]
 
 
+def _transport(end: Channel) -> str:
+    has_moved = len(end.paths) > 1 and all(path.is_lost for path in end.paths[:-1])
+    return "tcp(was rdma)" if has_moved else end.transport or "-"
+
+
 def _paths(end: Channel) -> str:
-    total = sum(path.weight for path in end.paths)
-    paths = (
-        f"{path.local.address}>{path.remote.address}"
-        + (f"({path.weight / total:.0%})" if path.weight < total else "")
-        for path in end.paths
-    )
-    return ",".join(paths) or "-"
+    left = [path for path in end.paths if not path.is_lost]
+    total = sum(path.weight for path in left)
+
+    def remark(path: Path) -> str:
+        if path.is_lost:
+            return "(lost)"
+        if not path.weight:
+            return "(standby)" if total or path != left[0] else ""
+        return f"({path.weight / total:.0%})" if path.weight < total else ""
+
+    shown = (f"{_nic(p)}{p.local.address}>{p.remote.address}{remark(p)}" for p in end.paths)
+    return ",".join(shown) or "-"
+
+
+def _nic(path: Path) -> str:
+    nic = path.nic
+    return f"{nic.device}/{nic.port}/gid{nic.gid_index}=" if nic.device else ""
 
 
 def _note(end: Channel) -> str:

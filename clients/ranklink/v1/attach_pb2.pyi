@@ -31,24 +31,32 @@ class FromRank(_message.Message):
     ATTACH_FIELD_NUMBER: _builtins.int
     PATH_NOTE_FIELD_NUMBER: _builtins.int
     PAGE_FIELD_NUMBER: _builtins.int
+    QUEUES_MADE_FIELD_NUMBER: _builtins.int
+    CHANNEL_CUT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attach(self) -> Global___Attach: ...
     @_builtins.property
     def path_note(self) -> Global___PathNote: ...
     @_builtins.property
     def page(self) -> Global___Page: ...
+    @_builtins.property
+    def queues_made(self) -> Global___QueuesMade: ...
+    @_builtins.property
+    def channel_cut(self) -> Global___ChannelCut: ...
     def __init__(
         self,
         *,
         attach: Global___Attach | None = ...,
         path_note: Global___PathNote | None = ...,
         page: Global___Page | None = ...,
+        queues_made: Global___QueuesMade | None = ...,
+        channel_cut: Global___ChannelCut | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "page", b"page", "path_note", b"path_note"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "queues_made", b"queues_made"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "page", b"page", "path_note", b"path_note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "queues_made", b"queues_made"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page", "queues_made", "channel_cut"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -66,6 +74,8 @@ class ToRank(_message.Message):
     CHANNEL_CLOSED_FIELD_NUMBER: _builtins.int
     MEMORY_CHANGED_FIELD_NUMBER: _builtins.int
     RANK_GONE_FIELD_NUMBER: _builtins.int
+    MAKE_QUEUES_FIELD_NUMBER: _builtins.int
+    FREE_QUEUES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attached(self) -> Global___Attached: ...
     @_builtins.property
@@ -80,6 +90,10 @@ class ToRank(_message.Message):
     def memory_changed(self) -> Global___MemoryChanged: ...
     @_builtins.property
     def rank_gone(self) -> Global___RankGone: ...
+    @_builtins.property
+    def make_queues(self) -> Global___MakeQueues: ...
+    @_builtins.property
+    def free_queues(self) -> Global___FreeQueues: ...
     def __init__(
         self,
         *,
@@ -89,12 +103,14 @@ class ToRank(_message.Message):
         channel_closed: Global___ChannelClosed | None = ...,
         memory_changed: Global___MemoryChanged | None = ...,
         rank_gone: Global___RankGone | None = ...,
+        make_queues: Global___MakeQueues | None = ...,
+        free_queues: Global___FreeQueues | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "kind", b"kind", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "kind", b"kind", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attached", "refused", "channel_ready", "channel_closed", "memory_changed", "rank_gone"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attached", "refused", "channel_ready", "channel_closed", "memory_changed", "rank_gone", "make_queues", "free_queues"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -108,21 +124,25 @@ class Attach(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the rank speaks: 1."""
     lease: _builtins.str
     """A lease that was taken without a token. It then lasts as long as this socket and process,
     and channels created from then on have a data path.
     """
+    drives_rdma: _builtins.bool
+    """Whether the rank answers MakeQueues. If not, none of its channels is "rdma"."""
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         lease: _builtins.str = ...,
+        drives_rdma: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "lease", b"lease", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -167,22 +187,126 @@ class PathNote(_message.Message):
 
     CHANNEL_ID_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    LOST_PATHS_FIELD_NUMBER: _builtins.int
     channel_id: _builtins.str
     note: _builtins.str
     """Up to 512 characters."""
+    lost_paths: _builtins.int
+    """On an "rdma" channel, bit N is set if path N has been lost, now or earlier."""
     def __init__(
         self,
         *,
         channel_id: _builtins.str = ...,
         note: _builtins.str = ...,
+        lost_paths: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "lost_paths", b"lost_paths", "note", b"note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PathNote: _TypeAlias = PathNote  # noqa: Y015
+
+@_typing.final
+class ChannelCut(_message.Message):
+    """The network has stopped carrying a channel. The daemons close it at both ends, with link_down."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    reason: _builtins.str
+    """Up to 512 characters."""
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChannelCut: _TypeAlias = ChannelCut  # noqa: Y015
+
+@_typing.final
+class MakeQueues(_message.Message):
+    """Asks for queue pairs for a channel that may become "rdma". They are kept until its ChannelReady
+    or FreeQueues, or until this socket closes.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+        paths: _abc.Iterable[_types_pb2.Path] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "paths", b"paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MakeQueues: _TypeAlias = MakeQueues  # noqa: Y015
+
+@_typing.final
+class QueuesMade(_message.Message):
+    """The answer to MakeQueues."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]:
+        """One for each path, in order."""
+
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "queues", b"queues"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QueuesMade: _TypeAlias = QueuesMade  # noqa: Y015
+
+@_typing.final
+class FreeQueues(_message.Message):
+    """A channel that MakeQueues named will never be ready."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FreeQueues: _TypeAlias = FreeQueues  # noqa: Y015
 
 @_typing.final
 class Page(_message.Message):
@@ -261,23 +385,30 @@ Global___PageWait: _TypeAlias = PageWait  # noqa: Y015
 @_typing.final
 class ChannelReady(_message.Message):
     """A channel is ready. If it has a data path, its descriptors come with this packet (SCM_RIGHTS):
-    a connected socket for each path of "tcp", in order; a memfd and then a socket for "shm".
+    a connected socket for each path of "tcp", in order; a memfd and then a socket for "shm";
+    the socket of the last path for "rdma".
     The peer's regions are not listed here, but follow as MemoryChanged.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CHANNEL_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def channel(self) -> _types_pb2.Channel: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]:
+        """For "rdma": the peer's, for each path but the last."""
+
     def __init__(
         self,
         *,
         channel: _types_pb2.Channel | None = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "queues", b"queues"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -100,9 +100,9 @@ class ChannelSpec(_message.Message):
     engine: _builtins.str
     """"cpu" (the default), "cpu_ts", "cuda", "aicpu", "aicpu_ts", "aiv" or "ccu"."""
     transport: _builtins.str
-    """"shm", "tcp" or "rdma" (which no node offers). Empty takes the peer's wish, else "shm" within
-    a node and "tcp" between nodes. Wishes that differ are a Mismatch. On reuse, a transport other
-    than the channel's is InvalidArgument.
+    """"shm", "tcp" or "rdma". Empty takes the peer's wish, else "shm" within a node, and between
+    nodes "rdma" if both ranks can use it, else "tcp". Wishes that differ are a Mismatch. On reuse,
+    a transport other than the channel's is InvalidArgument.
     """
     automatic: _builtins.bool
     """The peer's daemon accepts the channel without the peer asking. There is one such channel for

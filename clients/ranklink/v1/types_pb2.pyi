@@ -35,7 +35,7 @@ class Endpoint(_message.Message):
     DIE_FIELD_NUMBER: _builtins.int
     BANDWIDTH_FIELD_NUMBER: _builtins.int
     protocol: _builtins.str
-    """"tcp", which is also the default."""
+    """"tcp", which is also the default, or "rdma"."""
     address: _builtins.str
     """An IPv4 or IPv6 address, without brackets."""
     port: _builtins.int
@@ -141,26 +141,144 @@ class Path(_message.Message):
     LOCAL_FIELD_NUMBER: _builtins.int
     REMOTE_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    NIC_FIELD_NUMBER: _builtins.int
+    IS_LOST_FIELD_NUMBER: _builtins.int
     weight: _builtins.int
-    """Its share of a large transfer, against the other paths'."""
+    """Its share of a large transfer, against the other paths'. 0 for one that stands by."""
+    is_lost: _builtins.bool
+    """Whether it has failed, and the channel goes on without it."""
     @_builtins.property
     def local(self) -> Global___Endpoint: ...
     @_builtins.property
     def remote(self) -> Global___Endpoint: ...
+    @_builtins.property
+    def nic(self) -> Global___GidSlot:
+        """What an RDMA path leaves this end by."""
+
     def __init__(
         self,
         *,
         local: Global___Endpoint | None = ...,
         remote: Global___Endpoint | None = ...,
         weight: _builtins.int = ...,
+        nic: Global___GidSlot | None = ...,
+        is_lost: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "nic", b"nic", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_lost", b"is_lost", "local", b"local", "nic", b"nic", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Path: _TypeAlias = Path  # noqa: Y015
+
+@_typing.final
+class GidSlot(_message.Message):
+    """An entry in the GID table of an RDMA port."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    GID_INDEX_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    port: _builtins.int
+    gid_index: _builtins.int
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        port: _builtins.int = ...,
+        gid_index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "gid_index", b"gid_index", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GidSlot: _TypeAlias = GidSlot  # noqa: Y015
+
+@_typing.final
+class RdmaAddress(_message.Message):
+    """An address of one of a node's RDMA ports."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NIC_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """An IP address or, on an InfiniBand port that has none, the GID in IPv6 notation."""
+    speed: _builtins.int
+    """In Mb/s, or 1 if unknown."""
+    prefix: _builtins.str
+    """The InfiniBand subnet prefix. Empty for RoCE."""
+    @_builtins.property
+    def nic(self) -> Global___GidSlot: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        nic: Global___GidSlot | None = ...,
+        speed: _builtins.int = ...,
+        prefix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nic", b"nic"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "nic", b"nic", "prefix", b"prefix", "speed", b"speed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RdmaAddress: _TypeAlias = RdmaAddress  # noqa: Y015
+
+@_typing.final
+class Queues(_message.Message):
+    """A rank's reliable-connected queue pairs for one path, or why it has none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GID_FIELD_NUMBER: _builtins.int
+    LID_FIELD_NUMBER: _builtins.int
+    MTU_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    FIRST_PACKET_FIELD_NUMBER: _builtins.int
+    READS_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    gid: _builtins.bytes
+    """16 bytes."""
+    lid: _builtins.int
+    mtu: _builtins.int
+    """The port's active MTU, in bytes."""
+    first_packet: _builtins.int
+    """The packet sequence number that it starts sending with."""
+    reads: _builtins.int
+    """How many RDMA reads it can serve at once."""
+    refusal: _builtins.str
+    """Up to 512 characters. If this is set, the rest is not."""
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """1 to 32 queue pair numbers. The two ends use as many as both have."""
+
+    def __init__(
+        self,
+        *,
+        gid: _builtins.bytes = ...,
+        lid: _builtins.int = ...,
+        mtu: _builtins.int = ...,
+        numbers: _abc.Iterable[_builtins.int] | None = ...,
+        first_packet: _builtins.int = ...,
+        reads: _builtins.int = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_packet", b"first_packet", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "numbers", b"numbers", "reads", b"reads", "refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Queues: _TypeAlias = Queues  # noqa: Y015
 
 @_typing.final
 class Region(_message.Message):
@@ -180,8 +298,8 @@ class Region(_message.Message):
     Listings give it only to the leases at the channel's two ends, and 0 to others.
     """
     opaque: _builtins.bytes
-    """Up to 256 bytes that the daemon passes on unread, for engines with handles of their own.
-    Listed like the token.
+    """Up to 256 bytes that the daemon passes on unread: the memory keys on an "rdma" channel, or
+    the handles of another engine. Listed like the token.
     """
     def __init__(
         self,
@@ -291,7 +409,7 @@ class Channel(_message.Message):
     automatic: _builtins.bool
     """Whether this is the channel that a group's own send, recv and barrier use."""
     transport: _builtins.str
-    """"shm" or "tcp". Empty until both ends have asked."""
+    """"shm", "tcp" or "rdma". Empty until both ends have asked, and final once it is ready."""
     state: _builtins.str
     """"waiting" (the peer has not asked yet), "connecting" or "ready"."""
     local_version: _builtins.int
@@ -314,7 +432,9 @@ class Channel(_message.Message):
 
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___Path]:
-        """Its connections, in the same order at both ends, the primary first. Empty for "shm"."""
+        """Its connections, in the same order at both ends, the primary first. Empty for "shm".
+        For "rdma": the rails, then the backups, and last a TCP socket.
+        """
 
     def __init__(
         self,
@@ -399,6 +519,7 @@ class Site(_message.Message):
     ENDPOINTS_FIELD_NUMBER: _builtins.int
     SUBNETS_FIELD_NUMBER: _builtins.int
     ROOT_ADDRESS_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     root_address: _builtins.str
     """The root's address on the route to this node."""
@@ -410,6 +531,10 @@ class Site(_message.Message):
     def subnets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subnet]:
         """One for each endpoint."""
 
+    @_builtins.property
+    def rdma(self) -> _containers.RepeatedCompositeFieldContainer[Global___RdmaAddress]:
+        """Those of its RDMA ports that were active when the job formed."""
+
     def __init__(
         self,
         *,
@@ -417,10 +542,11 @@ class Site(_message.Message):
         endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
         subnets: _abc.Iterable[Global___Subnet] | None = ...,
         root_address: _builtins.str = ...,
+        rdma: _abc.Iterable[Global___RdmaAddress] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "node", b"node", "root_address", b"root_address", "subnets", b"subnets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "node", b"node", "rdma", b"rdma", "root_address", b"root_address", "subnets", b"subnets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

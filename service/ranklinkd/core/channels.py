@@ -126,11 +126,6 @@ class Channels:
 
     def _check_transport(self, lease: Lease, spec: ChannelSpec) -> None:
         node = lease.generation.node_of(spec.peer)
-        if spec.transport is Transport.RDMA:
-            raise Unavailable(
-                "create_channel: this release has no rdma transport; ask for shm or tcp, "
-                "or leave the choice to the daemon"
-            )
         if spec.transport is Transport.SHM and node != self._context.node:
             raise Unavailable(
                 f"create_channel: shm needs both ranks on one node, but rank {lease.rank} is on "

@@ -113,6 +113,8 @@ class Creation:
             self._fail(generation.blame(type(trouble), trouble.cause, end.peer, deed))
             return
         deed = f"has not asked for this channel ({wait.detail})"
+        if end.open_deal:
+            deed = f"has not made its queue pairs for this channel ({wait.detail})"
         error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, deed)
         error.ranks = list(peers)
         self._undo(error)

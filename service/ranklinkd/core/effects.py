@@ -6,7 +6,7 @@ from typing import Literal
 from ranklink.errors import Error
 from ranklinkd.core.messages import Message
 from ranklinkd.core.reports import ChannelReport, Happening
-from ranklinkd.core.values import Address, Member, Region, Target, Transport
+from ranklinkd.core.values import Address, Member, Path, Queues, Region, Target, Transport
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,20 @@ class Reply:
 @dataclass(frozen=True, slots=True)
 class ChannelReady:
     channel: ChannelReport
+    queues: tuple[Queues, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class MakeQueues:
+    """Answered by QueuesMade."""
+
+    channel_id: str
+    paths: tuple[Path, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FreeQueues:
+    channel_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +54,7 @@ class RankGone:
     fault: Error
 
 
-Notice = ChannelReady | ChannelClosed | MemoryChanged | RankGone
+Notice = ChannelReady | MakeQueues | FreeQueues | ChannelClosed | MemoryChanged | RankGone
 
 
 @dataclass(frozen=True, slots=True)

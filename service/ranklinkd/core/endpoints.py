@@ -43,6 +43,9 @@ def candidates(
     known = lease.generation.routes.interfaces(rank)
     if named is None:
         return known
+    if named.protocol == "rdma":
+        # A channel's key does not depend on its transport. The address selects the NIC.
+        named = Endpoint(named.address, named.port)
     # "host" is also what a bare address says, so it may mean a device's.
     found = [
         each

@@ -13,8 +13,10 @@ from ranklinkd.core.values import (
     Endpoint,
     HostAddress,
     Narrowing,
+    Nic,
     Path,
     Placement,
+    Queues,
     Region,
     Roster,
     Target,
@@ -206,6 +208,27 @@ class PathNoted:
     session: int
     channel_id: str
     note: str
+    lost_paths: int = 0
+    """A bit for each."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueuesMade:
+    session: int
+    channel_id: str
+    queues: tuple[Queues, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelCut:
+    session: int
+    channel_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class NicsChanged:
+    nics: tuple[Nic, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +312,9 @@ Event = (
     | Examined
     | Probed
     | PathNoted
+    | QueuesMade
+    | ChannelCut
+    | NicsChanged
     | LinkUp
     | LinkDown
     | DialFailed

@@ -83,6 +83,7 @@ class Joining:
             started=request.caller.started if request.caller else 0,
             subnets=site.subnets,
             placement=joiner.placement,
+            rdma=site.rdma,
         )
         self._links.send(root, enrol)
 

@@ -9,7 +9,7 @@ from ranklinkd.core.context import Context
 from ranklinkd.core.effects import CloseListener, OpenListener
 from ranklinkd.core.events import ListenerOpened
 from ranklinkd.core.reports import ListenerStatus
-from ranklinkd.core.values import Address, Endpoint, HostAddress, Site, Subnet
+from ranklinkd.core.values import Address, Endpoint, HostAddress, RdmaAddress, Site, Subnet
 
 Then = Callable[[Error | None], None]
 
@@ -44,6 +44,7 @@ class Listeners:
             address: _Listener(on_demand=False, is_open=True) for address in self._served
         }
         self._machine: dict[str, HostAddress] = {}
+        self.rdma: tuple[RdmaAddress, ...] = ()
 
     def refresh(self, machine: Iterable[HostAddress]) -> None:
         self._machine = {each.address: each for each in machine}
@@ -74,7 +75,8 @@ class Listeners:
         """
         found = self._endpoints(via, with_loopback=not via)
         found = tuple(sorted(found, key=lambda endpoint: endpoint.address not in via))
-        return Site(self._context.node, found, tuple(self.subnet(each.address) for each in found))
+        subnets = tuple(self.subnet(each.address) for each in found)
+        return Site(self._context.node, found, subnets, rdma=self.rdma)
 
     def _endpoints(self, via: tuple[str, ...], *, with_loopback: bool) -> tuple[Endpoint, ...]:
         speeds = {host: each.speed for host, each in self._machine.items() if self.serves(host)}

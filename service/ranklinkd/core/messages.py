@@ -15,6 +15,8 @@ from ranklinkd.core.values import (
     JobKey,
     Path,
     Placement,
+    Queues,
+    RdmaAddress,
     Region,
     Roster,
     Subnet,
@@ -53,6 +55,7 @@ class Enrol:
     started: int
     subnets: tuple[Subnet, ...]
     placement: Placement
+    rdma: tuple[RdmaAddress, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +138,7 @@ class Want(AboutChannel):
     attached: bool
     regions: tuple[Region, ...]
     names_endpoints: bool
+    drives_rdma: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +146,24 @@ class Unwant(AboutChannel):
     """Takes back a Want. With an error, it also fails the other end if that is waiting."""
 
     error: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Propose(AboutChannel):
+    """From a server end that would use RDMA, ahead of its Offer."""
+
+    ask: str
+    id: str
+    paths: tuple[Path, ...]
+    """As the server sees them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(AboutChannel):
+    """From the client end: what its rank has made for each proposed path."""
+
+    id: str
+    queues: tuple[Queues, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +176,10 @@ class Offer(AboutChannel):
     ticket: bytes
     paths: tuple[Path, ...]
     """As the server sees them."""
+    queues: tuple[Queues, ...] = ()
+    """The server's, for each RDMA path."""
+    shortfall: str = ""
+    """Why it has less RDMA than the nodes do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +210,6 @@ class Drop(AboutChannel):
 
 
 JoinMessage = Enrol | Withdraw | Rejected | Formed
-ChannelMessage = Want | Unwant | Offer | Hold | Publish | Drop
+ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop
 JobMessage = Running | Missed | Gone | Inspect | Inspected
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from ranklink.errors import Cause, Error, PeerLost
 from ranklinkd.core.activity import Activity, Wait
+from ranklinkd.core.brokering import Deal
 from ranklinkd.core.context import Timer
 from ranklinkd.core.effects import Announce
 from ranklinkd.core.memory import Published
@@ -67,6 +68,9 @@ class End:
     data_path: bool = False
     paths: tuple[Path, ...] = ()
     """Those that were offered and, once it is wired, those that are connected."""
+    deal: Deal | None = None
+    shortfall: str = ""
+    """Why it has less RDMA than the nodes do."""
     descriptors: object = None
     rails: dict[int, object] = field(default_factory=dict)
     """The descriptors of the other paths, by index, while a server end awaits the primary."""
@@ -91,6 +95,10 @@ class End:
         return self.lease.rank == self.key.lower
 
     @property
+    def open_deal(self) -> Deal | None:
+        return self.deal if self.deal and not self.deal.is_settled else None
+
+    @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
         return self.key.endpoint(self.lease.rank), self.key.endpoint(self.peer)
 
@@ -103,6 +111,9 @@ class End:
     def keep(self, rails: tuple[int, ...]) -> None:
         """Leaves out the other paths but the primary one, and notes what the channel lacks."""
         notes = [self.route.downgrade] if self.paths and self.route.downgrade else []
+        notes += filter(None, [self.shortfall])
+        if self.transport is Transport.RDMA:
+            rails = tuple(range(1, len(self.paths)))
         notes += [
             f"the rail from {path.local.address} to {path.remote.address} is left out: "
             "it does not reach the peer's daemon"
@@ -180,6 +191,8 @@ class Lease:
     """By channel id."""
     wants: dict[ChannelKey, Want] = field(default_factory=dict)
     """What peers have asked for and this rank has not, yet."""
+    cut: dict[str, Error] = field(default_factory=dict)
+    """What to tell the peers of the latest channels that the network cut, by channel id."""
     routes: dict[tuple[int, Engine], Route] = field(default_factory=dict)
     listening: set[Address] = field(default_factory=set)
     lapsed: tuple[Wait, float] | None = None
@@ -190,6 +203,10 @@ class Lease:
     @property
     def user(self) -> int | None:
         return user_of(self.caller)
+
+    @property
+    def drives_rdma(self) -> bool:
+        return bool(self.caller and self.caller.drives_rdma)
 
     def route_to(self, peer: int, engine: Engine) -> Route:
         """Raises Unavailable if the two have no link."""

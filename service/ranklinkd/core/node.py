@@ -4,7 +4,7 @@ from random import Random
 from typing import assert_never
 
 from ranklink.errors import Error
-from ranklinkd.core import events, messages
+from ranklinkd.core import events, messages, rdma_routes
 from ranklinkd.core.agreement import Agreement
 from ranklinkd.core.channels import Channels
 from ranklinkd.core.context import Config, Context
@@ -16,6 +16,7 @@ from ranklinkd.core.joining import Joining
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
+from ranklinkd.core.model import End
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.rendezvous import Rendezvous
@@ -98,9 +99,16 @@ class Node:
             case events.Probed():
                 self._diagnosing.on_probed(event)
             case events.PathNoted():
-                lease = self.jobs.by_session.get(event.session)
-                if lease and event.channel_id in lease.ready:
-                    lease.ready[event.channel_id].note = event.note
+                if end := self._ready_end(event.session, event.channel_id):
+                    self._pairing.on_noted(end, event)
+            case events.ChannelCut():
+                if end := self._ready_end(event.session, event.channel_id):
+                    self._pairing.on_cut(end, event.reason)
+            case events.QueuesMade():
+                if lease := self.jobs.by_session.get(event.session):
+                    self._pairing.on_queues_made(lease, event)
+            case events.NicsChanged():
+                self.listeners.rdma = rdma_routes.addresses(event.nics, self._context.config.served)
             case events.LinkUp():
                 self.links.on_up(event)
             case events.LinkDown():
@@ -115,6 +123,10 @@ class Node:
                 self._context.run_timers()
             case _:
                 assert_never(event)
+
+    def _ready_end(self, session: int, channel_id: str) -> End | None:
+        lease = self.jobs.by_session.get(session)
+        return lease.ready.get(channel_id) if lease else None
 
     def _on_command(self, call: int, command: events.Command) -> None:
         jobs, channels = self.jobs, self._channels

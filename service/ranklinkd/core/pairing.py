@@ -2,7 +2,9 @@
 
     client (higher rank)                server (lower rank)
     waiting     -- Want ------------->  waiting      either may have asked first
-    connecting  <------------ Offer --  connecting
+    connecting  <---------- Propose --  connecting   these two only if RDMA may be possible
+                -- Answer ----------->
+                <------------ Offer --
                 == tickets =========>   ready        on the data connections themselves
     ready       <------------- Hold --
 
@@ -11,13 +13,17 @@ An end that is told of a channel which it does not have answers Drop, so the two
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
-from ranklink.errors import Error, Mismatch, StaleHandle, Timeout, Unavailable
-from ranklinkd.core import tickets
+from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
+from ranklinkd.core import rdma_routes, tickets
+from ranklinkd.core.brokering import Deal, Terms
 from ranklinkd.core.context import Context
 from ranklinkd.core.effects import (
     ChannelClosed,
     ChannelReady,
+    FreeQueues,
+    MakeQueues,
     MemoryChanged,
     Notice,
     Rail,
@@ -25,15 +31,27 @@ from ranklinkd.core.effects import (
     Tell,
     Wire,
 )
-from ranklinkd.core.events import TicketShown, Wired, WiringFailed
+from ranklinkd.core.events import PathNoted, QueuesMade, TicketShown, Wired, WiringFailed
+from ranklinkd.core.limits import NOTE_CHARACTERS
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.memory import Change, Published
-from ranklinkd.core.messages import ChannelMessage, Drop, Hold, Offer, Publish, Unwant, Want
+from ranklinkd.core.messages import (
+    Answer,
+    ChannelMessage,
+    Drop,
+    Hold,
+    Offer,
+    Propose,
+    Publish,
+    Unwant,
+    Want,
+)
 from ranklinkd.core.model import End, Lease, State
 from ranklinkd.core.values import ChannelKey, Path, Region, Route, Transport
 
 _REDIAL_PAUSE = 0.25
+_MOST_CUT = 4096
 
 
 class Pairing:
@@ -44,6 +62,8 @@ class Pairing:
         self._by_ticket: dict[bytes, tuple[End, int]] = {}
         """With the index of the path that each is for."""
         self._wiring: dict[str, End] = {}
+        self._making: dict[tuple[Lease, str], End] = {}
+        """The ends whose ranks have been asked for queue pairs, and have not answered."""
 
     def open(self, end: End) -> None:
         """Starts pairing an end that has been added to its lease."""
@@ -108,12 +128,16 @@ class Pairing:
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 attached = end.lease.caller is not None
-                regions, is_named = end.local.snapshot(), end.names_endpoints
-                self._say(end, Want(*_sender(end), end.ask, end.wish, attached, regions, is_named))
+                rest = end.local.snapshot(), end.names_endpoints, end.lease.drives_rdma
+                self._say(end, Want(end.key, end.lease.rank, end.ask, end.wish, attached, *rest))
+        elif deal := end.open_deal:
+            if end.is_server:
+                self._say(end, Propose(*_sender(end), end.ask, end.id, deal.paths))
+            elif deal.mine is not None:
+                self._say(end, Answer(*_sender(end), end.id, deal.mine))
         elif end.state is State.CONNECTING and end.is_server and end.transport:
-            self._say(
-                end, Offer(*_sender(end), end.ask, end.id, end.transport, end.ticket, end.paths)
-            )
+            wiring = end.transport, end.ticket, end.paths, (end.deal and end.deal.mine) or ()
+            self._say(end, Offer(end.key, end.lease.rank, end.ask, end.id, *wiring, end.shortfall))
         else:
             self._say(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
 
@@ -137,8 +161,17 @@ class Pairing:
                 if message.error and end and end.state is State.WAITING:
                     self._say_gone(end, None)
                     self._close(end, message.error)
-            case Offer() if end and end.id == message.id:
+            case Offer() if end and end.id == message.id and end.open_deal:
+                self._on_offer(end, message)
+            case Offer() | Propose() if end and end.id == message.id:
                 self.restate(end)
+            case Propose() if end and end.state is State.WAITING and end.ask == message.ask:
+                end.state, end.id, end.data_path = State.CONNECTING, message.id, True
+                self._open_deal(end, tuple(path.reversed() for path in message.paths))
+            case Answer() if end and end.id == message.id:
+                if deal := end.open_deal:
+                    deal.theirs = message.queues
+                    self._settle(end, deal)
             case Offer() if end and end.state is State.WAITING and end.ask == message.ask:
                 self._on_offer(end, message)
             case Hold() if end and end.id == message.id:
@@ -151,8 +184,39 @@ class Pairing:
                 if end and end.id == message.id:
                     self._on_drop(end, message.error)
             case _:
-                drop = Drop(message.key, lease.rank, message.id, None)
+                drop = Drop(message.key, lease.rank, message.id, lease.cut.get(message.id))
                 self._links.send(lease.generation.node_of(message.rank), drop)
+
+    def on_queues_made(self, lease: Lease, event: QueuesMade) -> None:
+        end = self._making.pop((lease, event.channel_id), None)
+        if end and (deal := end.open_deal):
+            deal.take(event.queues)
+            if end.is_server:
+                self._settle(end, deal)
+            else:
+                self.restate(end)
+
+    def on_noted(self, end: End, event: PathNoted) -> None:
+        before, end.note = end.paths, event.note
+        end.paths = tuple(
+            replace(path, is_lost=True) if path.nic and event.lost_paths >> index & 1 else path
+            for index, path in enumerate(before)
+        )
+        if end.paths != before:
+            self._report(end, "path_lost", end.note)
+
+    def on_cut(self, end: End, reason: str) -> None:
+        """Each end's error names the other. The peer's is kept, as the link may be down too."""
+        lease = end.lease
+        mine, theirs = (
+            lease.generation.blame(PeerLost, Cause.LINK_DOWN, rank, f"cannot be reached: {why}")
+            for rank, why in ((end.peer, reason), (lease.rank, f"as it sees it, {reason}"))
+        )
+        lease.cut[end.id] = theirs
+        if len(lease.cut) > _MOST_CUT:
+            del lease.cut[next(iter(lease.cut))]
+        self._say_gone(end, theirs)
+        self._close(end, mine)
 
     def on_wired(self, event: Wired) -> None:
         end = self._wiring.pop(event.channel_id, None)
@@ -234,34 +298,79 @@ class Pairing:
             self.fail(end, Mismatch(message, ranks=[key.lower, key.higher]))
             return
         is_local = generation.node_of(end.peer) == self._context.node
-        end.transport = end.wish or want.transport or (Transport.SHM if is_local else Transport.TCP)
+        wish = end.wish or want.transport
+        has_data_path = want.attached and end.lease.caller is not None
+        over = end.route.paths[: 1 if want.names_endpoints else None]
+        has_ports = any(generation.roster.site_of(rank).rdma for rank in (key.lower, key.higher))
+        rdma = rdma_routes.RdmaRoute()
+        if wish is Transport.RDMA or (has_ports and has_data_path and not (wish or is_local)):
+            rdma = _rdma_route(end, want, over)
+        if wish is Transport.RDMA and not rdma.paths:
+            self.fail(end, _lacks_rdma(end, rdma.gaps))
+            return
         end.state, end.ask, end.id = State.CONNECTING, want.ask, self._context.new_id()
         end.remote.update(want.regions)
-        end.data_path = want.attached and end.lease.caller is not None
+        end.data_path = has_data_path
+        if rdma.paths:
+            socket = (not want.names_endpoints and end.route.routed) or over[0]
+            terms = Terms(wish is Transport.RDMA, replace(socket, weight=0), over, rdma.gaps)
+            self._open_deal(end, rdma.paths, terms)
+            self.restate(end)
+        else:
+            transport = wish or (Transport.SHM if is_local else Transport.TCP)
+            self._offer(end, transport, over if transport is Transport.TCP else (), rdma.gaps)
+
+    def _open_deal(self, end: End, paths: tuple[Path, ...], terms: Terms | None = None) -> None:
+        end.transport, end.deal = Transport.RDMA, Deal(paths, self._listeners.rdma, terms)
+        self._making[end.lease, end.id] = end
+        self._tell(end, MakeQueues(end.id, end.deal.orders))
+
+    def _settle(self, end: End, deal: Deal) -> None:
+        if not (terms := deal.terms) or not (settled := deal.settle(end.lease.rank, end.peer)):
+            return
+        deal.is_settled, deal.mine, deal.theirs = True, settled.mine, settled.theirs
+        gaps = settled.gaps + terms.gaps
+        if settled.paths:
+            self._offer(end, Transport.RDMA, (*settled.paths, terms.socket), gaps)
+        elif terms.is_required:
+            self.fail(end, _lacks_rdma(end, gaps))
+        else:
+            self._offer(end, Transport.TCP, terms.fallback, gaps)
+
+    def _offer(
+        self, end: End, transport: Transport, paths: tuple[Path, ...], gaps: tuple[str, ...]
+    ) -> None:
+        end.transport = transport
+        if gaps:
+            what = "an RDMA path is left out" if transport is Transport.RDMA else "TCP, not RDMA"
+            end.shortfall = f"{what}: {'; '.join(gaps)}"[:NOTE_CHARACTERS]
         if end.data_path:
-            end.ticket = tickets.issue(self._context.random)
+            end.ticket, end.paths = tickets.issue(self._context.random), paths
             self._by_ticket[end.ticket] = end, 0
-        if end.data_path and end.transport is Transport.TCP:
-            end.paths = end.route.paths[: 1 if want.names_endpoints else None]
-            for index in range(1, len(end.paths)):
+            for index in range(1, len(paths) if transport is Transport.TCP else 0):
                 self._by_ticket[tickets.for_rail(end.ticket, index)] = end, index
         self.restate(end)
 
     def _on_offer(self, end: End, offer: Offer) -> None:
         end.state, end.id, end.transport = State.CONNECTING, offer.id, offer.transport
-        end.data_path = bool(offer.ticket)
+        end.data_path, end.shortfall = bool(offer.ticket), offer.shortfall
+        if end.deal:
+            end.deal.is_settled, end.deal.theirs = True, offer.queues
         if not end.data_path:
             self.restate(end)
             return
         self._wiring[end.id] = end
-        client, server = end.key.client.socket_address, end.key.server.socket_address
+        end.paths = tuple(map(end.deal.own if end.deal else Path.reversed, offer.paths))
+        first, others = Path(end.key.client, end.key.server), end.paths[1:]
+        if offer.transport is Transport.RDMA and end.paths:
+            first, others = end.paths[-1], ()
+        client, server = first.local.socket_address, first.remote.socket_address
         node = end.lease.generation.node_of(end.peer)
         if node == self._context.node:
             server = self._listeners.reachable_at(server)
-        end.paths = tuple(path.reversed() for path in offer.paths)
         rails = tuple(
             Rail(index, path.local.socket_address, path.remote.socket_address, node)
-            for index, path in enumerate(end.paths[1:], 1)
+            for index, path in enumerate(others, 1)
         )
         self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket, rails))
 
@@ -282,10 +391,10 @@ class Pairing:
         end.state = State.READY
         end.lease.ready[end.id] = end
         descriptors, end.descriptors = end.descriptors, None
+        deal, end.deal = end.deal, None
         if end.lease.caller:
-            self._context.emit(
-                Tell(end.lease.caller.session, ChannelReady(end.report()), descriptors, rails)
-            )
+            ready = ChannelReady(end.report(), (deal and deal.theirs) or ())
+            self._context.emit(Tell(end.lease.caller.session, ready, descriptors, rails))
         self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
         if end.note:
             self._report(end, "downgraded", end.note)
@@ -303,6 +412,10 @@ class Pairing:
     def _unwire(self, end: End) -> None:
         self._drop_rails(end)
         self._by_ticket.pop(end.ticket, None)
+        if end.deal:
+            end.deal = None
+            self._making.pop((end.lease, end.id), None)
+            self._tell(end, FreeQueues(end.id))
         if not end.is_server:
             self._wiring.pop(end.id, None)
         if end.descriptors is not None:
@@ -313,7 +426,7 @@ class Pairing:
         self._unwire(end)
         end.state, end.id, end.ask, end.ticket, end.transport = State.WAITING, "", "", b"", None
         end.is_announced = end.is_confirmed = end.data_path = False
-        end.remote, end.paths, end.note = Published(), (), ""
+        end.remote, end.paths, end.note, end.shortfall = Published(), (), "", ""
 
     def _close(self, end: End, error: Error, *, quietly: bool = False) -> None:
         if end.state is State.CLOSED:
@@ -363,6 +476,25 @@ def _route_for(lease: Lease, want: Want) -> Route:
         if (route.paths[0].local, route.paths[0].remote) == pair:
             return route
     return Route((Path(*pair),))
+
+
+def _rdma_route(end: End, want: Want, over: tuple[Path, ...]) -> rdma_routes.RdmaRoute:
+    lease, is_named = end.lease, end.names_endpoints or want.names_endpoints
+    route = rdma_routes.choose(
+        lease.generation.roster, lease.rank, end.peer, over, is_named=is_named
+    )
+    ranks = (lease.rank, lease.drives_rdma), (end.peer, want.drives_rdma)
+    unable = tuple(f"rank {rank}'s client does not drive RDMA" for rank, can in ranks if not can)
+    return rdma_routes.RdmaRoute(gaps=unable) if route.paths and unable else route
+
+
+def _lacks_rdma(end: End, gaps: tuple[str, ...]) -> Error:
+    key = end.key
+    return Unavailable(
+        f"channel {key.name!r} cannot use rdma: {'; '.join(gaps)}; see `ranklink nics`, or leave "
+        "the choice of transport to the daemon",
+        ranks=[key.lower, key.higher],
+    )
 
 
 def _sender(end: End) -> tuple[ChannelKey, int]:

@@ -151,7 +151,8 @@ class Rendezvous:
         enrols = {entry.node: entry.enrol for entry in entries}
         facing = {node: self._links.local_host(node) or "" for node in enrols}
         sites = {
-            node: Site(node, e.endpoints, e.subnets, facing[node]) for node, e in enrols.items()
+            node: Site(node, e.endpoints, e.subnets, facing[node], e.rdma)
+            for node, e in enrols.items()
         }
         # Only now is it known which addresses the other nodes reach this one at.
         sites[here] = self._listeners.site(*dict.fromkeys(filter(None, facing.values())))

@@ -6,7 +6,7 @@ from functools import cache, partial
 from ranklink.errors import Unavailable
 from ranklinkd.core.fabric import Fabric, Place, representatives
 from ranklinkd.core.selection import plan
-from ranklinkd.core.values import Engine, Interface, Path, Roster, Route, Transport
+from ranklinkd.core.values import Endpoint, Engine, Interface, Path, Roster, Route, Site, Transport
 
 
 class Routes:
@@ -48,7 +48,9 @@ class Routes:
             for each in sorted((rank, peer))
             if (note := roster.members[each].note)
         )
-        return Route(tuple(paths), "; ".join(filter(None, (chosen.downgrade, *notes))))
+        k = chosen.routed
+        routed = Path(_served(mine, k.local), _served(theirs, k.remote)) if k else None
+        return Route(tuple(paths), "; ".join(filter(None, (chosen.downgrade, *notes))), routed)
 
     def _check_has_hosts(self, rank: int) -> None:
         if not self._place("", rank).hosts:
@@ -79,3 +81,8 @@ class Routes:
             port = member.host_port or endpoint.port
             hosts.append(Interface(replace(endpoint, port=port), network=network))
         return Place(site.node, member.interfaces, tuple(hosts))
+
+
+def _served(site: Site, host: Interface) -> Endpoint:
+    """With the daemon's own port, which needs no listener to be opened."""
+    return next(each for each in site.endpoints if each.address == host.endpoint.address)

@@ -24,6 +24,8 @@ class Plan:
     reason: str
     downgrade: str
     """Why some link of the rank table is not used, if it would be but for an obstacle."""
+    routed: Link | None
+    """Between the nodes' own addresses, chosen or not."""
 
 
 @dataclass(frozen=True)
@@ -159,9 +161,9 @@ def plan(
     if rank > peer:
         chosen, candidates = ([link.reversed() for link in each] for each in (chosen, candidates))
     transport = Transport.TCP if chosen else Transport.SHM
-    return Plan(
-        transport, tuple(chosen), tuple(candidates), decision.rule, decision.reason, downgrade
-    )
+    routed = pair.routed.reversed() if pair.routed and rank > peer else pair.routed
+    why = decision.rule, decision.reason
+    return Plan(transport, tuple(chosen), tuple(candidates), *why, downgrade, routed)
 
 
 def _downgrade(candidates: list[Link]) -> str:

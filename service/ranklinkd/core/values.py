@@ -152,12 +152,45 @@ class Narrowing:
 
 
 @dataclass(frozen=True, slots=True)
+class GidSlot:
+    device: str
+    port: int
+    gid_index: int
+
+
+@dataclass(frozen=True, slots=True)
+class RdmaAddress:
+    """An address of an active RDMA port: an IP address or, if InfiniBand has none, the GID."""
+
+    address: str
+    nic: GidSlot
+    speed: int = 1
+    prefix: str = ""
+    """The InfiniBand subnet. Empty for RoCE."""
+
+
+@dataclass(frozen=True, slots=True)
+class Queues:
+    """A rank's queue pairs for one path, or why it has none."""
+
+    gid: bytes = b""
+    lid: int = 0
+    mtu: int = 0
+    numbers: tuple[int, ...] = ()
+    first_packet: int = 0
+    reads: int = 0
+    refusal: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Path:
     """One of the connections beneath a channel."""
 
     local: Endpoint
     remote: Endpoint
     weight: int = 1
+    nic: GidSlot | None = None
+    is_lost: bool = False
 
     def reversed(self) -> "Path":
         return Path(self.remote, self.local, self.weight)
@@ -168,6 +201,8 @@ class Route:
     paths: tuple[Path, ...]
     """The primary one first."""
     downgrade: str = ""
+    routed: Path | None = None
+    """Between the nodes' own addresses, which do not depend on the rails."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +221,7 @@ class Caller:
     uid: int
     pid: int
     started: int
+    drives_rdma: bool = False
 
 
 def user_of(caller: Caller | None) -> int | None:
@@ -206,6 +242,7 @@ class Site:
     endpoints: tuple[Endpoint, ...]
     subnets: tuple[Subnet, ...] = ()
     root_address: str = ""
+    rdma: tuple[RdmaAddress, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

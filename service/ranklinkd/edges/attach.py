@@ -19,10 +19,10 @@ from ranklink.v1.types_pb2 import Fault
 from ranklinkd import codec
 from ranklinkd.core import effects
 from ranklinkd.core.activity import Activity
-from ranklinkd.core.events import Adopted, Detached, PathNoted
+from ranklinkd.core.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
 from ranklinkd.core.values import Caller, Region
-from ranklinkd.edges import descriptors, shares, sockets
+from ranklinkd.edges import descriptors, requests, shares, sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Rejection
@@ -118,14 +118,20 @@ class Attach:
         self._driver.submit(Detached(session.caller.session, session.page.read(), session.deed))
 
     def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
-        kind = packet.WhichOneof("kind")
+        kind, number = packet.WhichOneof("kind"), session.caller.session
         if deadline := self._deadlines.pop(session, None):
             deadline.cancel()
             self._attach(session, packet)
         elif kind == "path_note":
             note = packet.path_note
             text = note.note[:NOTE_CHARACTERS]
-            self._driver.submit(PathNoted(session.caller.session, note.channel_id, text))
+            self._driver.submit(PathNoted(number, note.channel_id, text, note.lost_paths))
+        elif kind == "queues_made":
+            made = packet.queues_made
+            self._driver.submit(QueuesMade(number, made.channel_id, requests.queues(made.queues)))
+        elif kind == "channel_cut":
+            cut = packet.channel_cut
+            self._driver.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))
 
     def _attach(self, session: Session, packet: pb.FromRank) -> None:
         if surplus := self._surplus(session.caller.uid):
@@ -144,6 +150,7 @@ class Attach:
         except Error as error:
             self._refuse(session, Rejection.MALFORMED, error)
             return
+        session.caller = replace(session.caller, drives_rdma=packet.attach.drives_rdma)
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
         attached = pb.Attached(version=VERSION, token=session.token, node=self._driver.node.name)
@@ -176,13 +183,17 @@ class Attach:
 def _packets(notice: effects.Notice) -> Iterator[pb.ToRank]:
     match notice:
         case effects.ChannelReady(channel):
-            bare = effects.ChannelReady(replace(channel, local_regions=(), remote_regions=()))
+            bare = replace(notice, channel=replace(channel, local_regions=(), remote_regions=()))
             yield pb.ToRank(channel_ready=pb.ChannelReady(**codec.encode(bare)))
             yield from _memory_packets(channel.id, (), channel.remote_regions)
         case effects.MemoryChanged():
             yield from _memory_packets(notice.channel_id, notice.remove, notice.add)
         case effects.ChannelClosed():
             yield pb.ToRank(channel_closed=pb.ChannelClosed(**codec.encode(notice)))
+        case effects.MakeQueues():
+            yield pb.ToRank(make_queues=pb.MakeQueues(**codec.encode(notice)))
+        case effects.FreeQueues():
+            yield pb.ToRank(free_queues=pb.FreeQueues(**codec.encode(notice)))
         case effects.RankGone():
             yield pb.ToRank(rank_gone=pb.RankGone(**codec.encode(notice)))
         case _:

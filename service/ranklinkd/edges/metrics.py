@@ -61,6 +61,11 @@ class Metrics:
             kind=_FAILURE_KINDS,
             cause=[*Cause, "other"],
         )
+        self._failovers = Counter(
+            "ranklink_failovers",
+            "Times that a channel end lost an RDMA path and went on without it.",
+            registry=self._registry,
+        )
         self._reloads = self._counter(
             "reloads", "Reloads of the settings.", result=("ok", "failed")
         )
@@ -112,6 +117,8 @@ class Metrics:
         happening = news.happening
         if happening.kind == "channel_failed":
             self._fail("channel", happening.cause)
+        elif happening.kind == "path_lost":
+            self._failovers.inc()
         elif happening.kind == "rank_gone" and happening.cause != Cause.LEFT:
             self._fail("rank", happening.cause)
 

@@ -1,6 +1,6 @@
 """Turns the loosely typed parts of API requests into the core's values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import Literal, Protocol, TypeVar
@@ -11,13 +11,14 @@ from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.events import HeldChannel
 from ranklinkd.core.limits import NOTE_CHARACTERS
-from ranklinkd.core.selection import MOST_RAILS
+from ranklinkd.core.rdma_routes import MOST_PATHS
 from ranklinkd.core.values import (
     ChannelSpec,
     Endpoint,
     Engine,
     Narrowing,
     Path,
+    Queues,
     Region,
     Roster,
     Transport,
@@ -31,6 +32,8 @@ _LONGEST_TIMEOUT = 365 * 24 * 3600.0
 _DEFAULT_LEASE_TTL = 60.0
 _LONGEST_LEASE_TTL = 3600
 _HIGHEST_PORT = 65535
+_GID_BYTES = 16
+_MOST_QUEUE_PAIRS = 32
 
 
 class Timed(Protocol):
@@ -105,8 +108,24 @@ def held_channel(given: types_pb2.Channel) -> HeldChannel:
         remote_regions=regions(given.remote_regions),
         data_path=given.data_path,
         note=given.note[:NOTE_CHARACTERS],
-        paths=tuple(codec.decode(Path, path) for path in given.paths[:MOST_RAILS]),
+        paths=tuple(codec.decode(Path, path) for path in given.paths[: MOST_PATHS + 1]),
     )
+
+
+def queues(given: Sequence[types_pb2.Queues]) -> tuple[Queues, ...]:
+    """What a peer's rank could not take becomes a refusal."""
+    return tuple(map(_queues, given[:MOST_PATHS]))
+
+
+def _queues(given: types_pb2.Queues) -> Queues:
+    if given.refusal:
+        return Queues(refusal=given.refusal[:NOTE_CHARACTERS])
+    is_sound = (
+        len(given.gid) == _GID_BYTES
+        and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
+        and max(given.lid, given.mtu, given.reads) < 1 << 16
+    )
+    return codec.decode(Queues, given) if is_sound else Queues(refusal="its answer is malformed")
 
 
 def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Choice | None:

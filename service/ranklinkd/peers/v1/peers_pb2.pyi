@@ -147,6 +147,8 @@ class Envelope(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     INSPECT_FIELD_NUMBER: _builtins.int
     INSPECTED_FIELD_NUMBER: _builtins.int
+    PROPOSE_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     @_builtins.property
@@ -183,6 +185,10 @@ class Envelope(_message.Message):
     def inspect(self) -> Global___Inspect: ...
     @_builtins.property
     def inspected(self) -> Global___Inspected: ...
+    @_builtins.property
+    def propose(self) -> Global___Propose: ...
+    @_builtins.property
+    def answer(self) -> Global___Answer: ...
     def __init__(
         self,
         *,
@@ -204,12 +210,14 @@ class Envelope(_message.Message):
         running: Global___Running | None = ...,
         inspect: Global___Inspect | None = ...,
         inspected: Global___Inspected | None = ...,
+        propose: Global___Propose | None = ...,
+        answer: Global___Answer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -393,6 +401,7 @@ class Enrol(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     SUBNETS_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     rank: _builtins.int
     world_size: _builtins.int
@@ -407,6 +416,8 @@ class Enrol(_message.Message):
     def subnets(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Subnet]: ...
     @_builtins.property
     def placement(self) -> Global___Placement: ...
+    @_builtins.property
+    def rdma(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.RdmaAddress]: ...
     def __init__(
         self,
         *,
@@ -420,10 +431,11 @@ class Enrol(_message.Message):
         started: _builtins.int = ...,
         subnets: _abc.Iterable[_types_pb2.Subnet] | None = ...,
         placement: Global___Placement | None = ...,
+        rdma: _abc.Iterable[_types_pb2.RdmaAddress] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "rdma", b"rdma", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -646,11 +658,13 @@ class Want(_message.Message):
     ATTACHED_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
     NAMES_ENDPOINTS_FIELD_NUMBER: _builtins.int
+    DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     transport: _builtins.str
     attached: _builtins.bool
     names_endpoints: _builtins.bool
+    drives_rdma: _builtins.bool
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -665,10 +679,11 @@ class Want(_message.Message):
         attached: _builtins.bool = ...,
         regions: _abc.Iterable[_types_pb2.Region] | None = ...,
         names_endpoints: _builtins.bool = ...,
+        drives_rdma: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "key", b"key", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "drives_rdma", b"drives_rdma", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
@@ -706,6 +721,73 @@ class Unwant(_message.Message):
 Global___Unwant: _TypeAlias = Unwant  # noqa: Y015
 
 @_typing.final
+class Propose(_message.Message):
+    """The server end would use RDMA."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ASK_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    ask: _builtins.str
+    id: _builtins.str
+    @_builtins.property
+    def key(self) -> Global___ChannelKey: ...
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
+    def __init__(
+        self,
+        *,
+        key: Global___ChannelKey | None = ...,
+        rank: _builtins.int = ...,
+        ask: _builtins.str = ...,
+        id: _builtins.str = ...,
+        paths: _abc.Iterable[_types_pb2.Path] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Propose: _TypeAlias = Propose  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    """Answers a Propose."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    id: _builtins.str
+    @_builtins.property
+    def key(self) -> Global___ChannelKey: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
+    def __init__(
+        self,
+        *,
+        key: Global___ChannelKey | None = ...,
+        rank: _builtins.int = ...,
+        id: _builtins.str = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "queues", b"queues", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
 class Offer(_message.Message):
     """The server end has paired two requests."""
 
@@ -718,15 +800,20 @@ class Offer(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    SHORTFALL_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     id: _builtins.str
     transport: _builtins.str
     ticket: _builtins.bytes
+    shortfall: _builtins.str
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
     def __init__(
         self,
         *,
@@ -737,10 +824,12 @@ class Offer(_message.Message):
         transport: _builtins.str = ...,
         ticket: _builtins.bytes = ...,
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
+        shortfall: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
