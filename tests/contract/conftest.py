@@ -51,3 +51,9 @@ def launch(path, daemons, scratch):
     launcher = kind(scratch, lambda: daemons, environment)
     yield launcher
     launcher.close()
+
+
+@pytest.fixture
+def shrink():
+    """Divides the sizes and counts that are there only to be huge. tests/rdma raises it."""
+    return 1

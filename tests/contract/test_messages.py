@@ -28,7 +28,7 @@ def test_every_size_arrives_whole_and_in_order(launch, path, engine):
                     assert guarded[0] == guarded[-1] == 7
         return channel.transport
 
-    assert launch(rank) == [path[:3]] * 2
+    assert launch(rank) == [path.split("-")[0]] * 2
 
 
 def test_a_random_mix_is_matched_by_tag_and_order(launch):
@@ -47,23 +47,25 @@ def test_a_random_mix_is_matched_by_tag_and_order(launch):
 
 
 @pytest.mark.xdist_group("gibibytes")
-def test_both_ranks_isend_a_gibibyte_before_receiving(launch):
+def test_both_ranks_isend_a_gibibyte_before_receiving(launch, shrink):
+    count = (1 << 27) // shrink
+
     def rank(group):
         peer = 1 - group.rank
-        mine, theirs = np.full(1 << 27, group.rank + 1, np.int64), np.ones(1 << 27, np.int64) - 1
+        mine, theirs = np.full(count, group.rank + 1, np.int64), np.ones(count, np.int64) - 1
         before = resident_mib()
         sending = group.isend(mine, peer)
         group.barrier()
         group.recv(theirs, peer)
         sending.wait()
-        assert resident_mib() - before < 64
+        assert resident_mib() - before < 64 / shrink
         return int(theirs.min()), int(theirs.max())
 
     assert launch(rank) == [(2, 2), (1, 1)]
 
 
-def test_unmatched_messages_take_bounded_memory(launch):
-    count, size = 10_000, 60_000
+def test_unmatched_messages_take_bounded_memory(launch, shrink):
+    count, size = 10_000 // shrink, 60_000
 
     def rank(group):
         group.barrier()
@@ -80,10 +82,13 @@ def test_unmatched_messages_take_bounded_memory(launch):
     assert launch(rank) == [True, True]
 
 
-def test_small_sends_keep_flowing_past_the_window(launch):
+def test_small_sends_keep_flowing_past_the_window(launch, shrink):
+    # The window holds about 8,000 of them.
+    count = max(50_000 // shrink, 10_000)
+
     def rank(group):
         number = np.zeros(1, np.int64)
-        for expected in range(50_000):
+        for expected in range(count):
             if group.rank == 0:
                 number[0] = expected
                 group.send(number, 1)
@@ -92,7 +97,7 @@ def test_small_sends_keep_flowing_past_the_window(launch):
                 assert number[0] == expected
         return int(number[0])
 
-    assert launch(rank) == [49_999] * 2
+    assert launch(rank) == [count - 1] * 2
 
 
 @pytest.mark.parametrize(

@@ -180,12 +180,14 @@ def test_an_old_handle_never_reaches_a_new_region_at_the_same_address(launch):
 
 @kinds
 @pytest.mark.parametrize("how", ["close", "remove", "destroy"])
-def test_no_write_lands_after_a_region_is_taken_back(launch, kind, how):
+def test_no_write_lands_after_a_region_is_taken_back(launch, kind, how, shrink):
+    nbytes = (256 << 20) // shrink
+
     def rank(group):
-        region = make_region(group, kind, 256 << 20)
+        region = make_region(group, kind, nbytes)
         channel = group.create_channel(1 - group.rank, "t", memory=[region] * group.rank)
         if group.rank == 0:
-            data, remote = np.ones(256 << 20, np.uint8), channel.remote("r")
+            data, remote = np.ones(nbytes, np.uint8), channel.remote("r")
             with raises(ranklink.StaleHandle):
                 while True:
                     channel.put(data, remote)
@@ -205,11 +207,13 @@ def test_no_write_lands_after_a_region_is_taken_back(launch, kind, how):
 
 
 @pytest.mark.parametrize("operation", ["put", "get"])
-def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation):
+def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation, shrink):
+    nbytes = (256 << 20) // shrink
+
     def rank(group):
-        region = make_region(group, "register", 256 << 20)
+        region = make_region(group, "register", nbytes)
         channel = group.create_channel(1 - group.rank, "t", memory=[region])
-        mine = np.ones(256 << 20, np.uint8)
+        mine = np.ones(nbytes, np.uint8)
         if group.rank == 0:
             remote = channel.remote("r")
             with raises(ranklink.Timeout):
@@ -228,13 +232,15 @@ def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation):
     assert launch(rank) == [0xCA, 0xCA]
 
 
-def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path):
+def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path, shrink):
+    nbytes = (128 << 20) // shrink
+
     def rank(group):
         pid = peer_pid(group)
-        region = group.allocate(128 << 20, "r")
+        region = group.allocate(nbytes, "r")
         channel = group.create_channel(1 - group.rank, "t", memory=[region])
         if group.rank == 0:
-            data, remote = np.ones(128 << 20, np.uint8), channel.remote("r")
+            data, remote = np.ones(nbytes, np.uint8), channel.remote("r")
             # Over TCP the target does its own writing, so only a reader can hold it up.
             transfer = channel.get if path.startswith("tcp") else channel.put
             with raises(ranklink.StaleHandle):
@@ -282,7 +288,7 @@ def test_status_says_which_path_large_transfers_take_and_why(launch, path, daemo
         (note,) = eventually(notes)
         assert "two copies" in note
         assert "process_vm_readv fails: Operation not permitted" in note
-    elif path.startswith("tcp"):
+    elif path != "shm":
         assert notes() == []
     flags.set("seen")
     assert job.results() == [True, True]

@@ -56,14 +56,18 @@ class Path final : public RdmaPath {
   void post_chain(uint32_t queue, std::span<ibv_send_wr> chain);
 
   // Hands over the completions that succeeded. Returns whether there were any, good or bad.
+  // It leaves none behind, since the last may be a peer's final packet before it hung up.
   template <class Handler>
   bool poll(Handler handle) {
     std::array<ibv_wc, 32> batch;
-    const size_t count = take(batch);
-    for (const ibv_wc& completion : std::span(batch.data(), count)) {
-      if (const auto good = account(completion)) handle(*good);
+    for (size_t total = 0;;) {
+      const size_t count = take(batch);
+      for (const ibv_wc& completion : std::span(batch.data(), count)) {
+        if (const auto good = account(completion)) handle(*good);
+      }
+      total += count;
+      if (count < batch.size()) return total > 0;
     }
-    return count > 0;
   }
 
   // Stops the queue pairs, waits for what was posted to be flushed, and frees them. After this

@@ -121,7 +121,14 @@ class Rdma final : public Transport {
     return EPOLLIN;
   }
 
-  bool is_armed() const override { return is_armed_; }
+  // Work that a NIC refused to take gives no event.
+  bool is_armed() const override {
+    for (size_t index = 0; index < rails_.size(); ++index) {
+      if (!(lost_ >> index & 1) && !rails_[index].path->fault().empty()) return false;
+    }
+    return is_armed_;
+  }
+
   size_t eager_limit() const override { return kEagerLimit; }
   RemoteAccess* remote() override { return &bulk_; }
 
@@ -140,7 +147,12 @@ class Rdma final : public Transport {
   bool has_resumed() const { return header_read_ == sizeof(Header); }
   Path& carrier() const { return *rails_[std::countr_one(lost_)].path; }
   bool can_post() const { return carrier().packets_in_flight() < Path::kPacketDepth; }
-  bool has_room() const { return sent_ - peer_read_ < Path::kSendSlots && can_post(); }
+  // The peer may have read a packet from a lost path while the NIC has yet to send its replay, so
+  // a slot is free only when both have finished with it.
+  bool has_room() const {
+    return sent_ - peer_read_ < Path::kSendSlots &&
+           carrier().packets_in_flight() < Path::kSendSlots;
+  }
 
   template <class Action>
   void for_each_live(Action act) {
