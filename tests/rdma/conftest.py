@@ -8,6 +8,7 @@ import pytest
 from tests.tools.daemons import Daemon, free_port
 from tests.tools.ranks import Launcher
 from tests.tools.soft_roce import Cable
+from tests.tools.wiring import write_table
 
 
 def pytest_runtest_setup():
@@ -17,8 +18,14 @@ def pytest_runtest_setup():
 
 @pytest.fixture(scope="session")
 def cables():
-    """Cable 0 is the guest's own. Node n has end n of each."""
-    return [Cable(0), Cable(1).lay(), Cable(2).lay()]
+    """Node n has end n of each. Cable 0 is the guest's own."""
+    return [Cable(0), Cable(1).lay(), Cable(2).lay(gid_indexes=(5, 7))]
+
+
+@pytest.fixture(scope="session")
+def lopsided_cable(cables):
+    """Only its end 0 has an RDMA device."""
+    return Cable(3).lay(gid_indexes=(1, None))
 
 
 def _nodes(directory, key_file, cables):
@@ -45,9 +52,9 @@ def nodes(session_scratch, key_file):
 
 
 @pytest.fixture(scope="session")
-def rail_nodes(session_scratch, key_file, cables):
+def rail_nodes(session_scratch, key_file, cables, lopsided_cable):
     """Two shared daemons that serve their end of every cable."""
-    yield from _nodes(session_scratch, key_file, cables)
+    yield from _nodes(session_scratch, key_file, [*cables, lopsided_cable])
 
 
 @pytest.fixture
@@ -56,3 +63,14 @@ def launch(request, scratch):
     launcher = Launcher(scratch, lambda: request.getfixturevalue("nodes"), {})
     yield launcher
     launcher.close()
+
+
+@pytest.fixture
+def over(rail_nodes, scratch):
+    """The options that launch two ranks over these rails, each a cable and its width."""
+
+    def options(*rails):
+        ranks = [(n, [(cable.addresses[n], width) for cable, width in rails]) for n in (0, 1)]
+        return {"on": rail_nodes, "RANK_TABLE_FILE": write_table(scratch / "table.json", ranks)}
+
+    return options

@@ -1,12 +1,15 @@
 """Soft-RoCE devices inside rdma-vm, and their faults."""
 
+import json
+import os
 import subprocess
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.tools.daemons import eventually
 
-_SUBNETS = ("192.0.2", "198.51.100", "203.0.113")
+_SUBNETS = ("192.0.2", "198.51.100", "203.0.113", "198.18.0")
 
 
 def run(*lines, tool="ip"):
@@ -17,30 +20,37 @@ class Cable:
     """A veth pair with a device on each end: cable 0 joins rxe0 and rxe1, cable 1 rxe2 and rxe3."""
 
     def __init__(self, number):
+        self._subnet = _SUBNETS[number]
         self.interfaces = [f"veth{2 * number + end}" for end in (0, 1)]
         self.devices = [f"rxe{2 * number + end}" for end in (0, 1)]
-        self.addresses = [f"{_SUBNETS[number]}.{end + 1}" for end in (0, 1)]
+        self.addresses = [f"{self._subnet}.{end + 1}" for end in (0, 1)]
 
-    def lay(self):
+    def lay(self, gid_indexes=(1, 1)):
+        """Each address gets that GID index, with holes below it. None leaves out the device."""
         a, b = self.interfaces
-        run(
-            f"link add {a} mtu 9000 type veth peer name {b} mtu 9000",
-            *map("address add {}/24 dev {}".format, self.addresses, self.interfaces),
-            *map("link set {} up".format, self.interfaces),
-        )
-        run(
-            *map("link add {} type rxe netdev {}".format, self.devices, self.interfaces),
-            tool="rdma",
-        )
-        eventually(self._is_active)
+        run(f"link add {a} mtu 9000 type veth peer name {b} mtu 9000")
+        run(*map("link set {} up".format, self.interfaces))
+        for end, index in enumerate(gid_indexes):
+            if index:
+                run(
+                    f"link add {self.devices[end]} type rxe netdev {self.interfaces[end]}",
+                    tool="rdma",
+                )
+            self._add_address(end, index)
         return self
+
+    def _add_address(self, end, index):
+        on = f"dev {self.interfaces[end]}"
+        fillers = [f"{self._subnet}.{100 + 10 * end + n}/32 {on}" for n in range(1, index or 0)]
+        run(*(f"address add {each}" for each in [*fillers, f"{self.addresses[end]}/24 {on}"]))
+        if index:
+            gid = self._port(end) / f"gids/{index}"
+            eventually(lambda: gid.read_text().strip("0:\n"))
+            run(*(f"address del {each}" for each in fillers))
 
     def sent(self, end):
         """The bytes that have left one end. TCP between the two addresses goes over lo instead."""
-        return int(Path(f"/sys/class/net/{self.interfaces[end]}/statistics/tx_bytes").read_text())
-
-    def counter(self, end, name):
-        return int((self._port(end) / "hw_counters" / name).read_text())
+        return sent_by(self.interfaces[end])
 
     @contextmanager
     def down(self, end):
@@ -65,3 +75,36 @@ class Cable:
 
     def _is_active(self):
         return all("ACTIVE" in (self._port(end) / "state").read_text() for end in (0, 1))
+
+
+def sent_by(interface):
+    return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
+
+
+def resources(kind, pid=None):
+    """What `rdma resource show` lists of one kind for a process."""
+    listed = subprocess.check_output(["rdma", "-j", "resource", "show", kind])
+    return [each for each in json.loads(listed) if each.get("pid") == (pid or os.getpid())]
+
+
+def verbs_objects():
+    """How many objects of each kind the whole machine has."""
+    totals = Counter()
+    for device in json.loads(subprocess.check_output(["rdma", "-j", "resource", "show"])):
+        totals.update({kind: device[kind] for kind in ("pd", "cq", "qp", "mr", "ctx")})
+    return totals
+
+
+def pinned_kib():
+    return int(Path("/proc/self/status").read_text().split("VmPin:")[1].split()[0])
+
+
+@contextmanager
+def cut_tcp(ports):
+    """Drops what these local ports send. The rule for local addresses has to move down first."""
+    rules = [f"pref 1 ipproto tcp sport {port} dport {other} blackhole" for port, other in ports]
+    run("rule add pref 2 lookup local", "rule del pref 0", *(f"rule add {r}" for r in rules))
+    try:
+        yield
+    finally:
+        run("rule add pref 0 lookup local", "rule del pref 2", *(f"rule del {r}" for r in rules))

@@ -1,0 +1,150 @@
+"""Paths that fail under checked traffic."""
+
+import json
+
+import numpy as np
+import psutil
+import pytest
+
+import ranklink
+from tests.tools.daemons import eventually
+from tests.tools.inside import exchange, pattern, raises
+from tests.tools.mixed_traffic import MixedTraffic
+from tests.tools.soft_roce import cut_tcp, sent_by
+
+# About a second to give up. Much less would take a busy guest for a dead path.
+QUICK = {"RANKLINK_RDMA_TIMEOUT": 16, "RANKLINK_RDMA_RETRY_COUNT": 3}
+# Less than one round of MixedTraffic sends from each end.
+ROUND_BYTES = 500_000
+
+faults = pytest.mark.parametrize("fault", ["down", "muted"])
+
+
+@pytest.fixture
+def with_backup(rail_nodes, cables, scratch):
+    """Cable 1, with cable 2 as its backup."""
+    servers = [
+        {
+            "server_id": f"server{n}",
+            "device": [
+                {
+                    "device_id": "0",
+                    "rank_id": str(n),
+                    "device_ip": cables[1].addresses[n],
+                    "backup_device_ip": cables[2].addresses[n],
+                }
+            ],
+        }
+        for n in (0, 1)
+    ]
+    table = scratch / "table.json"
+    table.write_text(json.dumps({"version": "1.0", "status": "completed", "server_list": servers}))
+    return {"on": rail_nodes, "RANK_TABLE_FILE": table}
+
+
+def bytes_of_a_round(traffic, counter):
+    before = counter()
+    traffic.wait_for_a_round()
+    return counter() - before
+
+
+def reported(node, job, *phrases):
+    """Waits until the channel's note has these phrases, and returns the channel."""
+
+    def find():
+        ends = [c for c in node.channels() if c["job"] == job.name and c["tag"] == "mixed"]
+        return next((end for end in ends if all(p in end["note"] for p in phrases)), None)
+
+    return eventually(find)
+
+
+@faults
+def test_a_channel_moves_to_the_backup_nic_and_then_to_tcp(
+    launch, flags, cables, with_backup, fault
+):
+    traffic = MixedTraffic(launch, flags, **with_backup, **QUICK)
+    assert bytes_of_a_round(traffic, lambda: cables[2].sent(0)) < 10_000
+    with getattr(cables[1], fault)(1):
+        traffic.wait_for_a_round()
+        assert bytes_of_a_round(traffic, lambda: cables[2].sent(0)) > ROUND_BYTES
+        with getattr(cables[2], fault)(0):
+            traffic.wait_for_a_round()
+            assert bytes_of_a_round(traffic, lambda: sent_by("lo")) > 2 * ROUND_BYTES
+            traffic.finish()
+
+
+@faults
+@pytest.mark.parametrize("lost", [1, 2], ids=["first", "second"])
+def test_a_channel_goes_on_over_the_other_rail(launch, flags, cables, over, fault, lost):
+    options = over((cables[1], 2), (cables[2], 1))
+    traffic = MixedTraffic(launch, flags, **options, **QUICK, RANKLINK_RDMA_QUEUE_PAIRS=2)
+    with getattr(cables[lost], fault)(0):
+        traffic.wait_for_a_round()
+        assert bytes_of_a_round(traffic, lambda: cables[3 - lost].sent(0)) > 2 * ROUND_BYTES
+        traffic.finish()
+
+
+@pytest.mark.parametrize("to", ["backup", "tcp"])
+def test_what_arrived_unacknowledged_is_not_delivered_again(
+    launch, flags, cables, with_backup, over, to
+):
+    def rank(group):
+        region = group.allocate(8, "r")
+        channel = group.create_channel(1 - group.rank, "t", memory=[region])
+        remote, inbox = channel.remote("r"), np.zeros(3000, np.uint8)
+        exchange(channel)
+        flags.set(group.rank)
+        flags.wait("muted")
+        if group.rank == 0:
+            for number in range(200):
+                channel.send(pattern(3000, number), async_op=True)
+                if number == 10:
+                    channel.notify(0, async_op=True)
+            channel.put(np.array([7]), remote, notify=1)
+            return group.barrier()
+        for number in range(200):
+            channel.recv(inbox)
+            assert np.array_equal(inbox, pattern(3000, number))
+            if number == 10:
+                channel.wait(0)
+                early = moved()
+        channel.wait(1)
+        for call in (lambda: channel.wait(0, timeout=0), lambda: channel.recv(inbox, timeout=0)):
+            with raises(ranklink.Timeout):
+                call()
+        group.barrier()
+        return int(region.array(np.int64)[0]), early, moved()
+
+    def moved():
+        return cables[2].sent(0) if to == "backup" else sent_by("lo")
+
+    options = with_backup if to == "backup" else over((cables[1], 1))
+    job = launch.start(rank, **options, **QUICK)
+    job.wait_for(flags, 0, 1)
+    with cables[1].muted(1):
+        before = moved()
+        flags.set("muted")
+        value, early, late = job.results()[1]
+    assert value == 7
+    # The first messages came by the old path, and were sent again by the new one all the same.
+    assert early - before < 11 * 3000
+    assert late - before > 200 * 3000
+
+
+def test_with_no_path_left_the_error_is_link_down(launch, flags, cables, over):
+    def rank(group):
+        channel = group.create_channel(1 - group.rank, "t")
+        with raises(ranklink.PeerLost, cause="link_down", ranks=[1 - group.rank]) as caught:
+            while True:
+                exchange(channel, nbytes=100_000)
+                flags.set(group.rank)
+        flags.meet("failed", group.rank, (0, 1))
+        return str(caught.error)
+
+    job = launch.start(rank, **over((cables[1], 1)), **QUICK)
+    job.wait_for(flags, 0, 1)
+    sockets = [c for each in job.ranks for c in psutil.Process(each.pid).net_connections("tcp")]
+    with cut_tcp([(c.laddr.port, c.raddr.port) for c in sockets]), cables[1].muted(1):
+        texts = job.results()
+    assert "rxe2" in texts[0] or "rxe3" in texts[0]
+    assert "retry counter exceeded" in " ".join(texts)
