@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import ranklink
-from tests.tools.daemons import eventually
+from tests.tools.daemons import eventually, watching
 from tests.tools.inside import exchange, pattern, raises
 from tests.tools.mixed_traffic import MixedTraffic
 from tests.tools.soft_roce import cut_tcp, sent_by
@@ -48,14 +48,12 @@ def bytes_of_a_round(traffic, counter):
     return counter() - before
 
 
-def reported(node, job, *phrases):
-    """Waits until the channel's note has these phrases, and returns the channel."""
-
+def assert_listed(node, job, news, lost):
     def find():
-        ends = [c for c in node.channels() if c["job"] == job.name and c["tag"] == "mixed"]
-        return next((end for end in ends if all(p in end["note"] for p in phrases)), None)
+        ends = (c for c in node.channels() if c["job"] == job.name and c["tag"] == "mixed")
+        return next((end for end in ends if news in end["note"]), None)
 
-    return eventually(find)
+    assert [path["is_lost"] for path in eventually(find)["paths"]] == lost
 
 
 @faults
@@ -67,10 +65,22 @@ def test_a_channel_moves_to_the_backup_nic_and_then_to_tcp(
     with getattr(cables[1], fault)(1):
         traffic.wait_for_a_round()
         assert bytes_of_a_round(traffic, lambda: cables[2].sent(0)) > ROUND_BYTES
+        for node, news in zip(with_backup["on"], ("rxe2 to rxe4", "rxe3 to rxe5"), strict=True):
+            assert_listed(node, traffic.job, f"moved from {news}", [True, False, False])
         with getattr(cables[2], fault)(0):
             traffic.wait_for_a_round()
             assert bytes_of_a_round(traffic, lambda: sent_by("lo")) > 2 * ROUND_BYTES
             traffic.finish()
+
+
+def test_status_and_events_show_a_move(launch, flags, cables, over, rail_nodes, scratch):
+    traffic = MixedTraffic(launch, flags, **over((cables[1], 1)), **QUICK, job=scratch.name)
+    with watching(rail_nodes[0], "--job", scratch.name) as reader, cables[1].muted(1):
+        event = next(line for line in reader.stdout if "path_lost" in line)
+        assert "moved from rxe2 to TCP: RDMA on rxe2 port 1 failed" in event
+        (job,) = (each for each in rail_nodes[0].status()["jobs"] if each["name"] == scratch.name)
+        assert any("moved from rxe2 to TCP" in note for note in job["ranks"][0]["notes"])
+        traffic.finish()
 
 
 @faults

@@ -3,14 +3,13 @@
 import gc
 import mmap
 import os
-import resource
 
 import numpy as np
 import pytest
 
 import ranklink
 from tests.tools.daemons import eventually, holdings
-from tests.tools.inside import exchange, forbid_ptrace, pattern, raises
+from tests.tools.inside import exchange, limit_locked_memory, pattern, raises
 from tests.tools.soft_roce import pinned_kib, resources, verbs_objects
 
 MIB = 1 << 20
@@ -127,11 +126,6 @@ def test_a_fork_harms_neither_the_child_nor_the_parents_transfers(launch):
         return status, {*before.tolist(), *after.tolist()}
 
     assert launch(rank) == [(0, {5})] * 2
-
-
-def limit_locked_memory():
-    forbid_ptrace()  # It drops CAP_IPC_LOCK with the rest.
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
 
 
 def test_a_region_past_the_memlock_limit_is_refused_with_the_numbers_and_the_fix(launch):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -42,6 +43,11 @@ def forbid_ptrace():
     no_capabilities = (ctypes.c_uint32 * 6)()
     assert libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), no_capabilities) == 0
     assert libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
+
+
+def limit_locked_memory():
+    forbid_ptrace()  # It drops CAP_IPC_LOCK with the rest.
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
 
 
 def die():
