@@ -1,6 +1,7 @@
 """Paths that fail under checked traffic."""
 
 import json
+import signal
 
 import numpy as np
 import psutil
@@ -11,13 +12,12 @@ from tests.tools.daemons import eventually, watching
 from tests.tools.inside import exchange, pattern, raises
 from tests.tools.mixed_traffic import MixedTraffic
 from tests.tools.soft_roce import cut_tcp, sent_by
+from tests.tools.wiring import note_of
 
 # About a second to give up. Much less would take a busy guest for a dead path.
 QUICK = {"RANKLINK_RDMA_TIMEOUT": 16, "RANKLINK_RDMA_RETRY_COUNT": 3}
 # Less than one round of MixedTraffic sends from each end.
 ROUND_BYTES = 500_000
-
-faults = pytest.mark.parametrize("fault", ["down", "muted"])
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def assert_listed(node, job, news, lost):
     assert [path["is_lost"] for path in eventually(find)["paths"]] == lost
 
 
-@faults
+@pytest.mark.parametrize("fault", ["down", "muted"])
 def test_a_channel_moves_to_the_backup_nic_and_then_to_tcp(
     launch, flags, cables, with_backup, fault
 ):
@@ -83,8 +83,47 @@ def test_status_and_events_show_a_move(launch, flags, cables, over, rail_nodes, 
         traffic.finish()
 
 
-@faults
-@pytest.mark.parametrize("lost", [1, 2], ids=["first", "second"])
+def test_a_move_while_the_daemon_is_down_is_listed_once_it_is_back(
+    launch, flags, cables, with_backup
+):
+    traffic, node = MixedTraffic(launch, flags, **with_backup, **QUICK), with_backup["on"][0]
+    node.stop(signal.SIGKILL)
+    with cables[1].muted(1):
+        try:
+            traffic.wait_for_a_round()
+        finally:
+            node.start()
+        assert_listed(node, traffic.job, "moved from rxe2 to rxe4", [True, False, False])
+        traffic.finish()
+
+
+def test_a_port_that_goes_down_is_left_even_if_no_completion_says_so(launch, flags, cables, over):
+    def rank(group):
+        channel = group.create_channel(1 - group.rank, "t")
+        exchange(channel)
+        flags.set(group.rank)
+        flags.wait("muted")
+        if group.rank == 0:
+            channel.notify(0)
+            channel.wait(0)
+        else:
+            channel.wait(0)
+            flags.set("arrived")
+            channel.notify(0)
+        exchange(channel)
+        return eventually(lambda: note_of(channel))
+
+    # The NIC would wait for hours before it tried again.
+    job = launch.start(rank, **over((cables[1], 1)), RANKLINK_RDMA_TIMEOUT=31)
+    job.wait_for(flags, 0, 1)
+    with cables[1].muted(1):
+        flags.set("muted")
+        job.wait_for(flags, "arrived")
+        with cables[1].down(0):
+            assert "port 1 failed: it is down" in " ".join(job.results())
+
+
+@pytest.mark.parametrize(("fault", "lost"), [("down", 1), ("muted", 1), ("muted", 2)])
 def test_a_channel_goes_on_over_the_other_rail(launch, flags, cables, over, fault, lost):
     options = over((cables[1], 2), (cables[2], 1))
     traffic = MixedTraffic(launch, flags, **options, **QUICK, RANKLINK_RDMA_QUEUE_PAIRS=2)

@@ -131,6 +131,14 @@ void Path::fail(const std::string& reason) {
            " failed: " + reason;
 }
 
+void Path::check_port() {
+  try {
+    if (signalled_ > 0 && device_->port(settings_.port).state == IBV_PORT_DOWN) fail("it is down");
+  } catch (const Failure& failure) {
+    fail(failure.text);
+  }
+}
+
 void Path::check(int error, const char* what) {
   if (error != 0) fail(what + (" (" + describe_errno(error) + ")"));
 }

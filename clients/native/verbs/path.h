@@ -42,6 +42,8 @@ class Path final : public RdmaPath {
   uint32_t largest_inline() const { return largest_inline_; }
   const std::string& fault() const { return fault_; }
   void fail(const std::string& reason);
+  // Fails if the port is down while there is work in flight, which a driver may never complete.
+  void check_port();
 
   // These outlast drain(). Send slot kSendSlots is for packets with no data.
   std::byte* send_slot(size_t slot) const { return memory_.get() + slot * kSlotBytes; }

@@ -30,6 +30,7 @@ constexpr uint64_t kReadsPerCredit = Path::kSendSlots / 4;
 constexpr size_t kEagerLimit = 64 << 10;
 // How long the last path has to show that it works.
 constexpr unsigned kTcpPatienceMs = 3000;
+constexpr uint64_t kDeviceEvent = 1;
 
 std::vector<Bulk::Rail> rails_of(const std::vector<WeightedPath>& paths) {
   std::vector<Bulk::Rail> rails;
@@ -46,7 +47,11 @@ class Rdma final : public Transport {
         all_((1 << paths.size()) - 1),
         tcp_(open_tcp(std::move(socket))),
         on_loss_(std::move(on_loss)) {
-    for (const auto& rail : rails_) poller_.watch(rail.path->fd(), 0, EPOLLIN);
+    for (const auto& rail : rails_) {
+      poller_.watch(rail.path->fd(), 0, EPOLLIN);
+      // All channels share this descriptor, so none reads it, and each hears every new event.
+      poller_.watch(rail.path->device()->context()->async_fd, 0, EPOLLIN | EPOLLET, kDeviceEvent);
+    }
     watch_socket(EPOLLIN);
     fail_over();
   }
@@ -102,6 +107,7 @@ class Rdma final : public Transport {
 
   void on_event() override {
     for_each_live([](size_t, Path& path) { path.clear_events(); });
+    if (has_device_event()) for_each_live([](size_t, Path& path) { path.check_port(); });
     tcp_->on_event();
     read_tcp_header();
   }
@@ -152,6 +158,13 @@ class Rdma final : public Transport {
   bool has_room() const {
     return sent_ - peer_read_ < Path::kSendSlots &&
            carrier().packets_in_flight() < Path::kSendSlots;
+  }
+
+  bool has_device_event() const {
+    std::array<epoll_event, 2 * kMaxPaths + 1> events;
+    const int count = epoll_wait(poller_.fd(), events.data(), events.size(), 0);
+    return std::any_of(events.data(), events.data() + std::max(count, 0),
+                       [](const epoll_event& event) { return event.data.u64 == kDeviceEvent; });
   }
 
   template <class Action>
