@@ -9,16 +9,17 @@ from ranklink._native import Gid, Port, PortEvents, list_ports, watch_ports
 __all__ = ["Gid", "Port", "PortEvents", "device_marks", "list_ports", "numa_node", "watch_ports"]
 
 _DEVICES = "/sys/class/infiniband"
-_DEVICE_FILES = "/dev/infiniband"
+_VERBS = "/sys/class/infiniband_verbs", "/dev/infiniband"
 
 
 def device_marks() -> frozenset[tuple[str, int, int]]:
     """Empty on a host with no RDMA, and different once a device has come, gone or been renamed.
 
-    It loads no library. The files count too, since udev makes them usable a moment later.
+    It loads no library. The verbs files count too: udev makes them usable a moment after a device
+    has come, and some drivers cannot finish a removal until those who see them go have closed it.
     """
     marks = set()
-    for directory in (_DEVICES, _DEVICE_FILES):
+    for directory in (_DEVICES, *_VERBS):
         with suppress(OSError), os.scandir(directory) as entries:
             for entry in entries:
                 if directory == _DEVICES or entry.name.startswith("uverbs"):
