@@ -11,11 +11,16 @@ from ranklinkd.core import effects, events, tickets
 from ranklinkd.core.activity import Activity, Observation
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
-from ranklinkd.core.values import Address, Caller, ChannelSpec, Transport
+from ranklinkd.core.values import Address, Caller, ChannelSpec, Gid, Nic, Queues, Transport
 
 PORT = 16600
 NODE_TIMEOUT = 10.0
 DISCONNECTED = "the daemon stopped during the call"
+
+
+def roce(device, address, gid_index=1, speed=100_000, state="active"):
+    gids = (Gid(0, "roce_v1", "::", address), Gid(gid_index, "roce_v2", "::", address))
+    return Nic(device, 1, state, "ethernet", 4096, speed, gids=gids, addresses=(address,))
 
 
 @dataclass(eq=False)
@@ -64,11 +69,40 @@ class Process:
     is_alive: bool = True
     is_stopped: bool = False
     activity: Activity = field(default_factory=Activity)
+    queues: dict = field(default_factory=dict)
+    """By channel id, until it is ready: the addresses that queue pairs were made for."""
+    refuses: set = field(default_factory=set)
+    """The devices that it cannot open."""
+
+    def make_queues(self, channel_id, paths):
+        assert channel_id not in self.queues
+        made = tuple(
+            Queues(refusal=f"cannot open {path.nic.device}")
+            if path.nic.device in self.refuses
+            else _queues_at(path.local, channel_id)
+            for path in paths
+        )
+        self.queues[channel_id] = made
+        if not self.is_stopped:
+            answer = events.QueuesMade(self.caller.session, channel_id, made)
+            self.host.answer(answer, self.host.cluster.delay())
+
+    def connect_queues(self, channel, theirs):
+        mine = self.queues.pop(channel.id, ())
+        assert bool(theirs) == (channel.transport is Transport.RDMA)
+        for path, queues in zip(channel.paths[:-1] if theirs else (), theirs, strict=True):
+            assert _queues_at(path.local, channel.id) in mine
+            assert _queues_at(path.remote, channel.id) == queues
 
     def hear(self, notice):
         match notice:
-            case effects.ChannelReady(channel):
+            case effects.MakeQueues(channel_id, paths):
+                self.make_queues(channel_id, paths)
+            case effects.FreeQueues(channel_id):
+                del self.queues[channel_id]
+            case effects.ChannelReady(channel, queues):
                 assert channel.id not in self.channels
+                self.connect_queues(channel, queues)
                 self.channels[channel.id] = channel
                 self.remote[channel.id] = {r.name: r for r in channel.remote_regions}
             case effects.MemoryChanged(channel_id, remove, add):
@@ -84,6 +118,10 @@ class Process:
                 for channel in list(self.channels.values()):
                     if rank in (channel.rank, channel.peer):
                         self.hear(effects.ChannelClosed(channel.id, fault))
+
+
+def _queues_at(endpoint, channel_id):
+    return Queues(gid=f"{endpoint.address} {channel_id}".encode())
 
 
 @dataclass(eq=False)
@@ -105,6 +143,7 @@ class Host:
         self.address = Address(f"10.0.0.{number + 1}", PORT)
         self.served = self.address
         self.taken_ports = set()
+        self.nics = ()
         self.processes = {}
         """By pid, whether they are attached or not."""
         self.start()
@@ -116,6 +155,11 @@ class Host:
         config = Config(self.name, (self.served,), (PORT, PORT + 99), NODE_TIMEOUT)
         self.node = Node(config, Random(self.cluster.random.random()))
         self._tick_due = None
+        self.set_nics(*self.nics)
+
+    def set_nics(self, *nics):
+        self.nics = nics
+        self.submit(events.NicsChanged(nics))
 
     def kill(self):
         """The daemon dies, and its host's kernel closes its sockets."""
@@ -127,10 +171,11 @@ class Host:
         cluster.pipes = {pipe for pipe in cluster.pipes if pipe.host is not self}
         self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
 
-    def attach(self, uid=1000, process=None):
+    def attach(self, uid=1000, process=None, drives_rdma=True):
         session = next(self.cluster.ids)
         process = process or Process(self, Caller(session, uid, 100 + session, 1))
-        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1)
+        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1, drives_rdma)
+        process.queues.clear()
         self.sessions[session] = self.processes[process.caller.pid] = process
         return process
 
@@ -171,7 +216,7 @@ class Host:
         boot = self.boot
         self.cluster.at(self.cluster.now + delay, lambda: self.boot == boot and action())
 
-    def _answer(self, event, delay=0.0):
+    def answer(self, event, delay=0.0):
         self._after(delay, partial(self.submit, event))
 
     def _carry_out(self, effect):
@@ -200,7 +245,7 @@ class Host:
                 self._after(cluster.delay(), partial(self._dial, target, patience))
             case effects.Probe(number, target):
                 if cluster.reaches(self, cluster.host_at(target.addresses[0])):
-                    self._answer(events.Probed(number, target.node), cluster.delay())
+                    self.answer(events.Probed(number, target.node), cluster.delay())
             case effects.HangUp(number):
                 if connection := self.connections.pop(number, None):
                     cluster.transmit(connection, events.LinkDown(connection.other.number))
@@ -208,20 +253,20 @@ class Host:
                 ended = events.ProcessEnded(generation, rank)
                 self.watches[ended] = member.pid
                 if not self.processes[member.pid].is_alive:
-                    self._answer(ended)
+                    self.answer(ended)
             case effects.Unwatch(generation, rank):
                 del self.watches[events.ProcessEnded(generation, rank)]
             case effects.Examine(number, ranks):
                 seen = {rank: self.processes[pid] for rank, (pid, _) in ranks.items()}
                 observations = {r: Observation(p.is_stopped, p.activity) for r, p in seen.items()}
-                self._answer(events.Examined(number, observations))
+                self.answer(events.Examined(number, observations))
             case effects.OpenListener(address) if address.port in self.taken_ports:
                 error = Unavailable(f"cannot listen on {address}")
-                self._answer(events.ListenerOpened(address, error))
+                self.answer(events.ListenerOpened(address, error))
             case effects.OpenListener(address):
                 assert address not in self.listeners
                 self.listeners.add(address)
-                self._answer(events.ListenerOpened(address, None))
+                self.answer(events.ListenerOpened(address, None))
             case effects.CloseListener(address):
                 self.listeners.remove(address)
 
@@ -233,7 +278,7 @@ class Host:
     def _wire(self, wire):
         cluster, server = self.cluster, self.cluster.host_at(wire.server)
         if error := self._obstacle(server):
-            self._answer(events.WiringFailed(wire.channel_id, error), 2 * bool(server.node))
+            self.answer(events.WiringFailed(wire.channel_id, error), 2 * bool(server.node))
             return
         mine, theirs = Pipe(wire, self), Pipe(wire, server)
         cluster.pipes |= {mine, theirs}
@@ -246,12 +291,12 @@ class Host:
                 taken += [] if rail.server.host in cluster.mute else [rail.index]
         self.submit(events.Wired(wire.channel_id, mine, tuple(taken)))
         delay = 0 if wire.transport is Transport.SHM else cluster.delay()
-        server._answer(events.TicketShown(tickets.with_rails(wire.ticket, taken), theirs), delay)
+        server.answer(events.TicketShown(tickets.with_rails(wire.ticket, taken), theirs), delay)
 
     def _dial(self, target, patience):
         cluster, other = self.cluster, self.cluster.host_at(target.addresses[0])
         if error := self._obstacle(other):
-            self._answer(events.DialFailed(target, error), patience * (error.cause == "link_down"))
+            self.answer(events.DialFailed(target, error), patience * (error.cause == "link_down"))
             return
         mine, theirs = Connection(self, next(cluster.ids)), Connection(other, next(cluster.ids))
         mine.other, theirs.other = theirs, mine
@@ -403,5 +448,5 @@ class Rank:
         )
         remote = tuple(self.process.remote[end.id].values())
         return events.HeldChannel(
-            end.id, spec, end.transport, end.local, end.remote, 0, remote, True, ""
+            end.id, spec, end.transport, end.local, end.remote, 0, remote, True, "", end.paths
         )

@@ -117,6 +117,24 @@ def test_hccl_settings_hold_where_ours_are_unset(ours, changes):
 
 
 @pytest.mark.parametrize(
+    ("field", "hccl"),
+    [
+        ("queue_pairs", "QPS_PER_CONNECTION"),
+        ("traffic_class", "TC"),
+        ("service_level", "SL"),
+        ("timeout", "TIMEOUT"),
+        ("retry_count", "RETRY_CNT"),
+    ],
+)
+def test_an_rdma_setting_is_ours_else_hccls(field, hccl):
+    defaults, theirs = options({}).rdma, {f"HCCL_RDMA_{hccl}": 4}
+    assert defaults == (1, 0, 0, 18, 6)
+    assert options(theirs).rdma == defaults._replace(**{field: 4})
+    ours = {f"RANKLINK_RDMA_{field.upper()}": " 5 "}
+    assert options(theirs | ours).rdma == defaults._replace(**{field: 5})
+
+
+@pytest.mark.parametrize(
     ("name", "value"),
     [
         ("HCCL_CONNECT_TIMEOUT", "3abc"),
@@ -127,6 +145,15 @@ def test_hccl_settings_hold_where_ours_are_unset(ours, changes):
         ("HCCL_IF_IP", "eth0"),
         ("HCCL_SOCKET_IFNAME", "^="),
         ("HCCL_SOCKET_FAMILY", "AF_UNIX"),
+        ("HCCL_RDMA_QPS_PER_CONNECTION", "33"),
+        ("HCCL_RDMA_TC", "256"),
+        ("HCCL_RDMA_SL", "high"),
+        ("HCCL_RDMA_TIMEOUT", "0"),
+        ("HCCL_RDMA_RETRY_CNT", "8"),
+        ("RANKLINK_RDMA_QUEUE_PAIRS", "0"),
+        ("RANKLINK_RDMA_SERVICE_LEVEL", "16"),
+        ("RANKLINK_RDMA_TIMEOUT", "1.5"),
+        ("RANKLINK_RDMA_RETRY_COUNT", "-1"),
         ("RANKLINK_ADDRESS", "10.0.0.1,10.0.0.2"),
         ("RANKLINK_FAMILY", "6"),
         ("SLURM_PROCID", "4"),

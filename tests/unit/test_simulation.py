@@ -7,7 +7,7 @@ import pytest
 from ranklink.errors import Error
 from ranklinkd.core import events
 from ranklinkd.core.values import ChannelSpec, Region
-from tests.tools.simulation import DISCONNECTED, NODE_TIMEOUT, Cluster, Rank
+from tests.tools.simulation import DISCONNECTED, NODE_TIMEOUT, Cluster, Rank, roce
 
 SEEDS = 500
 STEPS = 50
@@ -26,6 +26,15 @@ class Storm:
         self.busy = [self.ranks[0], self.ranks[-1], *random.sample(self.ranks[1:-1], 3)]
         self.calls, self.ended = [], set()
         self.cut_at, self.time_cut = None, 0
+        if seed % 3 == 0:
+            self.fit_rdma()
+
+    def fit_rdma(self):
+        """Most nodes have a NIC, and most ranks can open it."""
+        for host in self.cluster.hosts:
+            if self.random.random() < 0.9:
+                host.set_nics(roce("nic", host.address.host))
+        self.random.choice(self.ranks).process.refuses.add("nic")
 
     def form(self):
         """Daemons restart while the job forms."""
@@ -180,10 +189,11 @@ class Storm:
         for rank in living:
             ends, process = rank.ends(), rank.process
             assert {end.id for end in ends} == process.channels.keys()
+            assert not process.queues
             for end in ends:
                 peer = self.ranks[end.peer]
                 assert peer in living
-                assert end.id in peer.process.channels
+                assert end.transport is peer.process.channels[end.id].transport
                 assert process.remote[end.id] == peer.published.get(end.id, {})
             lost = {r for r, error in process.gone.items() if error.cause == "node_lost"}
             assert process.gone.keys() - lost <= self.ended, "a living rank was reported dead"
