@@ -36,10 +36,11 @@ test-system: install torch $(LAUNCHERS) .tools/grpcurl/bin/grpcurl .tools/bin/pr
 	pytest -n $(WORKERS) tests/system
 
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
-# collecting the tests here first compiles what they import.
+# importing the programs and collecting the tests here first compiles what they need.
 RDMA_TESTS ?= tests/rdma
 test-rdma: install
 	python -m compileall -q service clients/ranklink tests/tools
+	python -c 'import numpy.random, ranklink.cli.main, ranklinkd.daemon, ranklinkd.main'
 	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null
 	RANKLINK_TEST_SLOWNESS=3 RDMA_VM_TIMEOUT=1500 tests/tools/rdma-vm pytest $(RDMA_TESTS)
 

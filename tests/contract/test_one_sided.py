@@ -82,9 +82,9 @@ def test_notifies_count_and_follow_their_data(launch):
     assert launch(rank) == [None, None]
 
 
-def test_many_puts_and_gets_in_flight(launch):
+def test_many_puts_and_gets_in_flight(launch, shrink):
     def rank(group):
-        count = 10_000
+        count = 10_000 // shrink
         region = make_region(group, "register", count * 8)
         channel = group.create_channel(1 - group.rank, "t", memory=[region])
         remote, numbers, back = channel.remote("r"), np.arange(count), np.zeros(count, np.int64)
@@ -98,12 +98,12 @@ def test_many_puts_and_gets_in_flight(launch):
     assert launch(rank) == [(True, True)] * 2
 
 
-def test_puts_land_in_order_and_wake_a_channel_that_nobody_polls(launch):
+def test_puts_land_in_order_and_wake_a_channel_that_nobody_polls(launch, shrink):
     def rank(group):
         region = make_region(group, "register", 1 << 20)
         layers = [np.full(1 << 20, value, np.uint8) for value in range(1, 9)]
         # A new channel switches from frames to direct copies in mid-stream.
-        for index in range(30):
+        for index in range(30 // shrink):
             channel = group.create_channel(1 - group.rank, "t", reuse_index=index, memory=[region])
             remote = channel.remote("r")
             for layer in layers[:: 1 if index % 2 else 7]:

@@ -88,3 +88,11 @@ def test_each_end_finds_its_gid_in_a_table_with_holes(launch, over, cables):
     before = cables[2].sent(0)
     assert launch(rank, **over((cables[2], 1))) == [[("rxe4", 5)], [("rxe5", 7)]]
     assert cables[2].sent(0) - before > 1 << 20
+
+
+def test_bench_loops_back_through_a_nic(nodes):
+    found = nodes[0].report("bench", "--transport=rdma", "--size=100K", "--seconds=0.05")
+    assert [(each["transport"], each["operation"]) for each in found["results"]] == [
+        ("rdma", "ping-pong"),
+        ("rdma", "put"),
+    ]

@@ -1,12 +1,17 @@
 """Where the bytes go, by the interfaces' counters."""
 
+import socket
+import time
+
 import numpy as np
 import pytest
 
-from tests.tools.inside import exchange, freeze, pattern, peer_pid, thaw
+import ranklink
+from tests.tools.inside import exchange, freeze, pattern, peer_pid, raises, thaw
 from tests.tools.soft_roce import resources, sent_by
 
 MIB = 1 << 20
+ETH_P_IP = 0x800
 
 
 def is_about(counted, nbytes):
@@ -114,3 +119,28 @@ def test_spread_and_small_puts_take_effect_in_order(launch, cables, over):
 
     options = over((cables[1], 1), (cables[2], 1))
     assert launch(rank, **options, RANKLINK_RDMA_QUEUE_PAIRS=2) == [True, True]
+
+
+def test_the_traffic_class_marks_the_packets(launch, cables):
+    def rank(group):
+        exchange(group.create_channel(1 - group.rank, "t"))
+
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as tap:
+        tap.bind((cables[0].interfaces[1], ETH_P_IP))
+        launch(rank, HCCL_RDMA_TC=132)
+        header = tap.recv(20, socket.MSG_DONTWAIT)
+    assert (header[9], header[1]) == (socket.IPPROTO_UDP, 132)
+
+
+def test_a_long_wait_sleeps_until_a_completion_wakes_it(launch):
+    def rank(group):
+        channel = group.create_channel(1 - group.rank, "t")
+        exchange(channel)
+        before = time.process_time()
+        with raises(ranklink.Timeout):
+            channel.wait(0, timeout=1)
+        used = time.process_time() - before
+        exchange(channel)
+        return used
+
+    assert max(launch(rank)) < 0.5

@@ -1,7 +1,6 @@
 """Soft-RoCE devices inside rdma-vm, and their faults."""
 
 import json
-import os
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
@@ -81,10 +80,11 @@ def sent_by(interface):
     return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
 
 
-def resources(kind, pid=None):
-    """What `rdma resource show` lists of one kind for a process."""
+def resources(kind):
+    """This process's objects of one kind. The kernel lists each under the thread that made it."""
+    threads = {int(task.name) for task in Path("/proc/self/task").iterdir()}
     listed = subprocess.check_output(["rdma", "-j", "resource", "show", kind])
-    return [each for each in json.loads(listed) if each.get("pid") == (pid or os.getpid())]
+    return [each for each in json.loads(listed) if each.get("pid") in threads]
 
 
 def verbs_objects():

@@ -109,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")
-    command.add_argument("--transport", action="append", type=str.lower, choices=("shm", "tcp"))
+    command.add_argument(
+        "--transport", action="append", type=str.lower, choices=("shm", "tcp", "rdma")
+    )
     command.add_argument("--size", action="append", type=bench.size, help="such as 8, 4K or 64M")
     command.add_argument("--seconds", type=_seconds, default=0.3, help="time for each figure")
 
