@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/dtype.h"
 #include "base/failure.h"
-#include "engine/dtype.h"
 
 namespace ranklink {
 namespace {

@@ -30,6 +30,8 @@ struct Argument {
 // runs its signal handlers and keeps the real deadline.
 Duration patience(const char* operation, nb::handle timeout);
 
+inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
+
 enum class Access { kRead, kWrite };
 
 // Contiguous host memory, kept alive and in place. Make and destroy it with the GIL held.

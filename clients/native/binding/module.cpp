@@ -4,12 +4,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/dtype.h"
 #include "binding/descriptor.h"
+#include "binding/faults.h"
+#include "binding/group.h"
 #include "binding/memory.h"
 #include "binding/rdma.h"
 #include "binding/transfers.h"
-#include "binding/unlocked.h"
-#include "engine/dtype.h"
 #include "transport/rails.h"
 #include "transport/shm.h"
 
@@ -17,25 +18,6 @@ namespace ranklink {
 namespace {
 
 using nb::literals::operator""_a;
-using NoGil = nb::call_guard<Unlocked>;
-
-Failure stated(const nb::bytes& fault) { return {Code::kStated, {fault.c_str(), fault.size()}}; }
-
-nb::object to_python(const std::optional<Failure>& why) {
-  if (!why) return nb::none();
-  return nb::make_tuple(why->code, nb::bytes(why->text.data(), why->text.size()));
-}
-
-// Binds a method that takes a serialized Fault, and runs it without the GIL.
-template <class Handle, class Target>
-auto with_fault(void (Target::*method)(const Failure&)) {
-  return [method](Handle& self, const nb::bytes& fault) {
-    const Failure why = stated(fault);
-    Target& target = self.get();
-    const Unlocked unlocked;
-    (target.*method)(why);
-  };
-}
 
 void translate(const std::exception_ptr& thrown, void*) {
   try {
@@ -69,7 +51,6 @@ void bind_memory(nb::module_& module) {
 
 void bind_recorder(nb::module_& module) {
   nb::enum_<Deed>(module, "Deed")
-      .value("BARRIER", Deed::kBarrier)
       .value("CREATE_CHANNEL", Deed::kCreateChannel)
       .value("UPDATE_MEM", Deed::kUpdateMem)
       .value("DESTROY", Deed::kDestroy);
@@ -153,12 +134,9 @@ void bind_channel(nb::module_& module) {
 
 void bind_worker(nb::module_& module) {
   nb::class_<WorkerHandle> worker(module, "Worker");
-  bind_group_transfers(worker);
   worker
-      .def("__init__",
-           [](WorkerHandle* self, int rank, int size) {
-             new (self) WorkerHandle{std::make_shared<Runtime>(rank, size)};
-           })
+      .def("__init__", [](WorkerHandle* self,
+                          int rank) { new (self) WorkerHandle{std::make_shared<Runtime>(rank)}; })
       .def_prop_ro("recorder", [](WorkerHandle& self) { return &self.runtime->recorder(); })
       .def("check", [](WorkerHandle& self) { self.get(); })
       .def("lane",
@@ -173,7 +151,6 @@ void bind_worker(nb::module_& module) {
           },
           "peer"_a, "threaded"_a)
       .def("close_lanes", with_fault<WorkerHandle>(&Worker::close_lanes))
-      .def("fail_any_source", with_fault<WorkerHandle>(&Worker::fail_any_source))
       .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
       .def("collect",
            [](WorkerHandle& self) {
@@ -215,11 +192,13 @@ NB_MODULE(_native, module) {
                               dtype_name(buffer.dtype()));
       },
       "buffer"_a.none());
+  module.def("dtype_name", &dtype_name);
   bind_recorder(module);
   bind_memory(module);
   bind_pending(module);
   bind_channel(module);
   bind_worker(module);
+  bind_group(module);
 }
 
 }  // namespace ranklink

@@ -33,17 +33,11 @@ Worker& Runtime::worker() const {
   return *worker_;
 }
 
-int Runtime::peer(nb::handle value, Argument argument) const {
-  const int rank = static_cast<int>(argument.integer(value, size_ - 1, "a rank"));
-  if (rank == worker().rank()) argument.refuse(value, "a rank other than the caller's own");
-  return rank;
-}
-
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
                                         const RequestPtr& request, Pin pin, Manner manner) {
   Worker& worker = runtime->worker();
   const Duration limit = patience(manner.operation, manner.timeout);
-  const uint64_t record = manner.is_recorded ? begin_record(runtime->recorder(), *request) : 0;
+  const uint64_t record = begin_record(runtime->recorder(), *request);
   Time started = {};
   {
     const Unlocked unlocked;
@@ -53,27 +47,56 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
       if (!manner.async) {
         // Python has yet to ask the daemon for a lane that is not connected.
         if (!channel || channel->was_connected()) worker.wait(channel, *request, limit);
-      } else if (channel && (request->whole.length >= kWorthWaking ||
-                             channel->engine() == Engine::kProgressThread)) {
+      } else if (channel && (request->whole.length >= kWorthWaking || channel->is_threaded())) {
         channel->hand_over();
       }
     }
   }
+  auto pending = keep(runtime, request, pin, manner, started, record);
+  if (pending && channel) pending->channel_ = channel->shared_from_this();
+  return pending;
+}
+
+std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
+                                        const std::shared_ptr<Sequencer>& sequencer,
+                                        Sequencer::Run run, Pin pin, Manner manner, Deed deed) {
+  Worker& worker = runtime->worker();
+  const Duration limit = patience(manner.operation, manner.timeout);
+  const RequestPtr request = run.request;
+  const uint64_t record =
+      runtime->recorder().begin(deed, kAnySource, request->key, request->whole.length);
+  const Time started = Clock::now();
+  {
+    const Unlocked unlocked;
+    sequencer->post(std::move(run));
+    if (!manner.async) {
+      worker.wait(sequencer.get(), *request, limit);
+    } else if (!request->done()) {
+      sequencer->hand_over();
+      worker.hand_over();
+    }
+  }
+  auto pending = keep(runtime, request, pin, manner, started, record);
+  if (pending) pending->sequencer_ = sequencer;
+  return pending;
+}
+
+std::unique_ptr<Pending> Pending::keep(const std::shared_ptr<Runtime>& runtime,
+                                       const RequestPtr& request, Pin& pin, Manner manner,
+                                       Time started, uint64_t record) {
   if (!manner.async && request->done() && !request->failure) {
-    if (record) runtime->recorder().end(record, true);
+    runtime->recorder().end(record, true);
     return nullptr;
   }
   if (started == Time{}) started = Clock::now();
-  std::unique_ptr<Pending> pending(
-      new Pending(runtime, channel, request, std::move(pin), manner, started));
+  std::unique_ptr<Pending> pending(new Pending(runtime, request, std::move(pin), manner, started));
   pending->record_ = record;
   return pending;
 }
 
-Pending::Pending(std::shared_ptr<Runtime> runtime, Channel* channel, RequestPtr request, Pin pin,
-                 Manner manner, Time started)
+Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, Pin pin, Manner manner,
+                 Time started)
     : runtime_(std::move(runtime)),
-      channel_(channel ? channel->shared_from_this() : nullptr),
       request_(std::move(request)),
       pin_(std::move(pin)),
       operation_(manner.operation),
@@ -105,13 +128,15 @@ bool Pending::wait(nb::handle timeout) {
   const Duration limit = patience("wait", timeout);
   if (request_->done()) return true;
   const Unlocked unlocked;
-  return worker.wait(channel_.get(), *request_, limit);
+  return worker.wait(sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(),
+                     *request_, limit);
 }
 
 bool Pending::watch() {
   Worker& worker = runtime_->worker();
   if (!request_->watch(worker.mailbox(), id_)) return false;
   const Unlocked unlocked;
+  if (sequencer_) sequencer_->hand_over();
   worker.hand_over();
   return true;
 }
@@ -119,7 +144,15 @@ bool Pending::watch() {
 bool Pending::abandon(const Failure& why) {
   Worker& worker = runtime_->worker();
   const Unlocked unlocked;
-  return worker.abandon(channel_.get(), request_, why);
+  if (!sequencer_) return worker.abandon(channel_.get(), request_, why);
+  if (request_->done()) return false;
+  sequencer_->abort(why);
+  return true;
+}
+
+nb::object to_python(std::unique_ptr<Pending> pending) {
+  if (!pending) return nb::none();
+  return nb::cast(pending.release(), nb::rv_policy::take_ownership);
 }
 
 }  // namespace ranklink

@@ -7,7 +7,7 @@
 
 #include "binding/arguments.h"
 #include "binding/recorder.h"
-#include "engine/worker.h"
+#include "collective/sequencer.h"
 
 namespace ranklink {
 
@@ -15,18 +15,17 @@ namespace ranklink {
 struct Pin {
   Buffer buffer;
   nb::object memory;
+  Buffer second;
 };
 
 class Runtime {
  public:
-  Runtime(int rank, int size) : size_(size), worker_(new Worker(rank)) {}
+  explicit Runtime(int rank) : worker_(new Worker(rank)) {}
   ~Runtime();
 
   // Throws in a forked child, which has no progress thread and may have inherited held locks.
   Worker& worker() const;
   bool is_inherited() const { return depth_ != fork_depth(); }
-  // Checks a rank that is given as the other end of a call.
-  int peer(nb::handle value, Argument argument) const;
 
   Recorder& recorder() {
     worker();
@@ -38,7 +37,6 @@ class Runtime {
   void finished(uint64_t id) { orphans_.erase(id); }
 
  private:
-  const int size_;
   const unsigned depth_ = fork_depth();
   Recorder recorder_;
   std::unordered_map<uint64_t, Pin> orphans_;
@@ -50,7 +48,6 @@ struct Manner {
   const char* operation;
   nb::handle timeout;
   bool async;
-  bool is_recorded = true;  // The messages within a collective are not.
 };
 
 // An operation that its call did not finish: it is asynchronous, slow, or has failed.
@@ -59,6 +56,9 @@ class Pending {
   // Posts a request. Returns nothing if it was to block and has succeeded within its patience.
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
                                         const RequestPtr& request, Pin pin, Manner manner);
+  static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime,
+                                        const std::shared_ptr<Sequencer>& sequencer,
+                                        Sequencer::Run run, Pin pin, Manner manner, Deed deed);
   ~Pending();
 
   const Request& request() const { return *request_; }
@@ -74,11 +74,16 @@ class Pending {
   bool abandon(const Failure& why);
 
  private:
-  Pending(std::shared_ptr<Runtime> runtime, Channel* channel, RequestPtr request, Pin pin,
-          Manner manner, Time started);
+  // Returns nothing if the call is over.
+  static std::unique_ptr<Pending> keep(const std::shared_ptr<Runtime>& runtime,
+                                       const RequestPtr& request, Pin& pin, Manner manner,
+                                       Time started, uint64_t record);
+  Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, Pin pin, Manner manner,
+          Time started);
 
   const std::shared_ptr<Runtime> runtime_;
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Channel> channel_;  // It has at most one of these.
+  std::shared_ptr<Sequencer> sequencer_;
   const RequestPtr request_;
   Pin pin_;
   const char* const operation_;
@@ -87,5 +92,7 @@ class Pending {
   const uint64_t id_;
   uint64_t record_ = 0;  // Its number in the recorder, until its outcome is there.
 };
+
+nb::object to_python(std::unique_ptr<Pending> pending);
 
 }  // namespace ranklink

@@ -7,14 +7,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/descriptor.h"
-#include "binding/unlocked.h"
+#include "binding/faults.h"
 #include "verbs/verbs.h"
 
 namespace ranklink {
 namespace {
 
 using nb::literals::operator""_a;
-using NoGil = nb::call_guard<Unlocked>;
 
 // Python owns only this, so that a transport can free its paths without the GIL.
 struct PathHandle {

@@ -25,6 +25,8 @@ enum class Deed : uint8_t {
   kCreateChannel,
   kUpdateMem,
   kDestroy,
+  kPlan,
+  kAllReduce,  // The other collectives follow, as in Operation.
 };
 
 class Recorder {
@@ -40,7 +42,7 @@ class Recorder {
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
     if (deed == Deed::kSend || deed == Deed::kPut) page.bytes_out += bytes;
     if (deed == Deed::kRecv || deed == Deed::kGet) page.bytes_in += bytes;
-    if (deed == Deed::kBarrier) page.collectives = tag;
+    if (deed >= Deed::kAllReduce) page.bytes_out += bytes;
     const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
     ++operations_;
     page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, deed};
@@ -52,6 +54,8 @@ class Recorder {
     Entry& entry = page().history[number % kHistory];
     if (entry.number == number) entry.outcome = succeeded ? Outcome::kOk : Outcome::kFailed;
   }
+
+  void show_collectives(uint64_t entered) { page().collectives = entered; }
 
   void show_waits(std::span<const char> bytes) {
     std::memcpy(page().waits, bytes.data(), std::min(bytes.size(), kWaitsBytes));

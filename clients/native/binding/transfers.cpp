@@ -2,8 +2,9 @@
 
 #include <cstring>
 
+#include "base/dtype.h"
+#include "binding/group.h"
 #include "binding/memory.h"
-#include "engine/dtype.h"
 
 namespace ranklink {
 namespace {
@@ -13,14 +14,7 @@ using nb::literals::operator""_a;
 constexpr uint64_t kMaxTag = INT64_MAX;
 constexpr uint64_t kMaxBatch = 1 << 24;
 
-bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
-
-nb::object to_python(std::unique_ptr<Pending> pending) {
-  if (!pending) return nb::none();
-  return nb::cast(pending.release(), nb::rv_policy::take_ownership);
-}
-
-RequestPtr make_message(Op op, int peer, uint32_t context, uint64_t tag, const Buffer& buffer) {
+RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag, const Buffer& buffer) {
   auto request = std::make_shared<Request>(op, peer);
   request->context = context;
   request->key = tag;
@@ -37,21 +31,47 @@ int slot_of(nb::handle value, Argument argument) {
   return static_cast<int>(argument.integer(value, kNotifySlots - 1, "a slot"));
 }
 
+// Checks the other end of a message, and gives its rank in the job.
+int peer_of(const GroupHandle& group, nb::handle value, Argument argument) {
+  const int rank = static_cast<int>(argument.integer(value, group.size() - 1, "a rank"));
+  if (rank == group.get().rank()) argument.refuse(value, "a rank other than the caller's own");
+  return group.sequencer->ranks()[rank];
+}
+
+void record_message(PlanHandle& plan, const Request& message, Pin pin, bool async) {
+  const Step step{.kind = message.op == Op::kSend ? Step::Kind::kSend : Step::Kind::kReceive,
+                  .peer = message.peer,
+                  .bytes = message.whole.length};
+  plan.recording->tasks.push_back(
+      {.kind = async ? Task::Kind::kBackgroundMessage : Task::Kind::kMessage,
+       .program = std::make_shared<Program>(Program{{{{step}, 1, 0}}}),
+       .signature = {message.key},
+       .input = message.whole.local,
+       .dtype = message.dtype});
+  plan.pins.push_back(std::move(pin));
+}
+
 // A receive that is done returns its source.
 template <Op op>
-nb::object group_message(WorkerHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
-                         uint32_t context, nb::handle timeout, nb::handle async) {
+nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
+                         nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
-  const int peer = op == Op::kRecv && rank.is_none()
+  const int peer = op == Op::kRecv && rank.is_none() && !self.capturing
                        ? kAnySource
-                       : self.runtime->peer(rank, {name, op == Op::kSend ? "dst" : "src"});
-  const auto request =
-      make_message(op, peer, context, Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
-  Channel* lane = peer == kAnySource ? nullptr : &self.get().lane(peer);
-  auto pending = Pending::start(self.runtime, lane, request, std::move(pin),
-                                {name, timeout, is_true(async), context == 0});
-  if (op == Op::kRecv && !pending) return nb::int_(request->peer);
+                       : peer_of(self, rank, {name, op == Op::kSend ? "dst" : "src"});
+  const auto request = make_message(op, peer, self.sequencer->context(),
+                                    Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
+  if (self.capturing) {
+    record_message(*self.capturing, *request, std::move(pin), is_true(async));
+    return nb::bool_(true);
+  }
+  Channel* lane = peer == kAnySource ? nullptr : &self.runtime->worker().lane(peer);
+  auto pending =
+      Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, is_true(async)});
+  if (op == Op::kRecv && !pending) {
+    return lane ? nb::int_(rank) : nb::int_(self.place_of.at(request->peer));
+  }
   return to_python(std::move(pending));
 }
 
@@ -132,19 +152,12 @@ nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, nb::
   return start(self, request, {}, {name, timeout, is_true(async)});
 }
 
-void seal(ChannelHandle& self, uint32_t context, nb::bytes fault) {
-  const auto request = std::make_shared<Request>(Op::kSeal, self.channel->peer());
-  request->context = context;
-  request->text.assign(fault.c_str(), fault.size());
-  start(self, request, {}, {"seal", nb::none(), /*async=*/true, /*is_recorded=*/false});
-}
-
 }  // namespace
 
-void bind_group_transfers(nb::class_<WorkerHandle>& worker) {
+void bind_group_messages(nb::class_<GroupHandle>& group) {
   const auto def = [&](const char* name, auto function) {
-    worker.def(name, function, "buffer"_a.none(), "peer"_a.none(), "tag"_a.none(), "context"_a,
-               "timeout"_a.none(), "async_op"_a.none());
+    group.def(name, function, "buffer"_a.none(), "peer"_a.none(), "tag"_a.none(),
+              "timeout"_a.none(), "async_op"_a.none());
   };
   def("send", &group_message<Op::kSend>);
   def("recv", &group_message<Op::kRecv>);
@@ -165,7 +178,6 @@ void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
   def_one_sided("get_batch", &batch<Op::kGet>);
   def("notify", &signal<Op::kNotify>, "slot"_a.none());
   def("wait", &signal<Op::kWait>, "slot"_a.none());
-  channel.def("seal", &seal);
 }
 
 }  // namespace ranklink

@@ -23,7 +23,6 @@ struct ChannelHandle {
   }
 };
 
-void bind_group_transfers(nb::class_<WorkerHandle>& worker);
 void bind_channel_transfers(nb::class_<ChannelHandle>& channel);
 
 }  // namespace ranklink

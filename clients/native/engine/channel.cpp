@@ -5,10 +5,8 @@
 namespace ranklink {
 namespace {
 
-// The progress thread leaves a channel to its callers for this long after one polled it, so that
-// a loop of blocking calls never competes with it.
-constexpr Duration kCallerGrace = 1ms;
-// It polls on for this long after the last byte, since a peer's next put tends to follow at once.
+// The progress thread polls on for this long after the last byte, since a peer's next put tends to
+// follow at once.
 constexpr Duration kLinger = 100us;
 // More turns than the largest socket buffer needs. It matters only if the peer is still writing.
 constexpr int kMaxFinalTurns = 1 << 16;
@@ -83,6 +81,11 @@ void Channel::post(const RequestPtr& request) {
   std::lock_guard lock(lock_);
   protocol_.post(request);
   start_work();
+}
+
+void Channel::queue(const RequestPtr& request) {
+  std::lock_guard lock(lock_);
+  protocol_.post(request);
 }
 
 void Channel::deliver(const RequestPtr& receive, Message& message) {
@@ -238,6 +241,7 @@ bool Channel::poll_or_cool(Time now, Duration idle_limit) {
 }
 
 bool Channel::assist(Time now) {
+  if (is_threaded()) return false;
   caller_seen_.store(now, std::memory_order_relaxed);
   std::unique_lock lock(lock_, std::try_to_lock);
   return lock && poll_or_cool(now, kCallerGrace);
@@ -266,7 +270,7 @@ void Channel::on_event() {
   if (pump()) active_at_ = Clock::now();
 }
 
-Channel::Attention Channel::tend(Time now) {
+Attention Channel::tend(Time now) {
   if (now - caller_seen_.load(std::memory_order_relaxed) < kCallerGrace) {
     return Attention::kLookLater;
   }

@@ -9,7 +9,7 @@
 #include <memory>
 #include <mutex>
 
-#include "base/clock.h"
+#include "engine/activity.h"
 #include "engine/protocol.h"
 
 namespace ranklink {
@@ -19,22 +19,21 @@ class Worker;
 // Who moves a channel's bytes while a caller waits.
 enum class Engine { kCaller, kProgressThread };
 
-class Channel : public std::enable_shared_from_this<Channel> {
+class Channel final : public Activity, public std::enable_shared_from_this<Channel> {
  public:
-  // What the progress thread should do next, the most urgent last.
-  enum class Attention { kNone, kLookLater, kKeepPolling, kMoving };
-
   Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> matcher);
 
   uint64_t id() const { return id_; }
   int peer() const { return peer_; }
-  Engine engine() const { return engine_; }
+  bool is_threaded() const override { return engine_ == Engine::kProgressThread; }
   Matcher& matcher() const { return protocol_.matcher(); }
 
   void connect(std::unique_ptr<Transport> transport);
   bool was_connected() const { return was_connected_.load(std::memory_order_relaxed); }
 
   void post(const RequestPtr& request);
+  // For a request that a post() follows at once.
+  void queue(const RequestPtr& request);
   void deliver(const RequestPtr& receive, Message& message);
   // Ends a request now. If it had started, that breaks the channel, and the result is true.
   bool abandon(const RequestPtr& request, const Failure& why);
@@ -59,15 +58,12 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // For a worker that stops: lets go of the transport whatever the peer is doing.
   void disconnect();
 
-  // A caller that waits on this channel polls it. Returns whether anything moved.
-  bool drive(Time now);
-  // A caller that waits on another channel polls this one, or cools it.
-  bool assist(Time now);
-  // A caller stops polling, and the progress thread must take over without delay.
-  void hand_over();
-  // The progress thread's two calls.
+  bool drive(Time now) override;
+  bool assist(Time now) override;
+  void hand_over() override;
+  Attention tend(Time now) override;
+  // For the progress thread.
   void on_event();
-  Attention tend(Time now);
 
  private:
   // Pollers retake the lock in a tight loop, so they stand back for anyone who is queueing.

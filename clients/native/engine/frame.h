@@ -22,6 +22,7 @@ enum class Kind : uint8_t {
   kClose = 13,
   kRevoke = 14,
   kRevoked = 15,
+  kProbe = 16,
 };
 
 // How a put or get fared at its target.
@@ -36,16 +37,29 @@ struct Frame {
   uint8_t flags;
   uint16_t dtype;
   uint32_t arg;
-  uint32_t payload;  // Bytes that follow, which lets a reader skip a kind it does not know.
-  uint32_t reserved;
+  uint32_t payload;       // Bytes that follow, which lets a reader skip a kind it does not know.
+  uint32_t high_context;  // A context has 64 bits, of which `arg` holds the lower half.
   uint64_t seq;
   uint64_t key;
   uint64_t value;
+
+  uint64_t context() const { return uint64_t{high_context} << 32 | arg; }
+  Frame& in(uint64_t context) {
+    arg = static_cast<uint32_t>(context);
+    high_context = context >> 32;
+    return *this;
+  }
 };
 static_assert(sizeof(Frame) == 40 && std::endian::native == std::endian::little);
 
 constexpr uint64_t kMagic = 0x6b6e696c6b6e6172;  // "ranklink"
 constexpr uint32_t kFramingVersion = 1;
+
+// An offer's payload. A NIC's keys may follow.
+struct OfferBody {
+  uint64_t address;
+  uint64_t detail;
+};
 
 // Longer transfers are cut up, so that a channel can close cleanly in the middle of one.
 constexpr uint32_t kMaxPayload = 1 << 20;

@@ -5,6 +5,10 @@
 namespace ranklink {
 namespace {
 
+Matcher::Key key_of(const Request& receive) {
+  return {receive.context, receive.key, receive.detail};
+}
+
 bool accepts(const Request& receive, int source) {
   return receive.peer == source || receive.peer == kAnySource;
 }
@@ -21,7 +25,7 @@ void Matcher::prune_all() {
 
 std::optional<Message> Matcher::post(const RequestPtr& receive) {
   std::lock_guard lock(mutex_);
-  const auto bucket = buckets_.try_emplace({receive->context, receive->key}).first;
+  const auto bucket = buckets_.try_emplace(key_of(*receive)).first;
   auto& messages = bucket->second.messages;
   const auto held = std::ranges::find_if(
       messages, [&](const Message& message) { return accepts(*receive, message.source); });
@@ -32,7 +36,7 @@ std::optional<Message> Matcher::post(const RequestPtr& receive) {
     receive->peer = message.source;
     return message;
   }
-  for (const uint32_t context : {receive->context, kEveryContext}) {
+  for (const uint64_t context : {receive->context, kEveryContext}) {
     if (const auto seal = seals_.find({receive->peer, context}); seal != seals_.end()) {
       prune(bucket);
       receive->fail(seal->second);
@@ -45,7 +49,7 @@ std::optional<Message> Matcher::post(const RequestPtr& receive) {
 
 bool Matcher::withdraw(const RequestPtr& receive, const Failure& why) {
   std::lock_guard lock(mutex_);
-  const auto bucket = buckets_.find({receive->context, receive->key});
+  const auto bucket = buckets_.find(key_of(*receive));
   if (bucket == buckets_.end() || bucket->second.receives.remove(receive) == 0) return false;
   prune(bucket);
   receive->fail(why);
@@ -78,7 +82,7 @@ RequestPtr Matcher::claim_or_hold(Key key, Message& message) {
   return receive;
 }
 
-void Matcher::seal(int source, uint32_t context, const Failure& why) {
+void Matcher::seal(int source, uint64_t context, const Failure& why) {
   std::lock_guard lock(mutex_);
   seals_.try_emplace({source, context}, why);
   for (auto& [key, bucket] : buckets_) {
@@ -90,6 +94,30 @@ void Matcher::seal(int source, uint32_t context, const Failure& why) {
     });
   }
   prune_all();
+}
+
+void Matcher::note_failure(uint64_t context, uint64_t number, const Failure& why) {
+  std::lock_guard lock(mutex_);
+  auto& earliest = failures_.try_emplace(context, number, why).first->second;
+  if (number < earliest.first) earliest = {number, why};
+}
+
+std::optional<Failure> Matcher::failure_up_to(uint64_t context, uint64_t number) {
+  std::lock_guard lock(mutex_);
+  const auto found = failures_.find(context);
+  if (found == failures_.end() || found->second.first > number) return std::nullopt;
+  return found->second.second;
+}
+
+void Matcher::note_probe(Key probe) {
+  std::lock_guard lock(mutex_);
+  probes_[probe.context] = probe;
+}
+
+std::optional<Matcher::Key> Matcher::probe(uint64_t context) {
+  std::lock_guard lock(mutex_);
+  const auto found = probes_.find(context);
+  return found == probes_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void Matcher::discard(int source) {

@@ -26,11 +26,12 @@ struct Message {
 class Matcher {
  public:
   struct Key {
-    uint32_t context;
+    uint64_t context;
     uint64_t tag;
+    uint64_t detail;
     bool operator==(const Key&) const = default;
   };
-  static constexpr uint32_t kEveryContext = UINT32_MAX;
+  static constexpr uint64_t kEveryContext = UINT64_MAX;
 
   // Returns the message that the receive must take, if one is held. Otherwise the receive waits
   // here, or fails if its source is sealed.
@@ -44,12 +45,19 @@ class Matcher {
   RequestPtr claim_or_hold(Key key, Message& message);
 
   // No more will come from `source`, which may be kAnySource. What is held can still be received.
-  void seal(int source, uint32_t context, const Failure& why);
+  void seal(int source, uint64_t context, const Failure& why);
   void discard(int source);
+
+  // What peers have said of a group's collectives: that those from `number` on have failed, and
+  // which one the previous rank is stalled in. Each is looked up only by one that is stalled.
+  void note_failure(uint64_t context, uint64_t number, const Failure& why);
+  std::optional<Failure> failure_up_to(uint64_t context, uint64_t number);
+  void note_probe(Key probe);
+  std::optional<Key> probe(uint64_t context);
 
  private:
   struct Hash {
-    size_t operator()(const Key& key) const { return key.tag ^ uint64_t{key.context} << 48; }
+    size_t operator()(const Key& key) const { return key.tag ^ key.context << 48; }
   };
   struct Bucket {
     std::list<RequestPtr> receives;
@@ -64,7 +72,9 @@ class Matcher {
 
   std::mutex mutex_;
   Buckets buckets_;
-  std::map<std::pair<int, uint32_t>, Failure> seals_;
+  std::map<std::pair<int, uint64_t>, Failure> seals_;
+  std::unordered_map<uint64_t, std::pair<uint64_t, Failure>> failures_;
+  std::unordered_map<uint64_t, Key> probes_;
 };
 
 }  // namespace ranklink

@@ -45,7 +45,7 @@ void Protocol::grant(uint64_t token, const Region& region) {
 bool Protocol::revoke(uint64_t token) {
   grants_.erase(token);
   if (in_.left > 0 && in_.frame.kind == Kind::kPut && in_.frame.key == token) {
-    in_.into = nullptr;
+    in_.sink = {};
     put_status_ = Status::kNoSuchRegion;
   }
   if (transport_ && transport_->direct() && !transport_->direct()->revoke(token)) return false;

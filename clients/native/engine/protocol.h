@@ -77,21 +77,28 @@ class Protocol {
     RequestPtr receive;
     uint64_t seq;
     uint64_t address;
+    uint64_t done = 0;
   };
   // The frame that is being read.
   struct Inbound {
     Frame frame;
     size_t header_read = 0;
-    std::byte* into = nullptr;  // Null to discard the payload.
+    Sink sink;
     size_t left = 0;
-    RequestPtr request;  // Whose buffer `into` points at.
+    RequestPtr request;  // Whose buffer the sink fills.
     std::string text;    // The payload, if it has no buffer yet.
+  };
+  // A NIC cannot reduce, so such a message lands here first.
+  struct Staging {
+    std::unique_ptr<std::byte[]> bytes;
+    Extent extent;
   };
   // A put, get or large receive that a NIC is carrying out.
   struct Flight {
     RequestPtr request;
     uint64_t offer = 0;
     std::vector<Frame> then;  // To send when it has ended.
+    std::unique_ptr<Staging> staging;
   };
   // Each registration of a region has a serial number, since a token may be published again.
   struct Exposed {
@@ -111,10 +118,12 @@ class Protocol {
   Step copy_directly(const RequestPtr& request);
   Step frame_put(const RequestPtr& put);
   Step frame_get(const RequestPtr& get);
+  void frame_news(const RequestPtr& request);
   void frame_notify(const RequestPtr& request);
   bool pull();
+  bool pull_piece(Pull& pull, uint64_t length);
   void finish_fetch(const RequestPtr& receive, uint64_t seq);
-  void accept(const RequestPtr& receive, uint64_t seq);
+  void accept(const RequestPtr& receive, uint64_t seq, uint64_t from = 0);
 
   // protocol_remote.cpp
   RemoteAccess* remote() const { return transport_ ? transport_->remote() : nullptr; }
@@ -148,6 +157,7 @@ class Protocol {
   void begin_reply();
   void end_reply();
   void end_done();
+  void end_seal();
   void raise_slot(uint32_t slot);
   void refund(uint64_t size);
   void answer(Outbox::Entry entry);

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/dtype.h"
+#include "base/dtype.h"
 #include "engine/protocol.h"
 
 namespace ranklink {
@@ -21,6 +21,8 @@ bool is_numbered(Kind kind) {
   return kind == Kind::kMessage || kind == Kind::kOffer || kind == Kind::kPut ||
          kind == Kind::kGet || kind == Kind::kNotify || kind == Kind::kSeal;
 }
+
+Matcher::Key key_of(const Frame& frame) { return {frame.context(), frame.key, frame.value}; }
 
 Status status_of(const Frame& frame) {
   require(frame.arg <= static_cast<uint32_t>(Status::kOutOfRange), "an answer has a bad status");
@@ -43,8 +45,8 @@ bool Protocol::receive() {
   if (!transport_) return false;
   if (failure_) {
     // Only the peer's hang-up is of interest now.
-    std::array<std::byte, 16 << 10> ignored;
-    return transport_->read(ignored.data(), ignored.size()) > 0;
+    Sink nowhere;
+    return transport_->read(nowhere, kBytesPerTurn) > 0;
   }
   bool moved = false;
   for (size_t frames = 0, bytes = 0; frames < kFramesPerTurn && bytes < kBytesPerTurn; ++frames) {
@@ -65,29 +67,22 @@ bool Protocol::receive() {
 }
 
 bool Protocol::read_header() {
-  auto* into = reinterpret_cast<std::byte*>(&in_.frame) + in_.header_read;
-  const size_t got = transport_->read(into, sizeof(Frame) - in_.header_read);
+  Sink sink(reinterpret_cast<std::byte*>(&in_.frame) + in_.header_read);
+  const size_t got = transport_->read(sink, sizeof(Frame) - in_.header_read);
   in_.header_read += got;
   if (in_.header_read == sizeof(Frame)) begin_frame();
   return got > 0;
 }
 
 bool Protocol::read_payload() {
-  size_t got;
-  if (in_.into) {
-    got = transport_->read(in_.into, in_.left);
-    in_.into += got;
-  } else {
-    std::array<std::byte, 16 << 10> ignored;
-    got = transport_->read(ignored.data(), std::min(in_.left, ignored.size()));
-  }
+  const size_t got = transport_->read(in_.sink, in_.left);
   in_.left -= got;
   return got > 0;
 }
 
 void Protocol::read_as_text() {
   in_.text.resize(in_.frame.payload);
-  in_.into = reinterpret_cast<std::byte*>(in_.text.data());
+  in_.sink = Sink(in_.text.data());
 }
 
 // Decides where the payload goes.
@@ -95,7 +90,7 @@ void Protocol::begin_frame() {
   if (!greeted_) check_greeting();
   require(in_.frame.payload <= kMaxPayload, "a frame is too long");
   in_.left = in_.frame.payload;
-  in_.into = nullptr;
+  in_.sink = {};
   if (is_numbered(in_.frame.kind)) check_sequence();
   switch (in_.frame.kind) {
     case Kind::kMessage:
@@ -145,7 +140,9 @@ void Protocol::end_frame() {
     case Kind::kRevoked:
       return end_revoked();
     case Kind::kSeal:
-      return matcher_->seal(peer_, frame.arg, {Code::kStated, in_.text});
+      return end_seal();
+    case Kind::kProbe:
+      return matcher_->note_probe(key_of(frame));
     case Kind::kClose:
       require(frame.arg <= static_cast<uint32_t>(kLastCode), "a close has an unknown reason");
       throw PeerClosed{{static_cast<Code>(frame.arg), in_.text}};
@@ -189,8 +186,8 @@ void Protocol::check_match(const RequestPtr& receive, const Message& message) {
 void Protocol::deliver(const RequestPtr& receive, Message& message) {
   check_match(receive, message);
   if (!message.offered) {
-    std::copy_n(reinterpret_cast<const std::byte*>(message.bytes.data()), message.size,
-                receive->whole.local);
+    receive->sink_at(0).take(reinterpret_cast<const std::byte*>(message.bytes.data()),
+                             message.size);
     receive->complete();
     refund(message.size);
   } else if (failure_) {
@@ -213,10 +210,10 @@ void Protocol::begin_message() {
   const Frame& frame = in_.frame;
   window_used_ += eager_cost(frame.payload);
   require(window_used_ <= kEagerWindow, "messages have overrun the window");
-  in_.request = matcher_->claim({frame.arg, frame.key}, peer_);
+  in_.request = matcher_->claim(key_of(frame), peer_);
   if (!in_.request) return read_as_text();
   check_match(in_.request, {peer_, frame.dtype, frame.payload});
-  in_.into = in_.request->whole.local;
+  in_.sink = in_.request->sink_at(0);
 }
 
 void Protocol::end_message() {
@@ -228,7 +225,7 @@ void Protocol::end_message() {
   // Its receive may have been posted while it was being read.
   Message message{.source = peer_, .dtype = frame.dtype, .size = frame.payload};
   message.bytes = std::exchange(in_.text, {});
-  if (const RequestPtr receive = matcher_->claim_or_hold({frame.arg, frame.key}, message)) {
+  if (const RequestPtr receive = matcher_->claim_or_hold(key_of(frame), message)) {
     deliver(receive, message);
   }
 }
@@ -237,10 +234,13 @@ void Protocol::end_offer() {
   const Frame& frame = in_.frame;
   require(++offers_in_ <= kMaxOffers, "too many messages are on offer");
   Message message{peer_, frame.dtype, frame.value, /*offered=*/true, frame.seq};
-  require(in_.text.size() >= sizeof message.address, "an offer has no address");
-  std::memcpy(&message.address, in_.text.data(), sizeof message.address);
-  if (remote()) message.bytes = in_.text.substr(sizeof message.address, kLongestKeys);
-  if (const RequestPtr receive = matcher_->claim_or_hold({frame.arg, frame.key}, message)) {
+  OfferBody body = {};
+  require(in_.text.size() >= sizeof body.address, "an offer has no address");
+  const size_t known = in_.text.copy(reinterpret_cast<char*>(&body), sizeof body);
+  message.address = body.address;
+  if (remote()) message.bytes = in_.text.substr(known, kLongestKeys);
+  const Matcher::Key key{frame.context(), frame.key, body.detail};
+  if (const RequestPtr receive = matcher_->claim_or_hold(key, message)) {
     deliver(receive, message);
   }
 }
@@ -256,6 +256,10 @@ void Protocol::end_accept() {
   awaited_.erase(send->seq);
   offered_.erase(send->seq);
   --offers_out_;
+  if (const uint64_t had = in_.frame.value) {
+    require(had < send->whole.length, "a message is accepted from beyond its end");
+    send->sent.next(send->extents(), had);
+  }
   for (bool last = false; !last;) {
     const Extent piece = send->sent.next(send->extents(), kMaxPayload);
     last = send->sent.at_end(send->extents());
@@ -271,7 +275,8 @@ void Protocol::begin_data() {
   in_.request = found->second;
   const Extent piece = in_.request->landed.next(in_.request->extents(), in_.frame.payload);
   require(piece.length == in_.frame.payload, "a message is longer than its offer");
-  in_.into = piece.local;
+  require(piece.length % in_.request->reduction.element_bytes == 0, "data splits an element");
+  in_.sink = in_.request->sink_at(piece.offset);
 }
 
 void Protocol::end_data() {
@@ -295,7 +300,10 @@ void Protocol::answer(Outbox::Entry entry) {
 }
 
 void Protocol::begin_put() {
-  if (put_status_ == Status::kOk) std::tie(put_status_, in_.into) = locate(in_.frame.payload);
+  if (put_status_ != Status::kOk) return;
+  const auto [status, target] = locate(in_.frame.payload);
+  put_status_ = status;
+  in_.sink = Sink(target);
 }
 
 void Protocol::end_put() {
@@ -326,7 +334,7 @@ void Protocol::begin_reply() {
     return;
   }
   require(piece.length == in_.frame.payload, "a get's answer has the wrong length");
-  in_.into = piece.local;
+  in_.sink = Sink(piece.local);
 }
 
 void Protocol::end_reply() {
@@ -354,6 +362,12 @@ void Protocol::end_done() {
   awaited_.erase(request->seq);
   if (status != Status::kOk) request->failure = refusal(status);
   request->complete();
+}
+
+void Protocol::end_seal() {
+  const Failure why{Code::kStated, in_.text};
+  matcher_->note_failure(in_.frame.context(), in_.frame.key, why);
+  matcher_->seal(peer_, in_.frame.context(), why);
 }
 
 void Protocol::raise_slot(uint32_t slot) {

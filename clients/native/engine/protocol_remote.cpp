@@ -90,19 +90,27 @@ bool Protocol::start_flight(const RequestPtr& request) {
 }
 
 bool Protocol::start_fetch(const RequestPtr& receive, const Message& message) {
-  if (!remote()->start(Direction::kGet, message.bytes, receive->extents())) return false;
-  flights_.push_back({receive, message.seq});
+  std::unique_ptr<Staging> staging;
+  if (receive->reduction.kernel) {
+    staging.reset(new Staging{std::make_unique_for_overwrite<std::byte[]>(message.size)});
+    staging->extent = {staging->bytes.get(), 0, message.size};
+  }
+  const auto extents = staging ? std::span<const Extent>(&staging->extent, 1) : receive->extents();
+  if (!remote()->start(Direction::kGet, message.bytes, extents)) return false;
+  flights_.push_back({receive, message.seq, {}, std::move(staging)});
   return true;
 }
 
 bool Protocol::land_flights() {
   const size_t before = flights_.size();
   for (size_t returned = 0; const auto outcome = remote()->collect(); flights_.pop_front()) {
-    const auto& [request, offer, then] = flights_.front();
+    const auto& [request, offer, then, staging] = flights_.front();
     const bool is_copied = outcome == Outcome::kCopied;
     for (const Frame& frame : then) outbox_.push_ahead({.frame = frame});
     one_sided_flights_ -= request->op != Op::kRecv;
     if (request->op == Op::kRecv) {
+      if (is_copied && staging)
+        request->sink_at(0).take(staging->bytes.get(), staging->extent.length);
       is_copied ? finish_fetch(request, offer) : accept(request, offer);
     } else if (!is_copied) {
       queued_.insert(queued_.begin() + returned++, request);

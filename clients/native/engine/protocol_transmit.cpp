@@ -8,6 +8,8 @@ namespace {
 
 // One direct copy holds the channel's lock, and holds up a revocation, for under a millisecond.
 constexpr uint64_t kCopyBytes = 4 << 20;
+// What is pulled in order to be reduced passes through a buffer that stays in the cache.
+constexpr uint64_t kReduceBytes = 256 << 10;
 // Enough frames to fill a gathering write; the rest of a batch is framed as these leave.
 constexpr size_t kStagedFrames = 512;
 
@@ -55,14 +57,8 @@ Protocol::Step Protocol::start(const RequestPtr& request) {
       }
       return request->op == Op::kPut ? frame_put(request) : frame_get(request);
     case Op::kSeal:
-      request->started = true;
-      outbox_.push({.frame = {.kind = Kind::kSeal,
-                              .arg = request->context,
-                              .payload = static_cast<uint32_t>(request->text.size()),
-                              .seq = next_seq_++},
-                    .request = request,
-                    .completes = true,
-                    .owned = request->text});
+    case Op::kProbe:
+      frame_news(request);
       return Step::kFinished;
     default:
       frame_notify(request);
@@ -76,7 +72,8 @@ Protocol::Step Protocol::start_send(const RequestPtr& send) {
   if (!eager && offers_out_ == kMaxOffers) return Step::kBlocked;
   send->started = true;
   send->seq = next_seq_++;
-  Frame frame{.dtype = send->dtype, .arg = send->context, .seq = send->seq, .key = send->key};
+  Frame frame{.dtype = send->dtype, .seq = send->seq, .key = send->key, .value = send->detail};
+  frame.in(send->context);
   if (eager) {
     credit_ -= eager_cost(size);
     frame.kind = Kind::kMessage;
@@ -88,7 +85,8 @@ Protocol::Step Protocol::start_send(const RequestPtr& send) {
     // Only a peer on this machine has any use for the address.
     const uint64_t address =
         transport_->direct() ? reinterpret_cast<uint64_t>(send->whole.local) : 0;
-    std::string whereabouts(reinterpret_cast<const char*>(&address), sizeof address);
+    const OfferBody body{address, send->detail};
+    std::string whereabouts(reinterpret_cast<const char*>(&body), sizeof body);
     if (remote()) whereabouts += expose_message(*send);
     frame.kind = Kind::kOffer;
     frame.value = size;
@@ -176,6 +174,20 @@ Protocol::Step Protocol::frame_get(const RequestPtr& get) {
   return Step::kUnfinished;
 }
 
+void Protocol::frame_news(const RequestPtr& request) {
+  request->started = true;
+  const bool is_seal = request->op == Op::kSeal;
+  Frame frame{.kind = is_seal ? Kind::kSeal : Kind::kProbe,
+              .payload = static_cast<uint32_t>(request->text.size()),
+              .seq = is_seal ? next_seq_++ : 0,
+              .key = request->key,
+              .value = request->detail};
+  outbox_.push({.frame = frame.in(request->context),
+                .request = request,
+                .completes = true,
+                .owned = request->text});
+}
+
 void Protocol::frame_notify(const RequestPtr& request) {
   request->started = true;
   const Frame frame{
@@ -184,18 +196,33 @@ void Protocol::frame_notify(const RequestPtr& request) {
 }
 
 bool Protocol::pull() {
-  const Pull& pull = pulls_.front();
-  Request& receive = *pull.receive;
-  const Extent piece = receive.landed.next(receive.extents(), kCopyBytes);
-  if (transport_->direct()->pull(piece.local, pull.address + piece.offset, piece.length) !=
-      Outcome::kCopied) {
-    accept(pull.receive, pull.seq);
-  } else if (receive.landed.at_end(receive.extents())) {
+  Pull& pull = pulls_.front();
+  const uint64_t size = pull.receive->whole.length;
+  if (!pull_piece(pull, std::min(size - pull.done, kCopyBytes))) {
+    accept(pull.receive, pull.seq, pull.done);
+  } else if (pull.done == size) {
     finish_fetch(pull.receive, pull.seq);
   } else {
     return true;
   }
   pulls_.pop_front();
+  return true;
+}
+
+bool Protocol::pull_piece(Pull& pull, uint64_t length) {
+  thread_local std::vector<std::byte> staging;
+  Sink sink = pull.receive->sink_at(pull.done);
+  const bool is_staged = pull.receive->reduction.kernel;
+  if (is_staged) {
+    length = std::min(length, kReduceBytes);
+    staging.resize(kReduceBytes);
+  }
+  std::byte* into = is_staged ? staging.data() : sink.target();
+  if (transport_->direct()->pull(into, pull.address + pull.done, length) != Outcome::kCopied) {
+    return false;
+  }
+  if (is_staged) sink.take(into, length);
+  pull.done += length;
   return true;
 }
 
@@ -205,11 +232,11 @@ void Protocol::finish_fetch(const RequestPtr& receive, uint64_t seq) {
   receive->complete();
 }
 
-void Protocol::accept(const RequestPtr& receive, uint64_t seq) {
-  receive->landed = {};
+void Protocol::accept(const RequestPtr& receive, uint64_t seq, uint64_t from) {
+  if (from > 0) receive->landed.next(receive->extents(), from);
   accepted_.emplace(seq, receive);
   --offers_in_;
-  outbox_.push_ahead({.frame = {.kind = Kind::kAccept, .seq = seq}});
+  outbox_.push_ahead({.frame = {.kind = Kind::kAccept, .seq = seq, .value = from}});
 }
 
 }  // namespace ranklink

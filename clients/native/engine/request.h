@@ -12,7 +12,7 @@
 
 namespace ranklink {
 
-enum class Op : uint8_t { kSend, kRecv, kPut, kGet, kNotify, kWait, kSeal };
+enum class Op : uint8_t { kSend, kRecv, kPut, kGet, kNotify, kWait, kSeal, kProbe, kCollective };
 
 constexpr int kAnySource = -1;
 constexpr int kNoSlot = -1;
@@ -23,13 +23,15 @@ class Request {
   // What was asked.
   Op op;
   int peer;  // A receive from any source gets its source here when it is matched.
-  uint32_t context = 0;
-  uint64_t key = 0;  // A message's tag, or a region's token.
+  uint64_t context = 0;
+  uint64_t key = 0;     // A message's tag, or a region's token.
+  uint64_t detail = 0;  // More that a collective's messages must agree on.
   int slot = kNoSlot;
   uint16_t dtype = 0;
   Extent whole = {};          // The buffer; for a batch, only the total length.
   std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
-  std::string text;           // What a seal says.
+  Reduction reduction;
+  std::string text;  // What a seal says.
 
   // How far it has come. The channel's lock covers these.
   bool started = false;
@@ -44,6 +46,13 @@ class Request {
 
   std::span<const Extent> extents() const {
     return batch.empty() ? std::span(&whole, 1) : std::span(batch);
+  }
+
+  // For a receive: takes the message's bytes from `offset` on.
+  Sink sink_at(uint64_t offset) const {
+    Reduction rest = reduction;
+    if (rest.kernel) rest.operand += offset;
+    return Sink(whole.local + offset, rest);
   }
 
   bool done() const { return state_.load(std::memory_order_acquire) & kDone; }

@@ -16,6 +16,9 @@ constexpr Duration kTightSpin = 2us;
 // After this long with no byte moving it sleeps. Waking costs about a tenth of that.
 constexpr Duration kSpin = 500us;
 
+// How often a stalled collective is looked at.
+constexpr int kSometimesMs = 5;
+
 constexpr uint64_t kBellId = 0;
 
 }  // namespace
@@ -62,10 +65,6 @@ void Worker::close_lanes(const Failure& why) {
   const auto lanes = lanes_;
   lock.unlock();
   for (const auto& [peer, lane] : lanes) lane->close(why);
-  fail_any_source(why);
-}
-
-void Worker::fail_any_source(const Failure& why) {
   lane_matcher_->seal(kAnySource, Matcher::kEveryContext, why);
 }
 
@@ -85,29 +84,30 @@ bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure&
   return (channel ? *channel : lane(request->peer)).abandon(request, why);
 }
 
-bool Worker::wait(Channel* channel, Request& request, Duration patience) {
+bool Worker::wait(Activity* own, Request& request, Duration patience) {
   if (request.done()) return true;
   const Time now = Clock::now();
   const Time deadline = now + patience;
-  if (channel && channel->engine() == Engine::kProgressThread) {
-    channel->hand_over();
+  if (own && own->is_threaded()) {
+    own->hand_over();
   } else if (!request.has_slept()) {
-    if (spin(channel, request, now, deadline)) return request.done();
+    if (spin(own, request, now, deadline)) return request.done();
+    if (own) own->hand_over();
     hand_over();
   }
   return request.sleep_until(deadline);
 }
 
 // False if it is time to sleep.
-bool Worker::spin(Channel* own, Request& request, Time now, Time deadline) {
+bool Worker::spin(Activity* own, Request& request, Time now, Time deadline) {
   HotList hot;
   for (Time moved_at = now;;) {
     bool moved = own && own->drive(now);
     if (request.done()) return true;
     if (!moved && (!own || now - moved_at > kTightSpin)) {
       refresh(hot);
-      for (const auto& other : hot.channels) {
-        if (other.get() != own && other->engine() == Engine::kCaller) moved |= other->assist(now);
+      for (const auto& other : hot.activities) {
+        if (other.get() != own) moved |= other->assist(now);
       }
       if (request.done()) return true;
       if (!moved) sched_yield();
@@ -122,12 +122,12 @@ bool Worker::spin(Channel* own, Request& request, Time now, Time deadline) {
 void Worker::hand_over() {
   HotList hot;
   refresh(hot);
-  for (const auto& channel : hot.channels) channel->hand_over();
+  for (const auto& activity : hot.activities) activity->hand_over();
 }
 
 void Worker::refresh(HotList& list) {
   if (list.version == hot_version_.load(std::memory_order_acquire)) return;
-  Channels dropped = std::move(list.channels);  // Outlives the lock, as it may be a last owner.
+  Activities dropped = std::move(list.activities);  // Outlives the lock, as it may be a last owner.
   std::lock_guard lock(mutex_);
   list = {hot_, hot_version_.load(std::memory_order_relaxed)};
 }
@@ -143,16 +143,16 @@ void Worker::remove(const Channel& channel) {
   connected_.erase(channel.id());
 }
 
-void Worker::set_hot(std::shared_ptr<Channel> channel) {
+void Worker::set_hot(std::shared_ptr<Activity> activity) {
   std::lock_guard lock(mutex_);
-  hot_.push_back(std::move(channel));
+  hot_.push_back(std::move(activity));
   ++hot_version_;
   if (std::exchange(parked_, false)) wake();
 }
 
-void Worker::set_cold(const Channel& channel) {
+void Worker::set_cold(const Activity& activity) {
   std::lock_guard lock(mutex_);
-  std::erase_if(hot_, [&](const auto& hot) { return hot.get() == &channel; });
+  std::erase_if(hot_, [&](const auto& hot) { return hot.get() == &activity; });
   ++hot_version_;
 }
 
@@ -166,21 +166,24 @@ void Worker::run() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // They are for the threads that Python runs.
   pthread_setname_np(pthread_self(), "ranklink");
 
-  using Attention = Channel::Attention;
   HotList hot;
   while (!stopping_.load()) {
     refresh(hot);
     const Time now = Clock::now();
     Attention attention = Attention::kNone;
-    for (const auto& channel : hot.channels) attention = std::max(attention, channel->tend(now));
+    for (const auto& activity : hot.activities) {
+      attention = std::max(attention, activity->tend(now));
+    }
     if (attention == Attention::kKeepPolling) sched_yield();
 
     int timeout_ms = attention == Attention::kLookLater ? 1 : 0;
-    if (attention == Attention::kNone) {
-      hot = {};
+    if (attention <= Attention::kLookSometimes) {
+      const bool is_idle = attention == Attention::kNone;
+      const uint64_t seen = hot.version;
+      if (is_idle) hot = {};
       std::lock_guard lock(mutex_);
-      parked_ = hot_.empty();
-      if (parked_) timeout_ms = -1;
+      parked_ = is_idle ? hot_.empty() : seen == hot_version_;
+      if (parked_) timeout_ms = is_idle ? -1 : kSometimesMs;
     }
     dispatch_events(timeout_ms);
   }

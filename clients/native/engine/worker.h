@@ -33,35 +33,35 @@ class Worker {
   Channel& lane(int peer);
   // Closes every lane, those not yet made included.
   void close_lanes(const Failure& why);
-  void fail_any_source(const Failure& why);
+  Matcher& lane_matcher() { return *lane_matcher_; }
 
   // `channel` is null for a receive from any source.
   void post(Channel* channel, const RequestPtr& request);
   bool abandon(Channel* channel, const RequestPtr& request, const Failure& why);
   // Polls for a moment, then sleeps. Returns whether the request is done.
-  bool wait(Channel* channel, Request& request, Duration patience);
+  bool wait(Activity* own, Request& request, Duration patience);
   // For a caller that will wait in some other way.
   void hand_over();
 
-  // For channels, under their own lock.
+  // For activities, under their own lock.
   void add(std::shared_ptr<Channel> channel);
   void remove(const Channel& channel);
-  void set_hot(std::shared_ptr<Channel> channel);
-  void set_cold(const Channel& channel);
+  void set_hot(std::shared_ptr<Activity> activity);
+  void set_cold(const Activity& activity);
   void watch(const Channel& channel, int fd, uint32_t before, uint32_t events);
   void wake() { bell_.ring(); }
 
  private:
-  using Channels = std::vector<std::shared_ptr<Channel>>;
+  using Activities = std::vector<std::shared_ptr<Activity>>;
 
-  // A thread's own copy of the hot channels, which it can poll without the worker's lock.
+  // A thread's own copy of what is hot, which it can poll without the worker's lock.
   struct HotList {
-    Channels channels;
+    Activities activities;
     uint64_t version = 0;
   };
 
   void refresh(HotList& list);
-  bool spin(Channel* channel, Request& request, Time now, Time deadline);
+  bool spin(Activity* own, Request& request, Time now, Time deadline);
   void run();
   void dispatch_events(int timeout_ms);
 
@@ -76,9 +76,9 @@ class Worker {
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> connected_;
   std::unordered_map<int, std::shared_ptr<Channel>> lanes_;
   std::optional<Failure> lanes_closed_;
-  Channels hot_;
+  Activities hot_;
   std::atomic<uint64_t> hot_version_ = 0;
-  bool parked_ = false;  // The progress thread sleeps with no time limit.
+  bool parked_ = false;  // The progress thread sleeps, and must be woken for new work.
 
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -47,8 +47,8 @@ class Rails final : public Transport {
     return total;
   }
 
-  size_t read(std::byte* into, size_t size) override {
-    const size_t got = at(reading_).read(into, std::min(size, reading_.left));
+  size_t read(Sink& sink, size_t size) override {
+    const size_t got = at(reading_).read(sink, std::min(size, reading_.left));
     advance(reading_, got);
     return got;
   }

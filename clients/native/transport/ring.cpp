@@ -80,13 +80,13 @@ bool RingReader::has_data() const {
          static_cast<uint32_t>(slots_read_ + 1);
 }
 
-size_t RingReader::read(std::byte* into, size_t size) {
+size_t RingReader::read(Sink& sink, size_t size) {
   if (record_.empty()) {
     if (!has_data()) return 0;
     open_record();
   }
   size = std::min(size, record_.size());
-  std::memcpy(into, record_.data(), size);
+  sink.take(record_.data(), size);
   record_ = record_.subspan(size);
   if (record_.empty()) close_record();
   return size;

@@ -12,6 +12,8 @@
 #include <cstdint>
 #include <span>
 
+#include "transport/sink.h"
+
 namespace ranklink {
 
 struct Ring {
@@ -55,7 +57,7 @@ class RingWriter {
 class RingReader {
  public:
   explicit RingReader(Ring& ring) : ring_(ring) {}
-  size_t read(std::byte* into, size_t size);
+  size_t read(Sink& sink, size_t size);
   bool has_data() const;
   // Whether enough has been freed, since the last call, to be worth waking a blocked writer.
   bool take_freed();

@@ -32,8 +32,8 @@ class Shm final : public Transport {
     return written;
   }
 
-  size_t read(std::byte* into, size_t size) override {
-    const size_t got = reader_.read(into, size);
+  size_t read(Sink& sink, size_t size) override {
+    const size_t got = reader_.read(sink, size);
     if (reader_.take_freed()) wake_peer(Side::kWantsRoom);
     if (got == 0 && socket_.hung_up()) throw Failure{Code::kHangup, "its process has ended"};
     return got;

@@ -49,16 +49,20 @@ class Tcp final : public Transport {
     return std::max<ssize_t>(sent, 0);
   }
 
-  size_t read(std::byte* into, size_t size) override {
+  size_t read(Sink& sink, size_t size) override {
     if (staged_.empty()) {
-      if (size >= kUnstagedBytes) return receive(into, size);
+      if (size >= kUnstagedBytes && sink.target()) {
+        const size_t got = receive(sink.target(), size);
+        sink.skip(got);
+        return got;
+      }
       // A short read emptied the socket, so asking again at once would only delay the caller.
       if (std::exchange(emptied_, false)) return 0;
       staged_ = {stage_.get(), receive(stage_.get(), kStageBytes)};
       emptied_ = !staged_.empty() && staged_.size() < kStageBytes;
     }
     size = std::min(size, staged_.size());
-    std::copy_n(staged_.data(), size, into);
+    sink.take(staged_.data(), size);
     staged_ = staged_.subspan(size);
     return size;
   }

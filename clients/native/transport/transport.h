@@ -12,6 +12,8 @@
 #include <span>
 #include <string>
 
+#include "transport/sink.h"
+
 namespace ranklink {
 
 // Local memory that a peer may put to and get from.
@@ -104,7 +106,7 @@ class Transport {
   // Both return the bytes moved, which may be 0. When the peer is gone and all that it wrote has
   // been read, read() throws a kHangup failure. A 0 from read() is final only if it comes twice.
   virtual size_t write(std::span<const iovec> pieces) = 0;
-  virtual size_t read(std::byte* into, size_t size) = 0;
+  virtual size_t read(Sink& sink, size_t size) = 0;
 
   // Whether what was written will reach the peer even if this end closes now.
   virtual bool delivered() = 0;

@@ -86,13 +86,13 @@ class Rdma final : public Transport {
     return total;
   }
 
-  size_t read(std::byte* into, size_t size) override {
+  size_t read(Sink& sink, size_t size) override {
     if (inbox_.empty()) service();
-    if (!inbox_.empty()) return read_packets(into, size);
+    if (!inbox_.empty()) return read_packets(sink, size);
     if (hangup_) throw explained(*hangup_);
     if (!is_on_tcp()) return 0;
     try {
-      return read_socket(into, size);
+      return read_socket(sink, size);
     } catch (const Failure& failure) {
       throw explained(failure);
     }
@@ -223,12 +223,12 @@ class Rdma final : public Transport {
     if (peer_lost_ == lost_) bulk_.resume();
   }
 
-  size_t read_packets(std::byte* into, size_t size) {
+  size_t read_packets(Sink& sink, size_t size) {
     size_t total = 0;
     while (total < size && !inbox_.empty()) {
       Arrival& arrival = inbox_.front();
       const size_t length = std::min(size - total, arrival.bytes.size());
-      std::memcpy(into + total, arrival.bytes.data(), length);
+      sink.take(arrival.bytes.data(), length);
       total += length;
       arrival.bytes = arrival.bytes.subspan(length);
       if (!arrival.bytes.empty()) break;
@@ -302,8 +302,8 @@ class Rdma final : public Transport {
   void read_tcp_header() {
     if (has_resumed() || hangup_) return;
     try {
-      auto* into = reinterpret_cast<std::byte*>(&tcp_header_) + header_read_;
-      header_read_ += tcp_->read(into, sizeof(Header) - header_read_);
+      Sink sink(reinterpret_cast<std::byte*>(&tcp_header_) + header_read_);
+      header_read_ += tcp_->read(sink, sizeof(Header) - header_read_);
       if (!has_resumed()) return;
       limit_silence(0);
       hear(tcp_header_);
@@ -315,17 +315,17 @@ class Rdma final : public Transport {
     }
   }
 
-  size_t read_socket(std::byte* into, size_t size) {
+  size_t read_socket(Sink& sink, size_t size) {
     flush_replay();
     read_tcp_header();
     if (!has_resumed() || hangup_) return 0;
-    std::array<std::byte, Path::kSlotBytes> ignored;
+    Sink nowhere;
     while (repeated_ > 0) {
-      const size_t got = tcp_->read(ignored.data(), std::min(repeated_, ignored.size()));
+      const size_t got = tcp_->read(nowhere, repeated_);
       if (got == 0) return 0;
       repeated_ -= got;
     }
-    return tcp_->read(into, size);
+    return tcp_->read(sink, size);
   }
 
   Failure explained(const Failure& failure) const {

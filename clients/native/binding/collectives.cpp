@@ -1,0 +1,201 @@
+// The calls that start collectives. Each checks its arguments, and asks Python for a program only
+// the first time that it sees a shape.
+
+#include "base/dtype.h"
+#include "binding/group.h"
+
+namespace ranklink {
+namespace {
+
+using nb::literals::operator""_a;
+
+constexpr size_t kMostPrograms = 1024;
+constexpr uint16_t kBytes = make_dtype(TypeCode::kUint, 1);
+
+// How an operation names its arguments, and which of its buffers has a part for every rank.
+struct Form {
+  const char* name;
+  const char* output;
+  const char* input = nullptr;
+  const char* root = nullptr;
+  enum Whole { kNeither, kOutput, kInput } whole = kNeither;
+  bool reduces = false;
+};
+
+constexpr Form kForms[] = {
+    {"barrier", nullptr},
+    {"all_reduce", "buffer", nullptr, nullptr, Form::kNeither, true},
+    {"reduce", "buffer", nullptr, "dst", Form::kNeither, true},
+    {"broadcast", "buffer", nullptr, "src"},
+    {"all_gather", "out", "part", nullptr, Form::kOutput},
+    {"reduce_scatter", "part", "whole", nullptr, Form::kInput, true},
+    {"gather", "out", "part", "dst", Form::kOutput},
+    {"scatter", "part", "whole", "src", Form::kInput},
+    {"all_to_all", "out", "data"},
+};
+
+std::string_view text_of(nb::handle value) {
+  Py_ssize_t size = 0;
+  const char* text =
+      PyUnicode_Check(value.ptr()) ? PyUnicode_AsUTF8AndSize(value.ptr(), &size) : "";
+  if (!text) PyErr_Clear();
+  return text ? std::string_view(text, size) : "";
+}
+
+ReduceOp reduce_op(nb::handle value, Argument argument) {
+  constexpr std::string_view kNames[] = {"sum", "prod", "min", "max", "avg", "band", "bor", "bxor"};
+  auto found = std::ranges::find(kNames, text_of(value));
+  if (found == std::end(kNames) && PyUnicode_Check(value.ptr())) {
+    found = std::ranges::find(kNames, text_of(value.attr("strip")().attr("lower")()));
+  }
+  if (found == std::end(kNames)) {
+    argument.refuse(value, "one of sum, prod, min, max, avg, band, bor, bxor");
+  }
+  return static_cast<ReduceOp>(found - kNames + 1);
+}
+
+std::string shown(const Buffer& buffer) {
+  return std::to_string(buffer.size() / element_bytes(buffer.dtype())) + " x " +
+         dtype_name(buffer.dtype());
+}
+
+bool overlap(const Buffer& a, const Buffer& b) {
+  return a.size() > 0 && b.size() > 0 && a.data() < b.data() + b.size() &&
+         b.data() < a.data() + a.size();
+}
+
+// A part may be its own place in the whole, as in NCCL's in-place calls.
+void check_whole(const Form& form, const Buffer& whole, const Buffer& part, int rank, int size) {
+  const bool is_output = form.whole == Form::kOutput;
+  const Argument argument{form.name, is_output ? form.output : form.input};
+  const std::string other = is_output ? form.input : form.output;
+  if (whole.dtype() != part.dtype() || whole.size() != part.size() * size) {
+    argument.refuse(shown(whole),
+                    std::to_string(size) + " times " + other + ", which is " + shown(part));
+  }
+  if (overlap(whole, part) && part.data() != whole.data() + rank * part.size()) {
+    argument.refuse("overlapping " + other,
+                    "that to lie outside it, or to be this rank's own part of it");
+  }
+}
+
+void check_exchange(const Buffer& output, const Buffer& input) {
+  const Argument argument{"all_to_all", "out"};
+  if (output.dtype() != input.dtype()) {
+    argument.refuse(shown(output), "the dtype of data, which is " + shown(input));
+  }
+  if (overlap(output, input)) argument.refuse("overlapping data", "a buffer of its own");
+}
+
+Time deadline_of(const GroupHandle& self, const char* operation, nb::handle timeout) {
+  patience(operation, timeout);
+  const std::chrono::duration<double> limit(timeout.is_none() ? self.default_timeout
+                                                              : PyFloat_AsDouble(timeout.ptr()));
+  return limit > 24h * 365 ? Time::max()
+                           : Clock::now() + std::chrono::duration_cast<Duration>(limit);
+}
+
+nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, Deed deed,
+                 uint64_t collectives, uint64_t bytes) {
+  if (manner.async) run.deadline = deadline_of(self, manner.operation, manner.timeout);
+  patience(manner.operation, manner.timeout);
+  run.request = std::make_shared<Request>(Op::kCollective, kAnySource);
+  run.request->key = self.entered + 1;
+  run.request->whole.length = bytes;
+  self.entered += collectives;
+  if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
+  return to_python(
+      Pending::start(self.runtime, self.sequencer, std::move(run), std::move(pin), manner, deed));
+}
+
+// `planner` takes the operation, the counts of the output and the input, the size of an element,
+// the root, the algorithm and the splits.
+template <Operation operation>
+nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb::handle op_name,
+                      nb::handle root_rank, nb::handle algorithm, nb::handle splits,
+                      nb::handle planner, nb::handle timeout, nb::handle async) {
+  constexpr Form form = kForms[static_cast<size_t>(operation)];
+  const int rank = self.get().rank(), size = self.size();
+  const int root =
+      form.root ? Argument{form.name, form.root}.integer(root_rank, size - 1, "a rank") : 0;
+  const bool is_root = !form.root || rank == root;
+  const bool has_output = form.output && (is_root || form.whole != Form::kOutput);
+  const bool has_input = form.input && (is_root || form.whole != Form::kInput);
+  const bool only_reads = (operation == Operation::kBroadcast && is_root) ||
+                          (operation == Operation::kReduce && !is_root);
+  Pin pin{.buffer = has_output ? Buffer(output, only_reads ? Access::kRead : Access::kWrite,
+                                        {form.name, form.output})
+                               : Buffer(),
+          .second = has_input ? Buffer(input, Access::kRead, {form.name, form.input}) : Buffer()};
+  const Buffer& part = form.whole == Form::kOutput ? pin.second : pin.buffer;
+  if (form.whole != Form::kNeither && is_root) {
+    check_whole(form, form.whole == Form::kOutput ? pin.buffer : pin.second, part, rank, size);
+  }
+  if (operation == Operation::kAllToAll) check_exchange(pin.buffer, pin.second);
+
+  Task task{.input = pin.second.data(),
+            .output = pin.buffer.data(),
+            .dtype = form.output ? part.dtype() : kBytes};
+  const ReduceOp op = form.reduces ? reduce_op(op_name, {form.name, "op"}) : ReduceOp::kNone;
+  if (form.reduces && !(task.kernel = find_kernel(op, task.dtype))) {
+    Argument{form.name, "op"}.refuse(
+        op_name, "one that suits " + dtype_name(task.dtype) +
+                     ": bool and integers take all, floats of up to 64 bits all but the bitwise "
+                     "ones, and complex numbers sum and avg");
+  }
+  if (op == ReduceOp::kAvg) task.divisor = size;
+
+  const size_t width = element_bytes(task.dtype);
+  const uint64_t count = part.size() / width;
+  const GroupHandle::Shape shape{operation, count, width, root, std::string(text_of(algorithm))};
+  const bool is_plain = splits.is_none() && (algorithm.is_none() || !shape.algorithm.empty()) &&
+                        (operation != Operation::kAllToAll || pin.second.size() == part.size());
+  if (const auto known = self.programs.find(shape); is_plain && known != self.programs.end()) {
+    task.program = known->second;
+  } else {
+    const nb::object made =
+        planner(form.name, count, pin.second.size() / width, width, root, algorithm, splits);
+    task.program = nb::cast<ProgramHandle&>(made).program;
+    if (self.programs.size() == kMostPrograms) self.programs.clear();
+    if (is_plain) self.programs.emplace(shape, task.program);
+  }
+  // In an all-to-all each pair has sizes of its own, which its messages are checked against.
+  task.signature = Signature::of(operation, op, task.program->algorithm, root, task.dtype,
+                                 operation == Operation::kAllToAll ? 0 : count);
+
+  if (PlanHandle* plan = self.capturing) {
+    plan->recording->tasks.push_back(std::move(task));
+    plan->pins.push_back(std::move(pin));
+    ++plan->collectives;
+    return nb::bool_(true);
+  }
+  const Deed deed = operation == Operation::kBarrier
+                        ? Deed::kBarrier
+                        : Deed(uint8_t(Deed::kAllReduce) + uint8_t(operation) - 1);
+  const uint64_t bytes = std::max(pin.buffer.size(), pin.second.size());
+  return start(self, {.task = std::move(task)}, std::move(pin),
+               {form.name, timeout, is_true(async)}, deed, 1, bytes);
+}
+
+nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb::handle async) {
+  const PlanHandle& plan = nb::cast<PlanHandle&>(recorded);
+  return start(self, {.recording = plan.recording}, {.memory = nb::borrow(recorded)},
+               {"run", timeout, is_true(async)}, Deed::kPlan, plan.collectives, 0);
+}
+
+template <size_t... index>
+void bind_each(nb::class_<GroupHandle>& group, std::index_sequence<index...>) {
+  (group.def(kForms[index].name, &collective<Operation(index)>, "output"_a.none(), "input"_a.none(),
+             "op"_a.none(), "root"_a.none(), "algorithm"_a.none(), "splits"_a.none(), "planner"_a,
+             "timeout"_a.none(), "async_op"_a.none()),
+   ...);
+}
+
+}  // namespace
+
+void bind_collectives(nb::class_<GroupHandle>& group) {
+  bind_each(group, std::make_index_sequence<std::size(kForms)>());
+  group.def("replay", &replay, "recording"_a, "timeout"_a.none(), "async_op"_a.none());
+}
+
+}  // namespace ranklink

@@ -1,0 +1,115 @@
+#include "binding/group.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "binding/faults.h"
+
+namespace ranklink {
+namespace {
+
+using nb::literals::operator""_a;
+
+// A row of the table that program.py writes.
+struct Row {
+  int64_t kind, after, peer, bytes;
+  int64_t places[3][2];
+};
+
+// Each pass is a table of steps, how often to run it, and how far to move on each time.
+void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
+                  uint16_t algorithm) {
+  auto program = std::make_shared<Program>(Program{{}, scratch_bytes, algorithm});
+  for (const nb::handle entry : passes) {
+    const Buffer table(entry[0], Access::kRead, {"plan", "steps"});
+    Pass pass{{}, nb::cast<uint64_t>(entry[1]), nb::cast<uint64_t>(entry[2])};
+    for (const Row& row :
+         std::span(reinterpret_cast<Row*>(table.data()), table.size() / sizeof(Row))) {
+      const auto place = [&](int index) {
+        return Place{Area(row.places[index][0]), uint64_t(row.places[index][1])};
+      };
+      pass.steps.push_back({Step::Kind(row.kind), Step::After(row.after), int(row.peer),
+                            uint64_t(row.bytes), place(0), place(1), place(2)});
+    }
+    program->passes.push_back(std::move(pass));
+  }
+  new (self) ProgramHandle{std::move(program)};
+}
+
+void make_group(GroupHandle* self, WorkerHandle& worker, std::vector<int> ranks, uint64_t context,
+                double default_timeout) {
+  std::unordered_map<int, int> place_of;
+  for (const int rank : ranks) place_of.emplace(rank, place_of.size());
+  const int place = place_of.at(worker.get().rank());
+  auto sequencer = std::make_shared<Sequencer>(worker.get(), std::move(ranks), place, context);
+  new (self)
+      GroupHandle{worker.runtime, std::move(sequencer), std::move(place_of), default_timeout};
+}
+
+nb::object to_python(const Signature& signature) {
+  return nb::make_tuple(signature.tag, signature.detail);
+}
+
+nb::object status_of(GroupHandle& self) {
+  Sequencer& sequencer = self.get();
+  const auto status = [&] {
+    const Unlocked unlocked;
+    return sequencer.status();
+  }();
+  nb::object trouble = nb::none();
+  if (const auto& found = status.trouble) {
+    trouble = nb::make_tuple(found->peer, ranklink::to_python(found->failure),
+                             found->theirs ? to_python(*found->theirs) : nb::none());
+  }
+  return nb::make_tuple(status.number, to_python(status.signature), status.awaited, trouble);
+}
+
+uint64_t scratch_bytes(const PlanHandle& plan) {
+  uint64_t most = 0;
+  for (const Task& task : plan.recording->tasks) {
+    if (task.program) most = std::max(most, task.program->scratch_bytes);
+  }
+  return most;
+}
+
+void use_scratch(PlanHandle& self, nb::handle object) {
+  const Argument argument{"capture", "scratch"};
+  const Buffer& scratch = self.scratch.emplace(object, Access::kWrite, argument);
+  if (scratch.size() < scratch_bytes(self)) {
+    argument.refuse(
+        std::to_string(scratch.size()) + " bytes",
+        "at least " + std::to_string(scratch_bytes(self)) + ", the plan's scratch_bytes");
+  }
+  self.recording->scratch = scratch.data();
+}
+
+}  // namespace
+
+void bind_group(nb::module_& module) {
+  nb::class_<ProgramHandle>(module, "Program").def("__init__", &make_program);
+  nb::class_<PlanHandle>(module, "Recording")
+      .def(nb::init<>())
+      .def_prop_ro("scratch_bytes", &scratch_bytes)
+      .def("use_scratch", &use_scratch)
+      .def("add_wait",
+           [](PlanHandle& self) { self.recording->tasks.push_back({Task::Kind::kWait}); });
+
+  nb::class_<GroupHandle> group(module, "Group");
+  bind_group_messages(group);
+  bind_collectives(group);
+  group.def("__init__", &make_group)
+      .def_prop_ro("id", [](GroupHandle& self) { return self.sequencer->id(); })
+      .def(
+          "capture", [](GroupHandle& self, PlanHandle* plan) { self.capturing = plan; },
+          "recording"_a.none())
+      .def(
+          "is_busy", [](GroupHandle& self) { return self.get().is_busy(); }, NoGil())
+      .def("status", &status_of)
+      .def("doom", with_fault<GroupHandle>(&Sequencer::doom))
+      .def("abort", with_fault<GroupHandle>(&Sequencer::abort))
+      .def("fail_receives", [](GroupHandle& self, int source, nb::bytes fault) {
+        self.runtime->worker().lane_matcher().seal(source, self.sequencer->context(),
+                                                   stated(fault));
+      });
+}
+
+}  // namespace ranklink

@@ -1,0 +1,51 @@
+// A group as Python holds it: its messages, its collectives and its recordings.
+#pragma once
+
+#include <map>
+
+#include "binding/transfers.h"
+#include "collective/sequencer.h"
+
+namespace ranklink {
+
+struct ProgramHandle {
+  std::shared_ptr<const Program> program;
+};
+
+struct PlanHandle {
+  std::shared_ptr<Recording> recording = std::make_shared<Recording>();
+  std::deque<Pin> pins;
+  std::optional<Buffer> scratch;
+  uint64_t collectives = 0;
+};
+
+struct GroupHandle {
+  struct Shape {
+    Operation operation;
+    uint64_t count;
+    size_t element_bytes;
+    int root;
+    std::string algorithm;
+    auto operator<=>(const Shape&) const = default;
+  };
+
+  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<Sequencer> sequencer;
+  std::unordered_map<int, int> place_of;  // Each member's rank here, by its rank in the job.
+  double default_timeout;
+  std::map<Shape, std::shared_ptr<const Program>> programs;
+  uint64_t entered = 0;
+  PlanHandle* capturing = nullptr;
+
+  Sequencer& get() const {
+    runtime->worker();
+    return *sequencer;
+  }
+  int size() const { return static_cast<int>(sequencer->ranks().size()); }
+};
+
+void bind_group(nb::module_& module);
+void bind_group_messages(nb::class_<GroupHandle>& group);
+void bind_collectives(nb::class_<GroupHandle>& group);
+
+}  // namespace ranklink

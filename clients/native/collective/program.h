@@ -1,0 +1,103 @@
+// A collective as Python has planned it for one rank. ranklink/collectives/program.py makes these.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "collective/kernels.h"
+
+namespace ranklink {
+
+enum class Area : uint8_t { kInput, kOutput, kScratch };
+
+struct Place {
+  Area area;
+  uint64_t offset;
+};
+
+struct Step {
+  enum class Kind : uint8_t {
+    kSend,     // left
+    kReceive,  // target
+    kReduce,   // target = left ⊕ what arrives
+    kCopy,     // target = left
+    kCombine,  // target = left ⊕ right
+    kDivide,   // target, if the operation is an average
+  };
+  // Which earlier steps must have ended before this one starts.
+  enum class After : uint8_t { kNothing, kReceives, kEverything };
+
+  Kind kind;
+  After after;
+  int peer;  // Its rank in the job.
+  uint64_t bytes;
+  Place target;
+  Place left;
+  Place right;
+};
+
+// Steps that are run again and again, each time further along the input and the output.
+struct Pass {
+  std::vector<Step> steps;
+  uint64_t repeats;
+  uint64_t stride;
+};
+
+struct Program {
+  std::vector<Pass> passes;
+  uint64_t scratch_bytes;
+  uint16_t algorithm;
+};
+
+// These numbers travel in a collective's messages.
+enum class Operation : uint8_t {
+  kBarrier,
+  kAllReduce,
+  kReduce,
+  kBroadcast,
+  kAllGather,
+  kReduceScatter,
+  kGather,
+  kScatter,
+  kAllToAll,
+};
+
+// What every rank must agree on. A message matches only a receive that has all the same bits.
+struct Signature {
+  static constexpr unsigned kNumberShift = 40;
+
+  // number (24 bits), operation (4), reduce op (4), algorithm (12), root (20)
+  uint64_t tag = 0;
+  // dtype (16), count (48)
+  uint64_t detail = 0;
+
+  static Signature of(Operation operation, ReduceOp op, uint16_t algorithm, int root,
+                      uint16_t dtype, uint64_t count) {
+    return {uint64_t(operation) << 36 | uint64_t(op) << 32 | uint64_t{algorithm} << 20 | root,
+            uint64_t{dtype} << 48 | count};
+  }
+};
+
+// A program with its buffers.
+struct Task {
+  // A recorded send or receive is a task too, and its tag is the user's.
+  enum class Kind : uint8_t { kCollective, kMessage, kBackgroundMessage, kWait };
+
+  Kind kind = Kind::kCollective;
+  std::shared_ptr<const Program> program;
+  Signature signature;
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  uint16_t dtype = 0;
+  Kernel kernel = nullptr;
+  int divisor = 1;
+};
+
+// The tasks of a captured plan.
+struct Recording {
+  std::vector<Task> tasks;
+  std::byte* scratch = nullptr;
+};
+
+}  // namespace ranklink

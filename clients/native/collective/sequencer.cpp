@@ -1,0 +1,267 @@
+#include "collective/sequencer.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/dtype.h"
+
+namespace ranklink {
+namespace {
+
+// Ranks that disagree match none of each other's messages, so all of them stall. After this long
+// each shows its signature to the next rank, and some two neighbours must differ.
+constexpr Duration kProbeAfter = 100ms;
+
+}  // namespace
+
+Sequencer::Sequencer(Worker& worker, std::vector<int> ranks, int rank, uint64_t context)
+    : worker_(worker),
+      id_(worker.next_id()),
+      ranks_(std::move(ranks)),
+      rank_(rank),
+      context_(context) {}
+
+void Sequencer::post(Run run) {
+  std::lock_guard lock(mutex_);
+  if (failure_) return run.request->fail(*failure_);
+  runs_.push_back(std::move(run));
+  advance();
+}
+
+bool Sequencer::is_busy() {
+  std::lock_guard lock(mutex_);
+  return !runs_.empty();
+}
+
+// Returns whether any step started or ended.
+bool Sequencer::advance() {
+  has_moved_ = false;
+  while (!runs_.empty() && !trouble_) {
+    Run& run = runs_.front();
+    const auto tasks = run.recording ? std::span<const Task>(run.recording->tasks)
+                                     : std::span<const Task>(&run.task, 1);
+    for (; at_.task < tasks.size(); at_ = {at_.task + 1}) {
+      if (!run_task(tasks[at_.task])) return has_moved_;
+    }
+    if (!have_ended(in_background_)) break;
+    at_ = {};
+    run.request->complete();
+    runs_.pop_front();
+    has_moved_ = true;
+  }
+  return has_moved_;
+}
+
+bool Sequencer::run_task(const Task& task) {
+  if (task.kind == Task::Kind::kWait) return have_ended(in_background_);
+  if (!at_.has_begun && !begin(task)) return false;
+  const auto& passes = task.program->passes;
+  for (; at_.pass < passes.size(); ++at_.pass, at_.repeat = 0) {
+    for (; at_.repeat < passes[at_.pass].repeats; ++at_.repeat, at_.step = 0) {
+      if (!run_pass(task, passes[at_.pass])) return false;
+    }
+  }
+  return have_ended(receives_) && have_ended(sends_);
+}
+
+bool Sequencer::begin(const Task& task) {
+  signature_ = task.signature;
+  if (task.kind == Task::Kind::kCollective) {
+    signature_.tag |= ++number_ << Signature::kNumberShift;
+    if (doom_) {
+      stop({.failure = doom_});
+      return false;
+    }
+  }
+  const Run& run = runs_.front();
+  try {
+    if (!run.recording && own_scratch_.size() < task.program->scratch_bytes) {
+      own_scratch_ = {};
+      own_scratch_.resize(task.program->scratch_bytes);
+    }
+  } catch (const std::bad_alloc&) {
+    stop({worker_.rank(), Failure{Code::kUnavailable, "there is no memory for scratch space"}});
+    return false;
+  }
+  scratch_ = run.recording ? run.recording->scratch : own_scratch_.data();
+  return at_.has_begun = true;
+}
+
+bool Sequencer::run_pass(const Task& task, const Pass& pass) {
+  for (; at_.step < pass.steps.size(); ++at_.step) {
+    const Step& step = pass.steps[at_.step];
+    if (step.after != Step::After::kNothing && !have_ended(receives_)) return false;
+    if (step.after == Step::After::kEverything && !have_ended(sends_)) return false;
+    start(task, pass, step);
+    has_moved_ = true;
+  }
+  return true;
+}
+
+void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
+  const auto at = [&](Place place) {
+    if (place.area == Area::kScratch) return scratch_ + place.offset;
+    std::byte* area = place.area == Area::kInput ? task.input : task.output;
+    return area + at_.repeat * pass.stride + place.offset;
+  };
+  switch (step.kind) {
+    case Step::Kind::kCopy:
+      if (at(step.target) != at(step.left))
+        std::memmove(at(step.target), at(step.left), step.bytes);
+      return;
+    case Step::Kind::kCombine:
+      return task.kernel(at(step.target), at(step.left), at(step.right), step.bytes);
+    case Step::Kind::kDivide:
+      if (task.divisor > 1) divide(task.dtype, at(step.target), step.bytes, task.divisor);
+      return;
+    default:
+      break;
+  }
+  const bool is_send = step.kind == Step::Kind::kSend;
+  auto request = std::make_shared<Request>(is_send ? Op::kSend : Op::kRecv, step.peer);
+  request->context = context_ + (task.kind == Task::Kind::kCollective);
+  request->key = signature_.tag;
+  request->detail = signature_.detail;
+  request->dtype = task.dtype;
+  request->whole = {at(is_send ? step.left : step.target), 0, step.bytes};
+  if (step.kind == Step::Kind::kReduce) {
+    request->reduction = {task.kernel, at(step.left), element_bytes(task.dtype)};
+  }
+  Channel& lane = worker_.lane(step.peer);
+  // Messages to one peer leave together, in one system call.
+  const Step* next = at_.step + 1 < pass.steps.size() ? &step + 1 : nullptr;
+  if (is_send && next && next->kind == step.kind && next->peer == step.peer &&
+      next->after == Step::After::kNothing) {
+    lane.queue(request);
+  } else {
+    worker_.post(&lane, request);
+  }
+  auto& posted = task.kind == Task::Kind::kBackgroundMessage ? in_background_
+                 : is_send                                   ? sends_
+                                                             : receives_;
+  posted.push_back({std::move(request), &lane});
+}
+
+bool Sequencer::have_ended(std::vector<Posted>& posted) {
+  std::erase_if(posted, [&](const Posted& each) {
+    if (!each.request->done()) return false;
+    if (each.request->failure) stop({each.lane->peer(), each.request->failure});
+    return has_moved_ = true;
+  });
+  return posted.empty() && !trouble_;
+}
+
+void Sequencer::stop(Trouble trouble) {
+  if (trouble_) return;
+  trouble_ = std::move(trouble);
+  worker_.mailbox().post({id_});
+}
+
+bool Sequencer::drive(Time now) {
+  caller_seen_.store(now, std::memory_order_relaxed);
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return false;
+  bool moved = false;
+  const Channel* driven = nullptr;
+  for (const auto* posted : {&receives_, &sends_, &in_background_}) {
+    for (const auto& [request, lane] : *posted) {
+      if (request->done() || lane == driven) continue;
+      moved |= lane->drive(now);
+      driven = lane;
+    }
+  }
+  return advance() || moved;
+}
+
+bool Sequencer::assist(Time) {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && advance();
+}
+
+void Sequencer::hand_over() {
+  caller_seen_.store({}, std::memory_order_relaxed);
+  std::lock_guard lock(mutex_);
+  advance();
+  if (!runs_.empty() && !std::exchange(is_listed_, true)) worker_.set_hot(shared_from_this());
+}
+
+Attention Sequencer::tend(Time now) {
+  if (now - caller_seen_.load(std::memory_order_relaxed) < kCallerGrace) {
+    return Attention::kLookLater;
+  }
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return Attention::kKeepPolling;
+  const bool moved = advance();
+  if (!runs_.empty()) {
+    look_into_stall(now);
+    return moved ? Attention::kMoving : Attention::kLookSometimes;
+  }
+  if (std::exchange(is_listed_, false)) worker_.set_cold(*this);
+  return Attention::kNone;
+}
+
+void Sequencer::look_into_stall(Time now) {
+  if (std::exchange(watched_number_, number_) != number_) watched_since_ = now;
+  if (now >= runs_.front().deadline) return stop({});
+  // A failed step must not wait behind one that will never end.
+  for (auto* posted : {&receives_, &sends_, &in_background_}) have_ended(*posted);
+  if (signature_.detail == 0 || ranks_.size() == 1) return;
+
+  Matcher& matcher = worker_.lane_matcher();
+  if (const auto seal = matcher.failure_up_to(context_ + 1, number_))
+    return stop({.failure = seal});
+  if (now - watched_since_ < kProbeAfter) return;
+  if (std::exchange(probed_number_, number_) != number_) {
+    const int next = ranks_[(rank_ + 1) % ranks_.size()];
+    const auto probe = std::make_shared<Request>(Op::kProbe, next);
+    probe->context = context_ + 1;
+    probe->key = signature_.tag;
+    probe->detail = signature_.detail;
+    worker_.lane(next).post(probe);
+  }
+  const auto probe = matcher.probe(context_ + 1);
+  if (probe && (probe->tag ^ signature_.tag) >> Signature::kNumberShift == 0 &&
+      (probe->tag != signature_.tag || probe->detail != signature_.detail)) {
+    const int previous = ranks_[(rank_ + ranks_.size() - 1) % ranks_.size()];
+    stop({.peer = previous, .theirs = Signature{probe->tag, probe->detail}});
+  }
+}
+
+Sequencer::Status Sequencer::status() {
+  std::lock_guard lock(mutex_);
+  Status status{number_, signature_, {}, trouble_};
+  for (const auto* posted : {&receives_, &sends_, &in_background_}) {
+    for (const auto& [request, lane] : *posted) {
+      if (!request->done()) status.awaited.push_back(lane->peer());
+    }
+  }
+  return status;
+}
+
+void Sequencer::doom(const Failure& why) {
+  std::lock_guard lock(mutex_);
+  if (!doom_) doom_ = why;
+}
+
+void Sequencer::abort(const Failure& why) {
+  std::lock_guard lock(mutex_);
+  if (failure_) return;
+  failure_ = why;
+  for (const int peer : ranks_) {
+    if (peer == worker_.rank()) continue;
+    const auto seal = std::make_shared<Request>(Op::kSeal, peer);
+    seal->context = context_ + 1;
+    seal->key = number_ + (runs_.empty() || signature_.detail == 0);
+    seal->text = why.text;
+    worker_.lane(peer).post(seal);
+  }
+  for (auto* posted : {&receives_, &sends_, &in_background_}) {
+    for (const auto& [request, lane] : std::exchange(*posted, {})) {
+      if (!request->done()) worker_.abandon(lane, request, why);
+    }
+  }
+  for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
+  own_scratch_ = {};
+}
+
+}  // namespace ranklink

@@ -1,0 +1,110 @@
+// Runs one group's collectives, one after another, on whichever thread is polling.
+//
+// It never ends a collective in failure by itself. It stops, and posts its id to the mailbox; then
+// Python works out who is to blame, and calls abort().
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "collective/program.h"
+#include "engine/activity.h"
+#include "engine/worker.h"
+
+namespace ranklink {
+
+class Sequencer final : public Activity, public std::enable_shared_from_this<Sequencer> {
+ public:
+  // One call: a collective, or all of a recording.
+  struct Run {
+    RequestPtr request;
+    Task task;
+    std::shared_ptr<const Recording> recording;
+    Time deadline = Time::max();
+  };
+  // Why it has stopped. With neither a failure nor a signature, the deadline has passed.
+  struct Trouble {
+    int peer = kAnySource;
+    std::optional<Failure> failure;
+    std::optional<Signature> theirs;
+  };
+  // The collective that is running.
+  struct Status {
+    uint64_t number;
+    Signature signature;
+    std::vector<int> awaited;
+    std::optional<Trouble> trouble;
+  };
+
+  // The group's messages use `context`, which is even, and its collectives the next one.
+  Sequencer(Worker& worker, std::vector<int> ranks, int rank, uint64_t context);
+
+  uint64_t id() const { return id_; }
+  const std::vector<int>& ranks() const { return ranks_; }
+  int rank() const { return rank_; }
+  uint64_t context() const { return context_; }
+
+  void post(Run run);
+  bool is_busy();
+  Status status();
+  // A member has gone, so a collective that has not started can never end.
+  void doom(const Failure& why);
+  // Fails what is running and all that follows, here and at every other member.
+  void abort(const Failure& why);
+
+  bool drive(Time now) override;
+  bool assist(Time now) override;
+  void hand_over() override;
+  Attention tend(Time now) override;
+
+ private:
+  struct Posted {
+    RequestPtr request;
+    Channel* lane;
+  };
+  struct Position {
+    size_t task = 0;
+    size_t pass = 0;
+    uint64_t repeat = 0;
+    size_t step = 0;
+    bool has_begun = false;
+  };
+
+  bool advance();
+  bool run_task(const Task& task);
+  bool begin(const Task& task);
+  bool run_pass(const Task& task, const Pass& pass);
+  void start(const Task& task, const Pass& pass, const Step& step);
+  bool have_ended(std::vector<Posted>& posted);
+  void look_into_stall(Time now);
+  void stop(Trouble trouble);
+
+  Worker& worker_;
+  const uint64_t id_;
+  const std::vector<int> ranks_;
+  const int rank_;
+  const uint64_t context_;
+  std::atomic<Time> caller_seen_ = {};
+
+  std::mutex mutex_;
+  std::deque<Run> runs_;
+  Position at_;
+  uint64_t number_ = 0;
+  Signature signature_;
+  std::vector<Posted> sends_;
+  std::vector<Posted> receives_;
+  std::vector<Posted> in_background_;
+  std::vector<std::byte> own_scratch_;
+  std::byte* scratch_ = nullptr;
+  bool has_moved_ = false;
+  bool is_listed_ = false;
+
+  uint64_t watched_number_ = 0;
+  Time watched_since_;
+  uint64_t probed_number_ = 0;
+  std::optional<Trouble> trouble_;
+  std::optional<Failure> doom_;
+  std::optional<Failure> failure_;
+};
+
+}  // namespace ranklink
