@@ -1,0 +1,45 @@
+"""Where a group's ranks are: pods hold servers, and servers hold ranks."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+
+Tree = int | tuple["Tree", ...]
+"""A rank, or the members of a server, of a pod or of the whole group."""
+
+
+class Layout:
+    def __init__(self, homes: Iterable[tuple[Hashable, Hashable]]) -> None:
+        """Takes each rank's pod and server."""
+        pods: dict[Hashable, dict[Hashable, list[int]]] = {}
+        for rank, (pod, server) in enumerate(homes):
+            pods.setdefault(pod, {}).setdefault(server, []).append(rank)
+        self.pods = tuple(tuple(map(tuple, servers.values())) for servers in pods.values())
+        self.servers = tuple(server for pod in self.pods for server in pod)
+        self.size = sum(map(len, self.servers))
+
+    @cached_property
+    def widths(self) -> tuple[int, int, int]:
+        """For each level, the most members that it brings together."""
+        return max(map(len, self.servers)), max(map(len, self.pods)), len(self.pods)
+
+    def level_between(self, rank: int, peer: int) -> int:
+        mine, theirs = self._homes[rank], self._homes[peer]
+        return 2 if mine[0] != theirs[0] else int(mine[1] != theirs[1])
+
+    @cached_property
+    def _homes(self) -> dict[int, tuple[int, ...]]:
+        return {rank: path[:2] for rank, path in addresses(self.pods)}
+
+
+def addresses(tree: Tree) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Each rank, with its index at every depth of the tree, the outermost first."""
+    if isinstance(tree, int):
+        yield tree, ()
+        return
+    for index, child in enumerate(tree):
+        for rank, path in addresses(child):
+            yield rank, (index, *path)
+
+
+def ranks_of(tree: Tree) -> tuple[int, ...]:
+    return tuple(rank for rank, _ in addresses(tree))

@@ -1,0 +1,199 @@
+"""Who sends which slices to whom, among `size` equals. Slice i belongs to member i.
+
+A pattern has two functions of (size, member), which give that member's turns. In `scatter_reduce`
+the receiver reduces what arrives, and member i ends with slice i. In `gather` it starts with slice
+i and ends with all. Every member has the same number of turns, though some may be empty.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import isqrt
+from typing import NamedTuple
+
+Moves = list[tuple[int, Sequence[int]]]
+"""Each is a peer and the slices that go to it, or come from it."""
+
+
+class Turn(NamedTuple):
+    sends: Moves
+    receives: Moves
+
+
+Turns = Callable[[int, int], list[Turn]]
+
+
+def _everyone(size: int) -> Sequence[int]:
+    return range(size)
+
+
+class Pattern(NamedTuple):
+    scatter_reduce: Turns
+    gather: Turns
+    owners: Callable[[int], Sequence[int]] = _everyone
+    """The members that should get a slice, where there is a choice."""
+
+
+def backwards(turns: list[Turn]) -> list[Turn]:
+    """A reduce-scatter played backwards is an all-gather, and a scatter is a gather."""
+    return [Turn(turn.receives, turn.sends) for turn in reversed(turns)]
+
+
+def _mirrored(scatter_reduce: Turns) -> Turns:
+    return lambda size, member: backwards(scatter_reduce(size, member))
+
+
+def _ring(size: int, member: int, *, way: int = 1, lag: int = 1) -> list[Turn]:
+    def ahead(by: int) -> int:
+        return (member + by * way) % size
+
+    return [
+        Turn([(ahead(1), [ahead(-lag - k)])], [(ahead(-1), [ahead(-lag - k - 1)])])
+        for k in range(size - 1)
+    ]
+
+
+def _mesh(size: int, member: int) -> list[Turn]:
+    # Each starts with a different peer, so that none is everyone's first.
+    others = [(member + k) % size for k in range(1, size)]
+    return [Turn([(o, [o]) for o in others], [(o, [member]) for o in reversed(others)])]
+
+
+def _distances(size: int) -> list[int]:
+    return [1 << k for k in range((size - 1).bit_length())]
+
+
+def _spaced(size: int, first: int, distance: int, way: int) -> list[int]:
+    count = (size - 1 + distance) // (2 * distance)
+    return [(first + way * 2 * distance * i) % size for i in range(count)]
+
+
+def _strided(size: int, member: int, *, way: int) -> list[Turn]:
+    return [
+        Turn(
+            [((member + way * d) % size, _spaced(size, member + way * d, d, way))],
+            [((member - way * d) % size, _spaced(size, member, d, way))],
+        )
+        for d in _distances(size)
+    ]
+
+
+def _bruck(size: int, member: int) -> list[Turn]:
+    def run(last: int, distance: int) -> list[int]:
+        return [(last - i) % size for i in reversed(range(min(distance, size - distance)))]
+
+    return [
+        Turn([((member + d) % size, run(member, d))], [((member - d) % size, run(member - d, d))])
+        for d in _distances(size)
+    ]
+
+
+def _halving_owners(size: int) -> list[int]:
+    """A power of two of them. Each odd member below twice the excess sits out."""
+    excess = size - (1 << size.bit_length() - 1)
+    return [*range(0, 2 * excess, 2), *range(2 * excess, size)]
+
+
+def _halving(size: int, member: int) -> list[Turn]:
+    edges = [*_halving_owners(size), size]
+    count = len(edges) - 1
+    halves = _distances(count)[::-1]
+    if member not in edges:
+        idle = [Turn([], []) for _ in halves]
+        return [Turn([(member - 1, range(size))], []), *idle, Turn([], [(member - 1, [member])])]
+    me = edges.index(member)
+
+    def run(number: int, length: int) -> range:
+        first = number - number % length
+        return range(edges[first], edges[first + length])
+
+    turns = [
+        Turn([(edges[me ^ d], run(me ^ d, d))], [(edges[me ^ d], run(me, d))]) for d in halves
+    ]
+    if count == size:
+        return turns
+    guests = run(me, 1)[1:]
+    before = Turn([], [(guest, range(size)) for guest in guests])
+    return [before, *turns, Turn([(guest, [guest]) for guest in guests], [])]
+
+
+def grid(size: int) -> list[range]:
+    """NHR_V1's rows. The longer ones come first, and have one member more."""
+    height = max(d for d in range(1, isqrt(size) + 1) if size % d == 0)
+    width, extra = size // height, 0
+    if width - height >= 5:
+        width = isqrt(size)
+        height = width + (size - width * width >= width)
+        extra = size - width * height
+    edges = [row * width + min(row, extra) for row in range(height + 1)]
+    return [range(edges[row], edges[row + 1]) for row in range(height)]
+
+
+def _grid_owners(size: int) -> list[int]:
+    rows = grid(size)
+    return [member for row in rows for member in row[: len(rows[-1])]]
+
+
+def _ring_among(members: Sequence[int], member: int, shares: Sequence[Sequence[int]]) -> list[Turn]:
+    def translated(moves: Moves) -> Moves:
+        return [(members[peer], shares[share]) for peer, (share,) in moves if shares[share]]
+
+    turns = _ring(len(members), members.index(member))
+    return [Turn(translated(turn.sends), translated(turn.receives)) for turn in turns]
+
+
+def _rows_then_columns(size: int, member: int) -> list[Turn]:
+    rows = grid(size)
+    width, row = len(rows[-1]), next(row for row in rows if member in row)
+    column = row.index(member)
+
+    def cell(row: range, column: int) -> range:
+        """The last full column looks after a row's extra member too."""
+        return row[column : None if column == width - 1 else column + 1] if column < width else row[:0]
+
+    def padded(turns: list[Turn], length: int) -> list[Turn]:
+        return turns + [Turn([], []) for _ in range(length - len(turns))]
+
+    shares = [[s for each in rows for s in cell(each, c)] for c in range(len(row))]
+    turns = padded(_ring_among(row, member, shares), len(rows[0]) - 1)
+    if column == width:
+        last = Turn([], [(member - 1, [member])])
+        return [*turns, *padded([], len(rows) - 1), last]
+    turns += _ring_among([r[column] for r in rows], member, [cell(r, column) for r in rows])
+    if len(rows[0]) > width:
+        turns.append(Turn([(extra, [extra]) for extra in cell(row, column)[1:]], []))
+    return turns
+
+
+RING = Pattern(_ring, partial(_ring, lag=0))
+BACKWARD_RING = Pattern(partial(_ring, way=-1), partial(_ring, way=-1, lag=0))
+MESH = Pattern(_mesh, _mirrored(_mesh))
+HALVING_DOUBLING = Pattern(_halving, _mirrored(_halving), _halving_owners)
+NHR = Pattern(partial(_strided, way=-1), _mirrored(partial(_strided, way=-1)))
+NHR_V1 = Pattern(_rows_then_columns, _mirrored(_rows_then_columns), _grid_owners)
+BRUCK = Pattern(partial(_strided, way=1), _bruck)
+
+
+def scatter(pattern: Pattern, size: int, member: int, root: int) -> list[Turn]:
+    """Each slice takes the way that the root's share of it takes in the reduce-scatter."""
+    known = {root: pattern.scatter_reduce(size, root)}
+    held: dict[int, set[int]] = defaultdict(set, {root: set(range(size))})
+    turns = []
+    for number in range(len(known[root])):
+        turn, arrivals = Turn([], []), []
+        for holder, slices in sorted(held.items()):
+            if holder not in known:
+                known[holder] = pattern.scatter_reduce(size, holder)
+            for peer, offered in known[holder][number].sends:
+                # A slice that has come home stays there.
+                if moved := [each for each in offered if each in slices and each != holder]:
+                    slices.difference_update(moved)
+                    arrivals.append((peer, moved))
+                    if holder == member:
+                        turn.sends.append((peer, moved))
+                    if peer == member:
+                        turn.receives.append((holder, moved))
+        for peer, moved in arrivals:
+            held[peer].update(moved)
+        turns.append(turn)
+    return turns

@@ -1,0 +1,132 @@
+"""What one rank does in a collective. Positions and counts are in elements."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
+
+
+class Operation(StrEnum):
+    """The order gives the numbers that travel in messages."""
+
+    BARRIER = "barrier"
+    ALL_REDUCE = "all_reduce"
+    REDUCE = "reduce"
+    BROADCAST = "broadcast"
+    ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    ALL_TO_ALL = "all_to_all"
+
+    @property
+    def is_rooted(self) -> bool:
+        return self in (self.REDUCE, self.BROADCAST, self.GATHER, self.SCATTER)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether its larger buffer has one block for each rank."""
+        return self in (self.ALL_GATHER, self.REDUCE_SCATTER, self.GATHER, self.SCATTER)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    operation: Operation
+    count: int = 0
+    """The elements of the buffer or, where there are blocks, of one block."""
+    itemsize: int = 1
+    root: int = 0
+    out_splits: tuple[int, ...] = ()
+    in_splits: tuple[int, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.itemsize
+
+
+class Area(IntEnum):
+    """An operation that works in place has only an output."""
+
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+class Place(NamedTuple):
+    area: Area
+    start: int
+
+
+class Send(NamedTuple):
+    peer: int
+    source: Place
+    length: int
+
+
+class Receive(NamedTuple):
+    peer: int
+    target: Place
+    length: int
+
+
+class Reduce(NamedTuple):
+    """target = operand ⊕ what the peer sends"""
+
+    peer: int
+    target: Place
+    operand: Place
+    length: int
+
+
+class Copy(NamedTuple):
+    target: Place
+    source: Place
+    length: int
+
+
+class Combine(NamedTuple):
+    """target = left ⊕ right"""
+
+    target: Place
+    left: Place
+    right: Place
+    length: int
+
+
+class Divide(NamedTuple):
+    """Turns sums into averages, if that is the reduction."""
+
+    target: Place
+    length: int
+
+
+Step = Send | Receive | Reduce | Copy | Combine | Divide
+
+
+class Round(NamedTuple):
+    """It starts when the one before has ended.
+
+    Its sends come first and run side by side, and nothing in it writes what they read. The other
+    steps take effect in order. Messages between two ranks are matched in order.
+    """
+
+    steps: list[Step]
+    level: int | None = None
+    """Where its messages go: 0 within a server, 1 across servers, 2 across pods."""
+
+
+class Pass(NamedTuple):
+    """Rounds that are run `repeats` times, each `stride` further along the input and the output."""
+
+    rounds: list[Round]
+    repeats: int = 1
+    stride: int = 0
+
+
+class Schedule(NamedTuple):
+    passes: list[Pass]
+    scratch: int = 0
+
+    @property
+    def peers(self) -> set[int]:
+        steps = (step for each in self.passes for turn in each.rounds for step in turn.steps)
+        return {step.peer for step in steps if isinstance(step, Send | Receive | Reduce)}
