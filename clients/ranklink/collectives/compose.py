@@ -1,15 +1,15 @@
 """Puts a choice of algorithms together over the levels, as flows of parts of the vector."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from functools import partial
 from typing import NamedTuple
 
 from ranklink.collectives import ownership, patterns, thresholds
 from ranklink.collectives.layout import Layout, Tree, ranks_of
 from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.ownership import Interval, Owners, Piece, Team
-from ranklink.collectives.patterns import Moves, Pattern, Turn
+from ranklink.collectives.patterns import Moves, Pattern
 from ranklink.collectives.schedule import Call, Operation
 
 # Slices start on cache lines, so that two cores never write to the same one.
@@ -45,10 +45,6 @@ class Exchange:
     sends: list[Flow] = field(default_factory=list)
     receives: list[Flow] = field(default_factory=list)
 
-    def absorb(self, other: "Exchange") -> None:
-        self.sends += other.sends
-        self.receives += other.receives
-
 
 class Tier(NamedTuple):
     level: int
@@ -57,23 +53,23 @@ class Tier(NamedTuple):
 
 def tiers_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Tier]]:
     """The tree that a choice works on, and what runs at each of its heights."""
-    top = max((level for level, width in enumerate(layout.widths) if width > 1), default=0)
-    if {Algorithm.AHC, Algorithm.AHC_BROKE} & set(choice):
-        groups = tuple(map(ranks_of, layout.pods)) if top == 2 else layout.servers
-        across = Algorithm.RING if len(groups) <= _MOST_GROUPS_IN_AHC_RING else Algorithm.NHR
-        return groups, [Tier(max(top - 1, 0), Algorithm.NHR), Tier(top, across)]
-    if set(choice) - {Algorithm.NA} == {Algorithm.WHOLE_RING}:
-        return ranks_of(layout.pods), [Tier(top, Algorithm.RING)]
+    tree: tuple[Tree, ...] = layout.pods
     tiers = [
-        Tier(level, algorithm if layout.widths[level] > 1 else Algorithm.MESH)
-        for level, algorithm in enumerate(choice)
+        Tier(level, algorithm if width > 1 else Algorithm.MESH)
+        for level, (algorithm, width) in enumerate(zip(choice, layout.widths, strict=True))
     ]
-    for level in (1, 2):
-        if tiers[level].algorithm is tiers[level - 1].algorithm is Algorithm.PIPELINE:
-            tiers[level - 1] = Tier(level - 1, Algorithm.MESH)
-        elif tiers[level].algorithm is Algorithm.PIPELINE:
-            tiers[level - 1] = Tier(level - 1, Algorithm.MESH)
-    return layout.pods, tiers
+    if choice.is_ahc:
+        tree = tuple(map(ranks_of, layout.pods)) if layout.top == 2 else layout.servers
+        across = Algorithm.RING if len(tree) <= _MOST_GROUPS_IN_AHC_RING else Algorithm.NHR
+        tiers = [Tier(max(layout.top - 1, 0), Algorithm.NHR), Tier(layout.top, across)]
+    elif set(choice) - {Algorithm.NA} == {Algorithm.WHOLE_RING}:
+        tree, tiers = ranks_of(tree), [Tier(layout.top, Algorithm.RING)]
+    while len(tree) == 1 and not isinstance(tree[0], int):
+        tree, tiers = tree[0], tiers[:-1]
+    for height in reversed(range(len(tiers) - 1)):
+        if tiers[height + 1].algorithm is Algorithm.PIPELINE:
+            tiers[height] = tiers[height]._replace(algorithm=Algorithm.MESH)
+    return tree, tiers
 
 
 def moves_whole(call: Call, algorithm: Algorithm, members: int) -> bool:
@@ -95,40 +91,29 @@ class Composer:
     def __init__(self, call: Call, layout: Layout, choice: Choice, rank: int, width: int) -> None:
         self._call, self._choice, self._rank = call, choice, rank
         self._tree, self._tiers = tiers_of(layout, choice)
-        length, deal = width, self._deal_slices
+        length = width
+        deal: ownership.Dealer = self._deal_slices
         if call.operation.has_blocks:
-            length, by_position = width * layout.size, ownership.blocks_by_position
-            dealer = ownership.blocks_evenly if Algorithm.AHC in choice else by_position
-            self._teams = ownership.teams_of(self._tree, rank, length, dealer(self._tree, width))
-        else:
-            self._teams = ownership.teams_of(self._tree, rank, length, deal)
-        self._top = max((h for h, tier in enumerate(self._tiers) if layout.widths[tier.level] > 1 and self._is_shared(h)), default=0)
-
-    def _is_shared(self, height: int) -> bool:
-        """Whether any tree of this height has more than one child."""
-        nodes: Sequence[Tree] = [self._tree]
-        for _ in range(len(self._tiers) - 1 - height):
-            nodes = [child for node in nodes if not isinstance(node, int) for child in node]
-        return any(not isinstance(node, int) and len(node) > 1 for node in nodes)
+            is_even = Algorithm.AHC in choice and len(self._tiers) > 1
+            dealer = ownership.blocks_evenly if is_even else ownership.blocks_by_position
+            length, deal = width * layout.size, dealer(self._tree, width)
+        self._stages = ownership.stages_of(self._tree, rank, length, deal)
 
     def _deal_slices(self, node: tuple[Tree, ...], height: int, pieces: list[Piece]) -> Owners:
         call, algorithm = self._call, self._tiers[height].algorithm
-        is_ahc = Algorithm.AHC in self._choice or Algorithm.AHC_BROKE in self._choice
         takers = STRANDS[algorithm][0].owners(len(node))
-        if Algorithm.AHC_BROKE in self._choice and height == 0:
+        if Algorithm.AHC_BROKE in self._choice and height + 1 < len(self._tiers):
             takers = range(min(len(ranks_of(group)) for group in self._tree))
-        elif not is_ahc and moves_whole(call, algorithm, len(node)):
-            takers = [self._child_with_root(node) or 0]
+        elif not self._choice.is_ahc and moves_whole(call, algorithm, len(node)):
+            takers = [_child_with(node, call.root) or 0]
         return ownership.share_out(pieces, takers, max(_LINE_BYTES // call.itemsize, 1))
 
-    def _child_with_root(self, node: tuple[Tree, ...]) -> int | None:
-        root = self._call.root
-        return next((index for index, child in enumerate(node) if root in ranks_of(child)), None)
-
     def exchanges(self) -> list[Exchange]:
-        heights = range(self._top + 1)
+        heights = range(len(self._tiers))
         match self._call.operation:
-            case Operation.ALL_REDUCE if self._ends_in_one_shot():
+            case Operation.ALL_REDUCE if is_one_shot(
+                self._call, self._tiers[-1].algorithm, len(self._tree)
+            ):
                 below = heights[:-1]
                 return [*self._scatter_reduce(below), self._one_shot(), *self._all_gather(below)]
             case Operation.ALL_REDUCE:
@@ -136,7 +121,7 @@ class Composer:
             case Operation.REDUCE:
                 return self._scatter_reduce(heights) + _backwards(self._scatter(), reduces=False)
             case Operation.BROADCAST:
-                return self._scatter() + self._all_gather(heights)
+                return self._broadcast(heights)
             case Operation.ALL_GATHER:
                 return self._all_gather(heights)
             case Operation.REDUCE_SCATTER:
@@ -146,15 +131,19 @@ class Composer:
             case _:
                 return _backwards(self._scatter(), reduces=False)
 
-    def _ends_in_one_shot(self) -> bool:
-        teams = self._teams[self._top]
-        members = len(teams[0].members) if teams else 1
-        return is_one_shot(self._call, self._tiers[self._top].algorithm, members)
+    def _broadcast(self, heights: range) -> list[Exchange]:
+        """The root has it all from the start, so the all-gather passes it by."""
+        exchanges, root = self._scatter() + self._all_gather(heights), self._call.root
+        for exchange in exchanges:
+            exchange.sends = [flow for flow in exchange.sends if flow.peer != root]
+            if self._rank == root:
+                exchange.receives = []
+        return exchanges
 
     def _one_shot(self) -> Exchange:
         """Everyone adds up everything, all in the same order."""
-        exchange = Exchange(self._tiers[self._top].level, reduces=True)
-        for members, slices in self._teams[self._top]:
+        exchange = Exchange(self._tiers[-1].level, reduces=True)
+        for members, slices in self._stages[-1].teams:
             for interval in _merged(sorted(part for each in slices for part in each)):
                 exchange.sends += [Flow(peer, interval) for peer in members if peer != self._rank]
                 exchange.receives += [Flow(peer, interval) for peer in members]
@@ -163,14 +152,11 @@ class Composer:
     def _scatter_reduce(self, heights: range) -> list[Exchange]:
         if any(self._is_pipelined(height) for height in heights):
             return _backwards(self._all_gather(heights), reduces=True)
-        exchanges = [
+        return [
             exchange
             for height in heights
-            for exchange in self._run(height, lambda pattern: pattern.scatter_reduce)
+            for exchange in self._run(height, lambda pattern: pattern.scatter_reduce, reduces=True)
         ]
-        for exchange in exchanges:
-            exchange.reduces = True
-        return exchanges
 
     def _is_pipelined(self, height: int) -> bool:
         return height > 0 and self._tiers[height].algorithm is Algorithm.PIPELINE
@@ -186,50 +172,47 @@ class Composer:
 
     def _pipeline(self, height: int) -> list[Exchange]:
         """A ring, with the mesh below it passing on each part as soon as the ring has brought it."""
-        node = self._ancestor(height)
-        ring = self._run(height, lambda pattern: pattern.gather)
-        exchanges = [Exchange(self._tiers[height].level) for _ in node]
-        for exchange, turn in zip(exchanges, ring, strict=False):
-            exchange.absorb(turn)
-        mine = next(index for index, child in enumerate(node) if self._rank in ranks_of(child))
-        for members, slices in self._teams[height - 1]:
+        node, owners, _ = self._stages[height]
+        exchanges = self._run(height, lambda pattern: pattern.gather)
+        exchanges += [Exchange(self._tiers[height].level) for _ in node[len(exchanges) :]]
+        child_of = {rank: index for index, child in enumerate(node) for rank in ranks_of(child)}
+        for members, slices in self._stages[height - 1].teams:
             for member, intervals in zip(members, slices, strict=True):
-                for source, part in self._sources(height, member, intervals):
-                    exchange = exchanges[(mine - source) % len(node)]
+                for part, owner in (
+                    run for each in intervals for run in ownership.runs(owners, each)
+                ):
+                    exchange = exchanges[(child_of[member] - child_of[owner]) % len(node)]
                     if member == self._rank:
                         exchange.sends += [Flow(peer, part) for peer in members if peer != member]
                     else:
                         exchange.receives.append(Flow(member, part))
         return exchanges
 
-    def _ancestor(self, height: int) -> tuple[Tree, ...]:
-        node = self._tree
-        for _ in range(len(self._tiers) - 1 - height):
-            child = next(child for child in node if self._rank in ranks_of(child))
-            assert not isinstance(child, int)
-            node = child
-        return node
-
     def _scatter(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
-        for height in range(self._top + 1):
-            if (root := self._child_with_root(self._ancestor(height))) is not None:
+        for height, stage in enumerate(self._stages):
+            if (root := _child_with(stage.node, self._call.root)) is not None:
                 exchanges += self._run(height, partial(_scatter_from, root))
         return exchanges
 
-    def _run(self, height: int, phase: Callable[[Pattern], patterns.Turns]) -> list[Exchange]:
+    def _run(self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False) -> list[Exchange]:
         """All of a level's teams and strands keep step."""
         level, algorithm = self._tiers[height]
         strands = STRANDS[algorithm]
         exchanges: list[Exchange] = []
-        for team in self._teams[height]:
+        for team in self._stages[height].teams:
             for strand, pattern in enumerate(strands):
                 turns = phase(pattern)(len(team.members), team.members.index(self._rank))
                 exchanges += [Exchange(level) for _ in turns[len(exchanges) :]]
                 for exchange, turn in zip(exchanges, turns, strict=True):
+                    exchange.reduces = reduces and not turn.is_result
                     exchange.sends += _flows(team, turn.sends, strand, len(strands))
                     exchange.receives += _flows(team, turn.receives, strand, len(strands))
         return exchanges
+
+
+def _child_with(node: tuple[Tree, ...], rank: int) -> int | None:
+    return next((index for index, child in enumerate(node) if rank in ranks_of(child)), None)
 
 
 def _scatter_from(root: int, pattern: Pattern) -> patterns.Turns:
@@ -251,7 +234,7 @@ def _merged(parts: Iterable[Interval]) -> list[Interval]:
     for part in parts:
         if merged and merged[-1].end == part.start:
             merged[-1] = Interval(merged[-1].start, part.end)
-        elif part.end > part.start:
+        elif part.length:
             merged.append(part)
     return merged
 

@@ -22,6 +22,11 @@ class Layout:
         """For each level, the most members that it brings together."""
         return max(map(len, self.servers)), max(map(len, self.pods)), len(self.pods)
 
+    @property
+    def top(self) -> int:
+        """The outermost level that has more than one member."""
+        return max((level for level, width in enumerate(self.widths) if width > 1), default=0)
+
     def level_between(self, rank: int, peer: int) -> int:
         mine, theirs = self._homes[rank], self._homes[peer]
         return 2 if mine[0] != theirs[0] else int(mine[1] != theirs[1])

@@ -80,6 +80,11 @@ class Choice(NamedTuple):
         return cls(*levels)
 
     @property
+    def is_ahc(self) -> bool:
+        """AHC takes over every level."""
+        return Algorithm.AHC in self or Algorithm.AHC_BROKE in self
+
+    @property
     def code(self) -> int:
         """Twelve bits."""
         return sum(list(Algorithm).index(each) << 4 * level for level, each in enumerate(self))

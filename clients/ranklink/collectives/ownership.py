@@ -17,6 +17,10 @@ class Interval(NamedTuple):
     start: int
     end: int
 
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
 
 Owners = list[tuple[int, int]]
 """Where each run of elements ends, and whose it is. No run is empty."""
@@ -35,9 +39,17 @@ class Team(NamedTuple):
     slices: list[list[Interval]]
 
 
+class Stage(NamedTuple):
+    """One level of the tree, as a rank sees it."""
+
+    node: tuple[Tree, ...]
+    owners: Owners
+    teams: list[Team]
+
+
 def cut(interval: Interval, parts: int, grain: int = 1) -> list[Interval]:
     """Nearly equal parts, some perhaps empty. Their edges are multiples of `grain` if it is small."""
-    start, length = interval.start, interval.end - interval.start
+    start, length = interval.start, interval.length
     if length < 8 * grain * parts:
         grain = 1
     edges = [start + length * part // parts // grain * grain for part in range(parts)]
@@ -56,7 +68,7 @@ def _pieces(children: Sequence[Owners]) -> list[Piece]:
     ]
 
 
-def _runs(owners: Owners, interval: Interval) -> Iterator[tuple[Interval, int]]:
+def runs(owners: Owners, interval: Interval) -> Iterator[tuple[Interval, int]]:
     start = interval.start
     index = bisect_right(owners, start, key=lambda run: run[0])
     while start < interval.end:
@@ -65,9 +77,9 @@ def _runs(owners: Owners, interval: Interval) -> Iterator[tuple[Interval, int]]:
         start, index = end, index + 1
 
 
-def teams_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> list[list[Team]]:
-    """A rank's teams at each level of the tree, the innermost first."""
-    levels: list[list[Team]] = []
+def stages_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> list[Stage]:
+    """The innermost comes first."""
+    stages: list[Stage] = []
 
     def settle(node: Tree) -> tuple[Owners, int, bool]:
         if isinstance(node, int):
@@ -76,11 +88,12 @@ def teams_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> li
         pieces = _pieces(children)
         owners = deal(node, heights[0], pieces)
         if any(have_rank):
-            levels.append(_teams([piece for piece in pieces if rank in piece[1]], owners))
+            mine = [piece for piece in pieces if rank in piece[1]]
+            stages.append(Stage(node, owners, _teams(mine, owners)))
         return owners, heights[0] + 1, any(have_rank)
 
     settle(tree)
-    return levels
+    return stages
 
 
 def _teams(pieces: list[Piece], owners: Owners) -> list[Team]:
@@ -88,7 +101,7 @@ def _teams(pieces: list[Piece], owners: Owners) -> list[Team]:
     for interval, members in pieces:
         team = teams.setdefault(members, Team(members, [[] for _ in members]))
         index_of = {member: index for index, member in enumerate(members)}
-        for run, owner in _runs(owners, interval):
+        for run, owner in runs(owners, interval):
             team.slices[index_of[owner]].append(run)
     return list(teams.values())
 
@@ -99,7 +112,7 @@ def share_out(pieces: list[Piece], takers: Sequence[int], grain: int) -> Owners:
         (part.end, members[taker])
         for interval, members in pieces
         for part, taker in zip(cut(interval, len(takers), grain), takers, strict=True)
-        if part.end > part.start
+        if part.length
     ]
 
 
@@ -115,7 +128,8 @@ def blocks_by_position(tree: Tree, width: int) -> Dealer:
         return node
 
     return lambda node, height, _: [
-        ((block + 1) * width, handler(node, path[-height - 1 :])) for block, path in enumerate(paths)
+        ((block + 1) * width, handler(node, path[-height - 1 :]))
+        for block, path in enumerate(paths)
     ]
 
 
@@ -127,11 +141,15 @@ def blocks_evenly(groups: tuple[Tree, ...], width: int) -> Dealer:
     def deal(node: tuple[Tree, ...], height: int, _: list[Piece]) -> Owners:
         if height > 0:
             return [((block + 1) * width, block) for block in range(len(homes))]
-        shares = {size: share_out([(Interval(0, size * width), ranks_of(node))], range(len(node)), 1) for size in sizes}
+        members = ranks_of(node)
+        shares = {
+            size: share_out([(Interval(0, size * width), members)], range(len(members)), 1)
+            for size in set(sizes)
+        }
         return [
             (run.end + (block - position) * width, owner)
             for block, (group, position) in enumerate(homes)
-            for run, owner in _runs(
+            for run, owner in runs(
                 shares[sizes[group]], Interval(position * width, (position + 1) * width)
             )
         ]

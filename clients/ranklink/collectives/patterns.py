@@ -18,6 +18,8 @@ Moves = list[tuple[int, Sequence[int]]]
 class Turn(NamedTuple):
     sends: Moves
     receives: Moves
+    is_result: bool = False
+    """Whether what arrives is the finished slice of a member that has been sitting out."""
 
 
 Turns = Callable[[int, int], list[Turn]]
@@ -88,6 +90,10 @@ def _bruck(size: int, member: int) -> list[Turn]:
     ]
 
 
+def _result_for(member: int) -> Turn:
+    return Turn([], [(member - 1, [member])], is_result=True)
+
+
 def _halving_owners(size: int) -> list[int]:
     """A power of two of them. Each odd member below twice the excess sits out."""
     excess = size - (1 << size.bit_length() - 1)
@@ -100,16 +106,14 @@ def _halving(size: int, member: int) -> list[Turn]:
     halves = _distances(count)[::-1]
     if member not in edges:
         idle = [Turn([], []) for _ in halves]
-        return [Turn([(member - 1, range(size))], []), *idle, Turn([], [(member - 1, [member])])]
+        return [Turn([(member - 1, range(size))], []), *idle, _result_for(member)]
     me = edges.index(member)
 
     def run(number: int, length: int) -> range:
         first = number - number % length
         return range(edges[first], edges[first + length])
 
-    turns = [
-        Turn([(edges[me ^ d], run(me ^ d, d))], [(edges[me ^ d], run(me, d))]) for d in halves
-    ]
+    turns = [Turn([(edges[me ^ d], run(me ^ d, d))], [(edges[me ^ d], run(me, d))]) for d in halves]
     if count == size:
         return turns
     guests = run(me, 1)[1:]
@@ -149,7 +153,9 @@ def _rows_then_columns(size: int, member: int) -> list[Turn]:
 
     def cell(row: range, column: int) -> range:
         """The last full column looks after a row's extra member too."""
-        return row[column : None if column == width - 1 else column + 1] if column < width else row[:0]
+        return (
+            row[column : None if column == width - 1 else column + 1] if column < width else row[:0]
+        )
 
     def padded(turns: list[Turn], length: int) -> list[Turn]:
         return turns + [Turn([], []) for _ in range(length - len(turns))]
@@ -157,8 +163,7 @@ def _rows_then_columns(size: int, member: int) -> list[Turn]:
     shares = [[s for each in rows for s in cell(each, c)] for c in range(len(row))]
     turns = padded(_ring_among(row, member, shares), len(rows[0]) - 1)
     if column == width:
-        last = Turn([], [(member - 1, [member])])
-        return [*turns, *padded([], len(rows) - 1), last]
+        return [*turns, *padded([], len(rows) - 1), _result_for(member)]
     turns += _ring_among([r[column] for r in rows], member, [cell(r, column) for r in rows])
     if len(rows[0]) > width:
         turns.append(Turn([(extra, [extra]) for extra in cell(row, column)[1:]], []))

@@ -1,0 +1,94 @@
+"""From a call and a choice of algorithms to one rank's schedule."""
+
+from itertools import accumulate
+
+from ranklink.collectives import compose, patterns, thresholds
+from ranklink.collectives.layout import Layout
+from ranklink.collectives.names import Algorithm, Choice
+from ranklink.collectives.placement import Placement
+from ranklink.collectives.schedule import (
+    Area,
+    Call,
+    Copy,
+    Operation,
+    Pass,
+    Place,
+    Receive,
+    Round,
+    Schedule,
+    Send,
+    Step,
+)
+
+_NOWHERE = Place(Area.SCRATCH, 0)
+_NEEDING_NO_SCRATCH = (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.ALL_GATHER)
+
+
+def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+    """No rank ends it before hearing, if only indirectly, that every other made the same call."""
+    if call.operation is Operation.BARRIER:
+        return Schedule([_signals(layout, rank, compose.STRANDS[choice[layout.top]][0])])
+    if call.operation is Operation.ALL_TO_ALL:
+        passes, scratch = [_all_to_all(call, layout, choice, rank)], 0
+    else:
+        passes, scratch = data_passes(call, layout, choice, rank)
+    if call.operation.is_rooted or call.operation is Operation.ALL_TO_ALL or call.count == 0:
+        passes.append(_signals(layout, rank, patterns.BRUCK))
+    return Schedule(passes, scratch)
+
+
+def data_passes(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+    width = _pass_width(call, layout, choice)
+    repeats, rest = divmod(call.count, width)
+    passes, scratch = [], 0
+    for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
+        if length and times:
+            placement = Placement(call, rank, start, length)
+            exchanges = compose.Composer(call, layout, choice, rank, length).exchanges()
+            passes.append(Pass(placement.rounds(exchanges), times, length))
+            scratch = max(scratch, placement.scratch)
+    return Schedule(passes, scratch)
+
+
+def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
+    nbytes, blocks = thresholds.MESSAGE, layout.size if call.operation.has_blocks else 1
+    if not call.operation.has_blocks:
+        for level, algorithm in compose.tiers_of(layout, choice)[1]:
+            if not compose.moves_whole(call, algorithm, layout.widths[level]):
+                nbytes *= layout.widths[level]
+    if call.operation not in _NEEDING_NO_SCRATCH:
+        nbytes = min(nbytes, thresholds.SCRATCH // blocks)
+    return max(nbytes // call.itemsize, 1)
+
+
+def _signals(layout: Layout, rank: int, pattern: patterns.Pattern) -> Pass:
+    """An all-gather of nothing."""
+    rounds = []
+    for turn in pattern.gather(layout.size, rank):
+        steps: list[Step] = [Send(peer, _NOWHERE, 0) for peer, _ in turn.sends]
+        steps += [Receive(peer, _NOWHERE, 0) for peer, _ in turn.receives]
+        if steps:
+            rounds.append(Round(steps, layout.top))
+    return Pass(rounds)
+
+
+def _all_to_all(call: Call, layout: Layout, choice: Choice, rank: int) -> Pass:
+    """Every block goes straight to its rank: all at once on a mesh level, and otherwise in turn."""
+    outputs = [Place(Area.OUTPUT, start) for start in accumulate(call.out_splits, initial=0)]
+    inputs = [Place(Area.INPUT, start) for start in accumulate(call.in_splits, initial=0)]
+
+    def steps(distances: range, algorithm: Algorithm) -> list[Step]:
+        def peers(way: int) -> list[int]:
+            found = ((rank + way * distance) % layout.size for distance in distances)
+            return [each for each in found if choice[layout.level_between(rank, each)] is algorithm]
+
+        return [
+            *(Send(peer, inputs[peer], call.in_splits[peer]) for peer in peers(+1)),
+            *(Receive(peer, outputs[peer], call.out_splits[peer]) for peer in peers(-1)),
+        ]
+
+    at_once = steps(range(1, layout.size), Algorithm.MESH)
+    in_turn = (steps(range(d, d + 1), Algorithm.PAIRWISE) for d in range(1, layout.size))
+    own = Copy(outputs[rank], inputs[rank], call.in_splits[rank])
+    rounds = [Round([*at_once, own], layout.top if at_once else None)]
+    return Pass(rounds + [Round(each, layout.top) for each in in_turn if each])

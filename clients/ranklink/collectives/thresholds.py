@@ -1,0 +1,12 @@
+"""Sizes in bytes at which the plan changes. Ranks must agree on them, so they are not settings."""
+
+ONE_SHOT = 64 << 10
+"""A mesh all-reduce is one-shot while a rank sends no more than this."""
+TREE_ALL_REDUCE = 32 << 10
+"""Up to here, NHR reduces the whole buffer up a tree and sends it down again."""
+TREE_ROOTED = 256 << 10
+"""The same for a broadcast or a reduce."""
+MESSAGE = 512 << 10
+"""A large collective runs in passes, whose messages are about this long and stay in the cache."""
+SCRATCH = 16 << 20
+"""No pass needs more scratch memory than this."""
