@@ -17,6 +17,7 @@ from ranklink.errors import (
 )
 from ranklink.group import Group, get_group, init
 from ranklink.pair import EndpointPair
+from ranklink.plan import Plan
 from ranklink.region import Region
 from ranklink.spec import ChannelSpec
 from ranklink.work import Work
@@ -33,6 +34,7 @@ __all__ = [
     "Mismatch",
     "PeerLost",
     "PermissionDenied",
+    "Plan",
     "Region",
     "RemoteRegion",
     "StaleHandle",

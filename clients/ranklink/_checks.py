@@ -69,3 +69,25 @@ def integer_table(operation: str, rows: dict[str, Any]) -> object:
             raise InvalidArgument.of(operation, f"the length of {name}", len(array), expected)
         arrays.append(array)
     return np.stack(arrays, dtype=np.int64, casting="unsafe")
+
+
+def integers(operation: str, parameter: str, values: Any, high: int) -> tuple[int, ...]:
+    try:
+        numbered = list(enumerate(values))
+    except TypeError:
+        raise InvalidArgument.of(operation, parameter, values, "a list of integers") from None
+    return tuple(integer(operation, f"{parameter}[{n}]", value, 0, high) for n, value in numbered)
+
+
+def splits(parameter: str, values: object, buffer: str, count: int, size: int) -> tuple[int, ...]:
+    """How an all-to-all's buffer of `count` elements is cut up among `size` ranks."""
+    if values is None:
+        if count % size:
+            expected = f"a multiple of {size}, or {parameter} to say how to cut it"
+            raise InvalidArgument.of("all_to_all", f"the length of {buffer}", count, expected)
+        return (count // size,) * size
+    parts = integers("all_to_all", parameter, values, count)
+    if len(parts) != size or sum(parts) != count:
+        expected = f"{size} counts that add up to {count}, the elements of {buffer}"
+        raise InvalidArgument.of("all_to_all", parameter, list(parts), expected)
+    return parts

@@ -1,38 +1,28 @@
-"""A collective that runs in the background, where it keeps its own deadline."""
+"""Seeing a collective through."""
 
-import math
-import time
-
-from ranklink import _checks, _explain
-from ranklink._member import Member
-from ranklink._steps import Steps, until_set
+from ranklink import _native
+from ranklink._communicator import Communicator
+from ranklink._steps import Steps
+from ranklink._transfer import Subject, Transfer
+from ranklink.errors import Error
 from ranklink.v1.diagnosis_pb2 import Wait
 
 
-class Collective:
-    def __init__(self, member: Member, wait: Wait, steps: Steps[None]) -> None:
-        self._member = member
-        self._wait = wait
-        self._started = time.monotonic()
-        with member.lock:
-            member.collectives_running += 1
-        self._job = member.background.start(self._counted(steps))
+class Collective(Transfer):
+    def __init__(
+        self, communicator: Communicator, pending: _native.Pending, timeout: float | None
+    ) -> None:
+        super().__init__(communicator.member, None, pending, timeout, communicator)
+        self._communicator = communicator
 
-    def _counted(self, steps: Steps[None]) -> Steps[None]:
-        try:
-            yield from steps
-        finally:
-            with self._member.lock:
-                self._member.collectives_running -= 1
+    def _describe(self) -> Wait:
+        return self._communicator.describe(self.pending.operation, self.pending.tag)
 
-    def done(self) -> bool:
-        return self._job.finished.is_set
+    def _subject(self) -> Subject:
+        operation, number = self.pending.operation, self.pending.tag
+        return Subject("a plan" if operation == "run" else f"{operation} {number}", number, None)
 
-    def join(self, timeout: float | None) -> Steps[None]:
-        self._member.worker.check()
-        deadline = _checks.deadline("wait", timeout, math.inf)
-        if not (yield from until_set(self._job.finished, deadline)):
-            error = yield from _explain.timeout(self._member, self._wait, self._started)
-            if not self.done():
-                raise self._member.in_context(error, self._wait.operation, self._started)
-        return self._job.result()
+    def _abandon(self, error: Error) -> Steps[None]:
+        if not self.done():
+            self._communicator.fail(error)
+        yield from ()

@@ -11,10 +11,12 @@ from typing import Any
 from ranklink import _native
 from ranklink._end import End
 from ranklink._member import Member
+from ranklink.collectives.schedule import Operation
 from ranklink.errors import InvalidArgument
 
-_GROUP_CALLS = ("send", "recv", "isend", "irecv", "barrier")
+_GROUP_CALLS = ("send", "recv", "isend", "irecv", *Operation)
 _CHANNEL_CALLS = ("send", "recv", "put", "get", "put_batch", "get_batch", "notify", "wait")
+_BUFFERS = ("buffer", "part", "data")
 _FORMAT = "%(operation)s %(label)s count=%(count)s dtype=%(dtype)s peer=%(peer)s %(duration).6f s"
 
 _log = logging.getLogger("ranklink.entry")
@@ -66,7 +68,9 @@ def _describe(
 ) -> dict[str, object]:
     count, dtype = None, None
     with suppress(InvalidArgument):
-        count, dtype = _native.describe(arguments.get("buffer"))
+        count, dtype = _native.describe(
+            next((arguments[n] for n in _BUFFERS if n in arguments), None)
+        )
     peer = end.info.peer if end else arguments.get("dst", arguments.get("src"))
     if peer is None and isinstance(result, int):
         peer = result
@@ -75,7 +79,7 @@ def _describe(
     elif operation.endswith("recv"):
         label = f"SendRecv_{member.name}_{'any' if peer is None else peer}_{member.rank}"
     else:
-        label = end.info.name if end else f"{operation.title()}_{member.name}"
+        label = end.info.name if end else f"{operation.title().replace('_', '')}_{member.name}"
     if not label.isprintable():
         label = repr(label)
     return {"operation": operation, "label": label, "count": count, "dtype": dtype, "peer": peer}

@@ -1,10 +1,12 @@
-"""Asks the daemon who is to blame for a time-out."""
+"""Finds out who is to blame for a time-out or a hang-up."""
 
 import time
 from itertools import islice
 
 from ranklink._daemon import Disconnected, daemon_down
+from ranklink._end import End
 from ranklink._member import Member
+from ranklink._native import Code
 from ranklink._steps import Steps
 from ranklink.errors import Cause, Error, Timeout
 from ranklink.v1.diagnosis_pb2 import Wait
@@ -15,6 +17,8 @@ _SHORTEST_EXPLAINED = 0.1
 _PATIENCE = 1.2
 _ANSWER_GRACE = 0.3
 _MOST_RANKS = 128
+# The background thread judges a hang-up well within this.
+_VERDICT_SECONDS = 1.0
 
 
 def diagnose(member: Member, wait: Wait, patience: float) -> Steps[DiagnoseResponse | None]:
@@ -40,6 +44,14 @@ def timeout(member: Member, wait: Wait, since: float) -> Steps[Error]:
     if diagnosis.HasField("fault"):
         return Error.from_fault(diagnosis.fault)
     return _unexplained(member, wait, Cause.NOT_CALLING, "has not made the matching call")
+
+
+def failure(member: Member, native: tuple[Code, bytes], peer: int, end: End | None) -> Steps[Error]:
+    if native[0] is Code.HANGUP and end:
+        yield from member.changes.until(lambda: end.error, time.monotonic() + _VERDICT_SECONDS)
+        if end.error:
+            return end.error
+    return member.unpack(native, peer)
 
 
 def _unexplained(member: Member, wait: Wait, cause: Cause, deed: str) -> Error:

@@ -40,3 +40,4 @@ def _on_failure(member: Member, peers: list[int], error: Error) -> None:
     # News of a lost peer comes by the attach socket too, after anything that it had sent.
     elif peers[0] not in member.lanes and not isinstance(error, PeerLost | Timeout):
         member.worker.lane(peers[0]).close(_faults.pack(error))
+        member.changes.announce()

@@ -152,10 +152,8 @@ class Listener:
             member.worker.close_lanes(fault)
         elif is_news:
             member.worker.lane(rank).close_after_reading(fault)
-            if error.cause != Cause.LEFT or len(member.gone) == member.size - 1:
-                member.worker.fail_any_source(fault)
-            for callback in member.on_death if error.cause != Cause.LEFT else ():
-                callback(error)
+            for group in member.groups.values():
+                group.on_gone(rank, error)
 
     def _read_mailbox(self) -> None:
         member = self._member
@@ -163,6 +161,9 @@ class Listener:
         for number, note, lost in member.worker.collect():
             if signal := member.watched.pop(number, None):
                 signal.set()
+                continue
+            if group := member.groups.get(number):
+                group.on_trouble()
                 continue
             with member.lock:
                 by_native = by_native or {e.native.id: e for e in member.ends.values() if e.is_open}

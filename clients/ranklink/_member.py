@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import Message
 
@@ -18,6 +19,9 @@ from ranklink._steps import Changes, Signal, Steps, poll
 from ranklink._waits import Waits
 from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
 from ranklink.v1.job_pb2 import JoinResponse
+
+if TYPE_CHECKING:
+    from ranklink._communicator import Communicator
 
 # How long a channel that has ended waits for its goodbye to be delivered.
 _LINGER = 5.0
@@ -33,11 +37,9 @@ class Member:
         self.name = options.job
         self.rank = options.rank
         self.size = len(joined.roster.members)
-        self.worker = _native.Worker(self.rank, self.size)
+        self.worker = _native.Worker(self.rank)
         self.recorder = self.worker.recorder
         self.waits = Waits(self.recorder)
-        self.group: object = None
-        """The handle that init() returned."""
 
         self.daemon = daemon
         self.is_attached = True
@@ -51,11 +53,11 @@ class Member:
         self.lanes_wanted: set[int] = set()
         self.regions: dict[str, Registration] = {}
         self.gone: dict[int, Error] = {}
-        self.on_death: list[Callable[[Error], object]] = []
+        self.groups: dict[int, Communicator] = {}
+        """By the id of the native group."""
         self.watched: dict[int, Signal] = {}
         self.asking: Counter[object] = Counter()
         """The channels that calls in flight are asking for."""
-        self.collectives_running = 0
         self.is_closed = False
         self.farewell = b""
         """The fault that this rank's channels were closed with when it left."""

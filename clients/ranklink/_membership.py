@@ -104,7 +104,8 @@ def leave(member: Member, timeout: float | None, raised: BaseException | None) -
 
 def _finish_sends(member: Member, deadline: float) -> Steps[None]:
     def is_quiet() -> bool:
-        return not member.collectives_running and not any(c.is_sending() for c in member.natives())
+        is_busy = any(group.native.is_busy() for group in member.groups.copy().values())
+        return not is_busy and not any(native.is_sending() for native in member.natives())
 
     if not is_quiet():
         with member.lock:
@@ -137,6 +138,8 @@ def _close_channels(member: Member, farewell: Error) -> list[End]:
             end.error = end.error or StaleHandle("the group is closed")
             end.native.close(member.farewell)
         member.worker.close_lanes(member.farewell)
+        for group in member.groups.values():
+            group.native.abort(member.farewell)
     member.changes.announce()
     return ends
 
@@ -149,6 +152,7 @@ def _free(member: Member) -> None:
         else:
             _kept_forever.append(end)
     member.ends.clear()
+    member.groups.clear()
     for region in member.regions.values():
         region.retire()
     member.worker.stop()

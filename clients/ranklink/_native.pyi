@@ -5,7 +5,8 @@ Transfers check their own arguments and raise InvalidArgument. A blocking one wa
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 class Code(enum.Enum):
     STATED = 0
@@ -20,6 +21,8 @@ class Code(enum.Enum):
 
 def describe(buffer: object) -> tuple[int, str]:
     """A buffer's element count and dtype."""
+
+def dtype_name(dtype: int) -> str: ...
 
 class Descriptor:
     """Owns a descriptor until a channel takes it. A forked child does not inherit it."""
@@ -100,7 +103,6 @@ class RdmaPath:
         """It may wait for ARP. If it fails, the path counts as lost once its channel opens."""
 
 class Deed(enum.Enum):
-    BARRIER = 6
     CREATE_CHANNEL = 7
     UPDATE_MEM = 8
     DESTROY = 9
@@ -193,8 +195,6 @@ class Channel:
     get_batch = put_batch
     def notify(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
     def wait(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
-    def seal(self, context: int, fault: bytes) -> None:
-        """Tells the peer that no more messages will come in this context."""
     def grant(self, token: int, memory: Memory) -> None:
         """The caller keeps `memory` alive until revoke() or release() has returned True."""
     def expose(self, token: int) -> bytes:
@@ -223,41 +223,94 @@ class Channel:
 class Worker:
     """One rank's channels and its progress thread."""
 
-    def __init__(self, rank: int, size: int) -> None: ...
+    def __init__(self, rank: int) -> None: ...
     @property
     def recorder(self) -> Recorder: ...
     def check(self) -> None:
         """Raises StaleHandle in a forked child, as every other call does."""
     def lane(self, peer: int) -> Channel:
-        """The channel that send() and recv() use for a peer."""
+        """The channel that every group uses for a peer."""
     def make_channel(self, peer: int, threaded: bool) -> Channel: ...
-    def send(
-        self,
-        buffer: object,
-        peer: int,
-        tag: int,
-        context: int,
-        timeout: float | None,
-        async_op: bool,
-    ) -> Pending | None: ...
-    def recv(
-        self,
-        buffer: object,
-        peer: int | None,
-        tag: int,
-        context: int,
-        timeout: float | None,
-        async_op: bool,
-    ) -> Pending | int:
-        """Returns the source if it is done."""
     def close_lanes(self, fault: bytes) -> None: ...
-    def fail_any_source(self, fault: bytes) -> None: ...
     def fileno(self) -> int:
         """Readable when there is something to collect."""
     def collect(self) -> list[tuple[int, str, int]]:
-        """Ids of watched operations that are done, and of channels that have news.
+        """Ids of watched operations that are done, of groups in trouble, and of channels with news.
 
         That is why the channel takes a slower path or, if empty, that its peer has hung up.
         For RDMA, the number has a bit set for each path that is lost so far.
         """
     def stop(self) -> None: ...
+
+class Program:
+    def __init__(
+        self, passes: list[tuple[Any, int, int]], scratch_bytes: int, algorithm: int
+    ) -> None:
+        """Each pass is a table of steps, its repeats and its stride. They are trusted."""
+
+class Recording:
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def peers(self) -> list[int]: ...
+    def use_scratch(self, scratch: object) -> None: ...
+    def add_wait(self) -> None:
+        """Records a wait for the asynchronous messages so far."""
+
+_Signature = tuple[int, int]
+_Trouble = tuple[int, tuple[Code, bytes] | None, _Signature | None]
+
+class Group:
+    """Its calls take ranks in the group. While it captures, they are recorded and return True."""
+
+    def __init__(
+        self, worker: Worker, ranks: Sequence[int], context: int, default_timeout: float
+    ) -> None: ...
+    @property
+    def id(self) -> int: ...
+    def send(
+        self, buffer: object, peer: int, tag: int, timeout: float | None, async_op: bool
+    ) -> Pending | Literal[True] | None: ...
+    def recv(
+        self, buffer: object, peer: int | None, tag: int, timeout: float | None, async_op: bool
+    ) -> Any:
+        """Returns the source if it is done, and otherwise as send() does."""
+    def barrier(
+        self,
+        output: object,
+        input: object,
+        op: str | None,
+        root: int | None,
+        algorithm: str | None,
+        splits: object,
+        planner: Callable[..., Program],
+        timeout: float | None,
+        async_op: bool,
+    ) -> Pending | Literal[True] | None:
+        """An asynchronous collective keeps its own deadline."""
+    all_reduce = barrier
+    reduce = barrier
+    broadcast = barrier
+    all_gather = barrier
+    reduce_scatter = barrier
+    gather = barrier
+    scatter = barrier
+    all_to_all = barrier
+    def capture(self, recording: Recording | None) -> None: ...
+    def replay(
+        self, recording: Recording, timeout: float | None, async_op: bool
+    ) -> Pending | None: ...
+    def is_busy(self) -> bool: ...
+    def status(self) -> tuple[int, _Signature, float, list[int], _Trouble | None]:
+        """The running collective's number, signature and start, whom it awaits, and any trouble.
+
+        That is a peer, with a failure or its own signature. With neither, time has run out.
+        The collective then waits for abort().
+        """
+    def doom(self, fault: bytes) -> None:
+        """Makes trouble of any collective that has yet to start."""
+    def abort(self, fault: bytes) -> None:
+        """Fails the collectives that are running and to come, at every member."""
+    def fail_any_source(self, fault: bytes) -> None: ...
+    def close(self, fault: bytes) -> None:
+        """Fails this rank's waiting receives, and all its later calls."""

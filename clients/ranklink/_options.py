@@ -8,6 +8,8 @@ from ipaddress import ip_address
 from ranklink import _checks, _launchers, _rdma_settings
 from ranklink._environment import Given, first_set, given, variable
 from ranklink._launchers import Launch
+from ranklink.collectives.schedule import Operation
+from ranklink.collectives.wishes import Wish, from_setting
 from ranklink.errors import InvalidArgument
 
 PathLike = str | os.PathLike[str]
@@ -35,6 +37,7 @@ class Options:
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
+    wishes: dict[Operation, Wish]
     host_address: str
     interfaces: str
     family: str
@@ -81,6 +84,7 @@ def resolve(
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
+        wishes=algorithm_wishes(),
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
@@ -126,6 +130,11 @@ def _transfer_timeout(argument: float | None) -> float:
     if hccl := first_set("HCCL_EXEC_TIMEOUT", parse=float):
         return _checks.seconds("init", *hccl) or math.inf
     return _TRANSFER_TIMEOUT
+
+
+def algorithm_wishes() -> dict[Operation, Wish]:
+    hccl, ours = (from_setting(name, variable(name)) for name in ("HCCL_ALGO", "RANKLINK_ALGO"))
+    return hccl | ours
 
 
 def _entry_log() -> bool:

@@ -1,8 +1,10 @@
 """Seeing a native operation through: waiting, timing out, and saying why it failed."""
 
 import time
+from typing import NamedTuple
 
 from ranklink import _checks, _explain, _faults, _lanes, _native
+from ranklink._communicator import Communicator
 from ranklink._end import End
 from ranklink._member import Member
 from ranklink._native import Code
@@ -12,16 +14,24 @@ from ranklink.v1.diagnosis_pb2 import Wait
 
 # Only a call that takes longer than this shows in the page, so quick ones pay nothing for it.
 _SHOWN_AFTER = 0.02
-# The background thread judges a hang-up well within this.
-_VERDICT_SECONDS = 1.0
+# A collective waits for different ranks as it goes on.
+_REDESCRIBE_SECONDS = 0.25
 # A put that is given up may have bytes in flight. A live peer hangs up well within this.
 _FENCE_SECONDS = 0.1
 _ANY_SOURCE = -1
 _PREPOSITIONS = {"send": "to", "put": "to", "put_batch": "to", "notify": "to", "wait": "for"}
 
 
+class Subject(NamedTuple):
+    """How an error speaks of an operation."""
+
+    words: str
+    tag: str | int
+    peer: int | None
+
+
 class Transfer:
-    """An operation on a channel's `end` or, with none, on the group's lanes."""
+    """An operation on a channel's `end` or, with none, in a `group`."""
 
     def __init__(
         self,
@@ -29,14 +39,13 @@ class Transfer:
         end: End | None,
         pending: _native.Pending,
         timeout: float | None,
-        collective: tuple[str, int] | None = None,
+        group: Communicator | None = None,
     ) -> None:
-        """`collective` names and numbers the one that this is a step of."""
         self._member = member
         self._end = end
         self.pending = pending
         self._timeout = timeout
-        self._collective = collective
+        self._group = group
         self._is_after_close = member.is_closed
         if end is None and pending.peer not in member.lanes and pending.peer != _ANY_SOURCE:
             _lanes.ensure(member, pending.peer)
@@ -88,10 +97,15 @@ class Transfer:
             yield self, min(deadline, since + _SHOWN_AFTER)
         if pending.done():
             return None
-        wait = self._describe()
-        with self._member.waits.showing(wait, since, deadline):
-            while not pending.done() and time.monotonic() < deadline:
-                yield self, deadline
+        while True:
+            wait = self._describe()
+            with self._member.waits.showing(wait, since, deadline):
+                while not pending.done() and (now := time.monotonic()) < deadline:
+                    yield self, min(deadline, now + _REDESCRIBE_SECONDS)
+                    if time.monotonic() < deadline and self._describe() != wait:
+                        break
+                else:
+                    break
         if pending.done():
             return None
         waited = time.monotonic() - since
@@ -101,9 +115,6 @@ class Transfer:
     def _describe(self) -> Wait:
         pending, end = self.pending, self._end
         wait = Wait(peers=[pending.peer] if pending.peer != _ANY_SOURCE else [])
-        if self._collective:
-            wait.operation, wait.collective = self._collective
-            return wait
         wait.operation = pending.operation
         wait.one_sided = pending.operation not in ("send", "recv", "wait")
         wait.detail = f"channel {end.info.name!r}" if end else f"tag {pending.tag}"
@@ -120,52 +131,48 @@ class Transfer:
         pending, member = self.pending, self._member
         failure = pending.failure()
         if failure is None:
-            return pending.peer if pending.operation == "recv" and not self._end else None
+            return (
+                self._group.place_of(pending.peer)
+                if self._group and pending.operation == "recv"
+                else None
+            )
         # A channel keeps its first failure, which is the peer's farewell if that came first.
         if self._is_after_close or failure == (Code.STATED, member.farewell):
             raise self._in_context(StaleHandle("the group is closed"))
-        error = None
-        if failure[0] is Code.HANGUP:
-            end = self._end or member.lanes[pending.peer]
-            yield from member.changes.until(lambda: end.error, time.monotonic() + _VERDICT_SECONDS)
-            error = end.error
-        error = error or member.unpack(failure, pending.peer)
+        end = self._end or member.lanes.get(pending.peer)
+        error = yield from _explain.failure(member, failure, pending.peer, end)
         raise member.failed(self._in_context(error.reworded(str(error), reason=str(error))))
 
-    def _operation(self) -> str:
-        return self._collective[0] if self._collective else self.pending.operation
+    def _subject(self) -> Subject:
+        pending, end, operation = self.pending, self._end, self.pending.operation
+        peer = None if pending.peer == _ANY_SOURCE else pending.peer
+        whom = "any rank" if peer is None else f"rank {peer}"
+        words = f"{operation} {_PREPOSITIONS.get(operation, 'from')} {whom}"
+        if end:
+            return Subject(f"{words} on channel {end.info.name!r}", end.info.tag, peer)
+        return Subject(f"{words} with tag {pending.tag}", pending.tag, peer)
 
     def _interrupted(self) -> Error:
-        rank = self._member.rank
-        message = (
-            f"the channel broke when rank {rank}'s {self._operation()} was interrupted half-way"
-        )
+        rank, operation = self._member.rank, self.pending.operation
+        message = f"the channel broke when rank {rank}'s {operation} was interrupted half-way"
         return StaleHandle(message, ranks=[rank])
 
     def _in_context(self, error: Error, timed_out_after: float | None = None) -> Error:
-        member, pending, end = self._member, self.pending, self._end
-        operation = self._operation()
-        peer = None if pending.peer == _ANY_SOURCE else pending.peer
-        tag: str | int
-        if self._collective:
-            tag = self._collective[1]
-            call = f"{operation} {tag}"
-        else:
-            tag = end.info.tag if end else pending.tag
-            whom = "any rank" if peer is None else f"rank {peer}"
-            call = f"{operation} {_PREPOSITIONS.get(operation, 'from')} {whom}"
-            call += f" on channel {end.info.name!r}" if end else f" with tag {tag}"
+        member, pending = self._member, self.pending
+        call, tag, peer = self._subject()
+        if self._group and not self._group.is_job:
+            call += f" in group {self._group.name!r}"
         how = "failed"
         if timed_out_after is not None:
             how = f"timed out after {round(timed_out_after, 1 if timed_out_after > 0.1 else 3)} s"
         return error.reworded(
             f"rank {member.rank} of job {member.name!r}: {call} {how}: {error}",
             job=member.name,
-            group=member.name,
+            group=self._group.name if self._group else member.name,
             rank=member.rank,
             peer=peer,
             peer_node=None if peer is None else _faults.node_of(member.roster, peer),
-            operation=operation,
+            operation=pending.operation,
             tag=tag,
             waited=timed_out_after or time.monotonic() - pending.started,
         )

@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, cast
 
 from ranklink import (
-    _channels,
     _entry_log,
     _faults,
     _membership,
@@ -17,8 +16,10 @@ from ranklink import (
     _options,
     channel,
     group,
+    plan,
     work,
 )
+from ranklink._communicator import Communicator
 from ranklink._end import End, RemoteRegion
 from ranklink._member import Member
 from ranklink._steps import run_async
@@ -29,7 +30,7 @@ from ranklink.spec import ChannelSpec
 
 P = ParamSpec("P")
 
-__all__ = ["Channel", "EndpointPair", "Group", "Region", "Work", "init"]
+__all__ = ["Channel", "EndpointPair", "Group", "Plan", "Region", "Work", "init"]
 
 
 class Work(work.BaseWork):
@@ -56,8 +57,9 @@ def _awaited(method: Callable[Concatenate[Any, P], Any]) -> Callable[Concatenate
     start = cast(Callable[..., Work], _started(method))
 
     async def finish(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-        transfer = cast(Transfer, start(self, *args, **kwargs | {"async_op": True})._operation)
-        return await run_async(transfer.finish())
+        operation = start(self, *args, **kwargs | {"async_op": True})._operation
+        steps = operation.finish() if isinstance(operation, Transfer) else operation.join(None)
+        return await run_async(steps)
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -123,15 +125,42 @@ class EndpointPair(BaseEndpointPair[Channel]):
         await run_async(self._close(timeout))
 
 
+class Plan(plan.BasePlan):
+    async def __aenter__(self) -> Self:
+        self._begin()
+        return self
+
+    async def __aexit__(
+        self, _kind: object, raised: BaseException | None, _traceback: object
+    ) -> None:
+        await run_async(self._end(raised))
+
+    def run(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
+        started = self._start(timeout, async_op=True)
+        assert started
+        return Work(started) if async_op else run_async(started.finish())
+
+
 class Group(group.BaseGroup):
-    def __init__(self, member: Member) -> None:
-        super().__init__(member)
-        self._blocking = group.Group(member)
-        self._handle = functools.partial(Channel, member)
-        _entry_log.install(self, member)
+    def __init__(self, communicator: Communicator) -> None:
+        super().__init__(communicator)
+        self._blocking = group.Group(communicator)
+        communicator.handle = self
+        _entry_log.install(self, self._member)
+
+    def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
+        return Group(self._communicator.subgroup(ranks, name))
+
+    def capture(self, scratch: object = None) -> Plan:
+        return Plan(self._communicator, scratch)
+
+    def _handle(self, end: End, reused: bool) -> Channel:
+        handle = Channel(self._member, end, reused)
+        handle.peer = self._communicator.place_of(handle.peer)
+        return handle
 
     async def close(self, *, timeout: float | None = None) -> None:
-        await run_async(_membership.leave(self._member, timeout, None))
+        await run_async(self._close(timeout, None))
 
     async def __aenter__(self) -> Self:
         return self
@@ -139,7 +168,7 @@ class Group(group.BaseGroup):
     async def __aexit__(
         self, kind: type | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await run_async(_membership.leave(self._member, None, raised))
+        await run_async(self._close(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
         return Region(self._member, _memory.register(self._member, buffer, name))
@@ -156,7 +185,7 @@ class Group(group.BaseGroup):
     async def create_channels(
         self, specs: Iterable[ChannelSpec], *, timeout: float | None = None
     ) -> list[Channel]:
-        created = await run_async(_channels.create(self._member, specs, timeout))
+        created = await run_async(self._create(specs, timeout))
         return [self._handle(end, reused) for end, reused in created]
 
     def endpoint_pairs(self) -> list[EndpointPair]:
@@ -166,11 +195,15 @@ class Group(group.BaseGroup):
     recv = _awaited(group.Group.recv)
     isend = _started(group.Group.isend)
     irecv = _started(group.Group.irecv)
-
-    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
-        if async_op:
-            return Work(self._blocking.barrier(timeout=timeout, async_op=True)._operation)
-        return run_async(self._blocking._barrier.enter(timeout))
+    barrier = _awaited(group.Group.barrier)
+    all_reduce = _awaited(group.Group.all_reduce)
+    reduce = _awaited(group.Group.reduce)
+    broadcast = _awaited(group.Group.broadcast)
+    all_gather = _awaited(group.Group.all_gather)
+    reduce_scatter = _awaited(group.Group.reduce_scatter)
+    gather = _awaited(group.Group.gather)
+    scatter = _awaited(group.Group.scatter)
+    all_to_all = _awaited(group.Group.all_to_all)
 
 
 class _Joining(Coroutine[Any, Any, Group]):
@@ -204,7 +237,6 @@ def init(**options: Any) -> _Joining:
 
     async def join() -> Group:
         member = await run_async(_membership.join(_options.resolve(**options)))
-        joined = member.group = Group(member)
-        return joined
+        return Group(Communicator(member, range(member.size), member.name))
 
     return _Joining(join())

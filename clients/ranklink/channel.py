@@ -200,8 +200,9 @@ class Channel(BaseChannel):
             expected = "the peer's region, from channel.remote(name)"
             return InvalidArgument.of(operation, "remote", remote, expected)
         if remote._end is None:
-            message = f"{operation}: rank {self.peer} has withdrawn region {remote.name!r}"
-            return StaleHandle(message, ranks=[self.peer])
+            peer = self._end.info.peer
+            message = f"{operation}: rank {peer} has withdrawn region {remote.name!r}"
+            return StaleHandle(message, ranks=[peer])
         if remote._end.error:
             return StaleHandle(f"{operation}: {remote!r} is from a channel that has ended")
         return InvalidArgument.of(operation, "remote", remote, f"a region of channel {self.name!r}")

@@ -1,57 +1,97 @@
 """The ranks of a job, as one of them sees it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from ranklink import _channels, _checks, _entry_log, _membership, _memory, _native, _options
-from ranklink._barrier import Barrier
+from ranklink import (
+    _channels,
+    _checks,
+    _entry_log,
+    _faults,
+    _membership,
+    _memory,
+    _native,
+    _options,
+)
+from ranklink._collective_calls import CollectiveCalls
+from ranklink._communicator import Communicator
 from ranklink._end import End
-from ranklink._member import Member
 from ranklink._options import PathLike
-from ranklink._steps import run
+from ranklink._steps import Steps, run
 from ranklink._transfer import Transfer
 from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument
 from ranklink.pair import EndpointPair, open_ends
+from ranklink.plan import Plan
 from ranklink.region import BaseRegion, Region
 from ranklink.spec import ChannelSpec
 from ranklink.work import Work
 
-# The context of the user's own messages.
-_USER = 0
-
 
 class BaseGroup:
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self.rank = member.rank
-        self.size = member.size
-        self.name = member.name
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._member = communicator.member
+        self.rank = communicator.rank
+        self.size = len(communicator.ranks)
+        self.name = communicator.name
+
+    def _in_job(self, operation: str, parameter: str, rank: int) -> int:
+        return self._communicator.ranks[
+            _checks.integer(operation, parameter, rank, 0, self.size - 1)
+        ]
+
+    def _create(
+        self, specs: Iterable[ChannelSpec], timeout: float | None
+    ) -> Steps[list[tuple[End, bool]]]:
+        if not self._communicator.is_job and isinstance(specs, Iterable):
+            specs = [
+                replace(spec, peer=self._in_job("create_channel", "peer", spec.peer))
+                if isinstance(spec, ChannelSpec)
+                else spec
+                for spec in specs
+            ]
+        return _channels.create(self._member, specs, timeout)
+
+    def _close(self, timeout: float | None, raised: BaseException | None) -> Steps[None]:
+        if self._communicator.is_job:
+            return _membership.leave(self._member, timeout, raised)
+        patience = 0 if _faults.is_failure(raised) else timeout
+        return self._communicator.close(self._member.setup_deadline("close", patience))
 
     def endpoints(self, rank: int) -> list[Endpoint]:
         """A rank's endpoints, the preferred one first."""
         roster = self._member.roster
-        member = roster.members[_checks.integer("endpoints", "rank", rank, 0, self.size - 1)]
+        member = roster.members[self._in_job("endpoints", "rank", rank)]
         return endpoints_of(member, roster.sites[member.site])
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r}, rank {self.rank} of {self.size}>"
 
 
-class Group(BaseGroup):
-    """Made by `init`. Any thread may use it. A transfer with `async_op=True` returns a `Work`."""
+class Group(BaseGroup, CollectiveCalls):
+    """Made by `init` or `new_group`. Any thread may use it."""
 
-    def __init__(self, member: Member) -> None:
-        super().__init__(member)
-        self._send = member.worker.send
-        self._recv = member.worker.recv
-        self._barrier = Barrier(member)
+    def __init__(self, communicator: Communicator) -> None:
+        BaseGroup.__init__(self, communicator)
+        CollectiveCalls.__init__(self, communicator)
+        self._send = communicator.native.send
+        self._recv = communicator.native.recv
+
+    def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
+        """Some of this group's ranks, numbered as listed. Only they call it, and it never waits."""
+        return _hand_out(self._communicator.subgroup(ranks, name))
+
+    def capture(self, scratch: object = None) -> Plan:
+        """Within `with`, this group's messages and collectives are recorded instead of run."""
+        return Plan(self._communicator, scratch)
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finishes pending sends, then leaves the job and frees its channels and regions."""
-        run(_membership.leave(self._member, timeout, None))
+        """Finishes pending sends, then leaves the job. A subgroup ends only itself."""
+        run(self._close(timeout, None))
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +99,7 @@ class Group(BaseGroup):
     def __exit__(
         self, kind: type | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        run(_membership.leave(self._member, None, raised))
+        run(self._close(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
         """Names writable memory, and keeps it alive, so that channels can publish it."""
@@ -99,11 +139,12 @@ class Group(BaseGroup):
         self, specs: Iterable[ChannelSpec], *, timeout: float | None = None
     ) -> list[Channel]:
         """One round trip. If any fails, those that the call made are destroyed."""
-        created = run(_channels.create(self._member, specs, timeout))
+        created = run(self._create(specs, timeout))
         return [self._handle(end, reused) for end, reused in created]
 
     def _handle(self, end: End, reused: bool) -> Channel:
         channel = Channel(self._member, end, reused)
+        channel.peer = self._communicator.place_of(channel.peer)
         _entry_log.install(channel, self._member, end)
         return channel
 
@@ -121,7 +162,7 @@ class Group(BaseGroup):
         async_op: bool = False,
     ) -> Any:
         """Returns when the buffer can be reused. A large send waits for its receive."""
-        pending = self._send(buffer, dst, tag, _USER, timeout, async_op)
+        pending = self._send(buffer, dst, tag, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)
 
     def recv(
@@ -134,8 +175,8 @@ class Group(BaseGroup):
         async_op: bool = False,
     ) -> Any:
         """Takes the next message with this tag, from `src` or any rank. Returns its source."""
-        result = self._recv(buffer, src, tag, _USER, timeout, async_op)
-        return result if isinstance(result, int) else self._settle(result, timeout, async_op)
+        result = self._recv(buffer, src, tag, timeout, async_op)
+        return result if type(result) is int else self._settle(result, timeout, async_op)
 
     def isend(
         self, buffer: object, dst: int, tag: int = 0, *, timeout: float | None = None
@@ -150,16 +191,18 @@ class Group(BaseGroup):
         return work
 
     def _settle(
-        self, pending: _native.Pending, timeout: float | None, async_op: bool
-    ) -> Work | int | None:
-        transfer = Transfer(self._member, None, pending, timeout)
+        self, pending: _native.Pending | Literal[True], timeout: float | None, async_op: bool
+    ) -> Any:
+        if pending is True:
+            return self._conclude(pending, timeout, async_op)
+        transfer = Transfer(self._member, None, pending, timeout, self._communicator)
         return Work(transfer) if async_op else run(transfer.finish())
 
-    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Returns once every rank has called it."""
-        if async_op:
-            return Work(self._barrier.start(timeout))
-        return run(self._barrier.enter(timeout))
+
+def _hand_out(communicator: Communicator) -> Group:
+    group = communicator.handle = Group(communicator)
+    _entry_log.install(group, communicator.member)
+    return group
 
 
 def init(
@@ -176,16 +219,14 @@ def init(
 ) -> Group:
     """Joins a job, and returns once every rank has. The environment fills in what is left out."""
     member = run(_membership.join(_options.resolve(**locals())))
-    group = member.group = Group(member)
-    _entry_log.install(group, member)
-    return group
+    return _hand_out(Communicator(member, range(member.size), member.name))
 
 
 def get_group(name: str) -> Any:
     """The open group of that name; the newest, if there are several."""
-    members = _membership.live.copy()
-    for member in reversed(members):
-        if member.name == name and member.group:
-            return member.group
-    names = ", ".join(repr(member.name) for member in members) or "none is open"
+    groups = [each for member in _membership.live.copy() for each in member.groups.copy().values()]
+    for each in reversed(groups):
+        if each.name == name and each.handle:
+            return each.handle
+    names = ", ".join(repr(each.name) for each in groups) or "none is open"
     raise InvalidArgument.of("get_group", "name", name, f"an open group's name ({names})")

@@ -99,6 +99,9 @@ nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, 
                  uint64_t collectives, uint64_t bytes) {
   if (manner.async) run.deadline = deadline_of(self, manner.operation, manner.timeout);
   patience(manner.operation, manner.timeout);
+  if (nb::object refusal = self.refuse_if_closed(manner.operation, kAnySource, self.entered + 1)) {
+    return refusal;
+  }
   run.request = std::make_shared<Request>(Op::kCollective, kAnySource);
   run.request->key = self.entered + 1;
   run.request->whole.length = bytes;

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <set>
+
 #include "binding/faults.h"
 
 namespace ranklink {
@@ -60,7 +62,9 @@ nb::object status_of(GroupHandle& self) {
     trouble = nb::make_tuple(found->peer, ranklink::to_python(found->failure),
                              found->theirs ? to_python(*found->theirs) : nb::none());
   }
-  return nb::make_tuple(status.number, to_python(status.signature), status.awaited, trouble);
+  return nb::make_tuple(status.number, to_python(status.signature),
+                        std::chrono::duration<double>(status.started.time_since_epoch()).count(),
+                        status.awaited, trouble);
 }
 
 uint64_t scratch_bytes(const PlanHandle& plan) {
@@ -69,6 +73,23 @@ uint64_t scratch_bytes(const PlanHandle& plan) {
     if (task.program) most = std::max(most, task.program->scratch_bytes);
   }
   return most;
+}
+
+std::vector<int> peers(const PlanHandle& plan) {
+  std::set<int> peers;
+  for (const Task& task : plan.recording->tasks) {
+    if (!task.program) continue;
+    for (const Pass& pass : task.program->passes) {
+      for (const Step& step : pass.steps) {
+        if (step.kind <= Step::Kind::kReduce) peers.insert(step.peer);
+      }
+    }
+  }
+  return {peers.begin(), peers.end()};
+}
+
+void fail_receives(GroupHandle& self, int source, const Failure& why) {
+  self.runtime->worker().lane_matcher().seal(source, self.sequencer->context(), why);
 }
 
 void use_scratch(PlanHandle& self, nb::handle object) {
@@ -84,11 +105,21 @@ void use_scratch(PlanHandle& self, nb::handle object) {
 
 }  // namespace
 
+nb::object GroupHandle::refuse_if_closed(const char* operation, int peer, uint64_t tag) const {
+  if (!closed) [[likely]]
+    return {};
+  const auto request = std::make_shared<Request>(Op::kCollective, peer);
+  request->key = tag;
+  request->fail(*closed);
+  return to_python(Pending::failed(runtime, request, operation));
+}
+
 void bind_group(nb::module_& module) {
   nb::class_<ProgramHandle>(module, "Program").def("__init__", &make_program);
   nb::class_<PlanHandle>(module, "Recording")
       .def(nb::init<>())
       .def_prop_ro("scratch_bytes", &scratch_bytes)
+      .def_prop_ro("peers", &peers)
       .def("use_scratch", &use_scratch)
       .def("add_wait",
            [](PlanHandle& self) { self.recording->tasks.push_back({Task::Kind::kWait}); });
@@ -106,9 +137,14 @@ void bind_group(nb::module_& module) {
       .def("status", &status_of)
       .def("doom", with_fault<GroupHandle>(&Sequencer::doom))
       .def("abort", with_fault<GroupHandle>(&Sequencer::abort))
-      .def("fail_receives", [](GroupHandle& self, int source, nb::bytes fault) {
-        self.runtime->worker().lane_matcher().seal(source, self.sequencer->context(),
-                                                   stated(fault));
+      .def("fail_any_source",
+           [](GroupHandle& self, nb::bytes fault) {
+             fail_receives(self, kAnySource, stated(fault));
+           })
+      .def("close", [](GroupHandle& self, nb::bytes fault) {
+        if (!self.closed) self.closed = stated(fault);
+        for (const int rank : self.get().ranks()) fail_receives(self, rank, *self.closed);
+        fail_receives(self, kAnySource, *self.closed);
       });
 }
 

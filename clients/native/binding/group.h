@@ -36,11 +36,14 @@ struct GroupHandle {
   std::map<Shape, std::shared_ptr<const Program>> programs;
   uint64_t entered = 0;
   PlanHandle* capturing = nullptr;
+  std::optional<Failure> closed;
 
   Sequencer& get() const {
     runtime->worker();
     return *sequencer;
   }
+  // Null unless the group is closed. Then it is a call that has failed.
+  nb::object refuse_if_closed(const char* operation, int peer, uint64_t tag) const;
   int size() const { return static_cast<int>(sequencer->ranks().size()); }
 };
 

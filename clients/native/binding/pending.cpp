@@ -65,7 +65,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const RequestPtr request = run.request;
   const uint64_t record =
       runtime->recorder().begin(deed, kAnySource, request->key, request->whole.length);
-  const Time started = Clock::now();
+  const Time started = run.started = Clock::now();
   {
     const Unlocked unlocked;
     sequencer->post(std::move(run));
@@ -79,6 +79,12 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   auto pending = keep(runtime, request, pin, manner, started, record);
   if (pending) pending->sequencer_ = sequencer;
   return pending;
+}
+
+std::unique_ptr<Pending> Pending::failed(const std::shared_ptr<Runtime>& runtime,
+                                         const RequestPtr& request, const char* operation) {
+  Pin none;
+  return keep(runtime, request, none, {operation}, {}, 0);
 }
 
 std::unique_ptr<Pending> Pending::keep(const std::shared_ptr<Runtime>& runtime,

@@ -59,6 +59,8 @@ class Pending {
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
                                         Sequencer::Run run, Pin pin, Manner manner, Deed deed);
+  static std::unique_ptr<Pending> failed(const std::shared_ptr<Runtime>& runtime,
+                                         const RequestPtr& request, const char* operation);
   ~Pending();
 
   const Request& request() const { return *request_; }

@@ -62,6 +62,7 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
                        : peer_of(self, rank, {name, op == Op::kSend ? "dst" : "src"});
   const auto request = make_message(op, peer, self.sequencer->context(),
                                     Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
+  if (nb::object refusal = self.refuse_if_closed(name, peer, request->key)) return refusal;
   if (self.capturing) {
     record_message(*self.capturing, *request, std::move(pin), is_true(async));
     return nb::bool_(true);

@@ -229,7 +229,11 @@ void Sequencer::look_into_stall(Time now) {
 
 Sequencer::Status Sequencer::status() {
   std::lock_guard lock(mutex_);
-  Status status{number_, signature_, {}, trouble_};
+  Status status{number_,
+                signature_,
+                runs_.empty() ? Time{} : runs_.front().started,
+                {},
+                failure_ ? std::nullopt : trouble_};
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
     for (const auto& [request, lane] : *posted) {
       if (!request->done()) status.awaited.push_back(lane->peer());
@@ -248,10 +252,12 @@ void Sequencer::abort(const Failure& why) {
   if (failure_) return;
   failure_ = why;
   for (const int peer : ranks_) {
+    if (worker_.are_lanes_closed()) break;
     if (peer == worker_.rank()) continue;
     const auto seal = std::make_shared<Request>(Op::kSeal, peer);
     seal->context = context_ + 1;
     seal->key = number_ + (runs_.empty() || signature_.detail == 0);
+    seal->dtype = static_cast<uint16_t>(why.code);
     seal->text = why.text;
     worker_.lane(peer).post(seal);
   }

@@ -20,6 +20,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     RequestPtr request;
     Task task;
     std::shared_ptr<const Recording> recording;
+    Time started;
     Time deadline = Time::max();
   };
   // Why it has stopped. With neither a failure nor a signature, the deadline has passed.
@@ -32,6 +33,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   struct Status {
     uint64_t number;
     Signature signature;
+    Time started;
     std::vector<int> awaited;
     std::optional<Trouble> trouble;
   };

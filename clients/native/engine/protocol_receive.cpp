@@ -365,7 +365,8 @@ void Protocol::end_done() {
 }
 
 void Protocol::end_seal() {
-  const Failure why{Code::kStated, in_.text};
+  require(in_.frame.dtype <= static_cast<uint32_t>(kLastCode), "a seal has an unknown reason");
+  const Failure why{static_cast<Code>(in_.frame.dtype), in_.text};
   matcher_->note_failure(in_.frame.context(), in_.frame.key, why);
   matcher_->seal(peer_, in_.frame.context(), why);
 }

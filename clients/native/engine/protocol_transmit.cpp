@@ -178,6 +178,7 @@ void Protocol::frame_news(const RequestPtr& request) {
   request->started = true;
   const bool is_seal = request->op == Op::kSeal;
   Frame frame{.kind = is_seal ? Kind::kSeal : Kind::kProbe,
+              .dtype = request->dtype,
               .payload = static_cast<uint32_t>(request->text.size()),
               .seq = is_seal ? next_seq_++ : 0,
               .key = request->key,

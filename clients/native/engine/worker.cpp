@@ -68,6 +68,11 @@ void Worker::close_lanes(const Failure& why) {
   lane_matcher_->seal(kAnySource, Matcher::kEveryContext, why);
 }
 
+bool Worker::are_lanes_closed() {
+  std::lock_guard lock(mutex_);
+  return lanes_closed_.has_value();
+}
+
 void Worker::post(Channel* channel, const RequestPtr& request) {
   if (request->op != Op::kRecv) return channel->post(request);
   Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;

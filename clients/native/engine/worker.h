@@ -33,6 +33,7 @@ class Worker {
   Channel& lane(int peer);
   // Closes every lane, those not yet made included.
   void close_lanes(const Failure& why);
+  bool are_lanes_closed();
   Matcher& lane_matcher() { return *lane_matcher_; }
 
   // `channel` is null for a receive from any source.

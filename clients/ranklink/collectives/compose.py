@@ -171,7 +171,7 @@ class Composer:
         return exchanges
 
     def _pipeline(self, height: int) -> list[Exchange]:
-        """A ring, with the mesh below it passing on each part as soon as the ring has brought it."""
+        """A ring, and a mesh below it that passes on each part as soon as it has come."""
         node, owners, _ = self._stages[height]
         exchanges = self._run(height, lambda pattern: pattern.gather)
         exchanges += [Exchange(self._tiers[height].level) for _ in node[len(exchanges) :]]
@@ -195,7 +195,9 @@ class Composer:
                 exchanges += self._run(height, partial(_scatter_from, root))
         return exchanges
 
-    def _run(self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False) -> list[Exchange]:
+    def _run(
+        self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False
+    ) -> list[Exchange]:
         """All of a level's teams and strands keep step."""
         level, algorithm = self._tiers[height]
         strands = STRANDS[algorithm]

@@ -48,7 +48,7 @@ class Stage(NamedTuple):
 
 
 def cut(interval: Interval, parts: int, grain: int = 1) -> list[Interval]:
-    """Nearly equal parts, some perhaps empty. Their edges are multiples of `grain` if it is small."""
+    """Nearly equal parts, some perhaps empty. Long ones are multiples of `grain`."""
     start, length = interval.start, interval.length
     if length < 8 * grain * parts:
         grain = 1

@@ -566,6 +566,7 @@ class Member(_message.Message):
     HOSTS_FIELD_NUMBER: _builtins.int
     HOST_PORT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    POD_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
@@ -580,6 +581,8 @@ class Member(_message.Message):
     """Its port on those addresses. 0 means the endpoints' own."""
     note: _builtins.str
     """Why the rank does not have a port that the rank table gives it."""
+    pod: _builtins.str
+    """Its super pod in the rank table, if it has one."""
     @_builtins.property
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableInterface]:
         """From the rank table."""
@@ -599,10 +602,11 @@ class Member(_message.Message):
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         host_port: _builtins.int = ...,
         note: _builtins.str = ...,
+        pod: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "pod", b"pod", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,10 @@ _DEEDS: dict[str, str] = {
     Cause.LEFT: "has left the job",
     Cause.NOT_CALLING: "is alive, but has not made the matching call",
 }
+_COLLECTIVES = (
+    *("barrier", "all_reduce", "reduce", "broadcast", "all_gather"),
+    *("reduce_scatter", "gather", "scatter", "all_to_all"),
+)
 _GRAVITY = {cause: order for order, cause in enumerate(_DEEDS)}
 # A rank that waits for one of these fails by itself. Until it acts on that, it is not calling.
 _GONE = (Cause.DIED, Cause.NODE_LOST, Cause.LEFT)
@@ -218,7 +222,7 @@ def _last_seen(state: RankState) -> str:
     if not state.activity.history:
         return "; it has started no operation"
     last = state.activity.history[-1]
-    what = f"{last.operation} {last.tag}" if last.operation == "barrier" else last.operation
+    what = f"{last.operation} {last.tag}" if last.operation in _COLLECTIVES else last.operation
     peer = f" with rank {last.peer}" if last.peer >= 0 else ""
     if last.operation in ("send", "recv"):
         peer += f" and tag {last.tag}" if peer else f" with tag {last.tag}"

@@ -37,7 +37,7 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
     )
     if note:
         context.log("warning", "using the daemon's own port", job=request.job, reason=note)
-    return Placement(interfaces, hosts, host_port, note)
+    return Placement(interfaces, hosts, host_port, note, pod=table.pod)
 
 
 def _narrow(context: Context, listeners: Listeners, narrowing: Narrowing) -> tuple[str, ...]:

@@ -187,7 +187,7 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
         interfaces = useful or placement.interfaces[:1]
         process = enrol.pid, enrol.ticket, enrol.started
         hosts = placement.hosts, placement.host_port
-        return Member(sites[node], *process, interfaces, *hosts, placement.note)
+        return Member(sites[node], *process, interfaces, *hosts, placement.note, pod=placement.pod)
 
     return tuple(member(entry.node, entry.enrol) for entry in entries)
 

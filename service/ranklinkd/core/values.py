@@ -140,6 +140,7 @@ class Placement:
     host_port: int = 0
     note: str = ""
     """Why it does not have a port that the rank table gives it."""
+    pod: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,6 +256,7 @@ class Member:
     hosts: tuple[str, ...] = ()
     host_port: int = 0
     note: str = ""
+    pod: str = ""
 
 
 @dataclass(frozen=True, slots=True)

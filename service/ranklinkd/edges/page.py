@@ -29,7 +29,8 @@ _WAITS_AT = 4096
 _WAITS_HEADER = struct.Struct("<II")
 _OPERATIONS = (
     *("send", "recv", "put", "get", "notify", "wait", "barrier"),
-    *("create_channel", "update_mem", "destroy"),
+    *("create_channel", "update_mem", "destroy", "run", "all_reduce", "reduce", "broadcast"),
+    *("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"),
 )
 _OUTCOMES = ("started", "ok", "failed")
 _LONGEST_NAME, _LONGEST_DETAIL = 32, 600

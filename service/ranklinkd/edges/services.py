@@ -93,7 +93,8 @@ def _placement(table: RankTable | None, rank: int) -> Placement:
     if table is None or rank >= table.world_size:
         return Placement()
     hosts = tuple(filter(None, [table.host_ip(rank)]))
-    return Placement(table.interfaces(rank), hosts, table.host_port(rank) or 0)
+    pod = table.server_of(rank).pod or ""
+    return Placement(table.interfaces(rank), hosts, table.host_port(rank) or 0, pod=pod)
 
 
 def _root(named: str, table: RankTable | None) -> str:

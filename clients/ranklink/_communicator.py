@@ -1,0 +1,184 @@
+"""What stands behind a group: its members, its plans, and what happens when a collective fails."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from hashlib import blake2b
+
+from ranklink import _checks, _explain, _faults, _lanes, _native, _signature
+from ranklink._member import Member
+from ranklink._steps import Steps, poll
+from ranklink.collectives import planner, program, selection, wishes
+from ranklink.collectives.layout import Layout
+from ranklink.collectives.schedule import Call, Operation
+from ranklink.errors import Cause, Error, InvalidArgument, PeerLost, StaleHandle
+from ranklink.v1.diagnosis_pb2 import Wait
+
+# A rank that dies just after a collective has done its part, so the collective gets time to end.
+_GRACE_SECONDS = 0.5
+_MOST_PLANS = 256
+_MOST_PEERS_SHOWN = 128
+_LONGEST_NAME = 255
+
+
+class Communicator:
+    def __init__(self, member: Member, ranks: Sequence[int], name: str, context: int = 0) -> None:
+        """`ranks` are the members' ranks in the job. The job's own group has context 0."""
+        self.member = member
+        self.ranks = ranks
+        self.rank = ranks.index(member.rank)
+        self.name = name
+        self.is_job = context == 0
+        self.native = _native.Group(member.worker, ranks, context, member.options.transfer_timeout)
+        self.handle: object = None
+        """The object that the user holds."""
+        self.recording: _native.Recording | None = None
+        self._context = context
+        self._children: Counter[object] = Counter()
+        self._load = lru_cache(_MOST_PLANS)(self._load_program)
+        with member.lock:
+            member.groups[self.native.id] = self
+            for rank, error in member.gone.items():
+                self.on_gone(rank, error)
+
+    def subgroup(self, ranks: object, name: str | None) -> "Communicator":
+        """Its members work out the same context without a word to each other."""
+        self.member.check("new_group")
+        places = _checks.integers("new_group", "ranks", ranks, len(self.ranks) - 1)
+        if len(set(places)) < len(places) or self.rank not in places:
+            expected = f"distinct ranks, the caller's ({self.rank}) among them"
+            raise InvalidArgument.of("new_group", "ranks", ranks, expected)
+        if name is not None:
+            _checks.text("new_group", "name", name, _LONGEST_NAME)
+        with self.member.lock:
+            self._children[places, name] += 1
+            identity = repr((self._context, places, name, self._children[places, name]))
+        digest = blake2b(identity.encode(), digest_size=8)
+        # Even, and neither the job's nor the one that means every context.
+        context = 2 * (int.from_bytes(digest.digest()) % (2**63 - 2) + 1)
+        name = name or f"{self.name}/{digest.hexdigest()[:8]}"
+        return Communicator(self.member, [self.ranks[place] for place in places], name, context)
+
+    def place_of(self, rank: int) -> int:
+        """A member's rank in this group, from its rank in the job. Others keep theirs."""
+        return self.ranks.index(rank) if rank in self.ranks else rank
+
+    @cached_property
+    def layout(self) -> Layout:
+        members = (self.member.roster.members[rank] for rank in self.ranks)
+        return Layout((member.pod, member.site) for member in members)
+
+    def plan(
+        self,
+        name: str,
+        count: int,
+        input_count: int,
+        itemsize: int,
+        root: int,
+        algorithm: object,
+        splits: tuple[object, object] | None,
+    ) -> _native.Program:
+        """The native group calls this for a shape that it has not seen."""
+        operation = Operation(name)
+        call = Call(operation, count, itemsize, root)
+        if operation is Operation.ALL_TO_ALL:
+            call = self._with_splits(call, input_count, *(splits or (None, None)))
+        if algorithm is None:
+            return self._load(call, self.member.options.wishes.get(operation, wishes.Wish()))
+        return self._load(call, wishes.from_argument(operation, algorithm))
+
+    def _with_splits(
+        self, call: Call, input_count: int, outgoing: object, incoming: object
+    ) -> Call:
+        size = len(self.ranks)
+        out_splits = _checks.splits("out_splits", outgoing, "out", call.count, size)
+        in_splits = _checks.splits("in_splits", incoming, "data", input_count, size)
+        if out_splits[self.rank] != in_splits[self.rank]:
+            expected = f"{in_splits[self.rank]}, which is what this rank sends itself"
+            parameter = f"out_splits[{self.rank}]"
+            raise InvalidArgument.of("all_to_all", parameter, out_splits[self.rank], expected)
+        return Call(call.operation, call.count, call.itemsize, 0, out_splits, in_splits)
+
+    def _load_program(self, call: Call, wish: wishes.Wish) -> _native.Program:
+        choice = selection.select(call, self.layout, wish).choice
+        schedule = planner.schedule(call, self.layout, choice, self.rank)
+        # A collective that stalls compares notes with the next rank.
+        peers = schedule.peers | {(self.rank + 1) % len(self.ranks)}
+        _lanes.ensure(self.member, *(self.ranks[peer] for peer in peers - {self.rank}))
+        return program.load(schedule, choice, call.itemsize, self.ranks)
+
+    def describe(self, operation: str, number: int) -> Wait:
+        """The daemon counts only the job's own collectives. For others it follows the waits."""
+        running, _, _, awaited, _ = self.native.status()
+        wait = Wait(operation=operation, peers=sorted(set(awaited))[:_MOST_PEERS_SHOWN])
+        if not self.is_job:
+            wait.detail = f"group {self.name!r}"
+        elif operation != "run":
+            wait.collective = max(number, running)
+        return wait
+
+    def on_trouble(self) -> None:
+        self.member.background.start(self._judge())
+
+    def _judge(self) -> Steps[None]:
+        member = self.member
+        number, mine, started, _, trouble = self.native.status()
+        if trouble is None:
+            return
+        peer, failure, theirs = trouble
+        if theirs:
+            error: Error = _signature.mismatch(
+                self.name, number, (member.rank, mine), (peer, theirs)
+            )
+        elif failure:
+            error = yield from _explain.failure(member, failure, peer, member.lanes.get(peer))
+        else:
+            wait = self.describe(_signature.operation_of(mine), number)
+            waited = time.monotonic() - started
+            error = yield from _explain.timeout(member, wait, started)
+            error = error.reworded(f"rank {member.rank} timed out after {waited:.1f} s: {error}")
+        self.fail(error)
+
+    def fail(self, error: Error) -> None:
+        """Ends this group's collectives at every member. Only a lost peer spares its messages."""
+        fault = _faults.pack(_faults.at_its_source(error))
+        self.native.abort(fault)
+        if isinstance(error, PeerLost):
+            return
+        if self.is_job:
+            self.member.worker.close_lanes(fault)
+        else:
+            self.native.close(fault)
+
+    def on_gone(self, rank: int, error: Error) -> None:
+        if rank not in self.ranks:
+            return
+        member, fault = self.member, _faults.pack(error)
+        self.native.doom(fault)
+        if error.cause != Cause.LEFT:
+            background = member.background
+            background.call(background.loop.call_later, _GRACE_SECONDS, self.fail, error)
+        if error.cause != Cause.LEFT or self._is_alone():
+            self.native.fail_any_source(fault)
+
+    def _is_alone(self) -> bool:
+        gone = self.member.gone
+        is_possible = len(gone) >= len(self.ranks) - 1
+        return is_possible and all(rank in gone or rank == self.member.rank for rank in self.ranks)
+
+    def close(self, deadline: float) -> Steps[None]:
+        """For a subgroup. The lanes beneath it go on, and so do its sends."""
+        member = self.member
+        if self.native.id not in member.groups or member.is_closed:
+            return
+        try:
+            yield from poll(lambda: not self.native.is_busy(), deadline)
+        finally:
+            left = member.blame(
+                PeerLost, Cause.LEFT, member.rank, f"has closed group {self.name!r}"
+            )
+            self.native.abort(_faults.pack(left))
+            self.native.close(_faults.pack(StaleHandle("the group is closed")))
+            with member.lock:
+                member.groups.pop(self.native.id, None)

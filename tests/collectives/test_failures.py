@@ -1,0 +1,159 @@
+"""Ranks that disagree, die or stay away."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import ranklink
+from tests.tools.inside import raises
+from tests.tools.ranks import KILLED, each
+from tests.tools.reference import PRIME, check
+
+
+def ones(count=8, dtype=np.float32):
+    return np.ones(count, dtype)
+
+
+DIFFERENCES = {
+    "count": (lambda g, odd: g.all_reduce(ones(8 + odd)), "8", "9"),
+    "count, and so the algorithm": (
+        lambda g, odd: g.all_reduce(ones(1 << 20 * odd)),
+        "1",
+        "1048576",
+    ),
+    "count, of none": (lambda g, odd: g.all_reduce(ones(8 * odd)), "0", "8"),
+    "dtype": (lambda g, odd: g.all_reduce(ones(8, "i4" if odd else "f4")), "float32", "int32"),
+    "reduce op": (lambda g, odd: g.all_reduce(ones(), "max" if odd else "sum"), "sum", "max"),
+    "root, so that both only send": (lambda g, odd: g.broadcast(ones(), 2 * odd), "0", "2"),
+    "root, so that both only receive": (lambda g, odd: g.reduce(ones(PRIME), 2 * odd), "0", "2"),
+    "collective": (
+        lambda g, odd: g.barrier() if odd else g.broadcast(ones(), 0),
+        "broadcast",
+        "barrier",
+    ),
+    "algorithm": (
+        lambda g, odd: g.all_reduce(ones(), algorithm="ring" if odd else "nb"),
+        "NB",
+        "RING",
+    ),
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_after_a_hundred_good_calls_one_rank_differs(launch, nodes, difference):
+    call, usual, odd = DIFFERENCES[difference]
+
+    def rank(group):
+        for _ in range(100):
+            group.all_reduce(ones())
+        field = f"{difference.partition(',')[0]} differs in collective 101"
+        with raises(ranklink.Mismatch, field, f"has {usual}", f"has {odd}", "rank 2 has") as caught:
+            call(group, group.rank == 2)
+        assert 2 in caught.error.ranks
+        for later in (group.barrier, lambda: group.send(b"", (group.rank + 1) % 5)):
+            with raises(ranklink.Mismatch, field):
+                later()
+
+    launch(rank, 5, on=nodes, RANKLINK_TIMEOUT=5)
+
+
+def test_a_mismatch_is_found_while_nobody_waits_and_spares_other_groups(launch):
+    def rank(group):
+        some = group.new_group([0, 1, 2])
+        work = some.all_reduce(ones(8 + (group.rank == 1)), async_op=True)
+        while not work.done():
+            time.sleep(0.01)
+        for call in (work.wait, some.barrier, lambda: some.recv(ones())):
+            with raises(ranklink.Mismatch, "count differs", some.name):
+                call()
+        check(group, "all_reduce", 5)
+
+    launch(rank, 3)
+
+
+@pytest.mark.parametrize("surplus", [3, -3])
+@pytest.mark.parametrize("count", [10, PRIME])
+def test_a_split_of_the_wrong_size(launch, nodes, surplus, count):
+    def rank(group):
+        in_splits = [count, count, count + surplus * (group.rank == 0)]
+        guarded = np.full(3 * count + 8, 7)
+        sizes = f"({8 * (count + surplus)} bytes)", f"({8 * count} bytes)"
+        with raises(ranklink.Mismatch, "size differs", *sizes):
+            group.all_to_all(guarded[:-8], np.zeros(sum(in_splits), np.int64), None, in_splits)
+        return (guarded[-8:] == 7).all()
+
+    assert all(launch(rank, 3, on=nodes, RANKLINK_TIMEOUT=5))
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "broadcast", "all_to_all"])
+def test_a_rank_killed_in_mid_collective_is_named_by_all(launch, nodes, operation):
+    def rank(group):
+        check(group, operation, 1)
+        if group.rank == 3:
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+        arguments = {
+            "all_reduce": [ones(6 << 18)],
+            "broadcast": [ones(6 << 18), 0],
+            "all_to_all": [ones(6 << 18), ones(6 << 18)],
+        }[operation]
+        works = []
+        with raises(ranklink.PeerLost, "rank 3", cause="died") as caught:
+            while True:
+                works.append(getattr(group, operation)(*arguments, async_op=True))
+                if len(works) > 2:
+                    works.pop(0).wait()
+        return caught.error.ranks[0]
+
+    assert launch(rank, 6, on=nodes) == [3, 3, 3, KILLED, 3, 3]
+
+
+def test_a_death_spares_the_groups_that_the_rank_was_not_in(launch, flags):
+    def rank(group):
+        group.barrier()
+        if group.rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        pair, inbox = group.new_group([0, 1]), ones()
+        work = pair.irecv(inbox)
+        with raises(ranklink.PeerLost, cause="died"):
+            group.barrier()
+        flags.meet("heard", group.rank, range(2))
+        check(pair, "all_reduce", PRIME)
+        pair.send(ones(), 1 - group.rank)
+        return work.wait()
+
+    assert launch(rank, 3) == [1, 0, KILLED]
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_time_out_in_a_subgroup_names_the_absent_rank(launch, nodes, flags, async_op):
+    def rank(group):
+        check(group, "all_to_all", 1)
+        if group.rank in (1, 2):
+            some = group.new_group([1, 2, 3], name="some")
+            with raises(ranklink.Timeout, "rank 3", "timed out", cause="not_calling") as caught:
+                some.all_reduce(ones(), timeout=1, async_op=async_op).wait(30)
+            assert caught.error.ranks == [3]
+            flags.set(f"done-{group.rank}")
+        flags.wait(*each("done", (1, 2)))
+        group.barrier()
+
+    launch(rank, 4, on=nodes)
+
+
+def test_a_wait_that_times_out_can_be_repeated(launch, flags):
+    def rank(group):
+        if group.rank:
+            flags.wait("timed out")
+        work = group.all_reduce(buffer := ones(), async_op=True)
+        if not group.rank:
+            with raises(ranklink.Timeout, "all_reduce 1"):
+                work.wait(0.01)
+            flags.set("timed out")
+        work.wait()
+        return buffer[0]
+
+    assert launch(rank) == [2, 2]

@@ -1,0 +1,97 @@
+"""Graph mode."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ranklink
+from tests.tools.inside import raises
+from tests.tools.reference import PRIME
+
+
+@pytest.mark.parametrize("own_scratch", [False, True])
+def test_a_plan_replays_messages_and_collectives_with_no_daemon(
+    make_daemon, launch, flags, own_scratch
+):
+    def rank(group):
+        mine, passed, whole, part = (np.zeros(n * PRIME, np.int64) for n in (1, 1, 3, 1))
+        scratch = np.zeros(4 << 20, np.uint8) if own_scratch else None
+        with group.capture(scratch) as plan:
+            sending = group.isend(mine, (group.rank + 1) % 3, tag=5)
+            group.recv(passed, (group.rank - 1) % 3, tag=5)
+            sending.wait()
+            group.all_reduce(mine)
+            group.all_gather(whole, passed)
+            group.reduce_scatter(part, whole, algorithm="ring")
+        assert 0 < plan.scratch_bytes <= 4 << 20
+        flags.set(f"captured-{group.rank}")
+        flags.wait("stopped")
+        for number in range(1, 4):
+            mine[:] = number * (group.rank + 1)
+            plan.run(async_op=True).wait() if number == 2 else plan.run(timeout=10)
+            assert (mine == 6 * number).all()
+            assert (part == 3 * number * ((group.rank - 1) % 3 + 1)).all()
+        assert scratch is None or scratch.any()
+        flags.set(f"done-{group.rank}")
+        flags.wait("restarted")
+        group.barrier()
+
+    daemon = make_daemon().start()
+    job = launch.start(rank, 3, on=[daemon])
+    job.wait_for(flags, *(f"captured-{each}" for each in range(3)))
+    daemon.stop()
+    flags.set("stopped")
+    job.wait_for(flags, *(f"done-{each}" for each in range(3)))
+    daemon.start()
+    flags.set("restarted")
+    job.results()
+
+
+def test_a_plan_keeps_its_buffers_and_replays_hold_no_memory(launch):
+    def rank(group):
+        with group.capture() as plan:
+            group.all_reduce(np.zeros(PRIME))
+        gc.collect()
+        plan.run()
+        tracemalloc.start()
+        for _ in range(200):
+            plan.run()
+        return tracemalloc.get_traced_memory()[0]
+
+    assert max(launch(rank)) < 20_000
+
+
+def test_a_plan_matches_plain_calls_and_is_checked_like_them(launch):
+    def rank(group):
+        value = np.ones(1)
+        with group.capture() as plan:
+            group.all_reduce(value)
+        assert value[0] == 1
+        plan.run() if group.rank else group.all_reduce(value)
+        assert value[0] == 2
+        with raises(ranklink.Mismatch, "reduce op differs in collective 2"):
+            plan.run() if group.rank else group.all_reduce(value, "max")
+
+    launch(rank)
+
+
+def test_bad_captures_are_refused(launch):
+    def rank(group):
+        with raises(ranklink.InvalidArgument, "scratch is 8 bytes", "at least 4000"):
+            with group.capture(bytearray(8)) as failed:
+                group.all_reduce(np.zeros(500), algorithm="mesh")
+        with group.capture() as plan:
+            with raises(ranklink.InvalidArgument, "recording already"), group.capture():
+                pass
+            with raises(ranklink.InvalidArgument, "src is None"):
+                group.recv(bytearray(1))
+            with raises(ranklink.StaleHandle, "recording"):
+                plan.run()
+        with raises(ranklink.StaleHandle, "has failed"):
+            failed.run()
+        plan.run()
+        group.barrier()
+
+    launch(rank)

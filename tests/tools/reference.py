@@ -1,0 +1,56 @@
+"""What NumPy says that collectives should give. Every rank can work out every rank's data."""
+
+import numpy as np
+
+from ranklink.collectives.names import Algorithm
+from ranklink.collectives.schedule import Operation
+
+PRIME = 100_003
+
+
+def data(rank, count, dtype=np.int64):
+    return np.random.default_rng([rank, count]).integers(0, 100, count).astype(dtype)
+
+
+def algorithms(operation):
+    return [None, *(each.value for each in Algorithm if each.serves(Operation(operation)))]
+
+
+def check(group, operation, count, root=0, dtype=np.int64, **options):
+    """Runs one collective on `count` elements for each rank, and checks all of its buffers."""
+    rank, size = group.rank, group.size
+    is_whole = operation in ("reduce_scatter", "scatter", "all_to_all")
+    inputs = np.stack([data(each, count * size**is_whole, dtype) for each in range(size)])
+    mine, block = inputs[rank].copy(), slice(rank * count, (rank + 1) * count)
+    out = np.full(count * (1 if operation.endswith("scatter") else size), -1, dtype)
+    call, total = getattr(group, operation), inputs.sum(0, dtype)
+    match operation:
+        case "barrier":
+            return call(**options)
+        case "all_reduce":
+            call(mine, **options)
+            out, expected = mine, total
+        case "reduce":
+            call(mine, root, **options)
+            out, expected = mine, total if rank == root else inputs[rank]
+        case "broadcast":
+            call(mine, root, **options)
+            out, expected = mine, inputs[root]
+        case "all_gather":
+            call(out, mine, **options)
+            expected = inputs.ravel()
+        case "gather":
+            expected = inputs.ravel() if rank == root else out.copy()
+            call(out if rank == root else None, mine, root, **options)
+        case "reduce_scatter":
+            call(out, mine, **options)
+            expected = total[block]
+        case "scatter":
+            call(out, mine if rank == root else None, root, **options)
+            expected = inputs[root, block]
+        case "all_to_all":
+            call(out, mine, **options)
+            expected = inputs[:, block].ravel()
+    assert np.array_equal(out, expected), (operation, count, root, options)
+    assert out is mine or np.array_equal(mine, inputs[rank]), "an input has changed"
+    return None
