@@ -143,13 +143,11 @@ class Communicator:
     def fail(self, error: Error) -> None:
         """Ends this group's collectives at every member. Only a lost peer spares its messages."""
         fault = _faults.pack(_faults.at_its_source(error))
+        # The caller wakes at the abort, and its next send must fail already.
+        if not isinstance(error, PeerLost):
+            close = self.member.worker.close_lanes if self.is_job else self.native.close
+            close(fault)
         self.native.abort(fault)
-        if isinstance(error, PeerLost):
-            return
-        if self.is_job:
-            self.member.worker.close_lanes(fault)
-        else:
-            self.native.close(fault)
 
     def on_gone(self, rank: int, error: Error) -> None:
         if rank not in self.ranks:

@@ -36,8 +36,8 @@ DIFFERENCES = {
     ),
     "algorithm": (
         lambda g, odd: g.all_reduce(ones(), algorithm="ring" if odd else "nb"),
-        "NB",
-        "RING",
+        "MESH-NB-NA",
+        "MESH-RING-NA",
     ),
 }
 
