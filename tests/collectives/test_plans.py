@@ -1,7 +1,9 @@
 """Graph mode."""
 
+import ctypes
 import gc
-import tracemalloc
+import statistics
+import subprocess
 
 import numpy as np
 import pytest
@@ -49,18 +51,36 @@ def test_a_plan_replays_messages_and_collectives_with_no_daemon(
     job.results()
 
 
-def test_a_plan_keeps_its_buffers_and_replays_hold_no_memory(launch):
+COUNTER = """
+#include <stddef.h>
+extern "C" {
+void* __libc_malloc(size_t);
+static __thread size_t calls __attribute__((tls_model("initial-exec")));
+void* malloc(size_t size) { return ++calls, __libc_malloc(size); }
+size_t mallocs() { return calls; }
+}
+"""
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_plan_keeps_its_buffers_and_replays_allocate_nothing(launch, scratch, transport):
     def rank(group):
         with group.capture() as plan:
             group.all_reduce(np.zeros(PRIME))
+            group.all_gather(np.zeros(200), np.zeros(100))
         gc.collect()
-        plan.run()
-        tracemalloc.start()
+        mallocs, counts = ctypes.CDLL(None).mallocs, []
+        assert mallocs() > 0
         for _ in range(200):
+            before = mallocs()
             plan.run()
-        return tracemalloc.get_traced_memory()[0]
+            counts.append(mallocs() - before)
+        return statistics.median(counts)
 
-    assert max(launch(rank)) < 20_000
+    counter = scratch / "counter.so"
+    build = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", counter]
+    subprocess.run(build, input=COUNTER, text=True, check=True)
+    assert launch(rank, prefix=["env", f"LD_PRELOAD={counter}"], RANKLINK_TRANSPORT=transport) == [0, 0]
 
 
 def test_a_plan_matches_plain_calls_and_is_checked_like_them(launch):
@@ -79,9 +99,9 @@ def test_a_plan_matches_plain_calls_and_is_checked_like_them(launch):
 
 def test_bad_captures_are_refused(launch):
     def rank(group):
-        with raises(ranklink.InvalidArgument, "scratch is 8 bytes", "at least 4000"):
-            with group.capture(bytearray(8)) as failed:
-                group.all_reduce(np.zeros(500), algorithm="mesh")
+        too_small = raises(ranklink.InvalidArgument, "scratch is 8 bytes", "at least 4000")
+        with too_small, group.capture(bytearray(8)) as failed:
+            group.all_reduce(np.zeros(500), algorithm="mesh")
         with group.capture() as plan:
             with raises(ranklink.InvalidArgument, "recording already"), group.capture():
                 pass

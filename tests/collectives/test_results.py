@@ -56,7 +56,7 @@ def test_large_reductions_without_single_copy(launch):
 
 def random_bits(rank, dtype):
     """Any bit pattern: infinities, NaNs and subnormal numbers among them."""
-    values = np.random.default_rng(rank).integers(0, 256, 8 * 9001, np.uint8)
+    values = np.random.default_rng(rank).integers(0, 256, 16 * 4501, np.uint8)
     return values % 2 == 1 if dtype == "bool" else values.view(dtype)
 
 

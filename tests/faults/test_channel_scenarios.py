@@ -21,13 +21,7 @@ from tests.tools.inside import freeze, raises, thaw
 
 def test_eight_jobs_with_the_same_settings_share_one_port(daemon, launch, flags):
     def rank(group):
-        mine = np.array([os.getpid()])
-        for peer in {*range(4)} - {group.rank}:
-            group.isend(mine, peer)
-        total, inbox = mine.copy(), mine.copy()
-        for _ in range(3):
-            group.recv(inbox)
-            total += inbox
+        group.all_reduce(total := np.array([os.getpid()]))
         assert not [c for c in psutil.Process().net_connections("tcp") if c.status == "LISTEN"]
         flags.set(f"{group.name}-{group.rank}")
         flags.wait("counted")

@@ -23,11 +23,11 @@ def test_why_lists_the_laggards_of_a_collective(nodes, launch, flags):
 
     def rank(group):
         for _ in range(640):
-            group.barrier()
+            group.all_reduce(bytearray(1))
         flags.set(f"ready-{group.rank}")
         if group.rank in laggards:
             flags.wait("seen")
-        group.barrier()
+        group.all_reduce(bytearray(1))
 
     job = launch.start(rank, 8, on=nodes)
     job.wait_for(flags, *each("ready", range(8)))
@@ -43,12 +43,12 @@ def test_why_lists_the_laggards_of_a_collective(nodes, launch, flags):
     for number, node, pid, cause in expected:
         (line,) = [line for line in text.splitlines() if line.startswith(f"{cause}: rank {number}")]
         assert f"(node {node}, pid {pid})" in line
-        assert "its last operation was barrier 640" in line
+        assert "its last operation was all_reduce 640" in line
         history = diagnosis["ranks"][number]["activity"]["history"]
         assert [done["tag"] for done in history] == list(range(577, 641))
     for number in eager:
         assert diagnosis["ranks"][number]["waiting_for"] == list(laggards)
-    assert "s in barrier 641\n|- rank 0 (node0" in text
+    assert "s in all_reduce 641\n|- rank 0 (node0" in text
     for number in frozen:
         thaw(job.ranks[number].pid)
     flags.set("seen")

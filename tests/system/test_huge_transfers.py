@@ -13,7 +13,7 @@ SIZES = [0, 1, 2**31 + 1, 2**32 + 1]
 @pytest.mark.xdist_group("gibibytes")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("path", ["shm", "shm-ring", "tcp"])
-def test_send_and_put_past_four_gibibytes(launch, path):
+def test_transfers_past_four_gibibytes(launch, path):
     def rank(group):
         memory = np.empty(SIZES[-1], np.uint8)
         # A prime length, so that a piece which lands in the wrong place changes the checksum.
@@ -24,12 +24,18 @@ def test_send_and_put_past_four_gibibytes(launch, path):
         before, checksums = resident_mib(), []
         for size in SIZES:
             part = memory[:size]
-            for operation in ("send", "put"):
+            for operation in ("send", "put", "broadcast", "all_to_all"):
                 if group.rank == 1:
                     part[::4096] = part[-1:] = 0
                 group.barrier()
                 if operation == "send":
                     channel.recv(part) if group.rank else channel.send(part)
+                elif operation == "broadcast":
+                    group.broadcast(part, 0)
+                elif operation == "all_to_all" and group.rank == 0:
+                    group.all_to_all(part[:0], part, [0, 0], [0, size])
+                elif operation == "all_to_all":
+                    group.all_to_all(part, part[:0], [size, 0], [0, 0])
                 elif group.rank == 0:
                     channel.put(part, channel.remote("r"), notify=0)
                 else:

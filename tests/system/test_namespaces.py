@@ -11,6 +11,7 @@ from ranklink.cli.keygen import write_key
 from tests.tools.daemons import eventually
 from tests.tools.inside import exchange, pattern, raises
 from tests.tools.ranks import each
+from tests.tools.reference import PRIME, check
 
 DEMO = str(Path(__file__).parents[2] / "clients/examples/demo.py")
 
@@ -57,7 +58,7 @@ def all_to_all(group):
         channel.recv(inbox)
         assert np.array_equal(inbox, pattern(1 << 20, channel.peer))
         assert np.array_equal(inbox, region.array().reshape(group.size, -1)[channel.peer])
-    group.barrier()
+    check(group, "all_to_all", PRIME)
     return {channel.transport for channel in channels}
 
 

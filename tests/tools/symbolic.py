@@ -41,7 +41,7 @@ class Machine:
         self._heard = [1 << rank for rank in range(self.size)]
         self._ready = deque(range(self.size))
         self.sent = [Counter() for _ in calls]
-        """Each rank's elements, by level."""
+        """The elements that each rank has sent to each other."""
 
     def run(self):
         runners = {rank: self._run(rank) for rank in range(self.size)}
@@ -111,7 +111,7 @@ class Machine:
                 lent.update(self._cells(rank, step.source, step.length, shift))
                 self._wires[rank, step.peer].append((read(step.source), self._heard[rank]))
                 self._unsent[rank] += 1
-                self.sent[rank][turn.level] += step.length
+                self.sent[rank][step.peer] += step.length
                 self._ready.append(step.peer)
                 continue
             if isinstance(step, Receive | Reduce):

@@ -11,6 +11,7 @@ import ranklink
 from tests.tools.daemons import eventually
 from tests.tools.inside import exchange, pattern
 from tests.tools.ranks import each
+from tests.tools.reference import check
 
 _SIZES = (8, 5000, 300_000)
 _LARGEST = max(_SIZES)
@@ -96,7 +97,7 @@ def _transfer(group, region, ring, flags, failed):
             )
             channel.get(back, remote, group.rank * _LARGEST)
             assert np.array_equal(back, mine)
-        group.barrier()
+        check(group, "all_reduce", nbytes // 8 + step)
         # Leaves the daemons some of a small machine.
         time.sleep(0.005)
 

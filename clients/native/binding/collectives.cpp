@@ -102,7 +102,7 @@ nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, 
   if (nb::object refusal = self.refuse_if_closed(manner.operation, kAnySource, self.entered + 1)) {
     return refusal;
   }
-  run.request = std::make_shared<Request>(Op::kCollective, kAnySource);
+  run.request = make_request(Op::kCollective, kAnySource);
   run.request->key = self.entered + 1;
   run.request->whole.length = bytes;
   self.entered += collectives;

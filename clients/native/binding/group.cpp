@@ -108,7 +108,7 @@ void use_scratch(PlanHandle& self, nb::handle object) {
 nb::object GroupHandle::refuse_if_closed(const char* operation, int peer, uint64_t tag) const {
   if (!closed) [[likely]]
     return {};
-  const auto request = std::make_shared<Request>(Op::kCollective, peer);
+  const auto request = make_request(Op::kCollective, peer);
   request->key = tag;
   request->fail(*closed);
   return to_python(Pending::failed(runtime, request, operation));

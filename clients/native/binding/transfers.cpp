@@ -15,7 +15,7 @@ constexpr uint64_t kMaxTag = INT64_MAX;
 constexpr uint64_t kMaxBatch = 1 << 24;
 
 RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag, const Buffer& buffer) {
-  auto request = std::make_shared<Request>(op, peer);
+  auto request = make_request(op, peer);
   request->context = context;
   request->key = tag;
   request->dtype = buffer.dtype();
@@ -129,7 +129,7 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
         std::to_string(offset) + ", with length " + std::to_string(length),
         "a range within the region's " + std::to_string(limit) + " bytes");
   };
-  const auto request = std::make_shared<Request>(op, self.channel->peer());
+  const auto request = make_request(op, self.channel->peer());
   request->key = token;
   request->dtype = make_dtype(TypeCode::kUint, 1);
   request->batch.reserve(count);
@@ -148,7 +148,7 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
 template <Op op>
 nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kNotify ? "notify" : "wait";
-  const auto request = std::make_shared<Request>(op, self.channel->peer());
+  const auto request = make_request(op, self.channel->peer());
   request->slot = slot_of(slot, {name, "slot"});
   return start(self, request, {}, {name, timeout, is_true(async)});
 }

@@ -118,7 +118,7 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
       break;
   }
   const bool is_send = step.kind == Step::Kind::kSend;
-  auto request = std::make_shared<Request>(is_send ? Op::kSend : Op::kRecv, step.peer);
+  auto request = make_request(is_send ? Op::kSend : Op::kRecv, step.peer);
   request->context = context_ + (task.kind == Task::Kind::kCollective);
   request->key = signature_.tag;
   request->detail = signature_.detail;
@@ -213,7 +213,7 @@ void Sequencer::look_into_stall(Time now) {
   if (now - watched_since_ < kProbeAfter) return;
   if (std::exchange(probed_number_, number_) != number_) {
     const int next = ranks_[(rank_ + 1) % ranks_.size()];
-    const auto probe = std::make_shared<Request>(Op::kProbe, next);
+    const auto probe = make_request(Op::kProbe, next);
     probe->context = context_ + 1;
     probe->key = signature_.tag;
     probe->detail = signature_.detail;
@@ -254,7 +254,7 @@ void Sequencer::abort(const Failure& why) {
   for (const int peer : ranks_) {
     if (worker_.are_lanes_closed()) break;
     if (peer == worker_.rank()) continue;
-    const auto seal = std::make_shared<Request>(Op::kSeal, peer);
+    const auto seal = make_request(Op::kSeal, peer);
     seal->context = context_ + 1;
     seal->key = number_ + (runs_.empty() || signature_.detail == 0);
     seal->dtype = static_cast<uint16_t>(why.code);

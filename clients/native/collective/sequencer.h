@@ -4,7 +4,6 @@
 // Python works out who is to blame, and calls abort().
 #pragma once
 
-#include <deque>
 #include <mutex>
 
 #include "collective/program.h"
@@ -89,7 +88,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   std::atomic<Time> caller_seen_ = {};
 
   std::mutex mutex_;
-  std::deque<Run> runs_;
+  pool::Deque<Run> runs_;
   Position at_;
   uint64_t number_ = 0;
   Signature signature_;

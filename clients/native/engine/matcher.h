@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -18,7 +17,7 @@ struct Message {
   bool offered = false;  // Its bytes are still with the sender, at `address`.
   uint64_t seq = 0;
   uint64_t address = 0;
-  std::string bytes;  // Its payload or, for an offer, a NIC's keys to it.
+  pool::String bytes;  // Its payload or, for an offer, a NIC's keys to it.
 };
 
 // Pairs receives with messages, in order for each source, context and tag. It may be called with
@@ -60,11 +59,11 @@ class Matcher {
     size_t operator()(const Key& key) const { return key.tag ^ key.context << 48; }
   };
   struct Bucket {
-    std::list<RequestPtr> receives;
-    std::list<Message> messages;
+    pool::List<RequestPtr> receives;
+    pool::List<Message> messages;
     bool empty() const { return receives.empty() && messages.empty(); }
   };
-  using Buckets = std::unordered_map<Key, Bucket, Hash>;
+  using Buckets = pool::Map<Key, Bucket, Hash>;
 
   RequestPtr claim_locked(Key key, int source);
   void prune(Buckets::iterator bucket);

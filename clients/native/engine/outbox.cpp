@@ -71,7 +71,7 @@ void Outbox::retire(size_t bytes) {
 }
 
 void Outbox::abandon(const Failure& why) {
-  std::deque<Entry> kept;
+  pool::Deque<Entry> kept;
   if (front_must_finish()) {
     const Entry& front = entries_.front();
     const auto* payload = reinterpret_cast<const char*>(payload_of(front));

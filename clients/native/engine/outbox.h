@@ -1,8 +1,5 @@
 #pragma once
 
-#include <deque>
-#include <string>
-
 #include "engine/frame.h"
 #include "engine/request.h"
 
@@ -18,7 +15,7 @@ class Outbox {
     bool completes = false;               // The request is done once this is written.
     bool answers = false;                 // The peer asked for this, by a put or a get.
     uint64_t region = 0;                  // The token of the region that is borrowed.
-    std::string owned;
+    pool::String owned;
   };
 
   void push(Entry entry);
@@ -40,7 +37,7 @@ class Outbox {
   void retire(size_t bytes);
   bool front_must_finish() const;
 
-  std::deque<Entry> entries_;
+  pool::Deque<Entry> entries_;
   size_t front_written_ = 0;
   size_t answers_ = 0;
 };

@@ -76,7 +76,7 @@ void Protocol::discard_received() {
 }
 
 void Protocol::say_goodbye() {
-  const std::string text = failure_->text.substr(0, kMaxPayload);
+  const pool::String text(failure_->text, 0, kMaxPayload);
   outbox_.push({.frame = {.kind = Kind::kClose,
                           .arg = static_cast<uint32_t>(failure_->code),
                           .payload = static_cast<uint32_t>(text.size())},

@@ -9,7 +9,6 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <memory>
 #include <unordered_map>
 
@@ -86,7 +85,7 @@ class Protocol {
     Sink sink;
     size_t left = 0;
     RequestPtr request;  // Whose buffer the sink fills.
-    std::string text;    // The payload, if it has no buffer yet.
+    pool::String text;    // The payload, if it has no buffer yet.
   };
   // A NIC cannot reduce, so such a message lands here first.
   struct Staging {
@@ -171,9 +170,9 @@ class Protocol {
   std::optional<Failure> failure_;
   std::unordered_map<uint64_t, Region> grants_;
 
-  std::deque<RequestPtr> queued_;
+  pool::Deque<RequestPtr> queued_;
   bool copying_ = false;                              // The first of them is being copied directly.
-  std::unordered_map<uint64_t, RequestPtr> awaited_;  // Offers, puts and gets, by my number.
+  pool::Map<uint64_t, RequestPtr> awaited_;  // Offers, puts and gets, by my number.
   Outbox outbox_;
   uint64_t next_seq_ = 1;
   uint64_t credit_ = kEagerWindow;
@@ -187,12 +186,12 @@ class Protocol {
   uint64_t refundable_ = 0;
   uint64_t offers_in_ = 0;
   Status put_status_ = Status::kOk;
-  std::deque<Pull> pulls_;
-  std::unordered_map<uint64_t, RequestPtr> accepted_;  // Receives, by the peer's number.
+  pool::Deque<Pull> pulls_;
+  pool::Map<uint64_t, RequestPtr> accepted_;  // Receives, by the peer's number.
   std::array<uint64_t, kNotifySlots> raised_ = {};
-  std::list<RequestPtr> slot_waits_;
+  pool::List<RequestPtr> slot_waits_;
 
-  std::deque<Flight> flights_;
+  pool::Deque<Flight> flights_;
   size_t one_sided_flights_ = 0;
   uint64_t last_serial_ = 0;
   std::unordered_map<uint64_t, Exposed> exposed_;  // These three go by token.

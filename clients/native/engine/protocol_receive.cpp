@@ -145,7 +145,7 @@ void Protocol::end_frame() {
       return matcher_->note_probe(key_of(frame));
     case Kind::kClose:
       require(frame.arg <= static_cast<uint32_t>(kLastCode), "a close has an unknown reason");
-      throw PeerClosed{{static_cast<Code>(frame.arg), in_.text}};
+      throw PeerClosed{{static_cast<Code>(frame.arg), std::string(in_.text)}};
     default:
       return;
   }
@@ -366,7 +366,7 @@ void Protocol::end_done() {
 
 void Protocol::end_seal() {
   require(in_.frame.dtype <= static_cast<uint32_t>(kLastCode), "a seal has an unknown reason");
-  const Failure why{static_cast<Code>(in_.frame.dtype), in_.text};
+  const Failure why{static_cast<Code>(in_.frame.dtype), std::string(in_.text)};
   matcher_->note_failure(in_.frame.context(), in_.frame.key, why);
   matcher_->seal(peer_, in_.frame.context(), why);
 }

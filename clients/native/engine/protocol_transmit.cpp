@@ -86,7 +86,7 @@ Protocol::Step Protocol::start_send(const RequestPtr& send) {
     const uint64_t address =
         transport_->direct() ? reinterpret_cast<uint64_t>(send->whole.local) : 0;
     const OfferBody body{address, send->detail};
-    std::string whereabouts(reinterpret_cast<const char*>(&body), sizeof body);
+    pool::String whereabouts(reinterpret_cast<const char*>(&body), sizeof body);
     if (remote()) whereabouts += expose_message(*send);
     frame.kind = Kind::kOffer;
     frame.value = size;
@@ -186,7 +186,7 @@ void Protocol::frame_news(const RequestPtr& request) {
   outbox_.push({.frame = frame.in(request->context),
                 .request = request,
                 .completes = true,
-                .owned = request->text});
+                .owned = pool::String(request->text)});
 }
 
 void Protocol::frame_notify(const RequestPtr& request) {

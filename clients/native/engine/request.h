@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/failure.h"
+#include "base/pool.h"
 #include "engine/mailbox.h"
 #include "transport/transport.h"
 
@@ -76,5 +77,9 @@ class Request {
 };
 
 using RequestPtr = std::shared_ptr<Request>;
+
+inline RequestPtr make_request(Op op, int peer) {
+  return std::allocate_shared<Request>(pool::Allocator<Request>(), op, peer);
+}
 
 }  // namespace ranklink

@@ -5,7 +5,6 @@
 #include <mutex>
 #include <thread>
 #include <unordered_map>
-#include <vector>
 
 #include "base/poller.h"
 #include "engine/channel.h"
@@ -53,7 +52,7 @@ class Worker {
   void wake() { bell_.ring(); }
 
  private:
-  using Activities = std::vector<std::shared_ptr<Activity>>;
+  using Activities = pool::Vector<std::shared_ptr<Activity>>;
 
   // A thread's own copy of what is hot, which it can poll without the worker's lock.
   struct HotList {

@@ -9,23 +9,7 @@ from pathlib import Path
 from ranklink.cli.launcher import launch
 from ranklink.cli.output import print_json, print_table
 from ranklink.cli.run import job_environment, rank_environments
-
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-
-
-def size(text: str) -> int:
-    """Reads 8, 4K or 64MiB."""
-    number = text.strip().upper().removesuffix("B").removesuffix("I")
-    unit = number[-1:] if number[-1:] in _UNITS else ""
-    nbytes = int(number.removesuffix(unit)) * _UNITS[unit]
-    if nbytes < 1:
-        raise ValueError(text)
-    return nbytes
-
-
-def _shown(nbytes: int) -> str:
-    unit = max((u for u, factor in _UNITS.items() if nbytes % factor == 0), key=_UNITS.__getitem__)
-    return f"{nbytes // _UNITS[unit]} {unit}{'iB' if unit else 'B'}"
+from ranklink.cli.sizes import shown
 
 
 def main(arguments: Namespace) -> int:
@@ -47,7 +31,7 @@ def main(arguments: Namespace) -> int:
         ("TRANSPORT", "OPERATION", "SIZE", "MICROSECONDS", "GB/S"),
         (
             (
-                *(result["transport"], result["operation"], _shown(result["bytes"])),
+                *(result["transport"], result["operation"], shown(result["bytes"])),
                 *(f"{result['microseconds']:.2f}", f"{result['gb_per_second']:.2f}"),
             )
             for result in results

@@ -12,15 +12,18 @@ from ranklink.cli import (
     channels,
     doctor,
     events,
+    explain,
     health,
     keygen,
     nics,
     run,
+    sizes,
     status,
     table,
     why,
 )
 from ranklink.cli.output import printable
+from ranklink.collectives.schedule import Operation
 from ranklink.errors import Error, InvalidArgument
 
 Command = Callable[[argparse.Namespace], int]
@@ -92,6 +95,18 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--link", nargs=2, type=int, metavar=("A", "B"), help=link_help)
     command.add_argument("--engine", default="", help="the engine to choose for (default: cpu)")
 
+    command = add_report("explain", explain.main, "show how a collective would run, and why")
+    command.add_argument("operation", type=explain.operation, choices=[*map(str, Operation)])
+    bytes_help = "of the buffer, or of one rank's block; such as 8, 4K or 64M"
+    command.add_argument("--bytes", type=sizes.size, metavar="SIZE", help=bytes_help)
+    where = command.add_mutually_exclusive_group(required=True)
+    where.add_argument("--ranks", type=int, metavar="N", help="how many ranks there are")
+    where.add_argument("--rank-table", metavar="FILE", help="an HCCL rank table")
+    command.add_argument("--servers", type=int, default=1, metavar="N", help="that share the ranks")
+    command.add_argument("--pods", type=int, default=1, metavar="N", help="that share the servers")
+    command.add_argument("--rank", type=int, default=0, help="whose steps to show; 0 is the root")
+    command.add_argument("--algorithm", help="as the collectives' argument of that name")
+
     command = add_report("doctor", doctor.main, "check this node, and give each fault's fix")
     peer_help = "also check the daemon at HOST[:PORT]; repeat it for several"
     command.add_argument("--peer", action="append", default=[], metavar="ADDR", help=peer_help)
@@ -112,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--transport", action="append", type=str.lower, choices=("shm", "tcp", "rdma")
     )
-    command.add_argument("--size", action="append", type=bench.size, help="such as 8, 4K or 64M")
+    command.add_argument("--size", action="append", type=sizes.size, help="such as 8, 4K or 64M")
     command.add_argument("--seconds", type=_seconds, default=0.3, help="time for each figure")
 
     command = add("keygen", _keygen, "write a new cluster key")

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from google.protobuf.message import Message
 
@@ -22,6 +23,13 @@ from ranklink.v1.topology_pb2 import (
 _Tree = tuple[str, Sequence["_Tree"]]
 
 
+def ask_about(file: str, run_dir: str | None, request: Message, answer: type[Response]) -> Response:
+    try:
+        return ask_as_a_rank(run_dir, request, answer)
+    except Error as error:
+        raise error.reworded(f"{file}: {error}") from None
+
+
 def main(arguments: Namespace) -> int:
     if arguments.engine and not arguments.link:
         raise InvalidArgument("table: --engine chooses among links; give --link A B with it")
@@ -31,12 +39,7 @@ def main(arguments: Namespace) -> int:
     else:
         topology = _table_files.read("table", "--topology", arguments.topology, "a topology file")
 
-    def ask(request: Message, answer: type[Response]) -> Response:
-        try:
-            return ask_as_a_rank(arguments.run_dir, request, answer)
-        except Error as error:
-            raise error.reworded(f"{arguments.file}: {error}") from None
-
+    ask = partial(ask_about, arguments.file, arguments.run_dir)
     table = ask(DescribeTableRequest(rank_table=data, topology=topology), DescribeTableResponse)
     plan = None
     if arguments.link:

@@ -40,7 +40,6 @@ class Flow(NamedTuple):
 class Exchange:
     """One round. If it reduces, flows from the rank to itself say when its own data is added."""
 
-    level: int
     reduces: bool = False
     sends: list[Flow] = field(default_factory=list)
     receives: list[Flow] = field(default_factory=list)
@@ -142,7 +141,7 @@ class Composer:
 
     def _one_shot(self) -> Exchange:
         """Everyone adds up everything, all in the same order."""
-        exchange = Exchange(self._tiers[-1].level, reduces=True)
+        exchange = Exchange(reduces=True)
         for members, slices in self._stages[-1].teams:
             for interval in _merged(sorted(part for each in slices for part in each)):
                 exchange.sends += [Flow(peer, interval) for peer in members if peer != self._rank]
@@ -174,7 +173,7 @@ class Composer:
         """A ring, and a mesh below it that passes on each part as soon as it has come."""
         node, owners, _ = self._stages[height]
         exchanges = self._run(height, lambda pattern: pattern.gather)
-        exchanges += [Exchange(self._tiers[height].level) for _ in node[len(exchanges) :]]
+        exchanges += [Exchange() for _ in node[len(exchanges) :]]
         child_of = {rank: index for index, child in enumerate(node) for rank in ranks_of(child)}
         for members, slices in self._stages[height - 1].teams:
             for member, intervals in zip(members, slices, strict=True):
@@ -199,13 +198,12 @@ class Composer:
         self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False
     ) -> list[Exchange]:
         """All of a level's teams and strands keep step."""
-        level, algorithm = self._tiers[height]
-        strands = STRANDS[algorithm]
+        strands = STRANDS[self._tiers[height].algorithm]
         exchanges: list[Exchange] = []
         for team in self._stages[height].teams:
             for strand, pattern in enumerate(strands):
                 turns = phase(pattern)(len(team.members), team.members.index(self._rank))
-                exchanges += [Exchange(level) for _ in turns[len(exchanges) :]]
+                exchanges += [Exchange() for _ in turns[len(exchanges) :]]
                 for exchange, turn in zip(exchanges, turns, strict=True):
                     exchange.reduces = reduces and not turn.is_result
                     exchange.sends += _flows(team, turn.sends, strand, len(strands))
@@ -242,4 +240,4 @@ def _merged(parts: Iterable[Interval]) -> list[Interval]:
 
 
 def _backwards(exchanges: list[Exchange], *, reduces: bool) -> list[Exchange]:
-    return [Exchange(e.level, reduces, e.receives, e.sends) for e in reversed(exchanges)]
+    return [Exchange(reduces, e.receives, e.sends) for e in reversed(exchanges)]

@@ -41,13 +41,13 @@ class Placement:
         for exchange in exchanges:
             is_one_shot = any(flow.peer == self._rank for flow in exchange.receives)
             steps = list(self._one_shot(exchange) if is_one_shot else self._steps(exchange))
-            rounds += [Round(self._preparations), Round(steps, exchange.level)]
+            rounds += [Round(self._preparations), Round(steps)]
             self._preparations = []
         rounds = [each for each in rounds if each.steps] or [Round([])]
         own = self._own()
         if self._has_output and self._origin(own.start) != self._workplace(own):
             # Nothing else touches these, so they are copied while the first messages travel.
-            first = next((each for each in rounds if each.level is not None), rounds[0])
+            first = next((each for each in rounds if each.peers), rounds[0])
             first.steps.extend(self._copies(own))
         if self._has_output and self._call.operation in _REDUCING:
             rounds.append(Round([Divide(self._workplace(own), self._width)]))

@@ -21,23 +21,25 @@ from ranklink.collectives.schedule import (
 )
 
 _NOWHERE = Place(Area.SCRATCH, 0)
+# A rank can finish its part of these while another disagrees.
+_ONE_WAY = (Operation.ALL_TO_ALL, *(each for each in Operation if each.is_rooted))
 _NEEDING_NO_SCRATCH = (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.ALL_GATHER)
 
 
 def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     """No rank ends it before hearing, if only indirectly, that every other made the same call."""
-    if call.operation is Operation.BARRIER:
-        return Schedule([_signals(layout, rank, compose.STRANDS[choice[layout.top]][0])])
-    if call.operation is Operation.ALL_TO_ALL:
-        passes, scratch = [_all_to_all(call, layout, choice, rank)], 0
-    else:
-        passes, scratch = data_passes(call, layout, choice, rank)
-    if call.operation.is_rooted or call.operation is Operation.ALL_TO_ALL or call.count == 0:
+    passes, scratch = payload(call, layout, choice, rank)
+    if call.operation in _ONE_WAY or (call.count == 0 and call.operation is not Operation.BARRIER):
         passes.append(_signals(layout, rank, patterns.BRUCK))
     return Schedule(passes, scratch)
 
 
-def data_passes(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+    """The part of a schedule that does what was asked."""
+    if call.operation is Operation.BARRIER:
+        return Schedule([_signals(layout, rank, compose.STRANDS[choice[layout.top]][0])])
+    if call.operation is Operation.ALL_TO_ALL:
+        return Schedule([_all_to_all(call, layout, choice, rank)])
     width = _pass_width(call, layout, choice)
     repeats, rest = divmod(call.count, width)
     passes, scratch = [], 0
@@ -68,7 +70,7 @@ def _signals(layout: Layout, rank: int, pattern: patterns.Pattern) -> Pass:
         steps: list[Step] = [Send(peer, _NOWHERE, 0) for peer, _ in turn.sends]
         steps += [Receive(peer, _NOWHERE, 0) for peer, _ in turn.receives]
         if steps:
-            rounds.append(Round(steps, layout.top))
+            rounds.append(Round(steps))
     return Pass(rounds)
 
 
@@ -90,5 +92,4 @@ def _all_to_all(call: Call, layout: Layout, choice: Choice, rank: int) -> Pass:
     at_once = steps(range(1, layout.size), Algorithm.MESH)
     in_turn = (steps(range(d, d + 1), Algorithm.PAIRWISE) for d in range(1, layout.size))
     own = Copy(outputs[rank], inputs[rank], call.in_splits[rank])
-    rounds = [Round([*at_once, own], layout.top if at_once else None)]
-    return Pass(rounds + [Round(each, layout.top) for each in in_turn if each])
+    return Pass([Round([*at_once, own]), *map(Round, filter(None, in_turn))])

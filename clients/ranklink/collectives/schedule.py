@@ -110,8 +110,10 @@ class Round(NamedTuple):
     """
 
     steps: list[Step]
-    level: int | None = None
-    """Where its messages go: 0 within a server, 1 across servers, 2 across pods."""
+
+    @property
+    def peers(self) -> set[int]:
+        return {step.peer for step in self.steps if isinstance(step, Send | Receive | Reduce)}
 
 
 class Pass(NamedTuple):
@@ -128,5 +130,4 @@ class Schedule(NamedTuple):
 
     @property
     def peers(self) -> set[int]:
-        steps = (step for each in self.passes for turn in each.rounds for step in turn.steps)
-        return {step.peer for step in steps if isinstance(step, Send | Receive | Reduce)}
+        return {peer for each in self.passes for turn in each.rounds for peer in turn.peers}
