@@ -136,7 +136,8 @@ class Communicator:
         else:
             wait = self.describe(_signature.operation_of(mine), number)
             waited = time.monotonic() - started
-            error = yield from _explain.timeout(member, wait, started)
+            with member.waits.showing(wait, started, deadline=started):
+                error = yield from _explain.timeout(member, wait, started)
             error = error.reworded(f"rank {member.rank} timed out after {waited:.1f} s: {error}")
         self.fail(error)
 

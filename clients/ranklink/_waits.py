@@ -39,7 +39,9 @@ class Waits:
                 self._waiting.pop(id(entry), None)
                 if (now := time.monotonic()) >= deadline:
                     entry.lapsed_at, entry.operations = now, self._recorder.operations
-                self._lapsed = [entry] if entry.lapsed_at else []
+                    self._lapsed = [entry]
+                else:
+                    self._lapsed = [each for each in self._lapsed if each.lapsed_at > since]
                 self._write()
 
     def _write(self) -> None:

@@ -72,7 +72,9 @@ def test_a_bad_setting_is_named(text):
         wishes.from_setting("RANKLINK_ALGO", text)
 
 
-@given(st.lists(st.sampled_from([*"-/=:; 058", "level1", "ring", "alltoallv"]) | st.text(max_size=2)))
+@given(
+    st.lists(st.sampled_from([*"-/=:; 058", "level1", "ring", "alltoallv"]) | st.text(max_size=2))
+)
 def test_any_setting_is_read_or_refused(words):
     with suppress(ranklink.InvalidArgument):
         assert set(wishes.from_setting("HCCL_ALGO", "".join(words))) <= set(Operation)

@@ -71,7 +71,7 @@ def test_a_plan_keeps_its_buffers_and_replays_allocate_nothing(launch, scratch, 
         gc.collect()
         mallocs, counts = ctypes.CDLL(None).mallocs, []
         assert mallocs() > 0
-        for _ in range(200):
+        for _ in range(400):
             before = mallocs()
             plan.run()
             counts.append(mallocs() - before)
@@ -80,7 +80,10 @@ def test_a_plan_keeps_its_buffers_and_replays_allocate_nothing(launch, scratch, 
     counter = scratch / "counter.so"
     build = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", counter]
     subprocess.run(build, input=COUNTER, text=True, check=True)
-    assert launch(rank, prefix=["env", f"LD_PRELOAD={counter}"], RANKLINK_TRANSPORT=transport) == [0, 0]
+    assert launch(rank, prefix=["env", f"LD_PRELOAD={counter}"], RANKLINK_TRANSPORT=transport) == [
+        0,
+        0,
+    ]
 
 
 def test_a_plan_matches_plain_calls_and_is_checked_like_them(launch):

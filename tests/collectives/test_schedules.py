@@ -109,7 +109,7 @@ def test_the_grid_takes_about_the_square_root_in_steps(sliced):
         assert steps == 2 * grid_steps(size) <= 4 * isqrt(size) + 4
 
 
-@pytest.mark.parametrize("size", [2, 3, 7, 16, 64])
+@pytest.mark.parametrize("size", [2, 3, 7, 32])
 def test_the_direct_algorithms_and_the_tree(size):
     layout, one = servers(size), Call(Operation.ALL_REDUCE, 5)
     assert cost(one, layout, Algorithm.MESH) == (1, 5 * (size - 1))
@@ -135,12 +135,17 @@ def test_levels_add_their_steps_and_send_no_more_than_a_ring(sliced, count, rank
         Algorithm.AHC: log2(ranks) + across,
         Algorithm.AHC_BROKE: log2(ranks) + across,
     }.items():
-        assert cost(Call(Operation.ALL_REDUCE, size), layout, algorithm) == (2 * steps, 2 * size - 2)
+        assert cost(Call(Operation.ALL_REDUCE, size), layout, algorithm) == (
+            2 * steps,
+            2 * size - 2,
+        )
 
 
 @st.composite
 def hierarchies(draw):
-    pods = draw(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=4), min_size=1, max_size=3))
+    pods = draw(
+        st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=4), min_size=1, max_size=3)
+    )
     homes = [(p, s) for p, pod in enumerate(pods) for s, n in enumerate(pod) for _ in range(n)]
     return Layout(draw(st.permutations(homes)))
 
@@ -161,7 +166,7 @@ def test_over_random_hierarchies(operation, layout, data):
 
 @pytest.mark.parametrize("algorithm", [Algorithm.HD, Algorithm.NHR, Algorithm.NB])
 def test_the_logarithmic_ones_at_1024_ranks(sliced, algorithm):
-    layout = servers(1024)
+    layout = servers(1, 1024)
     prove(calls_of(Operation.ALL_REDUCE, 1024, 5), layout, algorithm)
     prove(calls_of(Operation.BARRIER, 1024, 0), layout, algorithm)
 

@@ -85,7 +85,7 @@ class Protocol {
     Sink sink;
     size_t left = 0;
     RequestPtr request;  // Whose buffer the sink fills.
-    pool::String text;    // The payload, if it has no buffer yet.
+    pool::String text;   // The payload, if it has no buffer yet.
   };
   // A NIC cannot reduce, so such a message lands here first.
   struct Staging {
@@ -171,7 +171,7 @@ class Protocol {
   std::unordered_map<uint64_t, Region> grants_;
 
   pool::Deque<RequestPtr> queued_;
-  bool copying_ = false;                              // The first of them is being copied directly.
+  bool copying_ = false;                     // The first of them is being copied directly.
   pool::Map<uint64_t, RequestPtr> awaited_;  // Offers, puts and gets, by my number.
   Outbox outbox_;
   uint64_t next_seq_ = 1;

@@ -14,5 +14,7 @@ def size(text: str) -> int:
 
 
 def shown(nbytes: int) -> str:
-    unit = max((u for u, factor in _UNITS.items() if factor <= nbytes), key=_UNITS.__getitem__, default="")
+    unit = max(
+        (u for u, factor in _UNITS.items() if factor <= nbytes), key=_UNITS.__getitem__, default=""
+    )
     return f"{nbytes / _UNITS[unit]:.4g} {unit}{'iB' if unit else 'B'}"

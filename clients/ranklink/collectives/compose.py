@@ -45,29 +45,24 @@ class Exchange:
     receives: list[Flow] = field(default_factory=list)
 
 
-class Tier(NamedTuple):
-    level: int
-    algorithm: Algorithm
-
-
-def tiers_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Tier]]:
+def tiers_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Algorithm]]:
     """The tree that a choice works on, and what runs at each of its heights."""
     tree: tuple[Tree, ...] = layout.pods
     tiers = [
-        Tier(level, algorithm if width > 1 else Algorithm.MESH)
-        for level, (algorithm, width) in enumerate(zip(choice, layout.widths, strict=True))
+        algorithm if width > 1 else Algorithm.MESH
+        for algorithm, width in zip(choice, layout.widths, strict=True)
     ]
     if choice.is_ahc:
         tree = tuple(map(ranks_of, layout.pods)) if layout.top == 2 else layout.servers
         across = Algorithm.RING if len(tree) <= _MOST_GROUPS_IN_AHC_RING else Algorithm.NHR
-        tiers = [Tier(max(layout.top - 1, 0), Algorithm.NHR), Tier(layout.top, across)]
+        tiers = [Algorithm.NHR, across]
     elif set(choice) - {Algorithm.NA} == {Algorithm.WHOLE_RING}:
-        tree, tiers = ranks_of(tree), [Tier(layout.top, Algorithm.RING)]
+        tree, tiers = ranks_of(tree), [Algorithm.RING]
     while len(tree) == 1 and not isinstance(tree[0], int):
         tree, tiers = tree[0], tiers[:-1]
     for height in reversed(range(len(tiers) - 1)):
-        if tiers[height + 1].algorithm is Algorithm.PIPELINE:
-            tiers[height] = tiers[height]._replace(algorithm=Algorithm.MESH)
+        if tiers[height + 1] is Algorithm.PIPELINE:
+            tiers[height] = Algorithm.MESH
     return tree, tiers
 
 
@@ -99,7 +94,7 @@ class Composer:
         self._stages = ownership.stages_of(self._tree, rank, length, deal)
 
     def _deal_slices(self, node: tuple[Tree, ...], height: int, pieces: list[Piece]) -> Owners:
-        call, algorithm = self._call, self._tiers[height].algorithm
+        call, algorithm = self._call, self._tiers[height]
         takers = STRANDS[algorithm][0].owners(len(node))
         if Algorithm.AHC_BROKE in self._choice and height + 1 < len(self._tiers):
             takers = range(min(len(ranks_of(group)) for group in self._tree))
@@ -111,7 +106,7 @@ class Composer:
         heights = range(len(self._tiers))
         match self._call.operation:
             case Operation.ALL_REDUCE if is_one_shot(
-                self._call, self._tiers[-1].algorithm, len(self._tree)
+                self._call, self._tiers[-1], len(self._tree)
             ):
                 below = heights[:-1]
                 return [*self._scatter_reduce(below), self._one_shot(), *self._all_gather(below)]
@@ -158,7 +153,7 @@ class Composer:
         ]
 
     def _is_pipelined(self, height: int) -> bool:
-        return height > 0 and self._tiers[height].algorithm is Algorithm.PIPELINE
+        return height > 0 and self._tiers[height] is Algorithm.PIPELINE
 
     def _all_gather(self, heights: range) -> list[Exchange]:
         exchanges: list[Exchange] = []
@@ -198,7 +193,7 @@ class Composer:
         self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False
     ) -> list[Exchange]:
         """All of a level's teams and strands keep step."""
-        strands = STRANDS[self._tiers[height].algorithm]
+        strands = STRANDS[self._tiers[height]]
         exchanges: list[Exchange] = []
         for team in self._stages[height].teams:
             for strand, pattern in enumerate(strands):

@@ -85,8 +85,8 @@ def stages_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> l
         if isinstance(node, int):
             return [(length, node)], 0, node == rank
         children, heights, have_rank = zip(*map(settle, node), strict=True)
-        pieces = _pieces(children)
-        owners = deal(node, heights[0], pieces)
+        pieces = _pieces(children) if len(node) > 1 or any(have_rank) else []
+        owners = deal(node, heights[0], pieces) if len(node) > 1 else children[0]
         if any(have_rank):
             mine = [piece for piece in pieces if rank in piece[1]]
             stages.append(Stage(node, owners, _teams(mine, owners)))

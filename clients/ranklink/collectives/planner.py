@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from ranklink.collectives import compose, patterns, thresholds
-from ranklink.collectives.layout import Layout
+from ranklink.collectives.layout import Layout, Tree
 from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.placement import Placement
 from ranklink.collectives.schedule import (
@@ -55,9 +55,13 @@ def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
 def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
     nbytes, blocks = thresholds.MESSAGE, layout.size if call.operation.has_blocks else 1
     if not call.operation.has_blocks:
-        for level, algorithm in compose.tiers_of(layout, choice)[1]:
-            if not compose.moves_whole(call, algorithm, layout.widths[level]):
-                nbytes *= layout.widths[level]
+        tree, tiers = compose.tiers_of(layout, choice)
+        nodes: list[Tree] = [tree]
+        for algorithm in reversed(tiers):
+            children = [node for node in nodes if not isinstance(node, int)]
+            members = max(map(len, children))
+            nbytes *= 1 if compose.moves_whole(call, algorithm, members) else members
+            nodes = [child for node in children for child in node]
     if call.operation not in _NEEDING_NO_SCRATCH:
         nbytes = min(nbytes, thresholds.SCRATCH // blocks)
     return max(nbytes // call.itemsize, 1)
