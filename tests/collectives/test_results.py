@@ -132,6 +132,25 @@ def test_any_dtype_moves_and_uneven_splits_land_in_order(launch, on):
     assert set(launch(rank, 3, on=on)) == {b"read-only at its source"}
 
 
+def test_a_list_of_buffers_stands_for_the_whole(launch, on):
+    def rank(group):
+        parts = [data(each, PRIME) for each in range(3)]
+        mine = parts[group.rank]
+        for algorithm in algorithms("all_gather"):
+            group.all_gather(out := [np.zeros_like(mine) for _ in parts], mine, algorithm=algorithm)
+            assert np.array_equal(out, parts)
+            group.reduce_scatter(part := np.zeros_like(mine), tuple(parts), algorithm=algorithm)
+            assert np.array_equal(part, 3 * mine)
+        group.scatter(part, parts, 1)
+        group.gather(out := [np.zeros_like(mine) for _ in parts], part, 2)
+        assert group.rank != 2 or np.array_equal(out, parts)
+        uneven = [np.zeros(each, np.int64) for each in range(3)]
+        group.all_to_all(uneven, [np.full(group.rank, 7)] * 3)
+        return [each.tolist() for each in uneven]
+
+    assert launch(rank, 3, on=on) == [[[], [7], [7, 7]]] * 3
+
+
 def test_a_part_may_be_its_own_block_of_the_whole(launch):
     def rank(group):
         whole = np.stack([data(group.rank, PRIME)] * 3)
@@ -260,6 +279,10 @@ def test_bad_arguments_are_refused_and_break_nothing(launch):
             ),
             "whole is 8 x float64": lambda: group.reduce_scatter(np.zeros(4, np.int64), eight),
             "overlapping part": lambda: group.all_gather(eight, eight[2:6]),
+            "out is a list of 1": lambda: group.all_gather([eight], four),
+            "a list with 8 x float64": lambda: group.all_gather([np.zeros(4), eight], four),
+            "float64 and uint8": lambda: group.all_to_all(eight, [four, b""]),
+            "since it has splits": lambda: group.all_to_all(eight, [four, four], None, [4, 4]),
             "overlapping data": lambda: group.all_to_all(four, four),
             "a multiple of 2": lambda: group.all_to_all(np.zeros(3), four),
             "add up to 4": lambda: group.all_to_all(four, np.zeros(4), [1, 1]),

@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "binding/group.h"
+#include "binding/operands.h"
 
 namespace ranklink {
 namespace {
@@ -10,7 +11,6 @@ namespace {
 using nb::literals::operator""_a;
 
 constexpr size_t kMostPrograms = 1024;
-constexpr uint16_t kBytes = make_dtype(TypeCode::kUint, 1);
 
 // How an operation names its arguments, and which of its buffers has a part for every rank.
 struct Form {
@@ -54,39 +54,6 @@ ReduceOp reduce_op(nb::handle value, Argument argument) {
   return static_cast<ReduceOp>(found - kNames + 1);
 }
 
-std::string shown(const Buffer& buffer) {
-  return std::to_string(buffer.size() / element_bytes(buffer.dtype())) + " x " +
-         dtype_name(buffer.dtype());
-}
-
-bool overlap(const Buffer& a, const Buffer& b) {
-  return a.size() > 0 && b.size() > 0 && a.data() < b.data() + b.size() &&
-         b.data() < a.data() + a.size();
-}
-
-// A part may be its own place in the whole, as in NCCL's in-place calls.
-void check_whole(const Form& form, const Buffer& whole, const Buffer& part, int rank, int size) {
-  const bool is_output = form.whole == Form::kOutput;
-  const Argument argument{form.name, is_output ? form.output : form.input};
-  const std::string other = is_output ? form.input : form.output;
-  if (whole.dtype() != part.dtype() || whole.size() != part.size() * size) {
-    argument.refuse(shown(whole),
-                    std::to_string(size) + " times " + other + ", which is " + shown(part));
-  }
-  if (overlap(whole, part) && part.data() != whole.data() + rank * part.size()) {
-    argument.refuse("overlapping " + other,
-                    "that to lie outside it, or to be this rank's own part of it");
-  }
-}
-
-void check_exchange(const Buffer& output, const Buffer& input) {
-  const Argument argument{"all_to_all", "out"};
-  if (output.dtype() != input.dtype()) {
-    argument.refuse(shown(output), "the dtype of data, which is " + shown(input));
-  }
-  if (overlap(output, input)) argument.refuse("overlapping data", "a buffer of its own");
-}
-
 Time deadline_of(const GroupHandle& self, const char* operation, nb::handle timeout) {
   patience(operation, timeout);
   const std::chrono::duration<double> limit(timeout.is_none() ? self.default_timeout
@@ -126,19 +93,22 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb
   const bool has_input = form.input && (is_root || form.whole != Form::kInput);
   const bool only_reads = (operation == Operation::kBroadcast && is_root) ||
                           (operation == Operation::kReduce && !is_root);
-  Pin pin{.buffer = has_output ? Buffer(output, only_reads ? Access::kRead : Access::kWrite,
-                                        {form.name, form.output})
-                               : Buffer(),
-          .second = has_input ? Buffer(input, Access::kRead, {form.name, form.input}) : Buffer()};
-  const Buffer& part = form.whole == Form::kOutput ? pin.second : pin.buffer;
-  if (form.whole != Form::kNeither && is_root) {
-    check_whole(form, form.whole == Form::kOutput ? pin.buffer : pin.second, part, rank, size);
+  const bool is_exchange = operation == Operation::kAllToAll;
+  Pin pin;
+  Given out(pin.operands, {form.name, form.output}), in(pin.operands, {form.name, form.input});
+  if (has_output) {
+    out.open(output, only_reads ? Access::kRead : Access::kWrite,
+             is_exchange || form.whole == Form::kOutput ? size : 0);
   }
-  if (operation == Operation::kAllToAll) check_exchange(pin.buffer, pin.second);
+  if (has_input) in.open(input, Access::kRead, is_exchange || form.whole == Form::kInput ? size : 0);
+  const Given& part = form.whole == Form::kOutput ? in : out;
+  if (form.whole != Form::kNeither && is_root) {
+    (form.whole == Form::kOutput ? out : in).check_whole_of(part, rank, size);
+  }
+  nb::object cuts = nb::borrow(splits);
+  if (is_exchange) cuts = out.check_exchange_with(in, splits);
 
-  Task task{.input = pin.second.data(),
-            .output = pin.buffer.data(),
-            .dtype = form.output ? part.dtype() : kBytes};
+  Task task{.input = in.operand(), .output = out.operand(), .dtype = part.dtype()};
   const ReduceOp op = form.reduces ? reduce_op(op_name, {form.name, "op"}) : ReduceOp::kNone;
   if (form.reduces && !(task.kernel = find_kernel(op, task.dtype))) {
     Argument{form.name, "op"}.refuse(
@@ -151,20 +121,20 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb
   const size_t width = element_bytes(task.dtype);
   const uint64_t count = part.size() / width;
   const GroupHandle::Shape shape{operation, count, width, root, std::string(text_of(algorithm))};
-  const bool is_plain = splits.is_none() && (algorithm.is_none() || !shape.algorithm.empty()) &&
-                        (operation != Operation::kAllToAll || pin.second.size() == part.size());
+  const bool is_plain = cuts.is_none() && (algorithm.is_none() || !shape.algorithm.empty()) &&
+                        (!is_exchange || in.size() == part.size());
   if (const auto known = self.programs.find(shape); is_plain && known != self.programs.end()) {
     task.program = known->second;
   } else {
     const nb::object made =
-        planner(form.name, count, pin.second.size() / width, width, root, algorithm, splits);
+        planner(form.name, count, in.size() / width, width, root, algorithm, cuts);
     task.program = nb::cast<ProgramHandle&>(made).program;
     if (self.programs.size() == kMostPrograms) self.programs.clear();
     if (is_plain) self.programs.emplace(shape, task.program);
   }
   // In an all-to-all each pair has sizes of its own, which its messages are checked against.
   task.signature = Signature::of(operation, op, task.program->algorithm, root, task.dtype,
-                                 operation == Operation::kAllToAll ? 0 : count);
+                                 is_exchange ? 0 : count);
 
   if (PlanHandle* plan = self.capturing) {
     plan->recording->tasks.push_back(std::move(task));
@@ -175,7 +145,7 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb
   const Deed deed = operation == Operation::kBarrier
                         ? Deed::kBarrier
                         : Deed(uint8_t(Deed::kAllReduce) + uint8_t(operation) - 1);
-  const uint64_t bytes = std::max(pin.buffer.size(), pin.second.size());
+  const uint64_t bytes = std::max(out.size(), in.size());
   return start(self, {.task = std::move(task)}, std::move(pin),
                {form.name, timeout, is_true(async)}, deed, 1, bytes);
 }

@@ -15,7 +15,7 @@ namespace ranklink {
 struct Pin {
   Buffer buffer;
   nb::object memory;
-  Buffer second;
+  pool::Vector<Buffer> operands;
 };
 
 class Runtime {

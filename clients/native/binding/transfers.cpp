@@ -46,7 +46,7 @@ void record_message(PlanHandle& plan, const Request& message, Pin pin, bool asyn
       {.kind = async ? Task::Kind::kBackgroundMessage : Task::Kind::kMessage,
        .program = std::make_shared<Program>(Program{{{{step}, 1, 0}}}),
        .signature = {message.key},
-       .input = message.whole.local,
+       .input = {message.whole.local},
        .dtype = message.dtype});
   plan.pins.push_back(std::move(pin));
 }

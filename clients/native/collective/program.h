@@ -1,11 +1,13 @@
 // A collective as Python has planned it for one rank. ranklink/collectives/program.py makes these.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "collective/kernels.h"
+#include "transport/transport.h"
 
 namespace ranklink {
 
@@ -79,6 +81,19 @@ struct Signature {
   }
 };
 
+// An input or an output: one buffer, or several that stand for its blocks laid end to end.
+struct Operand {
+  std::byte* data = nullptr;
+  std::shared_ptr<const std::vector<Extent>> blocks;
+
+  // No step crosses from one block into the next.
+  std::byte* at(uint64_t offset) const {
+    if (!blocks) return data + offset;
+    const Extent& block = std::ranges::upper_bound(*blocks, offset, {}, &Extent::offset)[-1];
+    return block.local + (offset - block.offset);
+  }
+};
+
 // A program with its buffers.
 struct Task {
   // A recorded send or receive is a task too, and its tag is the user's.
@@ -87,8 +102,8 @@ struct Task {
   Kind kind = Kind::kCollective;
   std::shared_ptr<const Program> program;
   Signature signature;
-  std::byte* input = nullptr;
-  std::byte* output = nullptr;
+  Operand input;
+  Operand output;
   uint16_t dtype = 0;
   Kernel kernel = nullptr;
   int divisor = 1;

@@ -101,8 +101,8 @@ bool Sequencer::run_pass(const Task& task, const Pass& pass) {
 void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   const auto at = [&](Place place) {
     if (place.area == Area::kScratch) return scratch_ + place.offset;
-    std::byte* area = place.area == Area::kInput ? task.input : task.output;
-    return area + at_.repeat * pass.stride + place.offset;
+    const Operand& area = place.area == Area::kInput ? task.input : task.output;
+    return area.at(at_.repeat * pass.stride + place.offset);
   };
   switch (step.kind) {
     case Step::Kind::kCopy:

@@ -106,7 +106,7 @@ def _from_table(arguments: Namespace) -> Layout:
 
 
 def _totals(schedule: Schedule, layout: Layout, rank: int) -> tuple[Counter[int], Counter[int]]:
-    """By level: the rounds of the first pass in which the rank takes part, and all that it sends."""
+    """By level: the rounds of the first pass that the rank is in, and all that it sends."""
     steps: Counter[int] = Counter()
     sent: Counter[int] = Counter()
     for number, (rounds, repeats, _) in enumerate(schedule.passes):
