@@ -76,7 +76,7 @@ def test_a_client_written_from_the_docs_can_do_everything(against):
         ]
         stream.sendall(Frame(raw.NOTIFY, arg=9, seq=7).pack())
         offer = read_frame(stream)
-        assert offer == Frame(raw.OFFER, dtype=raw.UINT8, seq=1, value=1 << 19, payload=bytes(8))
+        assert offer == Frame(raw.OFFER, dtype=raw.UINT8, seq=1, value=1 << 19, payload=bytes(16))
         stream.sendall(Frame(raw.ACCEPT, seq=1).pack())
         assert read_frame(stream) == Frame(raw.DATA, seq=1, payload=bytes(1 << 19))
         fault = Fault(type="PeerLost", cause="left", message="raw is done", ranks=[1])

@@ -64,6 +64,7 @@ Time deadline_of(const GroupHandle& self, const char* operation, nb::handle time
 
 nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, Deed deed,
                  uint64_t collectives, uint64_t bytes) {
+  run.has_caller = !manner.async;
   if (manner.async) run.deadline = deadline_of(self, manner.operation, manner.timeout);
   patience(manner.operation, manner.timeout);
   if (nb::object refusal = self.refuse_if_closed(manner.operation, kAnySource, self.entered + 1)) {

@@ -30,7 +30,7 @@ void Sequencer::post(Run run) {
 
 bool Sequencer::is_busy() {
   std::lock_guard lock(mutex_);
-  return !runs_.empty();
+  return !std::ranges::all_of(runs_, &Run::has_caller);
 }
 
 // Returns whether any step started or ended.

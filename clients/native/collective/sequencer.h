@@ -21,6 +21,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     std::shared_ptr<const Recording> recording;
     Time started;
     Time deadline = Time::max();
+    bool has_caller = true;  // Otherwise it is asynchronous, and the deadline is its own.
   };
   // Why it has stopped. With neither a failure nor a signature, the deadline has passed.
   struct Trouble {
@@ -46,6 +47,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   uint64_t context() const { return context_; }
 
   void post(Run run);
+  // Whether an asynchronous call is unfinished.
   bool is_busy();
   Status status();
   // A member has gone, so a collective that has not started can never end.
