@@ -12,7 +12,7 @@ PROTOS := $(shell find protos -name '*.proto' | sort)
 NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
 LAUNCHERS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun
 
-.PHONY: install torch demo test test-all test-system test-rdma test-sanitized soak bench lint format generate clean
+.PHONY: install torch demo test test-all test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -25,11 +25,19 @@ install: $(UV)
 demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
+NEEDING_MORE := system rdma pytorch
 test: install
-	pytest -n $(WORKERS) -m 'not alone' tests --ignore tests/system --ignore tests/rdma
-	pytest -m alone tests --ignore tests/system --ignore tests/rdma
+	pytest -n $(WORKERS) -m 'not alone' tests $(NEEDING_MORE:%=--ignore tests/%)
+	pytest -m alone tests $(NEEDING_MORE:%=--ignore tests/%)
 
-test-all: test test-system test-rdma test-sanitized
+test-all: test test-torch test-system test-rdma test-sanitized
+
+test-torch: torch
+	pytest -n 2 tests/pytorch
+
+# All of PyTorch's own tests that apply, of which test-torch runs a sample.
+test-torch-suite: torch
+	pytest --soak tests/pytorch/test_suite.py
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
 test-system: install torch $(LAUNCHERS) .tools/grpcurl/bin/grpcurl .tools/bin/promtool
@@ -44,7 +52,7 @@ test-rdma: install
 	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null
 	RANKLINK_TEST_SLOWNESS=3 RDMA_VM_TIMEOUT=1500 tests/tools/rdma-vm pytest $(RDMA_TESTS)
 
-# Lets .venv import PyTorch, which is too large to lock. uv leaves the .pth file alone.
+# Lets .venv import PyTorch, which the other tests do without. uv leaves the .pth file alone.
 torch: install .tools/torch/bin/torchrun
 	@echo $(CURDIR)/.tools/torch/lib/python*/site-packages \
 		>$$(echo .venv/lib/python*/site-packages)/torch.pth
@@ -85,8 +93,9 @@ test-sanitized: install
 		build/sanitized/venv/bin/python -m pytest -n 2 tests/contract
 
 # The scenarios with their full repeat counts. It needs root.
-soak: install
-	pytest --soak tests/faults tests/contract/test_framing.py tests/system/test_failures.py
+soak: torch
+	pytest --soak tests/faults tests/contract/test_framing.py tests/system/test_failures.py \
+		tests/collectives/test_schedules.py tests/pytorch/test_failures.py
 
 # Open MPI binds every address, so it runs in a network namespace that has only loopback.
 bench: install .tools/openmpi/bin/mpiexec
@@ -97,6 +106,14 @@ bench: install .tools/openmpi/bin/mpiexec
 	python -m tests.bench.rails
 	python -m tests.bench.big_table
 	RANKLINK_TEST_SLOWNESS=3 tests/tools/rdma-vm python -m tests.bench.rdma_put
+
+# NIXL's own dependencies are CUDA's, and it needs none of them here.
+.tools/peers/bin/mpiexec: .tools/torch/bin/torchrun
+	$(PYTHON) -m venv .tools/peers
+	echo $(CURDIR)/.tools/torch/lib/python*/site-packages \
+		>$$(echo .tools/peers/lib/python*/site-packages)/torch.pth
+	.tools/peers/bin/pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	.tools/peers/bin/pip install --quiet numpy==2.4.6 mpi4py==4.1.2 mpich==5.0.2 matplotlib
 
 .tools/openmpi/bin/mpiexec:
 	$(PYTHON) -m venv .tools/openmpi

@@ -32,8 +32,8 @@ live: list[Member] = []
 _kept_forever: list[object] = []
 
 
-def join(options: Options) -> Steps[Member]:
-    deadline = time.monotonic() + options.setup_timeout
+def join(options: Options, deadline: float | None = None) -> Steps[Member]:
+    deadline = deadline or time.monotonic() + options.setup_timeout
     if options.rank_table is None:
         return (yield from _join(options, deadline, b""))
     attempt = partial(_join, options, deadline)
@@ -164,7 +164,7 @@ def _free(member: Member) -> None:
 
 
 @atexit.register
-def _leave_all() -> None:
+def leave_all() -> None:
     for member in list(live):
         # In a terminal, the last exception is one that the user has seen and moved on from.
         raised = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
@@ -174,7 +174,7 @@ def _leave_all() -> None:
 def _leave_when_a_worker_ends() -> None:
     """A forked multiprocessing worker ends with os._exit, which skips atexit."""
     if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-        util.Finalize(None, _leave_all, exitpriority=0)
+        util.Finalize(None, leave_all, exitpriority=0)
 
 
 def _disown_all() -> None:

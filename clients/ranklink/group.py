@@ -18,6 +18,7 @@ from ranklink import (
 from ranklink._collective_calls import CollectiveCalls
 from ranklink._communicator import Communicator
 from ranklink._end import End
+from ranklink._member import Member
 from ranklink._options import PathLike
 from ranklink._steps import Steps, run
 from ranklink._transfer import Transfer
@@ -218,7 +219,10 @@ def init(
     timeout: float | None = None,
 ) -> Group:
     """Joins a job, and returns once every rank has. The environment fills in what is left out."""
-    member = run(_membership.join(_options.resolve(**locals())))
+    return group_of(run(_membership.join(_options.resolve(**locals()))))
+
+
+def group_of(member: Member) -> Group:
     return _hand_out(Communicator(member, range(member.size), member.name))
 
 

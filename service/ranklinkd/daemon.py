@@ -83,7 +83,7 @@ async def run(
         attach = Attach(driver, paths.attach)
         stack.callback(attach.close)
         stack.callback(Processes(driver, attach).close)
-        roots = Roots(served, has_key=bool(keys))
+        roots = Roots(driver.node.name, served, has_key=bool(keys))
         api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health, nics)
         await stack.enter_async_context(api)
 

@@ -220,3 +220,16 @@ def test_nodes_whose_tables_differ_get_a_mismatch(rail_nodes, launch, rails, scr
     ]
     for job in jobs:
         job.results()
+
+
+def test_a_root_may_name_its_node_and_several_addresses(nodes, launch):
+    def refused():
+        with raises(ranklink.Unavailable, "no address that leads away"):
+            ranklink.init(root=f"node0={nodes[1].address}")
+        with raises(ranklink.InvalidArgument, "only IP addresses"):
+            ranklink.init(root="node0=localhost")
+
+    # The first is the other node's own, as a container bridge's would be, and the second is dead.
+    root = f"node0={nodes[1].address},127.0.0.9:{free_port()},{nodes[0].address}"
+    assert launch(lambda group: group.size, on=nodes, RANKLINK_ROOT=root) == [2, 2]
+    launch(refused, on=nodes, ranks=[1])

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.tools.network import Network
+from tests.tools.sites import Site
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,3 +40,16 @@ def start_hosts(network, make_daemon, key_file):
         return [daemon.wait_ready() for daemon in daemons]
 
     return start
+
+
+@pytest.fixture
+def make_site(start_hosts, scratch):
+    made = []
+
+    def make(count):
+        made.append(Site(start_hosts(count), scratch))
+        return made[-1]
+
+    yield make
+    for site in made:
+        site.close()

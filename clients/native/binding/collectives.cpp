@@ -101,7 +101,8 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb
     out.open(output, only_reads ? Access::kRead : Access::kWrite,
              is_exchange || form.whole == Form::kOutput ? size : 0);
   }
-  if (has_input) in.open(input, Access::kRead, is_exchange || form.whole == Form::kInput ? size : 0);
+  if (has_input)
+    in.open(input, Access::kRead, is_exchange || form.whole == Form::kInput ? size : 0);
   const Given& part = form.whole == Form::kOutput ? in : out;
   if (form.whole != Form::kNeither && is_root) {
     (form.whole == Form::kOutput ? out : in).check_whole_of(part, rank, size);

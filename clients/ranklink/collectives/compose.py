@@ -105,9 +105,7 @@ class Composer:
     def exchanges(self) -> list[Exchange]:
         heights = range(len(self._tiers))
         match self._call.operation:
-            case Operation.ALL_REDUCE if is_one_shot(
-                self._call, self._tiers[-1], len(self._tree)
-            ):
+            case Operation.ALL_REDUCE if is_one_shot(self._call, self._tiers[-1], len(self._tree)):
                 below = heights[:-1]
                 return [*self._scatter_reduce(below), self._one_shot(), *self._all_gather(below)]
             case Operation.ALL_REDUCE:

@@ -51,6 +51,7 @@ class JoinRequest(_message.Message):
     root: _builtins.str
     """HOST[:PORT] of the daemon that gathers the members, with brackets round an IPv6 address that
     has a port. No port means this daemon's own, and "localhost" alone means this daemon.
+    NODE=ADDR[:PORT],... names that daemon's node too, and any of the IP addresses may answer.
     Empty means rank 0's host in the rank table or, without one, this daemon.
     With a table of one server it is ignored.
     """

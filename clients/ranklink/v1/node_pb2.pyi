@@ -644,12 +644,15 @@ class DescribeHostResponse(_message.Message):
     HAS_KEY_FIELD_NUMBER: _builtins.int
     INTERFACES_FIELD_NUMBER: _builtins.int
     LOST_ADDRESSES_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
     descriptors: _builtins.int
     """How many descriptors it has open."""
     descriptor_limit: _builtins.int
     """How many it may have."""
     has_key: _builtins.bool
     """Whether it has a cluster key."""
+    root: _builtins.str
+    """The JoinRequest.root that leads to this daemon from any node."""
     @_builtins.property
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]:
         """The interfaces that have an address which a listener covers."""
@@ -666,10 +669,11 @@ class DescribeHostResponse(_message.Message):
         has_key: _builtins.bool = ...,
         interfaces: _abc.Iterable[Global___Interface] | None = ...,
         lost_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        root: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor_limit", b"descriptor_limit", "descriptors", b"descriptors", "has_key", b"has_key", "interfaces", b"interfaces", "lost_addresses", b"lost_addresses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor_limit", b"descriptor_limit", "descriptors", b"descriptors", "has_key", b"has_key", "interfaces", b"interfaces", "lost_addresses", b"lost_addresses", "root", b"root"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

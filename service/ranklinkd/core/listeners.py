@@ -28,7 +28,7 @@ def covers(served: Address, host: str) -> bool:
     return served.host in (host, "::" if ":" in host else "0.0.0.0")
 
 
-def _is_implied(host: str, *, with_loopback: bool) -> bool:
+def is_implied(host: str, *, with_loopback: bool) -> bool:
     """By a wildcard. A link-local address is not: it means something on one link only."""
     address = ip_address(host)
     return not address.is_link_local and (with_loopback or not address.is_loopback)
@@ -87,7 +87,7 @@ class Listeners:
             for served in self._served
             for host in dict.fromkeys((*via, *self.addresses()))
             if covers(served, host)
-            if host in (*via, served.host) or _is_implied(host, with_loopback=with_loopback)
+            if host in (*via, served.host) or is_implied(host, with_loopback=with_loopback)
         )
 
     def check_port(self, operation: str, parameter: str, endpoint: Endpoint) -> None:

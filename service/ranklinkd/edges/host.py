@@ -8,15 +8,24 @@ from ipaddress import ip_address
 import psutil
 
 from ranklink.v1.node_pb2 import DescribeHostResponse, Interface
-from ranklinkd.core.listeners import covers
+from ranklinkd.core.listeners import covers, is_implied
 from ranklinkd.core.values import Address
 
 
-def describe(served: Sequence[Address], *, has_key: bool) -> DescribeHostResponse:
+def describe(node: str, served: Sequence[Address], *, has_key: bool) -> DescribeHostResponse:
     interfaces = _interfaces(served)
     found = {address for interface in interfaces for address in interface.addresses}
     named = (host for host, _ in served if not ip_address(host).is_unspecified)
+    outward = (
+        Address(host, each.port)
+        for each in served
+        for interface in interfaces
+        for host in interface.addresses
+        if interface.up and covers(each, host)
+        if host == each.host or is_implied(host, with_loopback=False)
+    )
     return DescribeHostResponse(
+        root=f"{node}={','.join(map(str, outward))}",
         descriptors=psutil.Process().num_fds(),
         descriptor_limit=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         has_key=has_key,

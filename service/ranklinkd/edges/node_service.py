@@ -86,7 +86,7 @@ class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
         self, request: node_pb2.DescribeHostRequest, context: Context
     ) -> node_pb2.DescribeHostResponse:
         self._attached("describe", context)
-        return host.describe(self._served(), has_key=self._checks.has_key)
+        return host.describe(self._driver.node.name, self._served(), has_key=self._checks.has_key)
 
     @rpc
     async def CheckPeers(

@@ -15,7 +15,8 @@ _LOOKUP_PAUSE = 0.5
 
 
 class Roots:
-    def __init__(self, served: tuple[Address, ...], *, has_key: bool) -> None:
+    def __init__(self, node: str, served: tuple[Address, ...], *, has_key: bool) -> None:
+        self._node = node
         self._served = served
         self._has_key = has_key
 
@@ -23,20 +24,41 @@ class Roots:
         """The addresses to dial, or none if this daemon is the root."""
         if not root:
             return ()
-        host, port = _parse(root)
-        if port is None and host in self._own_names():
+        node, _, listed = root.rpartition("=")
+        if node == self._node:
             return ()
-        hosts = await _resolve(host, timeout)
-        addresses = tuple(Address(host, port or self._served[0].port) for host in hosts)
         here = tuple(each.address for each in interfaces.addresses())
-        if any(self._is_own(address, port is not None, here) for address in addresses):
-            return ()
+        if node:
+            # Hosts share some, such as a container bridge's.
+            offered = (self._literal(each) for each in listed.split(",") if each)
+            addresses = tuple(each for each in offered if not self._is_own(each, True, here))
+        else:
+            host, port = _parse(root)
+            if port is None and host in self._own_names():
+                return ()
+            addresses = tuple(self._address(each, port) for each in await _resolve(host, timeout))
+            if any(self._is_own(address, port is not None, here) for address in addresses):
+                return ()
         if not self._has_key:
             raise Unavailable(
                 f"join: the root {root!r} is not this daemon, which has no cluster key and so "
                 "serves one node; run ranklinkd with the same --key-file on every node"
             )
+        if not addresses:
+            raise Unavailable(
+                f"join: the root {root!r} has no address that leads away from this node; "
+                "run its ranklinkd with --key-file, and a --listen that other nodes can reach"
+            )
         return addresses
+
+    def _literal(self, text: str) -> Address:
+        host, port = _parse(text)
+        if not canonical_ip(host):
+            raise InvalidArgument.of("join", "root", text, "only IP addresses after NODE=")
+        return self._address(host, port)
+
+    def _address(self, host: str, port: int | None) -> Address:
+        return Address(host, port or self._served[0].port)
 
     def _own_names(self) -> tuple[str, ...]:
         return ("localhost",) if self._has_key else ("localhost", socket.gethostname().lower())

@@ -1,0 +1,47 @@
+"""Importing this makes "ranklink" a back end of torch.distributed."""
+
+import atexit
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ranklink import _membership
+from ranklink.errors import InvalidArgument
+from ranklink.group import Group
+from ranklink.torch import _errors, _futures, _meeting
+from ranklink.torch._process_group import BACKEND, ProcessGroup
+
+__all__ = ["group"]
+
+
+def group(process_group: object = None) -> Group:
+    """The group beneath a process group of this back end, or beneath the default one."""
+    found = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(found, ProcessGroup):
+        expected = f"a group from init_process_group or new_group with the back end {BACKEND!r}"
+        raise InvalidArgument.of("ranklink.torch.group", "process_group", found, expected)
+    return found.group
+
+
+def _create(options: Any, _backend_options: object) -> ProcessGroup:
+    seconds = options.timeout / timedelta(seconds=1)
+    with _errors.translated:
+        if isinstance(dist.group.WORLD, ProcessGroup):
+            made = group().new_group(options.global_ranks_in_group, options.group_id)
+        else:
+            label = options.group_id if dist.is_initialized() else ""
+            made = _meeting.join(
+                options.store, options.group_rank, options.group_size, seconds, label
+            )
+    return ProcessGroup(made, seconds)
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
+    _membership.leave_all()
+    _futures.join_all()
+
+
+dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])

@@ -1,0 +1,275 @@
+"""PyTorch's operations, each turned into calls on a group."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from functools import wraps
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ranklink.errors import InvalidArgument
+from ranklink.group import Group
+from ranklink.torch import _errors, _futures
+from ranklink.torch._tensors import Outputs, Tensor, read
+from ranklink.torch._work import Work
+
+BACKEND = "ranklink"
+
+_KIND = dist.ReduceOp.RedOpType
+_OPS = {
+    _KIND.SUM: "sum",
+    _KIND.PREMUL_SUM: "sum",
+    _KIND.AVG: "avg",
+    _KIND.PRODUCT: "prod",
+    _KIND.MIN: "min",
+    _KIND.MAX: "max",
+    _KIND.BAND: "band",
+    _KIND.BOR: "bor",
+    _KIND.BXOR: "bxor",
+}
+
+
+class _Call(Outputs):
+    """One of PyTorch's calls. Its `options` may also be just a reduce op or a root, or None."""
+
+    def __init__(self, options: Any) -> None:
+        super().__init__()
+        self._options = options
+
+    @property
+    def root(self) -> Any:
+        return getattr(self._options, "rootRank", self._options) or 0
+
+    def reduction(self) -> tuple[str, Any]:
+        """The op, and the factor that PREMUL_SUM applies first."""
+        given = getattr(self._options, "reduceOp", self._options)
+        kind = _KIND.SUM if given is None else getattr(given, "op", given)
+        if kind not in _OPS:
+            raise InvalidArgument.of("reduce", "op", kind, "a ReduceOp other than UNUSED")
+        return _OPS[kind], given.__getstate__()[1] if kind == _KIND.PREMUL_SUM else None
+
+
+_Steps = Iterator[tuple[Any, ...]]
+"""Each is a collective of the group, and its arguments."""
+
+
+def _collective(arity: int) -> Callable[[Callable[..., _Steps]], Callable[..., Work]]:
+    """Makes a method that takes `arity` arguments and then PyTorch's options."""
+
+    def decorate(steps: Callable[..., _Steps]) -> Callable[..., Work]:
+        @wraps(steps)
+        def method(self: "ProcessGroup", *arguments: Any, opts: Any = None) -> Work:
+            options = arguments[arity] if len(arguments) > arity else opts
+            call = _Call(options)
+            return self._run(steps(self, call, *arguments[:arity]), call, options)
+
+        return method
+
+    return decorate
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
+
+
+def _only(operation: str, tensors: Any) -> Any:
+    if len(listed := _listed(tensors)) != 1:
+        raise InvalidArgument.of(operation, "the number of tensors", len(listed), "1")
+    return listed[0]
+
+
+def _blocks(operation: str, lists: Any) -> Any:
+    """A tensor for each rank, which may come inside another list."""
+    return lists if lists and isinstance(lists[0], torch.Tensor) else _only(operation, lists)
+
+
+def _scaled(tensor: Tensor, factor: Any) -> Tensor:
+    return tensor if factor is None else tensor.detach() * factor
+
+
+def _in_elements(splits: Iterable[int], tensor: Tensor) -> list[int] | None:
+    return [rows * prod(tensor.shape[1:]) for rows in splits] or None
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, group: Group, seconds: float) -> None:
+        super().__init__(group.rank, group.size)
+        self.group = group
+        self._seconds = seconds
+        self._line = _futures.Line()
+        self._name = self._description = ""
+
+    def _run(self, steps: _Steps, outputs: Outputs, options: Any) -> Work:
+        # PyTorch's "unset" is negative.
+        seconds = getattr(options, "timeout", timedelta()).total_seconds()
+        seconds = seconds if seconds > 0 else self._seconds
+        is_async = getattr(options, "asyncOp", True)
+        with _errors.translated:
+            works = [call(*rest, timeout=seconds, async_op=is_async) for call, *rest in steps]
+        if not is_async:
+            outputs.settle()
+        transfers = [work._operation for work in works if work]
+        return Work(transfers, outputs, seconds, self._line.submit)
+
+    @_collective(0)
+    def barrier(self, call: _Call) -> _Steps:
+        yield (self.group.barrier,)
+
+    @_collective(1)
+    def allreduce(self, call: _Call, tensors: Any) -> _Steps:
+        yield from self._all_reduce(call, [_only("all_reduce", tensors)])
+
+    @_collective(1)
+    def allreduce_coalesced(self, call: _Call, tensors: Any) -> _Steps:
+        yield from self._all_reduce(call, tensors)
+
+    def _all_reduce(self, call: _Call, tensors: Any) -> _Steps:
+        op, factor = call.reduction()
+        for tensor in tensors:
+            if factor is not None:
+                tensor.detach().mul_(factor)
+            yield self.group.all_reduce, call.write(tensor), op
+
+    @_collective(1)
+    def reduce(self, call: _Call, tensors: Any) -> _Steps:
+        tensor = _only("reduce", tensors)
+        yield self._reduce(call, tensor, tensor, call.root)
+
+    def _reduce(self, call: _Call, output: Tensor, given: Tensor, root: int) -> tuple[Any, ...]:
+        op, factor = call.reduction()
+        given = _scaled(given, factor)
+        if root != self.group.rank:
+            return self.group.reduce, read(given), root, op
+        if given is not output:
+            output.detach().copy_(given.view(output.shape))
+        return self.group.reduce, call.write(output), root, op
+
+    @_collective(1)
+    def broadcast(self, call: _Call, tensors: Any) -> _Steps:
+        tensor = _only("broadcast", tensors)
+        if call.root == self.group.rank:
+            call.tensors.append(tensor)
+            yield self.group.broadcast, read(tensor), call.root
+        else:
+            yield self.group.broadcast, call.write(tensor), call.root
+
+    @_collective(2)
+    def allgather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        yield self._all_gather(call, _blocks("all_gather", outputs), _only("all_gather", inputs))
+
+    @_collective(2)
+    def allgather_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        """`outputs` has a list for each rank."""
+        if any(len(each) != len(inputs) for each in outputs):
+            lengths, expected = [*map(len, outputs)], f"{len(inputs)} each, as there are inputs"
+            raise InvalidArgument.of("all_gather_coalesced", "the lists' sizes", lengths, expected)
+        for index, part in enumerate(inputs):
+            yield self._all_gather(call, [each[index] for each in outputs], part)
+
+    def _all_gather(self, call: _Call, blocks: Any, part: Tensor) -> tuple[Any, ...]:
+        out = [call.write(block) for block in blocks]
+        if len({block.numel() for block in blocks}) < 2:
+            return self.group.all_gather, out, read(part)
+        return self.group.all_to_all, out, [read(part) for _ in blocks]
+
+    @_collective(2)
+    def all_gather_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        for output, part in zip(_listed(outputs), _listed(inputs), strict=True):
+            yield self.group.all_gather, call.write(output), read(part)
+
+    @_collective(2)
+    def reduce_scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        output, blocks = _only("reduce_scatter", outputs), _blocks("reduce_scatter", inputs)
+        if len({block.numel() for block in blocks}) > 1:
+            yield from (self._reduce(call, output, each, r) for r, each in enumerate(blocks))
+            return
+        op, factor = call.reduction()
+        whole = [read(_scaled(block, factor)) for block in blocks]
+        yield self.group.reduce_scatter, call.write(output), whole, op
+
+    @_collective(2)
+    def reduce_scatter_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        op, factor = call.reduction()
+        for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
+            yield self.group.reduce_scatter, call.write(output), read(_scaled(whole, factor)), op
+
+    @_collective(2)
+    def gather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        blocks = _blocks("gather", outputs) if call.root == self.group.rank else ()
+        out = [call.write(block) for block in blocks]
+        yield self.group.gather, out, read(_only("gather", inputs)), call.root
+
+    @_collective(2)
+    def scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        blocks = _blocks("scatter", inputs) if call.root == self.group.rank else ()
+        part = call.write(_only("scatter", outputs))
+        yield self.group.scatter, part, [*map(read, blocks)], call.root
+
+    @_collective(2)
+    def alltoall(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+        yield self.group.all_to_all, [*map(call.write, outputs)], [*map(read, inputs)]
+
+    @_collective(4)
+    def all_to_all_single(
+        self, call: _Call, output: Tensor, data: Tensor, out_rows: Any, in_rows: Any
+    ) -> _Steps:
+        splits = _in_elements(out_rows, output), _in_elements(in_rows, data)
+        yield self.group.all_to_all, call.write(output), read(data), *splits
+
+    all_gather_single = all_gather_single_coalesced
+    reduce_scatter_single = reduce_scatter_single_coalesced
+    # The names that PyTorch had before 2.13, and that other libraries still call.
+    _allgather_base = allgather_into_tensor_coalesced = all_gather_single
+    _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Any, dst: int, tag: int = 0) -> Work:
+        tensor, outputs = _only("send", tensors), Outputs()
+        outputs.tensors.append(tensor)
+        return self._message(self.group.isend, read(tensor), dst, tag, outputs)
+
+    def recv(self, tensors: Any, src: int | None, tag: int = 0) -> Work:
+        outputs = Outputs()
+        buffer = outputs.write(_only("recv", tensors))
+        return self._message(self.group.irecv, buffer, src, tag, outputs)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def _message(
+        self,
+        start: Callable[..., Any],
+        buffer: object,
+        peer: int | None,
+        tag: int,
+        outputs: Outputs,
+    ) -> Work:
+        with _errors.translated:
+            work = start(buffer, peer, tag)
+        # Messages end in any order, so each future has a thread.
+        return Work([work._operation], outputs, self._seconds, _futures.start)
+
+    def shutdown(self) -> None:
+        self.group.close(timeout=self._seconds)
+        self._line.close()
+
+    def abort(self) -> None:
+        self.group.__exit__(RuntimeError, RuntimeError("its process group was aborted"), None)
+        self._line.close()
+
+    def getBackendName(self) -> str:  # noqa: N802
+        return BACKEND
+
+    def getGroupName(self) -> str:  # noqa: N802
+        return self._name
+
+    def setGroupName(self, name: str) -> None:  # noqa: N802
+        self._name = name
+
+    def getGroupDesc(self) -> str:  # noqa: N802
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:  # noqa: N802
+        self._description = description

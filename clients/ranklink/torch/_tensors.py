@@ -1,0 +1,44 @@
+"""Tensors as buffers. Only one that is not plain, contiguous memory gets a copy to stand in."""
+
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+Tensor = Any
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        return tensor.detach().to_dense()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+def read(tensor: Tensor) -> object:
+    # A capsule costs a tenth of Tensor.__dlpack__, and takes a tensor that requires a gradient.
+    return to_dlpack(_plain(tensor))
+
+
+class Outputs:
+    """The tensors that an operation writes."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+
+    def write(self, tensor: Tensor) -> object:
+        plain = _plain(tensor)
+        self.tensors.append(tensor)
+        if plain is not tensor:
+            self._stand_ins.append((tensor, plain))
+        return to_dlpack(plain)
+
+    def settle(self) -> None:
+        """Call it when the operation has succeeded."""
+        for tensor, plain in self._stand_ins:
+            # On another thread, this is the one mode that may write to any tensor.
+            with torch.inference_mode():
+                tensor.copy_(plain.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else plain)
+        self._stand_ins = []

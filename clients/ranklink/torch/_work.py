@@ -1,0 +1,91 @@
+"""An operation as PyTorch waits for it."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ranklink._steps import run
+from ranklink._transfer import Transfer
+from ranklink.errors import Error
+from ranklink.torch import _errors
+from ranklink.torch._tensors import Outputs, Tensor
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    def __init__(
+        self,
+        transfers: list[Transfer],
+        outputs: Outputs,
+        seconds: float,
+        submit: Callable[[Callable[[], None]], object],
+    ) -> None:
+        """`submit` runs a function on another thread."""
+        super().__init__()
+        self._transfers = transfers
+        self._outputs = outputs
+        self._seconds = seconds
+        self._submit = submit
+        self._settling = threading.Lock()
+        self._source: int | None = None
+        self._future: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """With a time-out of its own, it leaves the operation running and can be repeated."""
+        deadline = time.monotonic() + (timeout.total_seconds() if timeout else self._seconds)
+        with _errors.translated:
+            for transfer in self._transfers:
+                left = max(deadline - time.monotonic(), 0)
+                self._source = run(transfer.join(left) if timeout else transfer.finish(deadline))
+        with self._settling:
+            self._outputs.settle()
+        return True
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            raw = torch.futures.Future()
+            # To C++, a future with a Python exception has succeeded, and DDP crashes on its value.
+            self._future = raw.then(lambda done: done.value())
+            self._submit(lambda: self._complete(raw))
+        return self._future
+
+    def _complete(self, future: Any) -> None:
+        try:
+            self.wait()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self._outputs.tensors)
+
+    def is_completed(self) -> bool:
+        if not all(transfer.done() for transfer in self._transfers):
+            return False
+        # The caller may read the tensors now, and so they must be settled.
+        self.exception()
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Error | None:
+        try:
+            if all(transfer.done() for transfer in self._transfers):
+                self.wait()
+        except Error as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs.tensors
+
+    def source_rank(self) -> int:
+        if self._source is None:
+            raise RuntimeError("only a receive that has been waited for has a source rank")
+        return self._source
+
+    _source_rank = source_rank

@@ -1,0 +1,272 @@
+"""Each operation through torch.distributed, on every kind of tensor."""
+
+import subprocess
+import sys
+import warnings
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed import ReduceOp
+
+import ranklink.torch
+from tests.tools.daemons import eventually
+from tests.tools.inside import raises, resident_mib
+
+SIZE = 3
+DTYPES = (torch.float32, torch.bfloat16, torch.complex64, torch.int8, torch.bool)
+
+
+def values(seed, dtype=torch.float32, rows=6):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(0, 2 if dtype is torch.bool else 9, (rows, 5), generator=generator).to(
+        dtype
+    )
+
+
+def strided(tensor):
+    return tensor.t().contiguous().t()
+
+
+def total(tensors):
+    return torch.stack(tensors).sum(0).to(tensors[0].dtype)
+
+
+def check_collectives(rank, dtype, rows, shape, async_op):
+    def given(seed, blocks=1):
+        return shape(values(seed, dtype, rows * blocks))
+
+    def run(call, *arguments, **options):
+        if work := call(*arguments, **options, async_op=async_op):
+            work.wait()
+
+    def same(found, expected):
+        found, expected = (torch.cat(e) if isinstance(e, list) else e for e in (found, expected))
+        assert torch.equal(found, expected), (dtype, rows, shape, async_op)
+
+    everyone, wholes = ([given(r, blocks) for r in range(SIZE)] for blocks in (1, SIZE))
+    own = [whole[rank * rows : (rank + 1) * rows] for whole in wholes]
+    blocks = [shape(each) for each in wholes[rank].tensor_split(SIZE)]
+
+    run(dist.all_reduce, out := given(rank))
+    same(out, total(everyone))
+    run(dist.reduce, out := given(rank), 1)
+    same(out, total(everyone) if rank == 1 else given(rank))
+    run(dist.broadcast, out := given(rank), 2)
+    same(out, given(2))
+    run(dist.all_gather, out := [given(9) for _ in range(SIZE)], given(rank))
+    same(out, everyone)
+    run(dist.all_gather_single, out := given(9, SIZE), given(rank))
+    same(out, everyone)
+    run(dist.gather, given(rank), out := [given(9) for _ in range(SIZE * (rank == 1))], 1)
+    if out:
+        same(out, everyone)
+    run(dist.scatter, out := given(9), everyone if rank == 2 else None, 2)
+    same(out, given(rank))
+    run(dist.reduce_scatter, out := given(9), blocks)
+    same(out, total(own))
+    run(dist.reduce_scatter_single, out := given(9), wholes[rank])
+    same(out, total(own))
+    run(dist.all_to_all, out := [given(9) for _ in range(SIZE)], blocks)
+    same(out, own)
+    run(dist.all_to_all_single, out := given(9, SIZE), wholes[rank])
+    same(out, own)
+    after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
+    pair = [
+        dist.P2POp(dist.isend, given(rank), after),
+        dist.P2POp(dist.irecv, out := given(9), before),
+    ]
+    for work in dist.batch_isend_irecv(pair):
+        work.wait()
+    same(out, given(before))
+
+
+def test_every_operation_on_every_kind_of_tensor(spawn, nodes):
+    def rank(rank):
+        for case in product(DTYPES, (0, 6), (torch.clone, strided), (False, True)):
+            check_collectives(rank, *case)
+
+    spawn(rank, SIZE, on=nodes)
+
+
+def test_reduce_ops_and_uneven_lists(spawn):
+    def rank(rank):
+        for op, expected in {
+            ReduceOp.AVG: 2,
+            ReduceOp.PRODUCT: 6,
+            ReduceOp.MIN: 1,
+            ReduceOp.MAX: 3,
+            ReduceOp.BAND: 0,
+            ReduceOp.BOR: 3,
+            ReduceOp.BXOR: 0,
+        }.items():
+            dist.all_reduce(out := torch.tensor(rank + 1), op)
+            assert out == expected, op
+        halved, whole = dist._make_nccl_premul_sum(0.5), torch.full([3], rank + 1.0)
+        dist.reduce_scatter_single(out := torch.zeros(1), whole, halved)
+        assert (out, whole[0]) == (3, rank + 1)
+        dist.all_reduce(whole, halved)
+        assert whole.tolist() == [3] * 3
+
+        uneven = [torch.full([r], float(r)) for r in range(SIZE)]
+        dist.all_gather(out := [torch.zeros(r) for r in range(SIZE)], uneven[rank])
+        assert torch.cat(out).tolist() == [1, 2, 2]
+        dist.reduce_scatter(out := torch.zeros(rank), uneven)
+        assert out.tolist() == [3 * rank] * rank
+        out = torch.zeros(SIZE * rank, 2)
+        dist.all_to_all_single(out, torch.full([3, 2], rank + 0.0), [rank] * SIZE, [0, 1, 2])
+        assert out[:, 1].tolist() == sorted([0, 1, 2] * rank)
+
+    spawn(rank, SIZE)
+
+
+def test_coalesced_object_and_functional_collectives(spawn):
+    def rank(rank):
+        warnings.simplefilter("ignore", FutureWarning)
+        mine, world = torch.tensor([rank + 1.0, 0]), dist.group.WORLD
+        pair = [mine.clone(), torch.ones(3)]
+        dist.all_reduce_coalesced(pair, async_op=True).wait()
+        with dist._coalescing_manager():
+            for each in pair:
+                dist.all_reduce(each)
+        assert torch.cat(pair).tolist() == [6, 0, 4, 4, 4]
+        out = [[torch.zeros(2), torch.zeros(3)] for _ in range(2)]
+        dist.all_gather_coalesced(out, [mine, pair[1]])
+        assert torch.cat(out[1]).tolist() == [2, 0, 4, 4, 4]
+
+        dist.all_gather_object(objects := [None] * 2, {"rank": rank})
+        dist.broadcast_object_list(words := [f"from {rank}"], 1)
+        assert (objects, words) == ([{"rank": 0}, {"rank": 1}], ["from 1"])
+        dist.send_object_list(["x"], 0) if rank else dist.recv_object_list(words, 1)
+        assert rank or words == ["x"]
+
+        results = [
+            functional.all_reduce(mine, "sum", world),
+            functional.all_gather_tensor(mine, 0, world),
+            functional.reduce_scatter_tensor(mine, "avg", 0, world),
+            functional.all_to_all_single(mine, None, None, world),
+            functional.broadcast(mine, 1, world),
+        ]
+        return [(result + 0).tolist() for result in results]
+
+    assert spawn(rank) == [
+        [[3, 0], [1, 0, 2, 0], [1.5], [1, 2], [2, 0]],
+        [[3, 0], [1, 0, 2, 0], [0], [0, 0], [2, 0]],
+    ]
+
+
+def test_tags_any_source_and_subgroups(spawn, nodes):
+    def rank(rank):
+        odd, inbox = dist.new_group([1, 3]), torch.zeros(1)
+        if rank == 1:
+            works = [dist.isend(torch.tensor([float(tag)]), 3, odd, tag) for tag in (5, 6)]
+            for work in works:
+                work.get_future().wait()
+        elif rank == 3:
+            assert [(dist.recv(inbox, None, odd, tag), inbox.item()) for tag in (6, 5)] == [
+                (1, 6),
+                (1, 5),
+            ]
+        if rank % 2:
+            assert (ranklink.torch.group(odd).rank, odd.name()) == (rank // 2, "ranklink")
+            dist.destroy_process_group(odd)
+        mesh = dist.init_device_mesh("cpu", (2, 2))
+        dist.all_reduce(value := torch.tensor(rank), group=mesh.get_group(0))
+        return value.item()
+
+    assert spawn(rank, 4, on=nodes) == [2, 4, 2, 4]
+
+
+def test_tensors_that_are_not_plain_memory(spawn):
+    def rank(rank):
+        dist.all_reduce(weight := torch.ones(2, requires_grad=True))
+        dist.all_reduce(sparse := torch.eye(2)[rank].to_sparse())
+        dist.reduce(conjugate := torch.tensor([1j]).conj(), 0)
+        with torch.inference_mode():
+            future = dist.all_reduce(kept := strided(torch.ones(2, 2)), async_op=True).get_future()
+        assert future.wait()[0].sum() == kept.sum() == 8
+        with raises(ranklink.InvalidArgument, "'band'", "float32"):
+            dist.all_reduce(weight, ReduceOp.BAND)
+        return weight.tolist(), sparse.to_dense().tolist(), conjugate.item()
+
+    assert spawn(rank) == [([2, 2], [1, 1], -2j), ([2, 2], [1, 1], -1j)]
+
+
+def test_contiguous_tensors_are_not_copied(spawn):
+    def rank(rank):
+        parts = [torch.ones(16 << 20) for _ in range(2)]
+        before = resident_mib()
+        works = [dist.all_gather(parts, parts[rank], async_op=True)]
+        works.append(dist.all_reduce(parts[0], async_op=True))
+        for work in works:
+            work.wait()
+        return resident_mib() - before
+
+    assert max(spawn(rank)) < 16
+
+
+def test_a_callback_may_wait_for_a_collective_of_its_own(spawn):
+    def rank(rank):
+        def again(done):
+            return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0].item()
+
+        return dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait()
+
+    assert spawn(rank) == [4, 4]
+
+
+def test_work_ends_while_the_caller_computes(spawn, flags):
+    def rank(rank):
+        if rank:
+            flags.wait("started")
+        work = dist.all_reduce(value := torch.ones(1 << 20), async_op=True)
+        future = work.get_future()
+        assert rank or not (work.is_completed() or future.done())
+        flags.set("started")
+        while not future.done():
+            torch.ones(64, 64) @ torch.ones(64, 64)
+        return work.is_completed(), work.is_success(), value.min().item()
+
+    assert spawn(rank) == [(True, True, 2)] * 2
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_store_serves_one_group_after_another(start, scratch, nodes, stale):
+    def rank(rank, init):
+        generations = []
+        for _ in range(3):
+            init()
+            generations.append(ranklink.torch.group()._member.roster.generation)
+            dist.destroy_process_group()
+        return generations
+
+    if stale:
+        killed = start(lambda rank, init: init(), ranks=[0], on=nodes)
+        store = scratch / "store"
+        eventually(lambda: store.exists() and b"secret" in store.read_bytes())
+        killed.ranks[0].kill()
+    first, second = start(rank, on=nodes).results()
+    assert first == second
+    assert len(set(first)) == 3
+
+
+def test_a_group_of_ours_within_a_gloo_job(start):
+    def rank(rank, init):
+        init("gloo")
+        with raises(ranklink.InvalidArgument, "the back end 'ranklink'"):
+            ranklink.torch.group()
+        pair, value = dist.new_group([0, 2], backend="ranklink"), torch.tensor(rank)
+        if rank != 1:
+            dist.all_reduce(value, group=pair)
+        dist.all_reduce(value)
+        dist.destroy_process_group()
+        return value.item()
+
+    assert start(rank, 3).results() == [5] * 3
+
+
+def test_the_library_alone_never_loads_pytorch():
+    code = "import sys, ranklink, ranklink.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
