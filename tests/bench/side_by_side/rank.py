@@ -1,0 +1,90 @@
+"""One rank of one library, in that library's environment: rank.py ADAPTER SOCKET
+
+It sleeps until it is given a cell, so that all libraries can be up at once and take turns.
+"""
+
+import importlib
+import os
+import statistics
+import sys
+import time
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client
+
+import numpy as np
+
+from tests.bench.side_by_side.cells import BLOCKS
+
+BATCHES = 3
+
+
+def pattern(seed, nbytes):
+    return np.resize(np.random.default_rng(seed).integers(1, 256, 10_007, np.uint8), nbytes)
+
+
+def filled(values):
+    """As users get it: NumPy asks for huge pages for a large array that it has allocated."""
+    array = np.empty_like(values)
+    array[:] = values
+    return array
+
+
+@contextmanager
+def ping_pong(library, cell):
+    data, inbox = filled(pattern(library.rank, cell.nbytes)), np.full(cell.nbytes, 0, np.uint8)
+    yield library.ping_pong(data, inbox), 2
+    assert np.array_equal(inbox, pattern(1 - library.rank, cell.nbytes))
+
+
+@contextmanager
+def put(library, cell):
+    """Rank 0 writes to rank 1. A scatter goes to every other block, in a random order."""
+    blocks = BLOCKS if cell.work == "scatter" else 1
+    order = np.random.default_rng(0).permutation(blocks)
+    stride = cell.nbytes * (2 if blocks > 1 else 1)
+    data = filled(pattern(0, blocks * cell.nbytes))
+    with library.put(cell.memory, blocks * stride, data, order * stride) as (target, run):
+        target[:] = 0
+        yield run, 1
+        landed = target.reshape(blocks, stride)[order, : cell.nbytes]
+        assert library.rank == 0 or np.array_equal(landed.ravel(), data)
+
+
+@contextmanager
+def all_reduce(library, cell):
+    buffer = np.full(cell.nbytes // 4, 0, np.float32)
+    run = library.all_reduce(buffer)
+    yield run, 1
+    # Sums that are repeated in place would overflow, so only this last one has real data.
+    buffer[:] = values = pattern(0, buffer.size)
+    buffer *= library.rank + 1
+    run(1)
+    assert np.array_equal(buffer, values * np.float32(sum(range(library.size + 1))))
+
+
+WORK = {"ping-pong": ping_pong, "put": put, "scatter": put, "all_reduce": all_reduce}
+
+
+def seconds(library, cell, repeats):
+    with WORK[cell.work](library, cell) as (run, transfers):
+        times = []
+        for count in (max(repeats // 4, 1), *[repeats] * BATCHES):
+            library.barrier()
+            started = time.perf_counter()
+            run(count)
+            times.append(time.perf_counter() - started)
+        library.barrier()
+    return statistics.median(times[1:]) / repeats / transfers
+
+
+def main(adapter, address):
+    library = importlib.import_module(f"{__package__}.with_{adapter}").Library()
+    with Client(address) as conductor, suppress(EOFError):
+        while True:
+            conductor.send(seconds(library, *conductor.recv()))
+    library.close()
+    # NIXL crashes at the interpreter's exit.
+    os._exit(0)
+
+
+main(*sys.argv[1:])
