@@ -97,10 +97,11 @@ soak: torch
 	pytest --soak tests/faults tests/contract/test_framing.py tests/system/test_failures.py \
 		tests/collectives/test_schedules.py tests/pytorch/test_failures.py
 
-# Open MPI binds every address, so it runs in a network namespace that has only loopback.
-bench: install .tools/openmpi/bin/mpiexec
-	XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c \
-		'ip link set lo up && python tests/bench/compare_mpi.py .tools/openmpi'
+# The peers bind every address, so they run in a network namespace that has only loopback.
+ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh
+bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
+	$(ALONE) python -m tests.bench.side_by_side
+	$(ALONE) python -m tests.bench.torch_against_gloo
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails
