@@ -42,9 +42,14 @@ class Communicator:
             for rank, error in member.gone.items():
                 self.on_gone(rank, error)
 
+    def check(self, operation: str) -> None:
+        self.member.check(operation)
+        if self.native.id not in self.member.groups:
+            raise StaleHandle(f"{operation}: the group is closed")
+
     def subgroup(self, ranks: object, name: str | None) -> "Communicator":
         """Its members work out the same context without a word to each other."""
-        self.member.check("new_group")
+        self.check("new_group")
         places = _checks.integers("new_group", "ranks", ranks, len(self.ranks) - 1)
         if len(set(places)) < len(places) or self.rank not in places:
             expected = f"distinct ranks, the caller's ({self.rank}) among them"

@@ -44,7 +44,7 @@ class BasePlan:
 
     def _begin(self) -> None:
         communicator = self._communicator
-        communicator.member.check("capture")
+        communicator.check("capture")
         if communicator.recording or self._is_used:
             raise InvalidArgument(
                 "capture: this group is recording already, or this plan has been; "

@@ -121,6 +121,14 @@ def test_explain_gives_each_level_s_steps_and_bytes():
     assert "shared_memory: the ranks of a server" in lines[3]
 
 
+@pytest.mark.parametrize("operation", ["all_gather", "scatter"])
+def test_explain_takes_a_large_job(operation):
+    done = cli("explain", operation, "--bytes=1K", "--ranks=8192", "--servers=1024", "--json")
+    levels = json.loads(done.stdout)["levels"]
+    assert [level["steps"] for level in levels] == [1, 10]
+    assert sum(level["bytes"] for level in levels) == 8191 << 10
+
+
 def test_explain_reads_a_rank_table(daemon):
     table = TABLES / "super_pods.json"
     report = daemon.report("explain", "barrier", "--rank-table", table, "--algorithm", "ring")
@@ -135,6 +143,7 @@ def test_explain_reads_a_rank_table(daemon):
         ("all_reduce --ranks 0 --bytes 1", "--ranks is 0"),
         ("all_reduce --ranks 4 --servers 5 --bytes 1", "--servers is 5"),
         ("all_reduce --ranks 4 --bytes 1 --algorithm star", "one of ring"),
+        ("all_gather --ranks 4096 --servers 512 --bytes 1 --algorithm ahc", "1 to 2048"),
         ("all_sum --ranks 4", "'all_sum'"),
     ],
 )

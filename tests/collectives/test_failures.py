@@ -144,6 +144,26 @@ def test_a_time_out_in_a_subgroup_names_the_absent_rank(launch, nodes, flags, as
     launch(rank, 4, on=nodes)
 
 
+@pytest.mark.parametrize("in_subgroup", [False, True])
+def test_ctrl_c_at_one_rank_fails_the_collective_at_all(launch, flags, in_subgroup):
+    def rank(job):
+        group = job.new_group([0, 1, 2]) if in_subgroup else job
+        group.all_reduce(ones(PRIME))
+        if group.rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with raises(KeyboardInterrupt):
+                group.all_reduce(ones(PRIME))
+            flags.set("interrupted")
+        if group.rank == 2:
+            flags.wait("interrupted")
+        with raises(ranklink.StaleHandle, "rank 0's all_reduce was interrupted"):
+            group.all_reduce(ones(PRIME), timeout=5)
+        flags.meet("done", group.rank, range(3))
+
+    launch(rank, 3)
+
+
 def test_a_wait_that_times_out_can_be_repeated(launch, flags):
     def rank(group):
         if group.rank:

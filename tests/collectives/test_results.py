@@ -33,13 +33,18 @@ def on(request):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-def test_every_operation_and_algorithm_matches_numpy(launch, on, size):
+def test_every_operation_and_algorithm_matches_numpy(launch, on, repeats, size):
+    is_sampled = repeats(size > 3, False)
+
     def rank(group):
         for operation in Operation:
             for number, algorithm in enumerate(algorithms(operation)):
-                counts = [0, 1, size - 1, 1009 if algorithm and size > 3 else PRIME]
-                for count in counts:
-                    check(group, operation, count, (number + count) % size, algorithm=algorithm)
+                counts = [0, 1, size - 1, PRIME]
+                if is_sampled and algorithm:
+                    counts = [counts[number % 3], 1009]
+                for count in dict.fromkeys(counts):
+                    root, dtype = (number + count) % size, np.int16 if is_sampled else np.int64
+                    check(group, operation, count, root, dtype, algorithm=algorithm)
         return True
 
     assert all(launch(rank, size, on=on[:size]))
@@ -212,6 +217,8 @@ def test_a_new_group_needs_no_daemon_for_connected_peers(make_daemon, launch, fl
                 check(again, "gather", 5, timeout=10)
             with raises(ranklink.StaleHandle, "closed"):
                 some.barrier()
+            with raises(ranklink.StaleHandle, "new_group", "closed"):
+                some.new_group([some.rank])
         group.barrier()
         flags.set(f"done-{group.rank}")
         flags.wait("restarted")

@@ -1,5 +1,6 @@
 """Every rank's schedule, proved on symbols and held against each algorithm's formulas."""
 
+from itertools import product
 from math import isqrt
 from unittest import mock
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from ranklink.collectives import patterns, planner, selection, thresholds
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.names import Algorithm, Choice
-from ranklink.collectives.schedule import Call, Operation, Send
+from ranklink.collectives.schedule import Call, Operation, Receive, Reduce, Send
 from ranklink.collectives.wishes import Wish
 from tests.tools.symbolic import Machine
 
@@ -33,15 +34,15 @@ def prove(calls, layout, asked, **options):
     Machine(calls, schedules, **options).run()
 
 
-def cost(call, layout, asked):
-    """The most steps that a rank takes, and the most elements that it sends."""
+def cost(call, layout, asked, counted=Send):
+    """The most steps that a rank takes, and the most elements in its `counted` steps."""
     choice = selection.select(call, layout, Wish(asked)).choice
     steps, elements = [], []
     for rank in range(layout.size):
         (only,) = planner.payload(call, layout, choice, rank).passes
-        sends = (step for turn in only.rounds for step in turn.steps if isinstance(step, Send))
+        moves = (step for turn in only.rounds for step in turn.steps if isinstance(step, counted))
         steps.append(sum(bool(turn.peers) for turn in only.rounds))
-        elements.append(sum(send.length for send in sends))
+        elements.append(sum(step.length for step in moves))
     return max(steps), max(elements)
 
 
@@ -57,9 +58,9 @@ def sliced():
 
 @pytest.mark.parametrize(("algorithm", "operation"), SERVED)
 def test_at_every_size(sliced, repeats, algorithm, operation):
-    # The quick run gives each pair a share of the larger sizes, and so still covers them all.
-    share = range(10 + SERVED.index((algorithm, operation)) % 27, 65, 27)
-    for size in repeats([*range(1, 10), *share], range(1, 65)):
+    # The quick run gives each pair one of the larger sizes, and so still covers them all.
+    larger = 10 + SERVED.index((algorithm, operation)) % 55
+    for size in repeats([*range(1, 10), larger], range(1, 65)):
         count = 1 if operation.has_blocks else 1 if operation is Operation.ALL_TO_ALL else size + 1
         prove(calls_of(operation, size, count, size // 3), servers(size), algorithm)
 
@@ -73,38 +74,56 @@ def grid_steps(size):
     return len(rows[0]) + len(rows) - 2
 
 
-PHASE_STEPS = {
-    Algorithm.RING: lambda size: size - 1,
-    Algorithm.DOUBLE_RING: lambda size: size - 1,
-    Algorithm.PIPELINE: lambda size: size - 1,
-    Algorithm.MESH: lambda size: 1,
-    Algorithm.NHR: log2,
-    Algorithm.NB: log2,
-}
+RINGS = (Algorithm.RING, Algorithm.WHOLE_RING, Algorithm.DOUBLE_RING, Algorithm.PIPELINE)
 
 
-@pytest.mark.parametrize("algorithm", PHASE_STEPS)
-def test_a_phase_takes_its_steps_and_sends_each_slice_once(sliced, repeats, algorithm):
-    for size in repeats([*range(2, 18), 33], range(2, 65)):
-        steps, layout = PHASE_STEPS[algorithm](size), servers(size)
-        for operation in (Operation.ALL_GATHER, Operation.REDUCE_SCATTER):
-            assert cost(Call(operation, 2), layout, algorithm) == (steps, 2 * (size - 1))
-        call = Call(Operation.ALL_REDUCE, 2 * size)
-        assert cost(call, layout, algorithm) == (2 * steps, 4 * (size - 1))
+def phase_steps(algorithm, size):
+    """None where some members sit out, which the next two tests are about."""
+    if algorithm is Algorithm.HD and size & size - 1:
+        return None
+    if algorithm is Algorithm.NHR_V1:
+        return grid_steps(size) if len({*map(len, patterns.grid(size))}) == 1 else None
+    if algorithm in (Algorithm.MESH, Algorithm.STAR):
+        return 1
+    return size - 1 if algorithm in RINGS else log2(size)
 
 
-def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced):
-    for size in range(2, 65):
+@pytest.mark.parametrize(
+    ("algorithm", "operation"), [pair for pair in SERVED if pair[1] is not Operation.ALL_TO_ALL]
+)
+def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algorithm, operation):
+    # What a root sends in a scatter or a broadcast, it receives in a gather or a reduce.
+    counted = Receive | Reduce if operation in (Operation.GATHER, Operation.REDUCE) else Send
+    is_cut = operation in (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
+    for size in repeats([3, 4, 7, 9, 16], range(3, 65)):
+        if not (steps := phase_steps(algorithm, size)):
+            continue
+        count, expected = 2, (steps, 2 * (size - 1))
+        if operation is Operation.BARRIER:
+            count, expected = 0, (steps, 0)
+        elif is_cut and operation.is_rooted and algorithm is Algorithm.STAR:
+            expected = 1, 2 * (size - 1)
+        elif is_cut and operation.is_rooted and algorithm in RINGS:
+            # On each strand a member receives once and sends once. A short ring has fewer rounds.
+            strands = 1 + (algorithm is Algorithm.DOUBLE_RING)
+            expected = min(2 * strands, size - 1), 2
+        elif is_cut:
+            count, expected = 2 * size, (2 * steps, 4 * (size - 1))
+        assert cost(Call(operation, count), servers(size), algorithm, counted) == expected, size
+
+
+def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced, repeats):
+    for size in repeats([*range(2, 18), 31, 48], range(2, 65)):
         power = 1 << size.bit_length() - 1
         is_odd = power != size
         expected = 2 * log2(power) + 2 * is_odd, 2 * (power - 1) + power * is_odd
         assert cost(Call(Operation.ALL_REDUCE, power), servers(size), Algorithm.HD) == expected
 
 
-def test_the_grid_takes_about_the_square_root_in_steps(sliced):
+def test_the_grid_takes_about_the_square_root_in_steps(sliced, repeats):
     lengths = {size: [*map(len, patterns.grid(size))] for size in (5, 7, 8, 11)}
     assert lengths == {5: [5], 7: [3, 2, 2], 8: [4, 4], 11: [4, 4, 3]}
-    for size in range(2, 65, 3):
+    for size in repeats([*range(2, 15), 23, 47], range(2, 65)):
         steps, _ = cost(Call(Operation.ALL_REDUCE, size), servers(size), Algorithm.NHR_V1)
         assert steps == 2 * grid_steps(size) <= 4 * isqrt(size) + 4
 
@@ -114,12 +133,6 @@ def test_the_direct_algorithms_and_the_tree(size):
     layout, one = servers(size), Call(Operation.ALL_REDUCE, 5)
     assert cost(one, layout, Algorithm.MESH) == (1, 5 * (size - 1))
     assert cost(one, layout, Algorithm.NHR) == (2 * log2(size), 5 * log2(size))
-    for operation in (Operation.BROADCAST, Operation.SCATTER):
-        assert cost(Call(operation, 5), layout, Algorithm.STAR) == (1, 5 * (size - 1))
-    for operation in (Operation.REDUCE, Operation.GATHER):
-        assert cost(Call(operation, 5), layout, Algorithm.STAR) == (1, 5)
-    assert cost(Call(Operation.BROADCAST, 5), layout, Algorithm.RING) == (min(size - 1, 2), 5)
-    assert cost(Call(Operation.BARRIER), layout, Algorithm.NB) == (log2(size), 0)
     exchange = Call(Operation.ALL_TO_ALL, 5 * size, 1, 0, (5,) * size, (5,) * size)
     assert cost(exchange, layout, Algorithm.PAIRWISE) == (size - 1, 5 * (size - 1))
     assert cost(exchange, layout, Algorithm.MESH) == (1, 5 * (size - 1))
@@ -139,6 +152,17 @@ def test_levels_add_their_steps_and_send_no_more_than_a_ring(sliced, count, rank
             2 * steps,
             2 * size - 2,
         )
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(1, 1), (1, 2), (3, 1), (4, 8)])
+@pytest.mark.parametrize("nbytes", [thresholds.ONE_SHOT, 1 << 30])
+def test_scratch_memory_is_bounded(count, ranks, nbytes):
+    layout, in_place = servers(count, ranks), ("all_reduce", "broadcast", "all_gather")
+    for algorithm, operation in SERVED:
+        call = calls_of(operation, layout.size, nbytes)[-1]
+        choice = selection.select(call, layout, Wish(algorithm)).choice
+        scratch = planner.schedule(call, layout, choice, layout.size - 1).scratch
+        assert scratch <= (thresholds.ONE_SHOT if operation in in_place else thresholds.SCRATCH)
 
 
 @st.composite
@@ -169,6 +193,13 @@ def test_the_logarithmic_ones_at_1024_ranks(sliced, algorithm):
     layout = servers(1, 1024)
     prove(calls_of(Operation.ALL_REDUCE, 1024, 5), layout, algorithm)
     prove(calls_of(Operation.BARRIER, 1024, 0), layout, algorithm)
+
+
+@pytest.mark.parametrize("pattern", [patterns.RING, patterns.BACKWARD_RING])
+def test_a_ring_s_scatter_is_what_tracing_gives(pattern):
+    traced = pattern._replace(scatter=None)
+    for case in [(size, *two) for size in range(1, 8) for two in product(range(size), repeat=2)]:
+        assert patterns.scatter(pattern, *case) == patterns.scatter(traced, *case)
 
 
 @pytest.mark.parametrize("fault", ["lost", "twice", "stuck"])

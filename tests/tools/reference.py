@@ -1,5 +1,7 @@
 """What NumPy says that collectives should give. Every rank can work out every rank's data."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from ranklink.collectives.names import Algorithm
@@ -9,21 +11,28 @@ PRIME = 100_003
 
 
 def data(rank, count, dtype=np.int64):
-    return np.random.default_rng([rank, count]).integers(0, 100, count).astype(dtype)
+    return np.random.default_rng([rank, count]).integers(0, 100, count, np.int16).astype(dtype)
 
 
 def algorithms(operation):
     return [None, *(each.value for each in Algorithm if each.serves(Operation(operation)))]
 
 
+@lru_cache(4)
+def _inputs(size, count, dtype):
+    """Every rank's, and their sum."""
+    inputs = np.stack([data(each, count, dtype) for each in range(size)])
+    return inputs, inputs.sum(0, dtype)
+
+
 def check(group, operation, count, root=0, dtype=np.int64, **options):
     """Runs one collective on `count` elements for each rank, and checks all of its buffers."""
     rank, size = group.rank, group.size
     is_whole = operation in ("reduce_scatter", "scatter", "all_to_all")
-    inputs = np.stack([data(each, count * size**is_whole, dtype) for each in range(size)])
+    inputs, total = _inputs(size, count * size**is_whole, dtype)
     mine, block = inputs[rank].copy(), slice(rank * count, (rank + 1) * count)
     out = np.full(count * (1 if operation.endswith("scatter") else size), -1, dtype)
-    call, total = getattr(group, operation), inputs.sum(0, dtype)
+    call = getattr(group, operation)
     match operation:
         case "barrier":
             return call(**options)

@@ -9,11 +9,14 @@ from ranklink.cli.output import counted, print_json, print_table
 from ranklink.cli.sizes import shown
 from ranklink.collectives import planner, selection, wishes
 from ranklink.collectives.layout import Layout
+from ranklink.collectives.names import Algorithm
 from ranklink.collectives.schedule import Call, Operation, Schedule, Send
 from ranklink.errors import InvalidArgument
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _MOST_RANKS = 65_536
+# It cuts every block for every group, so its planning grows with the square of the ranks.
+_MOST_IN_AHC = 2048
 _MOST_BYTES = (1 << 48) - 1
 _LEVELS = ("within a server", "across servers", "across pods")
 
@@ -32,6 +35,8 @@ def main(arguments: Namespace) -> int:
     if arguments.algorithm is not None:
         wish = wishes.from_argument(call.operation, arguments.algorithm)
     choice, decisions = selection.select(call, layout, wish)
+    if Algorithm.AHC in choice and call.operation.has_blocks:
+        _checks.integer("explain", "with ahc, the number of ranks", layout.size, 1, _MOST_IN_AHC)
     schedule = planner.payload(call, layout, choice, rank)
     steps, sent = _totals(schedule, layout, rank)
     levels = [

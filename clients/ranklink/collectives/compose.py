@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ranklink.collectives import ownership, patterns, thresholds
@@ -85,25 +85,31 @@ class Composer:
     def __init__(self, call: Call, layout: Layout, choice: Choice, rank: int, width: int) -> None:
         self._call, self._choice, self._rank = call, choice, rank
         self._tree, self._tiers = tiers_of(layout, choice)
-        length = width
-        deal: ownership.Dealer = self._deal_slices
-        if call.operation.has_blocks:
-            is_even = Algorithm.AHC in choice and len(self._tiers) > 1
-            dealer = ownership.blocks_evenly if is_even else ownership.blocks_by_position
-            length, deal = width * layout.size, dealer(self._tree, width)
-        self._stages = ownership.stages_of(self._tree, rank, length, deal)
+        if not call.operation.has_blocks:
+            self._stages = ownership.stages_of(self._tree, rank, width, self._deal_slices)
+        elif Algorithm.AHC in choice and len(self._tiers) > 1:
+            deal = ownership.blocks_evenly(self._tree, width)
+            self._stages = ownership.stages_of(self._tree, rank, width * layout.size, deal)
+        else:
+            self._stages = ownership.stages_by_position(self._tree, rank, width)
+
+    @cached_property
+    def _smallest_group(self) -> int:
+        return min(len(ranks_of(group)) for group in self._tree)
 
     def _deal_slices(self, node: tuple[Tree, ...], height: int, pieces: list[Piece]) -> Owners:
         call, algorithm = self._call, self._tiers[height]
         takers = STRANDS[algorithm][0].owners(len(node))
         if Algorithm.AHC_BROKE in self._choice and height + 1 < len(self._tiers):
-            takers = range(min(len(ranks_of(group)) for group in self._tree))
+            takers = range(self._smallest_group)
         elif not self._choice.is_ahc and moves_whole(call, algorithm, len(node)):
             takers = [_child_with(node, call.root) or 0]
         return ownership.share_out(pieces, takers, max(_LINE_BYTES // call.itemsize, 1))
 
     def exchanges(self) -> list[Exchange]:
         heights = range(len(self._tiers))
+        if len(self._tree) == 1:
+            return []
         match self._call.operation:
             case Operation.ALL_REDUCE if is_one_shot(self._call, self._tiers[-1], len(self._tree)):
                 below = heights[:-1]
@@ -136,7 +142,7 @@ class Composer:
         """Everyone adds up everything, all in the same order."""
         exchange = Exchange(reduces=True)
         for members, slices in self._stages[-1].teams:
-            for interval in _merged(sorted(part for each in slices for part in each)):
+            for interval in _merged(sorted(part for each in slices.values() for part in each)):
                 exchange.sends += [Flow(peer, interval) for peer in members if peer != self._rank]
                 exchange.receives += [Flow(peer, interval) for peer in members]
         return exchange
@@ -169,7 +175,8 @@ class Composer:
         exchanges += [Exchange() for _ in node[len(exchanges) :]]
         child_of = {rank: index for index, child in enumerate(node) for rank in ranks_of(child)}
         for members, slices in self._stages[height - 1].teams:
-            for member, intervals in zip(members, slices, strict=True):
+            for index, intervals in slices.items():
+                member = members[index]
                 for part, owner in (
                     run for each in intervals for run in ownership.runs(owners, each)
                 ):
@@ -213,11 +220,11 @@ def _scatter_from(root: int, pattern: Pattern) -> patterns.Turns:
 
 
 def _flows(team: Team, moves: Moves, strand: int, strands: int) -> list[Flow]:
-    flows = []
+    flows, slices = [], team.slices
     for peer, numbers in moves:
-        parts = [part for number in numbers for part in team.slices[number]]
+        parts = [part for number in numbers if number in slices for part in slices[number]]
         if strands > 1:
-            parts = [ownership.cut(part, strands)[strand] for part in parts]
+            parts = [Interval(*ownership.cut(part, strands)[strand : strand + 2]) for part in parts]
         flows += [Flow(team.members[peer], part) for part in _merged(parts)]
     return flows
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 Tree = int | tuple["Tree", ...]
 """A rank, or the members of a server, of a pod or of the whole group."""
@@ -47,4 +49,8 @@ def addresses(tree: Tree) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def ranks_of(tree: Tree) -> tuple[int, ...]:
-    return tuple(rank for rank, _ in addresses(tree))
+    """All of a tree's ranks are at the same depth."""
+    nodes: tuple[Any, ...] = (tree,)
+    while not isinstance(nodes[0], int):
+        nodes = tuple(chain.from_iterable(nodes))
+    return nodes

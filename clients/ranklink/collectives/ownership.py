@@ -6,6 +6,7 @@ unequal size cut the vector in different places, and each piece then has a team 
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -36,7 +37,8 @@ class Team(NamedTuple):
     """Ranks that work together at one level, one from each child."""
 
     members: tuple[int, ...]
-    slices: list[list[Interval]]
+    slices: dict[int, list[Interval]]
+    """By the member's index, in order. One that owns nothing has no entry."""
 
 
 class Stage(NamedTuple):
@@ -47,25 +49,24 @@ class Stage(NamedTuple):
     teams: list[Team]
 
 
-def cut(interval: Interval, parts: int, grain: int = 1) -> list[Interval]:
-    """Nearly equal parts, some perhaps empty. Long ones are multiples of `grain`."""
+def cut(interval: Interval, parts: int, grain: int = 1) -> list[int]:
+    """The edges of nearly equal parts, some perhaps empty. Long ones are multiples of `grain`."""
     start, length = interval.start, interval.length
     if length < 8 * grain * parts:
         grain = 1
-    edges = [start + length * part // parts // grain * grain for part in range(parts)]
-    return [Interval(*pair) for pair in pairwise([*edges, interval.end])]
-
-
-def _owner_at(owners: Owners, position: int) -> int:
-    return owners[bisect_right(owners, position, key=lambda run: run[0])][1]
+    return [*(start + length * n // parts // grain * grain for n in range(parts)), interval.end]
 
 
 def _pieces(children: Sequence[Owners]) -> list[Piece]:
-    edges = sorted({0, *(end for owners in children for end, _ in owners)})
-    return [
-        (Interval(start, end), tuple(_owner_at(owners, start) for owners in children))
-        for start, end in pairwise(edges)
-    ]
+    ends = sorted({end for owners in children for end, _ in owners})
+    place = {end: number for number, end in enumerate(ends, 1)}
+    columns = []
+    for owners in children:
+        column: list[int] = []
+        for end, owner in owners:
+            column += [owner] * (place[end] - len(column))
+        columns.append(column)
+    return list(zip(map(Interval, [0, *ends], ends), zip(*columns, strict=True), strict=True))
 
 
 def runs(owners: Owners, interval: Interval) -> Iterator[tuple[Interval, int]]:
@@ -81,56 +82,83 @@ def stages_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> l
     """The innermost comes first."""
     stages: list[Stage] = []
 
-    def settle(node: Tree) -> tuple[Owners, int, bool]:
-        if isinstance(node, int):
-            return [(length, node)], 0, node == rank
-        children, heights, have_rank = zip(*map(settle, node), strict=True)
-        pieces = _pieces(children) if len(node) > 1 or any(have_rank) else []
-        owners = deal(node, heights[0], pieces) if len(node) > 1 else children[0]
-        if any(have_rank):
+    def settle(node: Tree, height: int) -> Owners:
+        assert not isinstance(node, int)
+        found = len(stages)
+        if height:
+            pieces = _pieces([settle(child, height - 1) for child in node])
+        else:
+            pieces = [(Interval(0, length), ranks_of(node))]
+        if len(node) > 1:
+            owners = deal(node, height, pieces)
+        else:
+            owners = [(interval.end, owner) for interval, (owner,) in pieces]
+        if len(stages) > found or rank in node:
             mine = [piece for piece in pieces if rank in piece[1]]
             stages.append(Stage(node, owners, _teams(mine, owners)))
-        return owners, heights[0] + 1, any(have_rank)
+        return owners
 
-    settle(tree)
+    settle(tree, len(next(addresses(tree))[1]) - 1)
     return stages
 
 
 def _teams(pieces: list[Piece], owners: Owners) -> list[Team]:
-    teams: dict[tuple[int, ...], Team] = {}
+    teams: dict[tuple[int, ...], dict[int, list[Interval]]] = {}
     for interval, members in pieces:
-        team = teams.setdefault(members, Team(members, [[] for _ in members]))
-        index_of = {member: index for index, member in enumerate(members)}
+        slices = teams.setdefault(members, {})
         for run, owner in runs(owners, interval):
-            team.slices[index_of[owner]].append(run)
-    return list(teams.values())
+            slices.setdefault(owner, []).append(run)
+    return _numbered(teams)
+
+
+def _numbered(teams: dict[tuple[int, ...], dict[int, list[Interval]]]) -> list[Team]:
+    return [
+        Team(members, {n: slices[member] for n, member in enumerate(members) if member in slices})
+        for members, slices in teams.items()
+    ]
 
 
 def share_out(pieces: list[Piece], takers: Sequence[int], grain: int) -> Owners:
     """Cuts each piece evenly among those members of its team."""
     return [
-        (part.end, members[taker])
-        for interval, members in pieces
-        for part, taker in zip(cut(interval, len(takers), grain), takers, strict=True)
-        if part.length
+        (end, members[taker])
+        for part, members in pieces
+        for (start, end), taker in zip(pairwise(cut(part, len(takers), grain)), takers, strict=True)
+        if start < end
     ]
 
 
-def blocks_by_position(tree: Tree, width: int) -> Dealer:
-    """A rank's block goes to the member in the same position, wrapping round in smaller groups."""
+def _handler(node: Tree, position: Sequence[int]) -> int:
+    for index in position:
+        assert not isinstance(node, int)
+        node = node[index % len(node)]
+    assert isinstance(node, int)
+    return node
+
+
+def stages_by_position(tree: tuple[Tree, ...], rank: int, width: int) -> list[Stage]:
+    """A rank's block goes to the member in the same position, wrapping round in smaller groups.
+
+    That needs no look at other servers' owners, each of which has an entry for every block.
+    """
     paths = [path for _, path in sorted(addresses(tree))]
-
-    def handler(node: Tree, path: Sequence[int]) -> int:
-        for index in path:
-            assert not isinstance(node, int)
-            node = node[index % len(node)]
-        assert isinstance(node, int)
-        return node
-
-    return lambda node, height, _: [
-        ((block + 1) * width, handler(node, path[-height - 1 :]))
-        for block, path in enumerate(paths)
-    ]
+    stages: list[Stage] = []
+    node: Tree = tree
+    for depth, own in enumerate(paths[rank]):
+        assert not isinstance(node, int)
+        owners = [((n + 1) * width, _handler(node, path[depth:])) for n, path in enumerate(paths)]
+        blocks = defaultdict(list)
+        for block, path in enumerate(paths):
+            blocks[path[depth + 1 :]].append(block)
+        teams: dict[tuple[int, ...], dict[int, list[Interval]]] = {}
+        for position, numbers in blocks.items():
+            if _handler(node[own], position) == rank:
+                slices = teams.setdefault(tuple(_handler(child, position) for child in node), {})
+                for end, owner in (owners[number] for number in numbers):
+                    slices.setdefault(owner, []).append(Interval(end - width, end))
+        stages.insert(0, Stage(node, owners, _numbered(teams)))
+        node = node[own]
+    return stages
 
 
 def blocks_evenly(groups: tuple[Tree, ...], width: int) -> Dealer:

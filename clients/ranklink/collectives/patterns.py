@@ -8,6 +8,7 @@ i and ends with all. Every member has the same number of turns, though some may 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from math import isqrt
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class Pattern(NamedTuple):
     gather: Turns
     owners: Callable[[int], Sequence[int]] = _everyone
     """The members that should get a slice, where there is a choice."""
+    scatter: Callable[[int, int, int], list[Turn]] | None = None
+    """Takes the root too. It gives what `scatter` would trace, where tracing takes too long."""
 
 
 def backwards(turns: list[Turn]) -> list[Turn]:
@@ -46,12 +49,16 @@ def _mirrored(scatter_reduce: Turns) -> Turns:
 
 
 def _ring(size: int, member: int, *, way: int = 1, lag: int = 1) -> list[Turn]:
-    def ahead(by: int) -> int:
-        return (member + by * way) % size
+    after, before = (member + way) % size, (member - way) % size
+    slices = [[(member - (lag + k) * way) % size] for k in range(size)]
+    return [Turn([(after, sent)], [(before, received)]) for sent, received in pairwise(slices)]
 
+
+def _ring_scatter(size: int, member: int, root: int, *, way: int = 1) -> list[Turn]:
+    hops = (member - root) * way % size
     return [
-        Turn([(ahead(1), [ahead(-lag - k)])], [(ahead(-1), [ahead(-lag - k - 1)])])
-        for k in range(size - 1)
+        Turn(turn.sends if k >= hops else [], turn.receives if 0 < hops <= k + 1 else [])
+        for k, turn in enumerate(_ring(size, member, way=way))
     ]
 
 
@@ -66,8 +73,8 @@ def _distances(size: int) -> list[int]:
 
 
 def _spaced(size: int, first: int, distance: int, way: int) -> list[int]:
-    count = (size - 1 + distance) // (2 * distance)
-    return [(first + way * 2 * distance * i) % size for i in range(count)]
+    count, stride = (size - 1 + distance) // (2 * distance), way * 2 * distance
+    return [each % size for each in range(first, first + count * stride, stride)]
 
 
 def _strided(size: int, member: int, *, way: int) -> list[Turn]:
@@ -82,7 +89,7 @@ def _strided(size: int, member: int, *, way: int) -> list[Turn]:
 
 def _bruck(size: int, member: int) -> list[Turn]:
     def run(last: int, distance: int) -> list[int]:
-        return [(last - i) % size for i in reversed(range(min(distance, size - distance)))]
+        return [each % size for each in range(last + 1 - min(distance, size - distance), last + 1)]
 
     return [
         Turn([((member + d) % size, run(member, d))], [((member - d) % size, run(member - d, d))])
@@ -170,8 +177,10 @@ def _rows_then_columns(size: int, member: int) -> list[Turn]:
     return turns
 
 
-RING = Pattern(_ring, partial(_ring, lag=0))
-BACKWARD_RING = Pattern(partial(_ring, way=-1), partial(_ring, way=-1, lag=0))
+RING = Pattern(_ring, partial(_ring, lag=0), scatter=_ring_scatter)
+BACKWARD_RING = Pattern(
+    partial(_ring, way=-1), partial(_ring, way=-1, lag=0), scatter=partial(_ring_scatter, way=-1)
+)
 MESH = Pattern(_mesh, _mirrored(_mesh))
 HALVING_DOUBLING = Pattern(_halving, _mirrored(_halving), _halving_owners)
 NHR = Pattern(partial(_strided, way=-1), _mirrored(partial(_strided, way=-1)))
@@ -179,16 +188,27 @@ NHR_V1 = Pattern(_rows_then_columns, _mirrored(_rows_then_columns), _grid_owners
 BRUCK = Pattern(partial(_strided, way=1), _bruck)
 
 
+def _upstream(pattern: Pattern, size: int, member: int, root: int) -> dict[int, list[Turn]]:
+    """The turns of those that a member's slice passes. All that it relays passes them too."""
+    known, holder = {root: pattern.scatter_reduce(size, root)}, root
+    for number in range(len(known[root])):
+        for peer, offered in known[holder][number].sends:
+            if holder != member and member in offered:
+                known[peer], holder = pattern.scatter_reduce(size, peer), peer
+    return known
+
+
 def scatter(pattern: Pattern, size: int, member: int, root: int) -> list[Turn]:
     """Each slice takes the way that the root's share of it takes in the reduce-scatter."""
-    known = {root: pattern.scatter_reduce(size, root)}
+    if pattern.scatter:
+        return pattern.scatter(size, member, root)
+    known = _upstream(pattern, size, member, root)
     held: dict[int, set[int]] = defaultdict(set, {root: set(range(size))})
     turns = []
     for number in range(len(known[root])):
         turn, arrivals = Turn([], []), []
-        for holder, slices in sorted(held.items()):
-            if holder not in known:
-                known[holder] = pattern.scatter_reduce(size, holder)
+        for holder in sorted(known):
+            slices = held[holder]
             for peer, offered in known[holder][number].sends:
                 # A slice that has come home stays there.
                 if moved := [each for each in offered if each in slices and each != holder]:
