@@ -15,9 +15,9 @@ from tests.tools.reference import PRIME
 
 @pytest.mark.parametrize("own_scratch", [False, True])
 def test_a_plan_replays_messages_and_collectives_with_no_daemon(
-    make_daemon, launch, flags, own_scratch
+    launch_and_stop_daemon, own_scratch
 ):
-    def rank(group):
+    def rank(group, no_daemon):
         mine, passed, whole, part = (np.zeros(n * PRIME, np.int64) for n in (1, 1, 3, 1))
         scratch = np.zeros(4 << 20, np.uint8) if own_scratch else None
         with group.capture(scratch) as plan:
@@ -28,27 +28,16 @@ def test_a_plan_replays_messages_and_collectives_with_no_daemon(
             group.all_gather(whole, passed)
             group.reduce_scatter(part, whole, algorithm="ring")
         assert 0 < plan.scratch_bytes <= 4 << 20
-        flags.set(f"captured-{group.rank}")
-        flags.wait("stopped")
-        for number in range(1, 4):
-            mine[:] = number * (group.rank + 1)
-            plan.run(async_op=True).wait() if number == 2 else plan.run(timeout=10)
-            assert (mine == 6 * number).all()
-            assert (part == 3 * number * ((group.rank - 1) % 3 + 1)).all()
-        assert scratch is None or scratch.any()
-        flags.set(f"done-{group.rank}")
-        flags.wait("restarted")
+        with no_daemon():
+            for number in range(1, 4):
+                mine[:] = number * (group.rank + 1)
+                plan.run(async_op=True).wait() if number == 2 else plan.run(timeout=10)
+                assert (mine == 6 * number).all()
+                assert (part == 3 * number * ((group.rank - 1) % 3 + 1)).all()
+            assert scratch is None or scratch.any()
         group.barrier()
 
-    daemon = make_daemon().start()
-    job = launch.start(rank, 3, on=[daemon])
-    job.wait_for(flags, *(f"captured-{each}" for each in range(3)))
-    daemon.stop()
-    flags.set("stopped")
-    job.wait_for(flags, *(f"done-{each}" for each in range(3)))
-    daemon.start()
-    flags.set("restarted")
-    job.results()
+    launch_and_stop_daemon(rank, 3)
 
 
 COUNTER = """

@@ -206,32 +206,21 @@ def test_groups_and_messages_are_in_flight_together(launch, on):
     assert launch(rank, 4, on=on) == [[{10}, {3 + r // 2 * 4}, {4 + r % 2 * 2}] for r in range(4)]
 
 
-def test_a_new_group_needs_no_daemon_for_connected_peers(make_daemon, launch, flags):
-    def rank(group):
+def test_a_new_group_needs_no_daemon_for_connected_peers(launch_and_stop_daemon):
+    def rank(group, no_daemon):
         check(group, "all_to_all", 1)
-        flags.set(f"connected-{group.rank}")
-        flags.wait("stopped")
-        if group.rank:
-            with group.new_group([3, 1, 2]) as some, some.new_group([0, 1, 2]) as again:
-                check(some, "all_reduce", PRIME, timeout=10)
-                check(again, "gather", 5, timeout=10)
-            with raises(ranklink.StaleHandle, "closed"):
-                some.barrier()
-            with raises(ranklink.StaleHandle, "new_group", "closed"):
-                some.new_group([some.rank])
-        group.barrier()
-        flags.set(f"done-{group.rank}")
-        flags.wait("restarted")
+        with no_daemon():
+            if group.rank:
+                with group.new_group([3, 1, 2]) as some, some.new_group([0, 1, 2]) as again:
+                    check(some, "all_reduce", PRIME, timeout=10)
+                    check(again, "gather", 5, timeout=10)
+                with raises(ranklink.StaleHandle, "closed"):
+                    some.barrier()
+                with raises(ranklink.StaleHandle, "new_group", "closed"):
+                    some.new_group([some.rank])
+            group.barrier()
 
-    daemon = make_daemon().start()
-    job = launch.start(rank, 4, on=[daemon])
-    job.wait_for(flags, *(f"connected-{each}" for each in range(4)))
-    daemon.stop()
-    flags.set("stopped")
-    job.wait_for(flags, *(f"done-{each}" for each in range(4)))
-    daemon.start()
-    flags.set("restarted")
-    job.results()
+    launch_and_stop_daemon(rank, 4)
 
 
 def test_a_subgroup_makes_channels_by_its_own_ranks(launch):
