@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import ranklink.torch  # noqa: F401
 
-PRELOAD = ("torch", "torch._dynamo", "ranklink.torch")
+PRELOAD = ("torch", "torch._dynamo", "torch.distributed.tensor", "ranklink.torch")
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import signal
+import threading
 import time
 import warnings
 from datetime import timedelta
@@ -109,6 +111,72 @@ def test_a_process_exits_cleanly_with_work_in_flight(spawn):
         dist.irecv(torch.ones(1), 1 - rank).get_future()
         for _ in range(5):
             dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(lambda _: None)
+
+    spawn(rank)
+
+
+def test_exiting_finishes_sends_and_queued_collectives(spawn, flags):
+    def rank(rank):
+        values = [torch.full([1 << 20], rank + 1.0) for _ in range(3)]
+        if rank == 0:
+            dist.isend(values[2], 1)
+        else:
+            flags.wait("exiting")
+        works = [dist.all_reduce(each, async_op=True).get_future() for each in values[:2]]
+        if rank == 0:
+            return flags.set("exiting")
+        torch.futures.wait_all(works)
+        dist.recv(values[2], 0)
+        return [each.min().item() for each in values]
+
+    assert spawn(rank) == [None, [3, 3, 1]]
+
+
+@pytest.mark.parametrize("way", ["uncaught", "finally", "ctrl-c"])
+def test_a_failing_rank_does_not_wait_for_its_pending_work(start, way):
+    def rank(rank, init):
+        init(seconds=600)
+        dist.barrier()
+        if rank:
+            with raises(ranklink.PeerLost, f"has left the job after {kind}", ranks=[0]):
+                dist.recv(torch.ones(1), 0, tag=1)
+            return
+        dist.isend(torch.ones(1 << 22), 1)
+        for _ in range(2):
+            dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        try:
+            if way == "ctrl-c":
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                dist.recv(torch.ones(1), 1)
+            raise ValueError("bad batch")
+        finally:
+            if way == "finally":
+                dist.destroy_process_group()
+
+    kind = "KeyboardInterrupt" if way == "ctrl-c" else "ValueError"
+    failing, other = start(rank).ranks
+    assert other.outcome() == (True, None)
+    assert failing.process.wait(60) in (1, -signal.SIGINT)
+    assert kind in failing.output().splitlines()[-1]
+
+
+def test_a_collective_behind_a_future_keeps_its_time_out(spawn, flags):
+    def rank(rank):
+        dist.barrier()
+        if rank == 0:
+            first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            second = dist.all_reduce(torch.ones(1), async_op=True)
+            with raises(ranklink.Timeout, "behind one that waits", ranks=[1]):
+                second.wait(timedelta(seconds=0.2))
+            assert (first.done(), second.is_completed()) == (False, False)
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+            with raises(ranklink.Timeout, "timed out after", ranks=[1]):
+                dist.barrier()
+            with raises(ranklink.Timeout, ranks=[1]):
+                second.wait()
+            flags.set("failed")
+        flags.wait("failed")
 
     spawn(rank)
 

@@ -1,8 +1,12 @@
 """Each operation through torch.distributed, on every kind of tensor."""
 
+import gc
+import os
 import subprocess
 import sys
+import time
 import warnings
+from datetime import timedelta
 from itertools import product
 
 import pytest
@@ -10,9 +14,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ranklink.torch
-from tests.tools.daemons import eventually
+from tests.tools.daemons import eventually, free_port
 from tests.tools.inside import raises, resident_mib
 
 SIZE = 3
@@ -194,6 +200,87 @@ def test_tensors_that_are_not_plain_memory(spawn):
     assert spawn(rank) == [([2, 2], [1, 1], -2j), ([2, 2], [1, 1], -1j)]
 
 
+def test_tensors_that_wrap_others(spawn):
+    def rank(rank):
+        mesh = dist.init_device_mesh("cpu", (2,))
+        sharded = distribute_tensor(values(0, rows=5), mesh, [Shard(0)])
+        assert torch.equal((sharded * 2).full_tensor(), values(0, rows=5) * 2)
+        with raises(ranklink.InvalidArgument, "DTensor", "to_local()"):
+            dist.all_reduce(sharded)
+        dist.all_reduce(lazy := functional.all_reduce(torch.ones(2), "sum", mesh))
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def compiled(tensor):
+            return functional.all_reduce(tensor * 2, "sum", dist.group.WORLD) + 1
+
+        return lazy.tolist(), compiled(torch.ones(1)).item()
+
+    assert spawn(rank) == [([4, 4], 5)] * 2
+
+
+def test_the_short_forms_of_a_process_group_s_methods(spawn):
+    def rank(rank):
+        world, minute = dist.group.WORLD, timedelta(minutes=1)
+        mine = [torch.tensor([rank + 2.0]) for _ in range(6)]
+        world.reduce(mine[0], 1).wait()
+        world.reduce(mine[1], 1, ReduceOp.PRODUCT, minute).wait()
+        assert world.reduce(mine[2], root=0, op=ReduceOp.MAX).result()[0] is mine[2]
+        world.allreduce(tensor=mine[3], op=ReduceOp.MIN, timeout=minute).wait()
+        world.broadcast(mine[4], root=1).wait()
+        world.scatter(mine[5], [torch.zeros(1), torch.ones(1)], 1).wait()
+        world.all_gather_single(input=mine[5], output=(both := torch.ones(2))).wait()
+        world.barrier(minute).wait()
+        for work in [
+            world.send(tensors=[both[rank:][:1] + 7], dstRank=1 - rank, tag=1),
+            world.recv(tensors=[theirs := torch.zeros(1)], srcRank=1 - rank, tag=1),
+        ]:
+            work.wait()
+        with raises(TypeError, "op, timeout"):
+            world.allreduce(both, root=1)
+        return torch.cat([*mine, both, theirs]).tolist()
+
+    assert spawn(rank) == [[2, 2, 3, 2, 3, 0, 0, 1, 8], [5, 6, 3, 2, 3, 1, 0, 1, 7]]
+
+
+def test_groups_in_any_order_and_made_by_their_members_alone(spawn):
+    def rank(rank):
+        backwards = dist.new_group([2, 1, 0], sort_ranks=False)
+        dist.all_gather_single(order := torch.zeros(3), torch.tensor([rank + 0.0]), backwards)
+        if rank:
+            dist.all_reduce(order, group=dist.new_group([2, 1], use_local_synchronization=True))
+        return order.tolist()
+
+    assert spawn(rank, 3) == [[2, 1, 0], [4, 2, 0], [4, 2, 0]]
+
+
+def test_a_world_of_one(spawn):
+    def rank(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        model(torch.ones(2)).backward()
+        dist.all_gather_object(objects := [None], "alone")
+        dist.reduce_scatter_single(out := torch.zeros(2), torch.ones(2), ReduceOp.AVG)
+        return model.module.bias.grad.item(), objects, out.tolist()
+
+    assert spawn(rank, 1) == [(1, ["alone"], [1, 1])]
+
+
+def test_work_outlives_the_caller_s_references_and_then_frees_its_tensors(spawn):
+    def rank(rank):
+        tensors = [torch.ones(1 << 20) for _ in range(3)]
+        storages = [StorageWeakRef(each.untyped_storage()) for each in tensors]
+        futures = [dist.all_reduce(tensors.pop(), async_op=True).get_future() for _ in range(2)]
+        dist.isend(tensors.pop(), 1 - rank)
+        gc.collect(0)
+        gc.disable()
+        dist.recv(inbox := torch.zeros(1 << 20), 1 - rank)
+        assert [inbox.min(), *(future.wait()[0].min() for future in futures)] == [1, 2, 2]
+        del futures
+        dist.barrier()
+        eventually(lambda: all(each.expired() for each in storages))
+
+    spawn(rank)
+
+
 def test_contiguous_tensors_are_not_copied(spawn):
     def rank(rank):
         parts = [torch.ones(16 << 20) for _ in range(2)]
@@ -250,6 +337,23 @@ def test_a_store_serves_one_group_after_another(start, scratch, nodes, stale):
     first, second = start(rank, on=nodes).results()
     assert first == second
     assert len(set(first)) == 3
+
+
+@pytest.mark.parametrize("method", ["tcp", "env"])
+def test_rank_0_may_serve_the_store_and_come_late(start, flags, method):
+    def rank(rank, _init):
+        for turn, port in enumerate(ports):
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            flags.meet(f"turn{turn}", rank, range(2))
+            time.sleep(0.1 * (rank == 0))
+            url = f"tcp://127.0.0.1:{port}" if method == "tcp" else "env://"
+            dist.init_process_group("ranklink", url, world_size=2, rank=rank)
+            dist.all_reduce(value := torch.tensor(rank + 1))
+            assert value == 3
+            dist.destroy_process_group()
+
+    ports = [free_port(), free_port()]
+    start(rank).results()
 
 
 def test_a_group_of_ours_within_a_gloo_job(start):

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 SUITE = Path(__file__).parent / "suite"
-SAMPLE = ["test_DistributedDataParallelCPU", "test_send_recv_any_source"]
+NAMES = (SUITE / "expected.txt").read_text().split()
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(600)
 def test_pytorch_s_own_tests_pass(daemon, scratch, repeats):
-    names = repeats(SAMPLE, (SUITE / "expected.txt").read_text().split())
+    names = repeats(NAMES[1::5], NAMES)
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "--config-file=/dev/null"]
     command += ["-p", "no:cacheprovider", "--rootdir=."]
     command += [f"driver.py::TestBackend::{name}" for name in names]

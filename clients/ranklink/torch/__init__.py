@@ -1,6 +1,7 @@
 """Importing this makes "ranklink" a back end of torch.distributed."""
 
 import atexit
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -40,8 +41,13 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
 @atexit.register
 def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    _membership.leave_all()
-    _futures.join_all()
+    try:
+        for each in dist.distributed_c10d._world.pg_map:
+            if isinstance(each, ProcessGroup) and not hasattr(sys, "last_value"):
+                each.start_queued()
+    finally:
+        _membership.leave_all()
+        _futures.join_all()
 
 
 dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])

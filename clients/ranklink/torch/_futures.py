@@ -35,6 +35,14 @@ class Line:
         self._actions: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._unfinished = 0
+
+    def is_clear(self) -> bool:
+        """Whether nothing that was submitted comes before what the caller does next."""
+        if not self._unfinished or (thread := self._thread) is None:
+            return True
+        # A forked child does not have the thread.
+        return thread is threading.current_thread() or not thread.is_alive()
 
     def submit(self, action: Callable[[], None]) -> None:
         # A callback may wait for a future that it has made, as PowerSGD's hook does.
@@ -44,8 +52,9 @@ class Line:
         with self._lock:
             if self._thread is None:
                 self._actions = SimpleQueue()
-                self._thread = start(partial(_serve, self._actions))
+                self._thread = start(partial(self._serve, self._actions))
                 _lines.add(self)
+            self._unfinished += 1
             self._actions.put(action)
 
     def close(self) -> None:
@@ -55,9 +64,10 @@ class Line:
             self._thread = None
             _lines.discard(self)
 
-
-def _serve(actions: SimpleQueue[Callable[[], None] | None]) -> None:
-    while action := actions.get():
-        action()
-        # It holds tensors, which must not live until the next one comes.
-        del action
+    def _serve(self, actions: SimpleQueue[Callable[[], None] | None]) -> None:
+        while action := actions.get():
+            action()
+            # It holds tensors, which must not live until the next one comes.
+            del action
+            with self._lock:
+                self._unfinished -= 1

@@ -1,69 +1,62 @@
 """PyTorch's operations, each turned into calls on a group."""
 
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from functools import wraps
+from functools import partial, wraps
 from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ranklink import _faults
+from ranklink._steps import poll, run
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
-from ranklink.torch import _errors, _futures
+from ranklink.torch import _errors, _futures, _options
+from ranklink.torch._queued import Queued
 from ranklink.torch._tensors import Outputs, Tensor, read
 from ranklink.torch._work import Work
 
 BACKEND = "ranklink"
 
-_KIND = dist.ReduceOp.RedOpType
-_OPS = {
-    _KIND.SUM: "sum",
-    _KIND.PREMUL_SUM: "sum",
-    _KIND.AVG: "avg",
-    _KIND.PRODUCT: "prod",
-    _KIND.MIN: "min",
-    _KIND.MAX: "max",
-    _KIND.BAND: "band",
-    _KIND.BOR: "bor",
-    _KIND.BXOR: "bxor",
-}
-
 
 class _Call(Outputs):
-    """One of PyTorch's calls. Its `options` may also be just a reduce op or a root, or None."""
+    """One of PyTorch's calls."""
 
     def __init__(self, options: Any) -> None:
         super().__init__()
-        self._options = options
+        self.options = options
 
     @property
     def root(self) -> Any:
-        return getattr(self._options, "rootRank", self._options) or 0
+        return self.options.rootRank
 
     def reduction(self) -> tuple[str, Any]:
-        """The op, and the factor that PREMUL_SUM applies first."""
-        given = getattr(self._options, "reduceOp", self._options)
-        kind = _KIND.SUM if given is None else getattr(given, "op", given)
-        if kind not in _OPS:
-            raise InvalidArgument.of("reduce", "op", kind, "a ReduceOp other than UNUSED")
-        return _OPS[kind], given.__getstate__()[1] if kind == _KIND.PREMUL_SUM else None
+        return _options.reduction(self.options)
 
 
 _Steps = Iterator[tuple[Any, ...]]
 """Each is a collective of the group, and its arguments."""
 
 
-def _collective(arity: int) -> Callable[[Callable[..., _Steps]], Callable[..., Work]]:
-    """Makes a method that takes `arity` arguments and then PyTorch's options."""
+def _collective(
+    arity: int, *short_form: str
+) -> Callable[[Callable[..., _Steps]], Callable[..., Work]]:
+    """Its method takes `arity` operands, and then options or else `short_form` and a time-out."""
+    short_form += ("timeout",)
 
     def decorate(steps: Callable[..., _Steps]) -> Callable[..., Work]:
         @wraps(steps)
-        def method(self: "ProcessGroup", *arguments: Any, opts: Any = None) -> Work:
-            options = arguments[arity] if len(arguments) > arity else opts
+        def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Work:
+            if not keywords and len(arguments) == arity + 1 and hasattr(arguments[-1], "asyncOp"):
+                operands, options = arguments[:-1], arguments[-1]
+            else:
+                operands, options = _options.bind(arguments, keywords, arity, short_form)
             call = _Call(options)
-            return self._run(steps(self, call, *arguments[:arity]), call, options)
+            return self._run(steps(self, call, *operands), call)
 
         return method
 
@@ -101,23 +94,33 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._line = _futures.Line()
         self._name = self._description = ""
 
-    def _run(self, steps: _Steps, outputs: Outputs, options: Any) -> Work:
+    def _run(self, steps: _Steps, call: _Call) -> Work:
         # PyTorch's "unset" is negative.
-        seconds = getattr(options, "timeout", timedelta()).total_seconds()
+        seconds = call.options.timeout.total_seconds()
         seconds = seconds if seconds > 0 else self._seconds
-        is_async = getattr(options, "asyncOp", True)
+        is_async, is_queued = call.options.asyncOp, not self._line.is_clear()
         with _errors.translated:
-            works = [call(*rest, timeout=seconds, async_op=is_async) for call, *rest in steps]
+            if is_queued:
+                transfers = [self._queue(step, seconds) for step in steps]
+            else:
+                works = [start(*rest, timeout=seconds, async_op=is_async) for start, *rest in steps]
+                transfers = [work._operation for work in works if work]
+        work = Work(transfers, call, seconds, self._line.submit)
         if not is_async:
-            outputs.settle()
-        transfers = [work._operation for work in works if work]
-        return Work(transfers, outputs, seconds, self._line.submit)
+            work.wait() if is_queued else call.settle()
+        return work
+
+    def _queue(self, step: tuple[Any, ...], seconds: float) -> Queued:
+        start = partial(step[0], *step[1:], timeout=seconds, async_op=True)
+        queued = Queued(self.group._communicator, lambda: start()._operation)
+        self._line.submit(queued.start)
+        return queued
 
     @_collective(0)
     def barrier(self, call: _Call) -> _Steps:
         yield (self.group.barrier,)
 
-    @_collective(1)
+    @_collective(1, "op")
     def allreduce(self, call: _Call, tensors: Any) -> _Steps:
         yield from self._all_reduce(call, [_only("all_reduce", tensors)])
 
@@ -132,9 +135,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 tensor.detach().mul_(factor)
             yield self.group.all_reduce, call.write(tensor), op
 
-    @_collective(1)
+    @_collective(1, "root", "op")
     def reduce(self, call: _Call, tensors: Any) -> _Steps:
         tensor = _only("reduce", tensors)
+        if call.root != self.group.rank:
+            call.tensors.append(tensor)
         yield self._reduce(call, tensor, tensor, call.root)
 
     def _reduce(self, call: _Call, output: Tensor, given: Tensor, root: int) -> tuple[Any, ...]:
@@ -146,7 +151,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             output.detach().copy_(given.view(output.shape))
         return self.group.reduce, call.write(output), root, op
 
-    @_collective(1)
+    @_collective(1, "root")
     def broadcast(self, call: _Call, tensors: Any) -> _Steps:
         tensor = _only("broadcast", tensors)
         if call.root == self.group.rank:
@@ -179,7 +184,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for output, part in zip(_listed(outputs), _listed(inputs), strict=True):
             yield self.group.all_gather, call.write(output), read(part)
 
-    @_collective(2)
+    @_collective(2, "op")
     def reduce_scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
         output, blocks = _only("reduce_scatter", outputs), _blocks("reduce_scatter", inputs)
         if len({block.numel() for block in blocks}) > 1:
@@ -195,13 +200,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
             yield self.group.reduce_scatter, call.write(output), read(_scaled(whole, factor)), op
 
-    @_collective(2)
+    @_collective(2, "root")
     def gather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
         blocks = _blocks("gather", outputs) if call.root == self.group.rank else ()
         out = [call.write(block) for block in blocks]
         yield self.group.gather, out, read(_only("gather", inputs)), call.root
 
-    @_collective(2)
+    @_collective(2, "root")
     def scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
         blocks = _blocks("scatter", inputs) if call.root == self.group.rank else ()
         part = call.write(_only("scatter", outputs))
@@ -225,15 +230,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: Any, dst: int, tag: int = 0) -> Work:
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:  # noqa: N803
         tensor, outputs = _only("send", tensors), Outputs()
         outputs.tensors.append(tensor)
-        return self._message(self.group.isend, read(tensor), dst, tag, outputs)
+        return self._message(self.group.isend, read(tensor), dstRank, tag, outputs)
 
-    def recv(self, tensors: Any, src: int | None, tag: int = 0) -> Work:
+    def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Work:  # noqa: N803
         outputs = Outputs()
         buffer = outputs.write(_only("recv", tensors))
-        return self._message(self.group.irecv, buffer, src, tag, outputs)
+        return self._message(self.group.irecv, buffer, srcRank, tag, outputs)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -251,12 +256,26 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # Messages end in any order, so each future has a thread.
         return Work([work._operation], outputs, self._seconds, _futures.start)
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._seconds = timeout.total_seconds()
+
+    def start_queued(self) -> None:
+        run(poll(self._line.is_clear, time.monotonic() + self._seconds))
+
     def shutdown(self) -> None:
+        # In a `finally` after an error, the peers may never match what is pending.
+        if (raised := sys.exception()) and _faults.is_failure(raised):
+            self._leave_after(raised)
+            return
+        self.start_queued()
         self.group.close(timeout=self._seconds)
         self._line.close()
 
     def abort(self) -> None:
-        self.group.__exit__(RuntimeError, RuntimeError("its process group was aborted"), None)
+        self._leave_after(RuntimeError("its process group was aborted"))
+
+    def _leave_after(self, raised: BaseException) -> None:
+        self.group.__exit__(type(raised), raised, None)
         self._line.close()
 
     def getBackendName(self) -> str:  # noqa: N802

@@ -5,10 +5,22 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from ranklink.errors import InvalidArgument
+
 Tensor = Any
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """A subclass that intercepts operations has no memory of its own."""
+    if hasattr(tensor, "trigger_wait"):
+        return tensor.trigger_wait()  # A functional collective's result.
+    expected = "a plain tensor, such as a DTensor's to_local()"
+    raise InvalidArgument.of("torch.distributed", "the tensor", type(tensor).__name__, expected)
+
+
 def _plain(tensor: Tensor) -> Tensor:
+    if tensor._python_dispatch:
+        tensor = _unwrapped(tensor)
     if tensor.layout is not torch.strided:
         return tensor.detach().to_dense()
     if tensor.is_conj() or tensor.is_neg():

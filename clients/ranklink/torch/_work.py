@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,13 +13,14 @@ from ranklink._steps import run
 from ranklink._transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
+from ranklink.torch._queued import Queued
 from ranklink.torch._tensors import Outputs, Tensor
 
 
 class Work(dist.Work):  # type: ignore[misc]
     def __init__(
         self,
-        transfers: list[Transfer],
+        transfers: Sequence[Transfer | Queued],
         outputs: Outputs,
         seconds: float,
         submit: Callable[[Callable[[], None]], object],

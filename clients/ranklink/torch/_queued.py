@@ -1,0 +1,66 @@
+"""A collective that starts when the futures before it have run their callbacks.
+
+A callback may start collectives too, as PowerSGD's hook does. If those raced with the caller's,
+ranks would start them in different orders, and sum tensors that do not belong together.
+"""
+
+import time
+from collections.abc import Callable
+
+from ranklink._communicator import Communicator
+from ranklink._steps import Signal, Steps, until_set
+from ranklink._transfer import Transfer
+from ranklink.errors import Error, StaleHandle, Timeout
+
+
+class Queued:
+    """It is waited for as a `Transfer` is."""
+
+    def __init__(self, group: Communicator, start: Callable[[], Transfer]) -> None:
+        self._group = group
+        self._start = start
+        self._started = Signal()
+        self._outcome: Transfer | Exception
+
+    def start(self) -> None:
+        try:
+            self._outcome = self._start()
+        except Exception as error:
+            self._outcome = error
+        self._started.set()
+
+    def done(self) -> bool:
+        if not self._started.is_set:
+            return False
+        return isinstance(self._outcome, Exception) or self._outcome.done()
+
+    def join(self, timeout: float) -> Steps[int | None]:
+        deadline = time.monotonic() + timeout
+        transfer = yield from self._transfer(deadline)
+        return (yield from transfer.join(max(deadline - time.monotonic(), 0)))
+
+    def finish(self, deadline: float) -> Steps[int | None]:
+        try:
+            transfer = yield from self._transfer(deadline)
+        except BaseException as error:
+            # The caller has its tensors back, so the collective must never run.
+            if not self.done():
+                rank = self._group.member.rank
+                interrupted = StaleHandle(f"rank {rank} gave up a collective", ranks=[rank])
+                self._group.fail(error if isinstance(error, Error) else interrupted)
+            raise
+        return (yield from transfer.finish(deadline))
+
+    def _transfer(self, deadline: float) -> Steps[Transfer]:
+        since = time.monotonic()
+        if not (yield from until_set(self._started, deadline)):
+            member, ranks = self._group.member, list(self._group.describe("", 0).peers)
+            ahead = f"one that waits for ranks {ranks}" if ranks else "a future's callback"
+            raise Timeout(
+                f"rank {member.rank} of job {member.name!r}: a collective timed out after "
+                f"{time.monotonic() - since:.1f} s, behind {ahead}",
+                ranks=ranks,
+            )
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome

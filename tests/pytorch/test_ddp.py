@@ -1,0 +1,61 @@
+"""DDP's hooks and modes."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+def gradients(state, hook, pause=0):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    for parameter in layers.parameters():
+        parameter.register_hook(lambda _: time.sleep(pause))
+    # A bucket for each layer. All are of one size, so no check would notice a mix-up.
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    model.register_comm_hook(state, hook)
+    torch.manual_seed(dist.get_rank())
+    for inputs in torch.randn(5, 4, 64):
+        model.zero_grad()
+        model(inputs).sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def test_hooks_give_the_same_gradients_whichever_rank_is_slow(spawn):
+    def power_sgd(is_slow):
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        return gradients(state, powerSGD_hook.powerSGD_hook, 0.003 * is_slow)
+
+    def rank(rank):
+        exact = gradients(None, default_hooks.allreduce_hook)
+        halved = gradients(None, default_hooks.fp16_compress_hook)
+        torch.testing.assert_close(halved, exact, atol=0.01, rtol=0.01)
+        compressed = power_sgd(rank == 0)
+        assert torch.equal(compressed, power_sgd(rank == 1))
+        return compressed.tolist()
+
+    first, second = spawn(rank)
+    assert first == second
+
+
+def test_uneven_inputs_and_unused_parameters_are_as_on_gloo(spawn):
+    class Either(torch.nn.ModuleList):
+        def forward(self, inputs):
+            return self[dist.get_rank()](inputs)
+
+    def train(group):
+        layers = Either(torch.nn.Linear(1, 1) for _ in range(3))
+        model = DistributedDataParallel(layers, process_group=group, find_unused_parameters=True)
+        seen = []
+        with model.join():
+            for _ in range(dist.get_rank() + 1):
+                model.zero_grad()
+                model(torch.ones(1)).backward()
+                seen.append([None if e.bias.grad is None else e.bias.grad.item() for e in layers])
+        return seen
+
+    for ours, theirs in spawn(lambda _: (train(None), train(dist.new_group(backend="gloo")))):
+        assert ours == theirs
+        assert ours[0] == [0.5, 0.5, None]
