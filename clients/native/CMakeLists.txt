@@ -26,6 +26,18 @@ endif()
 
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE .)
+# Most of a build is spent on headers, and small calls gain from inlining across files. So the
+# sources are compiled as two units, and even a file's private names must be unique.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "/(binding|verbs)/[a-z]+.cpp$" is_outer ${source})
+  if(is_outer)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP outer)
+  else()
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP inner)
+  endif()
+endforeach()
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -9,7 +9,7 @@ namespace ranklink {
 namespace {
 
 // Below this, two copies through the cache beat a handshake and a system call.
-constexpr size_t kEagerLimit = 64 << 10;
+constexpr size_t kShmEagerLimit = 64 << 10;
 
 class Shm final : public Transport {
  public:
@@ -59,7 +59,7 @@ class Shm final : public Transport {
 
   bool is_armed() const override { return mine_.asleep.load() != 0; }
 
-  size_t eager_limit() const override { return kEagerLimit; }
+  size_t eager_limit() const override { return kShmEagerLimit; }
   DirectAccess* direct() override { return &direct_; }
 
  private:

@@ -21,7 +21,7 @@ constexpr size_t kStageBytes = 64 << 10;
 // system call that it saves.
 constexpr size_t kUnstagedBytes = 16 << 10;
 // Below this, a round trip for the receiver's consent costs more than a copy at its end.
-constexpr size_t kEagerLimit = 256 << 10;
+constexpr size_t kTcpEagerLimit = 256 << 10;
 
 bool is_cut(int error) {
   return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
@@ -82,7 +82,7 @@ class Tcp final : public Transport {
 
   bool is_armed() const override { return true; }
 
-  size_t eager_limit() const override { return kEagerLimit; }
+  size_t eager_limit() const override { return kTcpEagerLimit; }
 
  private:
   size_t receive(std::byte* into, size_t size) {
