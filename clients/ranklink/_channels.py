@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ranklink import _checks, _explain, _faults, _memory, endpoint
-from ranklink._end import End, Registration
+from ranklink._end import End, Registration, likeness
 from ranklink._member import Member
 from ranklink._native import Deed
 from ranklink._steps import Steps, pause, poll
@@ -15,7 +15,6 @@ from ranklink.errors import Error, InvalidArgument, StaleHandle, Timeout, Unavai
 from ranklink.region import open_registrations
 from ranklink.spec import ChannelSpec
 from ranklink.v1 import channel_pb2 as pb
-from ranklink.v1 import types_pb2
 from ranklink.v1.diagnosis_pb2 import Wait
 
 _OPERATION = "create_channel"
@@ -50,10 +49,11 @@ def create(
         except Error as error:
             member.check(_OPERATION)
             raise member.in_context(error, _OPERATION, started) from None
-    keyed = (end for (end, _), ask in zip(claimed, asks, strict=True) if ask.wire.memory)
+    publishing = [(end, ask) for (end, _), ask in zip(claimed, asks, strict=True) if ask.regions]
+    keyed = (end for end, ask in publishing if ask.wire.memory)
     rdma = [end for end in dict.fromkeys(keyed) if end.is_rdma]
     yield from _memory.publish_keys(member, _OPERATION, rdma, deadline)
-    for (end, _), ask in zip(claimed, asks, strict=True):
+    for end, ask in publishing:
         lacking = [region for region in ask.regions if end.published.get(region.name) is not region]
         if lacking and not end.error:
             yield from _memory.update(member, end, lacking, (), deadline)
@@ -81,21 +81,17 @@ def _check(member: Member, spec: object) -> _Ask:
     return _Ask(wire, open_registrations(member, _OPERATION, "memory", spec.memory))
 
 
-def _likeness(channel: pb.ChannelSpec | types_pb2.Channel) -> tuple[object, ...]:
-    """A channel's key, less the endpoints that only the daemon can work out."""
-    return channel.peer, channel.engine, channel.tag, channel.reuse_index, channel.automatic
-
-
 def _create(member: Member, asks: list[_Ask], deadline: float) -> Steps[list[tuple[End, bool]]]:
     """A region must be granted before the peer can use it, which is when the channel opens.
 
     So regions go with the request only for a channel that no other call can open first. The rest
     are published afterwards.
     """
-    likenesses = [_likeness(ask.wire) for ask in asks]
+    likenesses = [likeness(ask.wire) for ask in asks]
 
     def is_free() -> bool:
-        return not any((like, _WITH_REGIONS) in member.asking for like in likenesses)
+        asking = member.asking
+        return not asking or not any((like, _WITH_REGIONS) in asking for like in likenesses)
 
     while True:
         if not (yield from member.changes.until(is_free, deadline)):
@@ -103,15 +99,15 @@ def _create(member: Member, asks: list[_Ask], deadline: float) -> Steps[list[tup
             raise Timeout(message, ranks=dict.fromkeys(ask.wire.peer for ask in asks))
         with member.lock:
             if is_free():
-                held = {_likeness(e.info) for e in member.ends.values() if e.is_usable}
                 claims = Counter[object](likenesses)
                 for like, (wire, regions) in zip(likenesses, asks, strict=True):
-                    if like not in held:
-                        wire.transport = wire.transport or member.options.transport
-                    if regions and like not in held and like not in member.asking:
+                    if member.ends.has_usable(like):
+                        continue
+                    wire.transport = wire.transport or member.options.transport
+                    if regions and like not in member.asking:
                         wire.memory.extend(region.describe() for region in regions)
                         claims[like, _WITH_REGIONS] = 1
-                member.asking += claims
+                member.asking.update(claims)
                 break
     with _asking(member, claims):
         ends = yield from _obtain(member, [ask.wire for ask in asks], deadline)
@@ -124,7 +120,9 @@ def _asking(member: Member, claims: Counter[object]) -> Iterator[None]:
         yield
     finally:
         with member.lock:
-            member.asking -= claims
+            for claim, count in claims.items():
+                if left := member.asking.pop(claim) - count:
+                    member.asking[claim] = left
             member.discard()
         member.changes.announce()
 
@@ -132,9 +130,9 @@ def _asking(member: Member, claims: Counter[object]) -> Iterator[None]:
 def obtain_lanes(member: Member, peers: list[int], deadline: float) -> Steps[None]:
     transport = member.options.transport
     wires = [pb.ChannelSpec(peer=peer, transport=transport, automatic=True) for peer in peers]
-    claims = Counter[object](map(_likeness, wires))
+    claims = Counter[object](map(likeness, wires))
     with member.lock:
-        member.asking += claims
+        member.asking.update(claims)
     with _asking(member, claims):
         yield from _obtain(member, wires, deadline)
 
@@ -186,8 +184,11 @@ def _claim(
     with member.lock:
         member.check(_OPERATION)
         made = list(dict.fromkeys(end for end in ends if not end.is_open))
-        for end, (wire, regions) in zip(ends, asks, strict=True):
-            for region in regions if wire.memory else ():
+        sent = [
+            (e, a.regions) for e, a in zip(ends, asks, strict=True) if a.regions and a.wire.memory
+        ]
+        for end, regions in sent:
+            for region in regions:
                 end.grant(region)
         try:
             claimed = []
@@ -197,8 +198,8 @@ def _claim(
                     end.open()
                     if end.error:
                         member.close_after_reading(end, end.error)
-            for end, (wire, regions) in zip(ends, asks, strict=True):
-                end.expose(regions if wire.memory else ())
+            for end, regions in sent:
+                end.expose(regions)
             return claimed
         except Error as error:
             failure = error

@@ -12,6 +12,8 @@ _TRANSPORTS = ("shm", "tcp", "rdma")
 
 
 def integer(operation: str, parameter: str, value: Any, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     with suppress(TypeError):
         if not isinstance(value, bool) and low <= operator.index(value) <= high:
             return operator.index(value)

@@ -7,6 +7,7 @@ from ranklink import _faults, _native
 from ranklink.errors import Error, StaleHandle, Unavailable
 from ranklink.v1 import types_pb2
 from ranklink.v1.attach_pb2 import MemoryChanged
+from ranklink.v1.channel_pb2 import ChannelSpec
 
 
 class Registration:
@@ -49,6 +50,11 @@ class RemoteRegion:
         return f"<RemoteRegion {self.name!r}, {self.nbytes} bytes>"
 
 
+def likeness(channel: ChannelSpec | types_pb2.Channel) -> tuple[object, ...]:
+    """A channel's key, less the endpoints that only the daemon can work out."""
+    return channel.peer, channel.engine, channel.tag, channel.reuse_index, channel.automatic
+
+
 class End:
     def __init__(
         self,
@@ -69,6 +75,7 @@ class End:
         """Why it has ended."""
         self.published: dict[str, Registration] = {}
         self.remote: dict[str, RemoteRegion] = {}
+        self._weights = [path.weight for path in info.paths[:]] or [1]
         self._descriptors = descriptors
         self._rdma = rdma
         self._granted: dict[Registration, _native.Memory] = {}
@@ -79,10 +86,6 @@ class End:
         """Until it opens. None if there is no data path, or there was no room for it."""
         expected = {"shm": 2, "rdma": 1}.get(self.info.transport, len(self._weights))
         return self._descriptors[-1] if len(self._descriptors) == expected else None
-
-    @property
-    def _weights(self) -> list[int]:
-        return [path.weight for path in self.info.paths] or [1]
 
     @property
     def is_rdma(self) -> bool:

@@ -97,13 +97,16 @@ class Listener:
             native = member.worker.lane(info.peer)
         else:
             return
-        end = member.ends[info.id] = End(info, native, descriptors, rdma)
+        member.ends.add(end := End(info, native, descriptors, rdma))
         if not (socket := end.socket):
             self._on_confirmed(end)
             return
         socket.knock()
-        self._knocking[end] = socket.fileno()
-        self._loop.add_reader(socket.fileno(), self._act, self._hear_knock, end)
+        if socket.hear_knock():
+            self._on_confirmed(end)
+        else:
+            self._knocking[end] = socket.fileno()
+            self._loop.add_reader(socket.fileno(), self._act, self._hear_knock, end)
 
     def _hear_knock(self, end: End, *, last_chance: bool = False) -> None:
         if end not in self._knocking:
@@ -157,7 +160,6 @@ class Listener:
 
     def _read_mailbox(self) -> None:
         member = self._member
-        by_native: dict[int, End] = {}
         for number, note, lost in member.worker.collect():
             if signal := member.watched.pop(number, None):
                 signal.set()
@@ -166,8 +168,7 @@ class Listener:
                 group.on_trouble()
                 continue
             with member.lock:
-                by_native = by_native or {e.native.id: e for e in member.ends.values() if e.is_open}
-            end = by_native.get(number)
+                end = member.ends.opened_on(number)
             if end and lost:
                 _rdma.report_loss(member, end, note, lost)
             elif end and note:

@@ -14,6 +14,7 @@ from ranklink import _checks, _faults, _native
 from ranklink._background import Background
 from ranklink._daemon import Daemon, Disconnected, Response, daemon_down
 from ranklink._end import End, Registration
+from ranklink._ends import Ends
 from ranklink._options import Options
 from ranklink._steps import Changes, Signal, Steps, poll
 from ranklink._waits import Waits
@@ -48,7 +49,7 @@ class Member:
 
         self.lock = threading.RLock()
         self.changes = Changes()
-        self.ends: dict[str, End] = {}
+        self.ends = Ends()
         self.lanes: dict[int, End] = {}
         self.lanes_wanted: set[int] = set()
         self.regions: dict[str, Registration] = {}
@@ -192,7 +193,7 @@ class Member:
                 spent = self._spent.pop()
                 if spent.is_released or not spent.is_open:
                     spent.forget_all()
-                    self.ends.pop(spent.info.id, None)
+                    self.ends.discard(spent.info.id)
 
 
 def _is_death(error: Error) -> bool:

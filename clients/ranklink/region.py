@@ -79,6 +79,8 @@ def listed(operation: str, parameter: str, given: object) -> list[object]:
 def open_registrations(
     member: Member, operation: str, parameter: str, given: object
 ) -> list[Registration]:
+    if isinstance(given, tuple) and not given:
+        return []
     regions = [
         registration_of(member, operation, f"an entry of {parameter}", region)
         for region in listed(operation, parameter, given)
