@@ -18,7 +18,7 @@ from ranklinkd.core.context import Config
 from ranklinkd.core.events import NicsChanged
 from ranklinkd.core.node import Node
 from ranklinkd.core.values import Address
-from ranklinkd.edges import run_dir, shares, sockets
+from ranklinkd.edges import garbage, run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
@@ -94,6 +94,7 @@ async def run(
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
         tasks.spawn(nics.watch())
+        tasks.spawn(garbage.collect(driver.node))
         tasks.spawn(shares.sweep_api(driver, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())
