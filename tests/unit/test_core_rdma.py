@@ -74,7 +74,7 @@ class Pair:
         """Returns the server's end, having checked that the client's mirrors it."""
         server, client = (call.result()[0].channel for call in self.ask(**spec))
         assert (server.transport, server.note) == (client.transport, client.note)
-        assert [replace(p, nic=None) for p in server.paths] == [p.reversed() for p in client.paths]
+        assert [p._replace(nic=None) for p in server.paths] == [p.reversed() for p in client.paths]
         return server
 
     def assert_downgraded(self, reason):

@@ -21,7 +21,7 @@ def values(hint):
     """Values of one of the core's types, with integers that fit the wire."""
     if hint is errors.Error:
         return st.builds(errors.PeerLost, st.text(), ranks=st.lists(values(int)), pid=values(int))
-    if is_dataclass(hint):
+    if is_dataclass(hint) or hasattr(hint, "_fields"):
         return st.builds(hint, **{name: values(h) for name, h in get_type_hints(hint).items()})
     if get_origin(hint) is tuple:
         return st.lists(values(get_args(hint)[0]), max_size=2).map(tuple)

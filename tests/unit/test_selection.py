@@ -127,7 +127,7 @@ def test_an_absent_address_is_left_out_visibly():
     def lacking(count):
         places = [replace(table.place(n), hosts=(host(f"192.0.2.{n}"),)) for n in range(2)]
         own = places[1].interfaces
-        own = tuple(replace(each, is_absent=n < count) for n, each in enumerate(own))
+        own = tuple(each._replace(is_absent=n < count) for n, each in enumerate(own))
         return choose(placed(places[0], replace(places[1], interfaces=own)))
 
     assert rails(lacking(1)) == [(1, 1, 2)]

@@ -1,6 +1,6 @@
 """Finds out which of a channel's RDMA paths both of its ranks can make queue pairs for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ranklinkd.core.values import Path, Queues, RdmaAddress
 
@@ -32,7 +32,7 @@ class Deal:
     ) -> None:
         # Not from the roster: a port may have gone down since, or a GID have moved in its table.
         slots = {each.address: each.nic for each in here}
-        self.paths = tuple(replace(path, nic=slots.get(path.local.address)) for path in paths)
+        self.paths = tuple(path._replace(nic=slots.get(path.local.address)) for path in paths)
         self.terms = terms
         self.is_settled = False
         self.mine: tuple[Queues, ...] | None = None
@@ -55,7 +55,7 @@ class Deal:
     def own(self, path: Path) -> Path:
         """One of the server's paths, as the client sees it."""
         slots = {each.local: each.nic for each in self.paths}
-        return replace(path.reversed(), nic=slots.get(path.remote))
+        return path.reversed()._replace(nic=slots.get(path.remote))
 
     def settle(self, rank: int, peer: int) -> Settlement | None:
         """None until both ranks have answered."""
@@ -73,7 +73,7 @@ class Deal:
                 kept.append((path, mine, theirs))
         paths, ours, others = zip(*kept, strict=True) if kept else ((), (), ())
         if paths and not paths[0].weight:
-            paths = replace(paths[0], weight=1), *paths[1:]
+            paths = paths[0]._replace(weight=1), *paths[1:]
         return Settlement(paths, ours, others, tuple(dict.fromkeys(gaps)))
 
 

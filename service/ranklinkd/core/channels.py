@@ -1,7 +1,5 @@
 """The commands of ChannelService. Each checks its whole batch before it changes anything."""
 
-from dataclasses import replace
-
 from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
@@ -74,8 +72,9 @@ class Channels:
             end = lease.find(key)
             if end is None:
                 new[key] = route
-            regions += end.local.growth(spec.memory) if end else len(spec.memory)
-            check_regions("create_channel", spec.memory, end.local if end else None)
+            if spec.memory:
+                regions += end.local.growth(spec.memory) if end else len(spec.memory)
+                check_regions("create_channel", spec.memory, end.local if end else None)
             if spec.transport:
                 held = end and (end.transport or end.wish)
                 expected = wishes.setdefault(key, held or spec.transport)
@@ -88,7 +87,8 @@ class Channels:
                         "use another tag or reuse_index for a second channel",
                     )
         self._quotas.check_holdings("create_channel", lease, channels=len(new), regions=regions)
-        addresses = {path.local.socket_address for route in new.values() for path in route.paths}
+        endpoints = {path.local for route in new.values() for path in route.paths}
+        addresses = (endpoint.socket_address for endpoint in endpoints)
         self._quotas.check_listeners("create_channel", lease, addresses)
         creation = Creation(
             call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
@@ -102,7 +102,7 @@ class Channels:
                 raise InvalidArgument.of(
                     operation, "automatic", True, "only peer and transport to be set with it"
                 )
-            spec = replace(spec, tag=_AUTOMATIC_TAG)
+            spec = spec._replace(tag=_AUTOMATIC_TAG)
         if not 0 < len(spec.tag.encode()) <= limits.TAG_BYTES:
             expected = f"text of 1 to {limits.TAG_BYTES} bytes, not {len(spec.tag.encode())}"
             raise InvalidArgument.of(operation, "tag", spec.tag, expected)
@@ -110,7 +110,8 @@ class Channels:
         local, remote = route.paths[0].local, route.paths[0].remote
         if spec.local:
             self._check_port(operation, "local", lease, local)
-        self._check_transport(lease, spec)
+        if spec.transport is Transport.SHM:
+            self._check_is_local(lease, spec)
         if error := generation.gone.get(spec.peer):
             raise error.reworded(str(error))
         return ChannelKey.of(generation.id, lease.rank, spec, local, remote), route
@@ -124,9 +125,8 @@ class Channels:
         if local.socket_address not in (endpoint.socket_address for endpoint in own):
             self._listeners.check_port(operation, parameter, local)
 
-    def _check_transport(self, lease: Lease, spec: ChannelSpec) -> None:
-        node = lease.generation.node_of(spec.peer)
-        if spec.transport is Transport.SHM and node != self._context.node:
+    def _check_is_local(self, lease: Lease, spec: ChannelSpec) -> None:
+        if (node := lease.generation.node_of(spec.peer)) != self._context.node:
             raise Unavailable(
                 f"create_channel: shm needs both ranks on one node, but rank {lease.rank} is on "
                 f"{self._context.node} and rank {spec.peer} on {node}; ask for tcp, or leave the "

@@ -1,6 +1,5 @@
 """Choosing the endpoint pair for a channel. Both ends run this, and must reach the same pair."""
 
-from dataclasses import replace
 from itertools import product
 
 from ranklink.errors import InvalidArgument, Unavailable
@@ -63,7 +62,7 @@ def candidates(
     exact = named.location, named.port
     best = next((e for e in found if (e.endpoint.location, e.endpoint.port) == exact), found[0])
     port = named.port or best.endpoint.port
-    return [replace(best, endpoint=replace(best.endpoint, port=port))]
+    return [best._replace(endpoint=best.endpoint._replace(port=port))]
 
 
 def _listed(interfaces: list[Interface]) -> str:

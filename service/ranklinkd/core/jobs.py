@@ -23,6 +23,7 @@ _MOST_REMEMBERED = 128
 _ORPHAN_CHECK_SECONDS = 60.0
 # How long a rank whose process cannot be watched has to come back after a restart.
 _RETURN_SECONDS = 60.0
+_RELAY_SECONDS_PER_NODE = 0.001
 
 
 class Jobs:
@@ -213,7 +214,9 @@ class Jobs:
             self._pairing.on_rank_gone(other, rank, error)
             if other.caller:
                 self._context.emit(Tell(other.caller.session, RankGone(rank, error)))
-        if here in (source, generation.roster.root):
+        if here == generation.roster.root != source and fate == Cause.LEFT:
+            self._relay_later(generation, rank)
+        elif here in (source, generation.roster.root):
             audience.update(generation.needed())
             audience.discard(source)
         if fate == Cause.NODE_LOST:
@@ -223,6 +226,25 @@ class Jobs:
         for node in sorted(audience - {here}):
             self._links.send(node, Gone(generation.id, rank, error))
         self._review(generation)
+
+    def _relay_later(self, generation: Generation, rank: int) -> None:
+        """When a job ends, most nodes have no rank left to tell by then.
+
+        Relaying at once would cost the root a message for each rank and node. Nodes that have
+        channels with the rank hear from its own.
+        """
+        if not generation.unrelayed:
+            delay = _RELAY_SECONDS_PER_NODE * len(generation.targets)
+            self._context.after(delay, lambda: self._relay(generation))
+        generation.unrelayed.append(rank)
+
+    def _relay(self, generation: Generation) -> None:
+        ranks, generation.unrelayed = generation.unrelayed, []
+        news = [Gone(generation.id, rank, generation.gone[rank]) for rank in ranks]
+        for node in generation.needed():
+            for gone in news:
+                if node not in (self._context.node, generation.node_of(gone.rank)):
+                    self._links.send(node, gone)
 
     def _free(self, lease: Lease, error: Error) -> None:
         del self.leases[lease.id]

@@ -101,6 +101,8 @@ class Listeners:
             )
 
     def _listening_address(self, address: Address) -> Address:
+        if address in self._served:
+            return address
         for served in self._served:
             if served.port == address.port and covers(served, address.host):
                 return served

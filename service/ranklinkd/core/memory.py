@@ -17,6 +17,9 @@ class Change(NamedTuple):
         return bool(self.remove or self.add)
 
 
+_NO_CHANGE = Change((), ())
+
+
 @dataclass(slots=True)
 class Published:
     regions: dict[str, Region] = field(default_factory=dict)
@@ -27,6 +30,8 @@ class Published:
 
     def update(self, add: Iterable[Region], remove: Iterable[str] = ()) -> Change:
         """Removes, then adds, and returns what really changed. Only that raises the version."""
+        if not add and not remove:
+            return _NO_CHANGE
         wanted = {region.name: region for region in add}
         change = Change(
             tuple(n for n in dict.fromkeys(remove) if n in self.regions and n not in wanted),

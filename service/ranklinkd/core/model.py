@@ -100,7 +100,7 @@ class End:
 
     @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
-        return self.key.endpoint(self.lease.rank), self.key.endpoint(self.peer)
+        return self.key.endpoints(self.lease.rank)
 
     @property
     def listening(self) -> list[Address]:
@@ -112,16 +112,16 @@ class End:
         """Leaves out the other paths but the primary one, and notes what the channel lacks."""
         notes = [self.route.downgrade] if self.paths and self.route.downgrade else []
         notes += filter(None, [self.shortfall])
-        if self.transport is Transport.RDMA:
-            rails = tuple(range(1, len(self.paths)))
-        notes += [
-            f"the rail from {path.local.address} to {path.remote.address} is left out: "
-            "it does not reach the peer's daemon"
-            for index, path in enumerate(self.paths)
-            if index not in (0, *rails)
-        ]
+        if len(self.paths) > 1 and self.transport is not Transport.RDMA:
+            offered, kept = list(enumerate(self.paths)), (0, *rails)
+            notes += [
+                f"the rail from {path.local.address} to {path.remote.address} is left out: "
+                "it does not reach the peer's daemon"
+                for index, path in offered
+                if index not in kept
+            ]
+            self.paths = tuple(path for index, path in offered if index in kept)
         self.note = "; ".join(notes)
-        self.paths = tuple(path for index, path in enumerate(self.paths) if index in (0, *rails))
 
     def wait(self, now: float) -> Wait:
         """The request, with all that the other end must match."""
@@ -134,6 +134,7 @@ class End:
     def report(self, *, with_keys: bool = True) -> ChannelReport:
         key, rank = self.key, self.lease.rank
         local, remote = self.local.snapshot(), self.remote.snapshot()
+        mine, theirs = key.endpoints(rank)
         if not with_keys:
             local, remote = (
                 tuple(replace(region, token=0, opaque=b"") for region in regions)
@@ -153,8 +154,8 @@ class End:
             automatic=key.automatic,
             transport=self.transport or "",
             state=self.state,
-            local=key.endpoint(rank),
-            remote=key.endpoint(self.peer),
+            local=mine,
+            remote=theirs,
             local_regions=local,
             local_version=self.local.version,
             remote_regions=remote,
@@ -187,6 +188,7 @@ class Lease:
     expiry: Timer | None = None
     pairs: dict[int, dict[tuple[Endpoint, Endpoint], EndpointPair]] = field(default_factory=dict)
     """By peer, then by local and remote endpoint."""
+    by_key: dict[ChannelKey, End] = field(default_factory=dict)
     ready: dict[str, End] = field(default_factory=dict)
     """By channel id."""
     wants: dict[ChannelKey, Want] = field(default_factory=dict)
@@ -197,8 +199,11 @@ class Lease:
     listening: set[Address] = field(default_factory=set)
     lapsed: tuple[Wait, float] | None = None
     """The last create, if it timed out, and when it did."""
-    channel_count: int = 0
     region_count: int = 0
+
+    @property
+    def channel_count(self) -> int:
+        return len(self.by_key)
 
     @property
     def user(self) -> int | None:
@@ -215,20 +220,19 @@ class Lease:
         return self.routes[peer, engine]
 
     def find(self, key: ChannelKey) -> End | None:
-        peer = key.other(self.rank)
-        pair = self.pairs.get(peer, {}).get((key.endpoint(self.rank), key.endpoint(peer)))
-        return pair.channels.get(key.engine, {}).get(key) if pair else None
+        return self.by_key.get(key)
 
     def add(self, end: End) -> None:
         pairs = self.pairs.setdefault(end.peer, {})
-        pair = pairs.setdefault(end.endpoints, EndpointPair(*end.endpoints))
-        pair.channels.setdefault(end.key.engine, {})[end.key] = end
-        self.channel_count += 1
+        if (endpoints := end.endpoints) not in pairs:
+            pairs[endpoints] = EndpointPair(*endpoints)
+        pairs[endpoints].channels.setdefault(end.key.engine, {})[end.key] = end
+        self.by_key[end.key] = end
         self.region_count += len(end.local.regions)
 
     def remove(self, end: End) -> None:
         self.ready.pop(end.id, None)
-        self.channel_count -= 1
+        del self.by_key[end.key]
         self.region_count -= len(end.local.regions)
         pairs = self.pairs[end.peer]
         channels = pairs[end.endpoints].channels
@@ -263,6 +267,8 @@ class Generation:
     """The ranks that are on this node and still there."""
     gone: dict[int, Error] = field(default_factory=dict)
     """What calls that depend on each departed rank fail with, in the order heard."""
+    unrelayed: list[int] = field(default_factory=list)
+    """At the root, the ranks that have left and that it has yet to tell the other nodes of."""
     contacts: set[str] = field(default_factory=set)
     """The nodes that this one keeps a link to for the job's sake."""
     returning: dict[int, Returning] = field(default_factory=dict)

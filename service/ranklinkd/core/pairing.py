@@ -13,7 +13,6 @@ An end that is told of a channel which it does not have answers Drop, so the two
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 
 from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
 from ranklinkd.core import rdma_routes, tickets
@@ -199,7 +198,7 @@ class Pairing:
     def on_noted(self, end: End, event: PathNoted) -> None:
         before, end.note = end.paths, event.note
         end.paths = tuple(
-            replace(path, is_lost=True) if path.nic and event.lost_paths >> index & 1 else path
+            path._replace(is_lost=True) if path.nic and event.lost_paths >> index & 1 else path
             for index, path in enumerate(before)
         )
         if end.paths != before:
@@ -313,7 +312,7 @@ class Pairing:
         end.data_path = has_data_path
         if rdma.paths:
             socket = (not want.names_endpoints and end.route.routed) or over[0]
-            terms = Terms(wish is Transport.RDMA, replace(socket, weight=0), over, rdma.gaps)
+            terms = Terms(wish is Transport.RDMA, socket._replace(weight=0), over, rdma.gaps)
             self._open_deal(end, rdma.paths, terms)
             self.restate(end)
         else:
@@ -470,7 +469,7 @@ class Pairing:
 
 def _route_for(lease: Lease, want: Want) -> Route:
     """The key's pair stands, even if the peer's daemon has rules that differ from this one's."""
-    pair = want.key.endpoint(lease.rank), want.key.endpoint(want.rank)
+    pair = want.key.endpoints(lease.rank)
     with suppress(Unavailable):
         route = lease.route_to(want.rank, want.key.engine)
         if (route.paths[0].local, route.paths[0].remote) == pair:

@@ -1,6 +1,5 @@
 """Which addresses a rank that is joining may use, of its rank table's and its node's."""
 
-from dataclasses import replace
 from ipaddress import ip_address
 
 from ranklink.errors import InvalidArgument, Unavailable
@@ -24,9 +23,9 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
     def resolve(interface: Interface) -> Interface:
         endpoint = interface.endpoint
         if endpoint.address not in offered:
-            return replace(interface, is_absent=True)
+            return interface._replace(is_absent=True)
         port = allowed(endpoint.port) or offered[endpoint.address]
-        return replace(interface, endpoint=replace(endpoint, port=port))
+        return interface._replace(endpoint=endpoint._replace(port=port))
 
     table = request.placement
     hosts = _narrow(context, listeners, request.narrowing)

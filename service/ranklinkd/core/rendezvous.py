@@ -39,6 +39,7 @@ class Rendezvous:
         self._listeners = listeners
         self._forming: dict[JobKey, _Forming] = {}
         self._entries: dict[str, _Entry] = {}
+        self._by_node: dict[str, dict[_Entry, None]] = {}
 
     def enrol(self, node: str, enrol: Enrol) -> Formed | None:
         """Returns the generation if this rank completes it."""
@@ -46,6 +47,7 @@ class Rendezvous:
             return None
         forming = self._forming.setdefault(enrol.job, _Forming())
         entry = self._entries[enrol.ticket] = _Entry(node, enrol)
+        self._by_node.setdefault(node, {})[entry] = None
         first = next(iter(forming.seated.values()), entry)
         if mismatch := _disagreement(first, entry):
             forming.rivals.append(entry)
@@ -105,13 +107,15 @@ class Rendezvous:
 
     def forget_node(self, node: str) -> None:
         """Those of its ranks that still want to join will enrol again."""
-        for entry in [entry for entry in self._entries.values() if entry.node == node]:
+        for entry in list(self._by_node.get(node, ())):
             self._remove(entry)
 
     def _remove(self, entry: _Entry) -> None:
         enrol = entry.enrol
         forming = self._forming[enrol.job]
-        del self._entries[enrol.ticket]
+        del self._entries[enrol.ticket], self._by_node[entry.node][entry]
+        if not self._by_node[entry.node]:
+            del self._by_node[entry.node]
         self._context.stop(entry.timer)
         if entry in forming.rivals:
             forming.rivals.remove(entry)

@@ -1,6 +1,7 @@
 """Snapshots of the core's state for callers. Each mirrors a message of the public API."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import Culprit, RankState
@@ -20,8 +21,7 @@ class Listening:
     holders: int
 
 
-@dataclass(frozen=True, slots=True)
-class ChannelReport:
+class ChannelReport(NamedTuple):
     id: str
     name: str
     job: str
@@ -46,8 +46,7 @@ class ChannelReport:
     paths: tuple[Path, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Created:
+class Created(NamedTuple):
     channel: ChannelReport
     reused: bool
 
@@ -125,8 +124,7 @@ class Diagnosis:
     fault: Error | None
 
 
-@dataclass(frozen=True, slots=True)
-class Happening:
+class Happening(NamedTuple):
     """An Event of the API, less its time."""
 
     kind: str

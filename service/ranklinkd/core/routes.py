@@ -1,6 +1,5 @@
 """Applies the link rules to a running job. Every node has one roster, and so the same answers."""
 
-from dataclasses import replace
 from functools import cache, partial
 
 from ranklink.errors import Unavailable
@@ -79,7 +78,7 @@ class Routes:
             network = "" if subnet.nic in nics else subnet.network
             nics.add(subnet.nic)
             port = member.host_port or endpoint.port
-            hosts.append(Interface(replace(endpoint, port=port), network=network))
+            hosts.append(Interface(endpoint._replace(port=port), network=network))
         return Place(site.node, member.interfaces, tuple(hosts))
 
 

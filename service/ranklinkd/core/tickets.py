@@ -26,4 +26,6 @@ def with_rails(ticket: bytes, rails: Iterable[int]) -> bytes:
 
 def split(shown: bytes) -> tuple[bytes, tuple[int, ...]]:
     """Undoes `with_rails`."""
-    return shown[:-1] + b"\0", tuple(index for index in range(1, 8) if shown[-1] >> index & 1)
+    if not (bits := shown[-1]):
+        return shown, ()
+    return shown[:-1] + b"\0", tuple(index for index in range(1, 8) if bits >> index & 1)

@@ -1,4 +1,7 @@
-"""The values that the core's tables are keyed by and its messages are made of."""
+"""The values that the core's tables are keyed by and its messages are made of.
+
+Those that are made or hashed for each channel or rank are named tuples, which do both in C.
+"""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -35,8 +38,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-@dataclass(frozen=True, slots=True)
-class Endpoint:
+class Endpoint(NamedTuple):
     address: str
     port: int
     protocol: str = "tcp"
@@ -53,8 +55,7 @@ class Endpoint:
         return ":" in self.address
 
 
-@dataclass(frozen=True, slots=True)
-class Interface:
+class Interface(NamedTuple):
     """An endpoint's place in a network. Two on the same layer, network and plane are linked."""
 
     endpoint: Endpoint
@@ -183,8 +184,7 @@ class Queues:
     refusal: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Path:
+class Path(NamedTuple):
     """One of the connections beneath a channel."""
 
     local: Endpoint
@@ -246,8 +246,7 @@ class Site:
     rdma: tuple[RdmaAddress, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Member:
+class Member(NamedTuple):
     site: int
     pid: int
     ticket: str
@@ -271,8 +270,7 @@ class Roster:
         return self.sites[self.members[rank].site]
 
 
-@dataclass(frozen=True, slots=True)
-class ChannelSpec:
+class ChannelSpec(NamedTuple):
     """What one end asks for."""
 
     peer: int
@@ -286,8 +284,7 @@ class ChannelSpec:
     automatic: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class ChannelKey:
+class ChannelKey(NamedTuple):
     """A channel's identity, which its two ends compute alike."""
 
     generation: str
@@ -322,12 +319,12 @@ class ChannelKey:
     def role(self, rank: int) -> Role:
         return Role.SERVER if rank == self.lower else Role.CLIENT
 
-    def endpoint(self, rank: int) -> Endpoint:
-        return self.server if rank == self.lower else self.client
+    def endpoints(self, rank: int) -> tuple[Endpoint, Endpoint]:
+        """That rank's, and the other's."""
+        return (self.server, self.client) if rank == self.lower else (self.client, self.server)
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     """A daemon to dial. A root is known only by its addresses until it has answered."""
 
     addresses: tuple[Address, ...]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import assert_never
+from typing import Any, assert_never
 
 import structlog
 
@@ -180,22 +180,30 @@ class Attach:
             max(backlogs, key=backlogs.__getitem__).drop(f"its user's {shares.SETTING}")
 
 
+def _packet(kind: str, notice: effects.Notice) -> pb.ToRank:
+    fields: dict[str, Any] = {kind: codec.encode(notice)}
+    return pb.ToRank(**fields)
+
+
 def _packets(notice: effects.Notice) -> Iterator[pb.ToRank]:
     match notice:
         case effects.ChannelReady(channel):
-            bare = replace(notice, channel=replace(channel, local_regions=(), remote_regions=()))
-            yield pb.ToRank(channel_ready=pb.ChannelReady(**codec.encode(bare)))
-            yield from _memory_packets(channel.id, (), channel.remote_regions)
+            if channel.local_regions or channel.remote_regions:
+                bare = channel._replace(local_regions=(), remote_regions=())
+                notice = replace(notice, channel=bare)
+            yield _packet("channel_ready", notice)
+            if channel.remote_regions:
+                yield from _memory_packets(channel.id, (), channel.remote_regions)
         case effects.MemoryChanged():
             yield from _memory_packets(notice.channel_id, notice.remove, notice.add)
         case effects.ChannelClosed():
-            yield pb.ToRank(channel_closed=pb.ChannelClosed(**codec.encode(notice)))
+            yield _packet("channel_closed", notice)
         case effects.MakeQueues():
-            yield pb.ToRank(make_queues=pb.MakeQueues(**codec.encode(notice)))
+            yield _packet("make_queues", notice)
         case effects.FreeQueues():
-            yield pb.ToRank(free_queues=pb.FreeQueues(**codec.encode(notice)))
+            yield _packet("free_queues", notice)
         case effects.RankGone():
-            yield pb.ToRank(rank_gone=pb.RankGone(**codec.encode(notice)))
+            yield _packet("rank_gone", notice)
         case _:
             assert_never(notice)
 
@@ -210,4 +218,4 @@ def _memory_packets(
     ]
     for part in parts:
         change = effects.MemoryChanged(channel_id, *part)
-        yield pb.ToRank(memory_changed=pb.MemoryChanged(**codec.encode(change)))
+        yield _packet("memory_changed", change)

@@ -29,12 +29,10 @@ class Policy:
 
     def allows(self, host: str) -> bool:
         """Loopback is always allowed: it carries this node's own TCP channels."""
+        if not self.allowed_networks:
+            return True
         address = ip_address(host.partition("%")[0])
-        return (
-            not self.allowed_networks
-            or address.is_loopback
-            or any(address in network for network in self.allowed_networks)
-        )
+        return address.is_loopback or any(address in network for network in self.allowed_networks)
 
     def check_dial(self, address: Address) -> None:
         if not self.allows(address.host):

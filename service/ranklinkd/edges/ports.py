@@ -54,15 +54,31 @@ class Ports:
             self._driver.submit(ListenerOpened(effect.address, None))
 
     def _on_connection(self, connection: socket.socket) -> None:
-        self._tasks.spawn(self._greet(connection))
+        if ticket := self._ticket_at_hand(connection):
+            self._driver.submit(TicketShown(ticket, Descriptors(connection.detach())))
+        else:
+            self._tasks.spawn(self._greet(connection))
+
+    def _ticket_at_hand(self, connection: socket.socket) -> bytes | None:
+        """A channel's connection has often said all when it is accepted, and needs no task."""
+        with suppress(OSError, ValueError):
+            purpose, ticket = preamble.unpack(connection.recv(preamble.SIZE, socket.MSG_PEEK))
+            is_expected = purpose is preamble.Purpose.DATA and self._driver.node.expects(ticket)
+            if is_expected and self._allows(connection, connection.getpeername()[0]):
+                connection.recv(preamble.SIZE)
+                return ticket
+        return None
+
+    def _allows(self, connection: socket.socket, origin: str) -> bool:
+        # A connection from this host's own address is one of its own TCP channels.
+        return self._policy.allows(origin) or origin == connection.getsockname()[0]
 
     async def _greet(self, connection: socket.socket) -> None:
         with connection:
             origin = "unknown"
             try:
                 origin = connection.getpeername()[0]
-                # A connection from this host's own address is one of its own TCP channels.
-                if origin != connection.getsockname()[0] and not self._policy.allows(origin):
+                if not self._allows(connection, origin):
                     self._lobby.reject(origin, Rejection.NETWORK, "it is not in allowed_networks")
                     return
                 async with self._lobby.wait(origin):

@@ -1,7 +1,6 @@
 """Turns the loosely typed parts of API requests into the core's values."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal, Protocol, TypeVar
 
@@ -89,7 +88,7 @@ def narrowing(request: job_pb2.JoinRequest) -> Narrowing:
 
 
 def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:
-    return replace(endpoint("restore", parameter, given), die=given.die, bandwidth=given.bandwidth)
+    return endpoint("restore", parameter, given)._replace(die=given.die, bandwidth=given.bandwidth)
 
 
 def held_channel(given: types_pb2.Channel) -> HeldChannel:
@@ -157,8 +156,8 @@ def endpoint_pair(
     )
 
 
-def regions(given: Iterable[types_pb2.Region]) -> tuple[Region, ...]:
-    return tuple(codec.decode(Region, region) for region in given)
+def regions(given: Sequence[types_pb2.Region]) -> tuple[Region, ...]:
+    return tuple(codec.decode(Region, region) for region in given) if given else ()
 
 
 def spec(given: channel_pb2.ChannelSpec) -> ChannelSpec:

@@ -119,10 +119,13 @@ class Session:
         elif len(self._queue) == 1:
             self._write()
 
+    def _on_room(self) -> None:
+        self._loop.remove_writer(self._connection.fileno())
+        self._write()
+
     def _write(self) -> None:
         if not self._is_open:
             return
-        self._loop.remove_writer(self._connection.fileno())
         while self._queue:
             data, descriptors = self._queue[0]
             numbers = array.array("i", descriptors.numbers)
@@ -130,7 +133,7 @@ class Session:
             try:
                 self._connection.sendmsg([data], rights)
             except BlockingIOError:
-                self._loop.add_writer(self._connection.fileno(), self._write)
+                self._loop.add_writer(self._connection.fileno(), self._on_room)
                 return
             except OSError as error:
                 # Descriptors that ranks have yet to read count against the sender's limit.

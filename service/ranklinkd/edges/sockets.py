@@ -88,11 +88,15 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _own(host: str, port: int) -> tuple[Any, ...]:
-    """What `bind` takes. Only this longer form can carry an IPv6 zone."""
+def _resolved(host: str, port: int) -> tuple[Any, ...]:
+    """What `bind` and `connect` take. Only this longer form can carry an IPv6 zone."""
     if ":" not in host:
         return host, port
-    return socket.getaddrinfo(interfaces.zoned(host), port, flags=socket.AI_NUMERICHOST)[0][4]
+    return socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)[0][4]
+
+
+def _own(host: str, port: int) -> tuple[Any, ...]:
+    return _resolved(interfaces.zoned(host), port)
 
 
 def listen(address: Address) -> socket.socket:
@@ -118,12 +122,29 @@ async def connect(address: Address, patience: float, source: str | None = None) 
             # Otherwise the port is chosen at bind, and cannot be shared between destinations.
             connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             connection.bind(_own(source, 0))
-        async with asyncio.timeout(patience):
-            await asyncio.get_running_loop().sock_connect(connection, address)
+        # To this host, the first call gets through, and the second says so.
+        peer = _resolved(*address)
+        if (code := connection.connect_ex(peer)) == errno.EINPROGRESS:
+            code = connection.connect_ex(peer)
+        if code == errno.EALREADY:
+            await _writable(connection, patience)
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+async def _writable(connection: socket.socket, patience: float) -> None:
+    loop, is_writable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_writer(connection.fileno(), is_writable.set)
+    try:
+        async with asyncio.timeout(patience):
+            await is_writable.wait()
+    finally:
+        loop.remove_writer(connection.fileno())
 
 
 async def connect_first(

@@ -1,9 +1,8 @@
 """Makes the descriptors of new channels."""
 
 import asyncio
-from collections import deque
+from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
-from weakref import WeakValueDictionary
 
 from ranklink.errors import PermissionDenied
 from ranklinkd.core import tickets
@@ -30,7 +29,8 @@ class Wiring:
         self._tasks = tasks
         self._policy = policy
         self._rails = Rails(policy, _CONNECT_PATIENCE)
-        self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
+        self._undialled: defaultdict[Address, deque[Wire]] = defaultdict(deque)
+        self._diallers: Counter[Address] = Counter()
         self._unshared: deque[Wire] = deque()
         driver.on(Wire, self._on_wire)
         driver.on(Release, lambda effect: descriptors.close(effect.descriptors))
@@ -41,7 +41,10 @@ class Wiring:
             if len(self._unshared) == 1:
                 asyncio.get_running_loop().call_soon(self._share_some)
         else:
-            self._tasks.spawn(self._dial(wire))
+            self._undialled[wire.server].append(wire)
+            if self._diallers[wire.server] < _DIALS_PER_SERVER:
+                self._diallers[wire.server] += 1
+                self._tasks.spawn(self._dial_all(wire.server))
 
     def _share_some(self) -> None:
         """A few at a time, so that ranks take their descriptors before more are made."""
@@ -61,22 +64,29 @@ class Wiring:
             self._driver.submit(Wired(wire.channel_id, client))
             self._driver.submit(TicketShown(wire.ticket, server))
 
+    async def _dial_all(self, server: Address) -> None:
+        waiting = self._undialled[server]
+        while waiting:
+            await self._dial(waiting.popleft())
+            await asyncio.sleep(0)
+        self._diallers[server] -= 1
+        if not self._diallers[server]:
+            del self._diallers[server], self._undialled[server]
+
     async def _dial(self, wire: Wire) -> None:
-        turn = self._turns.setdefault(wire.server, asyncio.Semaphore(_DIALS_PER_SERVER))
         try:
             if wire.server.host != wire.client.host:
                 self._policy.check_dial(wire.server)
-            async with turn:
-                with ExitStack() as stack:
-                    rails = await self._rails.dial(wire, stack) if wire.rails else {}
-                    primary = stack.enter_context(
-                        await sockets.connect(wire.server, _CONNECT_PATIENCE, wire.client.host)
-                    )
-                    ticket = tickets.with_rails(wire.ticket, rails)
-                    # A new connection's buffer always has room for this.
-                    primary.send(preamble.pack(preamble.Purpose.DATA, ticket))
-                    made = Descriptors(*(each.detach() for each in (primary, *rails.values())))
-                self._driver.submit(Wired(wire.channel_id, made, tuple(rails)))
+            with ExitStack() as stack:
+                rails = await self._rails.dial(wire, stack) if wire.rails else {}
+                primary = stack.enter_context(
+                    await sockets.connect(wire.server, _CONNECT_PATIENCE, wire.client.host)
+                )
+                ticket = tickets.with_rails(wire.ticket, rails)
+                # A new connection's buffer always has room for this.
+                primary.send(preamble.pack(preamble.Purpose.DATA, ticket))
+                made = Descriptors(*(each.detach() for each in (primary, *rails.values())))
+            self._driver.submit(Wired(wire.channel_id, made, tuple(rails)))
         except PermissionDenied as error:
             self._driver.submit(WiringFailed(wire.channel_id, error))
         except OSError as error:
