@@ -102,6 +102,7 @@ ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip li
 bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	$(ALONE) python -m tests.bench.side_by_side
 	$(ALONE) python -m tests.bench.torch_against_gloo
+	$(ALONE) python -m tests.bench.scale
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails

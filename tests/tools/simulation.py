@@ -15,6 +15,7 @@ from ranklinkd.core.values import Address, Caller, ChannelSpec, Gid, Nic, Queues
 
 PORT = 16600
 NODE_TIMEOUT = 10.0
+_PER_SUBNET = 250
 DISCONNECTED = "the daemon stopped during the call"
 
 
@@ -140,7 +141,7 @@ class Host:
     def __init__(self, cluster, number):
         self.cluster = cluster
         self.name = f"node{number}"
-        self.address = Address(f"10.0.0.{number + 1}", PORT)
+        self.address = Address(f"10.{number // _PER_SUBNET}.0.{number % _PER_SUBNET + 1}", PORT)
         self.served = self.address
         self.taken_ports = set()
         self.nics = ()
@@ -335,7 +336,8 @@ class Cluster:
 
     def host_at(self, address):
         """On any subnet."""
-        return self.hosts[int(address.host.rpartition(".")[2]) - 1]
+        _, block, _, number = map(int, address.host.split("."))
+        return self.hosts[block * _PER_SUBNET + number - 1]
 
     def reaches(self, one, other):
         return (one in self.cut_off) == (other in self.cut_off)
