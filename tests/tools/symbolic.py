@@ -5,7 +5,7 @@ Equal trees are the same object, so equal values are bit-identical on every rank
 when it has been received, which is the worst that a transport may do.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 
 from ranklink.collectives.schedule import (
     Area,
@@ -34,14 +34,13 @@ class Machine:
         """With `in_place`, a rank's part is its own block of the whole."""
         self.calls, self.size, self._in_place = calls, len(calls), in_place
         self._schedules = schedules
+        self._lengths = [*map(self._lengths_at, range(self.size))]
         self._made = {}
         self._wires = defaultdict(deque)
         self._memory = [{} for _ in calls]
         self._unsent = [0] * self.size
         self._heard = [1 << rank for rank in range(self.size)]
         self._ready = deque(range(self.size))
-        self.sent = [Counter() for _ in calls]
-        """The elements that each rank has sent to each other."""
 
     def run(self):
         runners = {rank: self._run(rank) for rank in range(self.size)}
@@ -60,7 +59,7 @@ class Machine:
             assert len(results) == 1, "the ranks reduce in different orders"
         return self
 
-    def _lengths(self, rank):
+    def _lengths_at(self, rank):
         """Of the input and the output."""
         call = self.calls[rank]
         part, whole, is_root = call.count, call.count * self.size, rank == call.root
@@ -75,7 +74,7 @@ class Machine:
     def _cells(self, rank, place, length, shift):
         area, start = place
         start += shift * (area is not Area.SCRATCH)
-        inputs, outputs = self._lengths(rank)
+        inputs, outputs = self._lengths[rank]
         limit = (inputs, outputs, self._schedules[rank].scratch)[area]
         assert 0 <= start <= start + length <= limit, f"rank {rank} overruns {place}"
         if self._in_place and area is not Area.SCRATCH and inputs and outputs:
@@ -84,7 +83,7 @@ class Machine:
         return [(area, at) for at in range(start, start + length)]
 
     def _load_inputs(self, rank):
-        inputs, outputs = self._lengths(rank)
+        inputs, outputs = self._lengths[rank]
         operation = self.calls[rank].operation
         is_in_place = not operation.has_blocks and operation is not Operation.ALL_TO_ALL
         place, length = (Area.OUTPUT, outputs) if is_in_place else (Area.INPUT, inputs)
@@ -111,7 +110,6 @@ class Machine:
                 lent.update(self._cells(rank, step.source, step.length, shift))
                 self._wires[rank, step.peer].append((read(step.source), self._heard[rank]))
                 self._unsent[rank] += 1
-                self.sent[rank][step.peer] += step.length
                 self._ready.append(step.peer)
                 continue
             if isinstance(step, Receive | Reduce):
@@ -156,7 +154,7 @@ class Machine:
         return self._made.setdefault(value, Value(value.ranks, value.position, True))
 
     def _output(self, rank):
-        cells = self._cells(rank, Place(Area.OUTPUT, 0), self._lengths(rank)[1], 0)
+        cells = self._cells(rank, Place(Area.OUTPUT, 0), self._lengths[rank][1], 0)
         return [self._memory[rank][cell] for cell in cells]
 
     def _check_result(self, rank):
