@@ -26,7 +26,7 @@ from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument
 from ranklink.pair import EndpointPair, open_ends
-from ranklink.plan import Plan
+from ranklink.plan import Plan, RecordedMessage
 from ranklink.region import BaseRegion, Region
 from ranklink.spec import ChannelSpec
 from ranklink.work import Work
@@ -195,7 +195,7 @@ class Group(BaseGroup, CollectiveCalls):
         self, pending: _native.Pending | Literal[True], timeout: float | None, async_op: bool
     ) -> Any:
         if pending is True:
-            return self._conclude(pending, timeout, async_op)
+            return Work(RecordedMessage(self._communicator)) if async_op else None
         transfer = Transfer(self._member, None, pending, timeout, self._communicator)
         return Work(transfer) if async_op else run(transfer.finish())
 

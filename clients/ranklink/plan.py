@@ -14,7 +14,10 @@ from ranklink.work import Work
 
 
 class Recorded:
-    """Stands for a call that was recorded with `async_op`. Waiting for it is recorded too."""
+    """Stands for a call that was recorded with `async_op`.
+
+    A replay ends a collective before it goes on, so a wait for one has nothing to record.
+    """
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
@@ -23,6 +26,11 @@ class Recorded:
     def done(self) -> bool:
         return self._communicator.recording is not self._recording
 
+    def join(self, timeout: float | None) -> Steps[None]:
+        yield from ()
+
+
+class RecordedMessage(Recorded):
     def join(self, timeout: float | None) -> Steps[None]:
         if self._recording and not self.done():
             self._recording.add_wait()

@@ -4,40 +4,52 @@ import ctypes
 import gc
 import statistics
 import subprocess
+from itertools import product
 
 import numpy as np
-import pytest
 
 import ranklink
 from tests.tools.inside import raises
 from tests.tools.reference import PRIME
 
 
-@pytest.mark.parametrize("own_scratch", [False, True])
-def test_a_plan_replays_messages_and_collectives_with_no_daemon(
-    launch_and_stop_daemon, own_scratch
-):
+def test_a_plan_replays_messages_and_collectives_with_no_daemon(launch_and_stop_daemon):
     def rank(group, no_daemon):
         mine, passed, whole, part = (np.zeros(n * PRIME, np.int64) for n in (1, 1, 3, 1))
-        scratch = np.zeros(4 << 20, np.uint8) if own_scratch else None
-        with group.capture(scratch) as plan:
-            sending = group.isend(mine, (group.rank + 1) % 3, tag=5)
-            group.recv(passed, (group.rank - 1) % 3, tag=5)
-            sending.wait()
-            group.all_reduce(mine)
-            group.all_gather(whole, passed)
-            group.reduce_scatter(part, whole, algorithm="ring")
-        assert 0 < plan.scratch_bytes <= 4 << 20
+        scratch = np.zeros(4 << 20, np.uint8)
+        plans = group.capture(), group.capture(scratch)
+        for plan in plans:
+            with plan:
+                sending = group.isend(mine, (group.rank + 1) % 3, tag=5)
+                group.recv(passed, (group.rank - 1) % 3, tag=5)
+                sending.wait()
+                group.all_reduce(mine)
+                group.all_gather(whole, passed)
+                group.reduce_scatter(part, whole, algorithm="ring")
+            assert 0 < plan.scratch_bytes <= 4 << 20
         with no_daemon():
-            for number in range(1, 4):
+            for plan, number in product(plans, range(1, 4)):
                 mine[:] = number * (group.rank + 1)
                 plan.run(async_op=True).wait() if number == 2 else plan.run(timeout=10)
                 assert (mine == 6 * number).all()
                 assert (part == 3 * number * ((group.rank - 1) % 3 + 1)).all()
-            assert scratch is None or scratch.any()
+                assert scratch.any() == (plan is plans[1])
         group.barrier()
 
     launch_and_stop_daemon(rank, 3)
+
+
+def test_a_recorded_wait_for_a_collective_does_not_wait_for_messages(launch):
+    def rank(group):
+        inbox, value = np.zeros(1), np.ones(1)
+        with group.capture() as plan:
+            group.irecv(inbox, 1 - group.rank)
+            group.all_reduce(value, async_op=True).wait()
+            group.send(value, 1 - group.rank)
+        plan.run(timeout=10)
+        return inbox[0]
+
+    assert launch(rank) == [2, 2]
 
 
 COUNTER = """
@@ -51,28 +63,31 @@ size_t mallocs() { return calls; }
 """
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_plan_keeps_its_buffers_and_replays_allocate_nothing(launch, scratch, transport):
-    def rank(group):
+def test_a_plan_keeps_its_buffers_and_replays_allocate_nothing(launch, scratch):
+    def allocations(group):
         with group.capture() as plan:
             group.all_reduce(np.zeros(PRIME))
             group.all_gather(np.zeros(200), np.zeros(100))
         gc.collect()
         mallocs, counts = ctypes.CDLL(None).mallocs, []
         assert mallocs() > 0
-        for _ in range(400):
+        for _ in range(200):
             before = mallocs()
             plan.run()
             counts.append(mallocs() - before)
         return statistics.median(counts)
 
+    def rank():
+        medians = []
+        for transport in ("shm", "tcp"):
+            with ranklink.init(transport=transport) as group:
+                medians.append(allocations(group))
+        return medians
+
     counter = scratch / "counter.so"
     build = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", counter]
     subprocess.run(build, input=COUNTER, text=True, check=True)
-    assert launch(rank, prefix=["env", f"LD_PRELOAD={counter}"], RANKLINK_TRANSPORT=transport) == [
-        0,
-        0,
-    ]
+    assert launch(rank, prefix=["env", f"LD_PRELOAD={counter}"]) == [[0, 0]] * 2
 
 
 def test_a_plan_matches_plain_calls_and_is_checked_like_them(launch):
