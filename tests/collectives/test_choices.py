@@ -1,6 +1,7 @@
 """Naming algorithms, selecting them, and `ranklink explain`."""
 
 import json
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -9,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ranklink
+from ranklink.cli.main import main
 from ranklink.collectives import selection, wishes
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.schedule import Call, Operation
-from tests.tools.daemons import cli
 from tests.tools.documents import TABLES
 from tests.tools.inside import raises
 from tests.tools.reference import PRIME, check
@@ -72,9 +73,7 @@ def test_a_bad_setting_is_named(text):
         wishes.from_setting("RANKLINK_ALGO", text)
 
 
-@given(
-    st.lists(st.sampled_from([*"-/=:; 058", "level1", "ring", "alltoallv"]) | st.text(max_size=2))
-)
+@given(st.lists(st.sampled_from([*"-/=:; 058x\0é²\udc80", "level1", "ring", "alltoallv"])))
 def test_any_setting_is_read_or_refused(words):
     with suppress(ranklink.InvalidArgument):
         assert set(wishes.from_setting("HCCL_ALGO", "".join(words))) <= set(Operation)
@@ -109,9 +108,23 @@ def test_a_table_s_pods_are_the_third_level(start_nodes, launch, scratch):
     launch(rank, 4, on=[ash, ash, birch, cedar], RANK_TABLE_FILE=scratch / "pods.json")
 
 
-def test_explain_gives_each_level_s_steps_and_bytes():
-    done = cli("explain", "AllReduce", "--bytes=64M", "--ranks=64", "--servers=8", "--pods=2")
-    lines = done.stdout.splitlines()
+@pytest.fixture
+def explain(monkeypatch, capsys):
+    """Gives the exit status and the output, without the cost of a new interpreter."""
+
+    def run(arguments):
+        monkeypatch.setattr(sys, "argv", ["ranklink", "explain", *arguments.split()])
+        with pytest.raises(SystemExit) as ended:
+            sys.exit(main())
+        printed = capsys.readouterr()
+        return ended.value.code, printed.err if ended.value.code else printed.out
+
+    return run
+
+
+def test_explain_gives_each_level_s_steps_and_bytes(explain):
+    _, text = explain("AllReduce --bytes=64M --ranks=64 --servers=8 --pods=2")
+    lines = text.splitlines()
     assert lines[0] == "all_reduce on 64 ranks, 8 servers, 2 pods: MESH-NHR-RING"
     assert [line[16:].split()[:5] for line in lines[3:6]] == [
         ["8", "MESH", "2", "112", "MiB"],
@@ -122,11 +135,26 @@ def test_explain_gives_each_level_s_steps_and_bytes():
 
 
 @pytest.mark.parametrize("operation", ["all_gather", "scatter"])
-def test_explain_takes_a_large_job(operation):
-    done = cli("explain", operation, "--bytes=1K", "--ranks=8192", "--servers=1024", "--json")
-    levels = json.loads(done.stdout)["levels"]
+def test_explain_takes_a_large_job(explain, operation):
+    _, text = explain(f"{operation} --bytes=1K --ranks=8192 --servers=1024 --json")
+    levels = json.loads(text)["levels"]
     assert [level["steps"] for level in levels] == [1, 10]
     assert sum(level["bytes"] for level in levels) == 8191 << 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "imposed", "steps"),
+    [
+        ("all_gather --algorithm ahc", "AHC", 5),
+        ("all_gather --algorithm pipeline", "MESH", 2),
+        ("barrier --algorithm ring", "RING", 63),
+    ],
+)
+def test_explain_shows_what_one_level_imposes_on_another(explain, arguments, imposed, steps):
+    _, text = explain(f"{arguments} --bytes=1K --ranks=64 --servers=2 --json")
+    inner, outer = json.loads(text)["levels"]
+    assert (inner["algorithm"], inner["rule"], inner["steps"]) == (imposed, "imposed", steps)
+    assert outer["rule"] == "asked_for"
 
 
 def test_explain_reads_a_rank_table(daemon):
@@ -144,9 +172,10 @@ def test_explain_reads_a_rank_table(daemon):
         ("all_reduce --ranks 4 --servers 5 --bytes 1", "--servers is 5"),
         ("all_reduce --ranks 4 --bytes 1 --algorithm star", "one of ring"),
         ("all_gather --ranks 4096 --servers 512 --bytes 1 --algorithm ahc", "1 to 2048"),
+        ("all_reduce --ranks 4 --bytes 1.5G", "'1.5G' is not a size; expected a whole number"),
         ("all_sum --ranks 4", "'all_sum'"),
     ],
 )
-def test_explain_refuses_bad_arguments(arguments, words):
-    done = cli("explain", *arguments.split())
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+def test_explain_refuses_bad_arguments(explain, arguments, words):
+    status, text = explain(arguments)
+    assert (status, words in text) == (2, True), text

@@ -55,7 +55,7 @@ def test_run_exits_with_the_status_of_the_rank_that_failed(daemon):
         (["run", "-n", "3", "--rank-table", "two.json", "--", "true"], "expected 2, the number"),
         (["run", "--rank-table", "bad.json", "--", "true"], "bad.json: "),
         (["run", "--rank-table", "none.json", "--", "true"], "No such file"),
-        (["bench", "--size", "big"], "invalid size value: 'big'"),
+        (["bench", "--size", "big"], "'big' is not a size"),
         (["keygen", "two.json"], "two.json"),
     ],
 )

@@ -7,11 +7,12 @@ from ranklink import _checks, _options, _table_files
 from ranklink.cli import table
 from ranklink.cli.output import counted, print_json, print_table
 from ranklink.cli.sizes import shown
-from ranklink.collectives import planner, selection, wishes
+from ranklink.collectives import compose, planner, selection, wishes
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.names import Algorithm
+from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.schedule import Call, Operation, Schedule, Send
 from ranklink.errors import InvalidArgument
+from ranklink.rules import Decision
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _MOST_RANKS = 65_536
@@ -37,6 +38,7 @@ def main(arguments: Namespace) -> int:
     choice, decisions = selection.select(call, layout, wish)
     if Algorithm.AHC in choice and call.operation.has_blocks:
         _checks.integer("explain", "with ahc, the number of ranks", layout.size, 1, _MOST_IN_AHC)
+    decisions = {n: _imposed(call, layout, choice, n) or own for n, own in decisions.items()}
     schedule = planner.payload(call, layout, choice, rank)
     steps, sent = _totals(schedule, layout, rank)
     levels = [
@@ -71,6 +73,19 @@ def main(arguments: Namespace) -> int:
     repeats = "once" if passes == 1 else f"{passes} times, on a chunk each time"
     print(f"\nRank {rank} takes these steps {repeats}, with {shown(scratch)} of scratch memory.")
     return 0
+
+
+def _imposed(call: Call, layout: Layout, choice: Choice, level: int) -> Decision[Algorithm] | None:
+    """What runs at a level in place of its own choice, because of another level's."""
+    algorithm, reason = choice[level], ""
+    if call.operation is Operation.BARRIER:
+        algorithm, reason = choice[layout.top], "a barrier has no levels, and follows the outermost"
+    elif choice.is_ahc:
+        algorithm = Algorithm.AHC if Algorithm.AHC in choice else Algorithm.AHC_BROKE
+        reason = f"{algorithm.upper()} takes over every level"
+    elif Algorithm.PIPELINE in compose.tiers_of(layout, choice)[1][level + 1 : level + 2]:
+        algorithm, reason = Algorithm.MESH, "a pipeline passes its parts on by a mesh"
+    return None if algorithm is choice[level] else Decision(algorithm, "imposed", reason)
 
 
 def _call(arguments: Namespace, size: int) -> Call:
