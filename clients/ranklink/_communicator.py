@@ -53,7 +53,7 @@ class Communicator:
         places = _checks.integers("new_group", "ranks", ranks, len(self.ranks) - 1)
         if len(set(places)) < len(places) or self.rank not in places:
             expected = f"distinct ranks, the caller's ({self.rank}) among them"
-            raise InvalidArgument.of("new_group", "ranks", ranks, expected)
+            raise InvalidArgument.of("new_group", "ranks", list(places), expected)
         if name is not None:
             _checks.text("new_group", "name", name, _LONGEST_NAME)
         with self.member.lock:
