@@ -3,13 +3,14 @@
 import os
 import signal
 import time
+from itertools import product
 
 import numpy as np
 import pytest
 
 import ranklink
 from tests.tools.inside import raises
-from tests.tools.ranks import KILLED, each
+from tests.tools.ranks import KILLED
 from tests.tools.reference import PRIME, check
 
 
@@ -42,11 +43,14 @@ DIFFERENCES = {
 }
 
 
-@pytest.mark.parametrize("difference", DIFFERENCES)
-def test_after_a_hundred_good_calls_one_rank_differs(launch, nodes, difference):
-    call, usual, odd = DIFFERENCES[difference]
+def new_job(name):
+    """A mismatch uses a job up, and joining another costs less than new processes do."""
+    return ranklink.init(job=f"{os.environ['RANKLINK_JOB']}-{name}")
 
-    def rank(group):
+
+def test_after_a_hundred_good_calls_one_rank_differs(launch, nodes):
+    def differ(group, difference):
+        call, usual, odd = DIFFERENCES[difference]
         for _ in range(100):
             group.all_reduce(ones())
         field = f"{difference.partition(',')[0]} differs in collective 101"
@@ -56,6 +60,11 @@ def test_after_a_hundred_good_calls_one_rank_differs(launch, nodes, difference):
         for later in (group.barrier, lambda: group.send(b"", (group.rank + 1) % 5)):
             with raises(ranklink.Mismatch, field):
                 later()
+
+    def rank():
+        for number, difference in enumerate(DIFFERENCES):
+            with new_job(number) as group:
+                differ(group, difference)
 
     launch(rank, 5, on=nodes, RANKLINK_TIMEOUT=5)
 
@@ -74,18 +83,21 @@ def test_a_mismatch_is_found_while_nobody_waits_and_spares_other_groups(launch):
     launch(rank, 3)
 
 
-@pytest.mark.parametrize("surplus", [3, -3])
-@pytest.mark.parametrize("count", [10, PRIME])
-def test_a_split_of_the_wrong_size(launch, nodes, surplus, count):
-    def rank(group):
+def test_a_split_of_the_wrong_size(launch, nodes):
+    def differ(group, count, surplus):
         in_splits = [count, count, count + surplus * (group.rank == 0)]
         guarded = np.full(3 * count + 8, 7)
         sizes = f"({8 * (count + surplus)} bytes)", f"({8 * count} bytes)"
         with raises(ranklink.Mismatch, "size differs", *sizes):
             group.all_to_all(guarded[:-8], np.zeros(sum(in_splits), np.int64), None, in_splits)
-        return (guarded[-8:] == 7).all()
+        assert (guarded[-8:] == 7).all()
 
-    assert all(launch(rank, 3, on=nodes, RANKLINK_TIMEOUT=5))
+    def rank():
+        for count, surplus in product([10, PRIME], [3, -3]):
+            with new_job(count + surplus) as group:
+                differ(group, count, surplus)
+
+    launch(rank, 3, on=nodes, RANKLINK_TIMEOUT=5)
 
 
 @pytest.mark.parametrize("operation", ["all_reduce", "broadcast", "all_to_all"])
@@ -96,9 +108,9 @@ def test_a_rank_killed_in_mid_collective_is_named_by_all(launch, nodes, operatio
             signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
             signal.setitimer(signal.ITIMER_REAL, 0.05)
         arguments = {
-            "all_reduce": [ones(6 << 18)],
-            "broadcast": [ones(6 << 18), 0],
-            "all_to_all": [ones(6 << 18), ones(6 << 18)],
+            "all_reduce": [ones(6 << 17)],
+            "broadcast": [ones(6 << 17), 0],
+            "all_to_all": [ones(6 << 17), ones(6 << 17)],
         }[operation]
         works = []
         with raises(ranklink.PeerLost, "rank 3", cause="died") as caught:
@@ -128,17 +140,16 @@ def test_a_death_spares_the_groups_that_the_rank_was_not_in(launch, flags):
     assert launch(rank, 3) == [1, 0, KILLED]
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_a_time_out_in_a_subgroup_names_the_absent_rank(launch, nodes, flags, async_op):
+def test_a_time_out_in_a_subgroup_names_the_absent_rank(launch, nodes, flags):
     def rank(group):
         check(group, "all_to_all", 1)
-        if group.rank in (1, 2):
-            some = group.new_group([1, 2, 3], name="some")
-            with raises(ranklink.Timeout, "rank 3", "timed out", cause="not_calling") as caught:
-                some.all_reduce(ones(), timeout=1, async_op=async_op).wait(30)
-            assert caught.error.ranks == [3]
-            flags.set(f"done-{group.rank}")
-        flags.wait(*each("done", (1, 2)))
+        for async_op in (False, True):
+            if group.rank in (1, 2):
+                some = group.new_group([1, 2, 3], name="some")
+                with raises(ranklink.Timeout, "rank 3", "timed out", cause="not_calling") as caught:
+                    some.all_reduce(ones(), timeout=1, async_op=async_op).wait(30)
+                assert caught.error.ranks == [3]
+            flags.meet(f"done-{async_op}", group.rank, range(4))
         group.barrier()
 
     launch(rank, 4, on=nodes)

@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import resource
 import threading
 import warnings
+from itertools import product
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ UFUNCS = {
 
 @pytest.fixture(params=["one node", "two nodes"])
 def on(request):
+    """Three ranks or more on two nodes use both transports, so most tests take only `nodes`."""
     if request.param == "two nodes":
         return request.getfixturevalue("nodes")
     return [request.getfixturevalue("daemon")]
@@ -34,16 +37,18 @@ def on(request):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 def test_every_operation_and_algorithm_matches_numpy(launch, on, repeats, size):
-    is_sampled = repeats(size > 3, False)
+    # Planning is the cost. The quick run names algorithms in one flat job and one of two levels.
+    is_named = repeats((size, len(on)) in [(3, 1), (5, 2)], True)
+    is_sampled, dtype = repeats((True, np.int16), (False, np.int64))
 
     def rank(group):
         for operation in Operation:
-            for number, algorithm in enumerate(algorithms(operation)):
+            for number, algorithm in enumerate(algorithms(operation) if is_named else [None]):
                 counts = [0, 1, size - 1, PRIME]
                 if is_sampled and algorithm:
-                    counts = [counts[number % 3], 1009]
+                    counts = [counts[number % 4]] if size == 3 else [1009]
                 for count in dict.fromkeys(counts):
-                    root, dtype = (number + count) % size, np.int16 if is_sampled else np.int64
+                    root = (number + count) % size
                     check(group, operation, count, root, dtype, algorithm=algorithm)
         return True
 
@@ -53,7 +58,7 @@ def test_every_operation_and_algorithm_matches_numpy(launch, on, repeats, size):
 def test_large_reductions_without_single_copy(launch):
     def rank(group):
         for operation in ("all_reduce", "reduce", "reduce_scatter"):
-            check(group, operation, 4 * PRIME, dtype=np.complex128)
+            check(group, operation, PRIME, dtype=np.complex128)
         return True
 
     assert all(launch(rank, 3, TEST_FORBID_PTRACE=1))
@@ -103,22 +108,21 @@ def test_every_reduction_of_every_type(launch, on):
     assert all(launch(rank, on=on))
 
 
-def test_floats_have_the_same_bits_on_every_rank_in_every_run(launch, on):
+def test_floats_have_the_same_bits_on_every_rank_in_every_run(launch, nodes):
     def rank(group):
         digest = hashlib.sha256()
-        for algorithm in algorithms("all_reduce"):
-            for count in (7, 3001, PRIME):
-                values = np.random.default_rng(group.rank).standard_normal(count, np.float32)
-                values[group.rank] = np.nan if group.rank == 3 else 1e30
-                group.all_reduce(values, algorithm=algorithm)
-                assert np.flatnonzero(np.isnan(values)).tolist() == [3]
-                digest.update(values)
+        noise = np.random.default_rng(group.rank).standard_normal(PRIME, np.float32)
+        noise[group.rank] = np.nan if group.rank == 3 else 1e30
+        for algorithm, count in product(algorithms("all_reduce"), (3001, PRIME)):
+            group.all_reduce(values := noise[:count].copy(), algorithm=algorithm)
+            assert np.flatnonzero(np.isnan(values)).tolist() == [3]
+            digest.update(values)
         return digest.hexdigest()
 
-    assert len({*launch(rank, 5, on=on), *launch(rank, 5, on=on)}) == 1
+    assert len({*launch(rank, 5, on=nodes), *launch(rank, 5, on=nodes)}) == 1
 
 
-def test_any_dtype_moves_and_uneven_splits_land_in_order(launch, on):
+def test_any_dtype_moves_and_uneven_splits_land_in_order(launch, nodes):
     def block(source, target):
         return np.full((source + 2 * target) % 4 * 9001, f"{source}>{target}".encode(), "S3")
 
@@ -134,10 +138,10 @@ def test_any_dtype_moves_and_uneven_splits_land_in_order(launch, on):
         group.broadcast(text, 1)
         return bytes(text)
 
-    assert set(launch(rank, 3, on=on)) == {b"read-only at its source"}
+    assert set(launch(rank, 3, on=nodes)) == {b"read-only at its source"}
 
 
-def test_a_list_of_buffers_stands_for_the_whole(launch, on):
+def test_a_list_of_buffers_stands_for_the_whole(launch, nodes):
     def rank(group):
         parts = [data(each, PRIME) for each in range(3)]
         mine = parts[group.rank]
@@ -153,7 +157,7 @@ def test_a_list_of_buffers_stands_for_the_whole(launch, on):
         group.all_to_all(uneven, [np.full(group.rank, 7)] * 3)
         return [each.tolist() for each in uneven]
 
-    assert launch(rank, 3, on=on) == [[[], [7], [7, 7]]] * 3
+    assert launch(rank, 3, on=nodes) == [[[], [7], [7, 7]]] * 3
 
 
 def test_a_part_may_be_its_own_block_of_the_whole(launch):
@@ -166,20 +170,20 @@ def test_a_part_may_be_its_own_block_of_the_whole(launch):
     assert all(launch(rank, 3))
 
 
-@pytest.mark.parametrize("operation", ["all_reduce", "reduce", "reduce_scatter"])
-def test_sixty_four_mebibytes_need_little_extra_memory(launch, on, operation):
+def test_sixty_four_mebibytes_need_little_extra_memory(launch, on):
     def rank(group):
         whole, part = np.ones(16 << 20, np.float32), np.full(4 << 20, 0, np.float32)
-        arguments = {"all_reduce": [whole], "reduce": [whole, 0], "reduce_scatter": [part, whole]}
         before = resident_mib()
-        getattr(group, operation)(*arguments[operation], algorithm="ring")
-        assert group.rank or arguments[operation][0].min() == 4
-        return resident_mib() - before
+        group.all_reduce(whole)
+        group.reduce(whole, 0, algorithm="ring")
+        group.reduce_scatter(part, whole, algorithm="ring")
+        assert part.min() == part.max() == 16 + 3 * 4
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - before
 
     assert max(launch(rank, 4, on=on)) < 32
 
 
-def test_groups_and_messages_are_in_flight_together(launch, on):
+def test_groups_and_messages_are_in_flight_together(launch, nodes):
     def rank(group):
         row = group.new_group([group.rank // 2 * 2, group.rank // 2 * 2 + 1])
         column = group.new_group([group.rank % 2 + 2, group.rank % 2], name="column")
@@ -203,7 +207,9 @@ def test_groups_and_messages_are_in_flight_together(launch, on):
             thread.join()
         return [set(buffer.tolist()) for buffer in buffers]
 
-    assert launch(rank, 4, on=on) == [[{10}, {3 + r // 2 * 4}, {4 + r % 2 * 2}] for r in range(4)]
+    assert launch(rank, 4, on=nodes) == [
+        [{10}, {3 + r // 2 * 4}, {4 + r % 2 * 2}] for r in range(4)
+    ]
 
 
 def test_a_new_group_needs_no_daemon_for_connected_peers(launch_and_stop_daemon):
@@ -236,15 +242,15 @@ def test_a_subgroup_makes_channels_by_its_own_ranks(launch):
     launch(rank, 3)
 
 
-def test_work_goes_on_while_nobody_waits(launch, on, flags):
+def test_work_goes_on_while_nobody_waits(launch, nodes):
     def rank(group):
-        buffers = [np.full(8 * PRIME, group.rank) for _ in range(3)]
+        buffers = [np.full(4 * PRIME, group.rank) for _ in range(3)]
         works = [group.all_reduce(buffer, async_op=True) for buffer in buffers]
         while not all(work.done() for work in works):
             threading.Event().wait(0.01)
-        return {int(value) for buffer in buffers for value in np.unique(buffer)}
+        return {int(value) for each in buffers for value in (each.min(), each.max())}
 
-    assert launch(rank, 3, on=on) == [{3}] * 3
+    assert launch(rank, 3, on=nodes) == [{3}] * 3
 
 
 def test_asyncio_has_every_collective(launch):

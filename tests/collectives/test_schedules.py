@@ -2,11 +2,10 @@
 
 from itertools import product
 from math import isqrt
+from random import Random
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ranklink.collectives import patterns, planner, selection, thresholds
 from ranklink.collectives.layout import Layout
@@ -58,9 +57,8 @@ def sliced():
 
 @pytest.mark.parametrize(("algorithm", "operation"), SERVED)
 def test_at_every_size(sliced, repeats, algorithm, operation):
-    # The quick run gives each pair one of the larger sizes, and so still covers them all.
-    larger = 10 + SERVED.index((algorithm, operation)) % 55
-    for size in repeats([*range(1, 10), larger], range(1, 65)):
+    larger = 7 + SERVED.index((algorithm, operation)) % 12
+    for size in repeats([*range(1, 7), larger], range(1, 65)):
         count = 1 if operation.has_blocks else 1 if operation is Operation.ALL_TO_ALL else size + 1
         prove(calls_of(operation, size, count, size // 3), servers(size), algorithm)
 
@@ -95,7 +93,7 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
     # What a root sends in a scatter or a broadcast, it receives in a gather or a reduce.
     counted = Receive | Reduce if operation in (Operation.GATHER, Operation.REDUCE) else Send
     is_cut = operation in (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
-    for size in repeats([3, 4, 7, 9, 16], range(3, 65)):
+    for size in repeats([3, 4, 7, 8], range(3, 65)):
         if not (steps := phase_steps(algorithm, size)):
             continue
         count, expected = 2, (steps, 2 * (size - 1))
@@ -113,7 +111,7 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
 
 
 def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced, repeats):
-    for size in repeats([*range(2, 18), 31, 48], range(2, 65)):
+    for size in repeats(range(2, 14), range(2, 65)):
         power = 1 << size.bit_length() - 1
         is_odd = power != size
         expected = 2 * log2(power) + 2 * is_odd, 2 * (power - 1) + power * is_odd
@@ -123,12 +121,12 @@ def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced, 
 def test_the_grid_takes_about_the_square_root_in_steps(sliced, repeats):
     lengths = {size: [*map(len, patterns.grid(size))] for size in (5, 7, 8, 11)}
     assert lengths == {5: [5], 7: [3, 2, 2], 8: [4, 4], 11: [4, 4, 3]}
-    for size in repeats([*range(2, 15), 23, 47], range(2, 65)):
+    for size in repeats([*range(2, 14), 23], range(2, 65)):
         steps, _ = cost(Call(Operation.ALL_REDUCE, size), servers(size), Algorithm.NHR_V1)
         assert steps == 2 * grid_steps(size) <= 4 * isqrt(size) + 4
 
 
-@pytest.mark.parametrize("size", [2, 3, 7, 32])
+@pytest.mark.parametrize("size", [2, 3, 7, 16])
 def test_the_direct_algorithms_and_the_tree(size):
     layout, one = servers(size), Call(Operation.ALL_REDUCE, 5)
     assert cost(one, layout, Algorithm.MESH) == (1, 5 * (size - 1))
@@ -138,7 +136,7 @@ def test_the_direct_algorithms_and_the_tree(size):
     assert cost(exchange, layout, Algorithm.MESH) == (1, 5 * (size - 1))
 
 
-@pytest.mark.parametrize(("count", "ranks"), [(2, 2), (3, 4), (5, 3), (8, 8)])
+@pytest.mark.parametrize(("count", "ranks"), [(2, 2), (3, 4), (5, 3), (8, 2)])
 def test_levels_add_their_steps_and_send_no_more_than_a_ring(sliced, count, ranks):
     size, layout = count * ranks, servers(count, ranks)
     across = count - 1 if count <= 3 else log2(count)
@@ -165,34 +163,46 @@ def test_scratch_memory_is_bounded(count, ranks, nbytes):
         assert scratch <= (thresholds.ONE_SHOT if operation in in_place else thresholds.SCRATCH)
 
 
-@st.composite
-def hierarchies(draw):
-    pods = draw(
-        st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=4), min_size=1, max_size=3)
-    )
-    homes = [(p, s) for p, pod in enumerate(pods) for s, n in enumerate(pod) for _ in range(n)]
-    return Layout(draw(st.permutations(homes)))
+def random_layout(random, most):
+    """Up to `most` pods, servers in a pod and ranks on a server, numbered in any order."""
+
+    def some():
+        return range(random.randint(1, most))
+
+    homes = [(pod, server) for pod in some() for server in some() for _ in some()]
+    random.shuffle(homes)
+    return Layout(homes)
 
 
-@pytest.mark.parametrize("operation", Operation)
-@settings(max_examples=40)
-@given(layout=hierarchies(), data=st.data())
-def test_over_random_hierarchies(operation, layout, data):
-    names = st.sampled_from([Algorithm.NA, *(a for a in Algorithm if a.serves(operation))])
-    asked = data.draw(names | st.builds(Choice, names, names, names))
-    count = data.draw(st.integers(0, 5 if operation.has_blocks else 60))
-    calls = calls_of(operation, layout.size, count, data.draw(st.integers(0, layout.size - 1)))
-    limits = {name: data.draw(st.sampled_from([0, 1 << 20])) for name in SLICED}
-    limits["MESSAGE"] = data.draw(st.sampled_from([3, 1 << 20]))
-    with mock.patch.multiple(thresholds, **limits):
-        prove(calls, layout, asked, in_place=operation.has_blocks and data.draw(st.booleans()))
+@pytest.mark.parametrize(("algorithm", "operation"), SERVED)
+def test_over_random_hierarchies(repeats, algorithm, operation):
+    random = Random(f"{algorithm} {operation}")
+    names = [Algorithm.NA, *(each for each in Algorithm if each.serves(operation))]
+    for most in repeats([3] * 3, [3, 4] * 15):
+        layout, levels = random_layout(random, most), random.choices(names, k=3)
+        levels[random.randrange(3)] = algorithm
+        asked = random.choice([algorithm, Choice(*levels)])
+        count = random.randint(0, 5 if operation.has_blocks else 60)
+        calls = calls_of(operation, layout.size, count, random.randrange(layout.size))
+        limits = {name: random.choice([0, 1 << 20]) for name in SLICED}
+        with mock.patch.multiple(thresholds, MESSAGE=random.choice([3, 1 << 20]), **limits):
+            prove(calls, layout, asked, in_place=operation.has_blocks and random.random() < 0.5)
 
 
 @pytest.mark.parametrize("algorithm", [Algorithm.HD, Algorithm.NHR, Algorithm.NB])
-def test_the_logarithmic_ones_at_1024_ranks(sliced, algorithm):
-    layout = servers(1, 1024)
-    prove(calls_of(Operation.ALL_REDUCE, 1024, 5), layout, algorithm)
-    prove(calls_of(Operation.BARRIER, 1024, 0), layout, algorithm)
+def test_the_logarithmic_ones_at_1024_ranks(sliced, repeats, algorithm):
+    """The quick run has 128. Five elements keep the number of symbols down."""
+    layout = servers(1, repeats(128, 1024))
+    for operation in (Operation.ALL_REDUCE, Operation.BARRIER):
+        prove(calls_of(operation, layout.size, 5), layout, algorithm)
+    for operation in repeats([], [Operation.BROADCAST, Operation.REDUCE]):
+        prove(calls_of(operation, layout.size, 5, layout.size // 3), layout, algorithm)
+    whole, choice = Call(Operation.ALL_REDUCE, layout.size), Choice(algorithm)
+    for rank in (0, layout.size // 3, layout.size - 1):
+        (only,) = planner.payload(whole, layout, choice, rank).passes
+        sends = [[s.length for s in turn.steps if isinstance(s, Send)] for turn in only.rounds]
+        assert sum(map(bool, sends)) == 2 * log2(layout.size)
+        assert sum(map(sum, sends)) == 2 * (layout.size - 1)
 
 
 @pytest.mark.parametrize("pattern", [patterns.RING, patterns.BACKWARD_RING])

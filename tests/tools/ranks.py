@@ -18,6 +18,7 @@ _ROOT = Path(__file__).parents[2]
 # What most ranks import. A test that needs more passes `preload`.
 _PRELOAD = (
     "cloudpickle",
+    "grpc._channel",
     "numpy.random",
     "pytest",
     "ranklink",

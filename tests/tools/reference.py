@@ -11,7 +11,8 @@ PRIME = 100_003
 
 
 def data(rank, count, dtype=np.int64):
-    return np.random.default_rng([rank, count]).integers(0, 100, count, np.int16).astype(dtype)
+    words = np.random.PCG64([rank, count]).random_raw(count // 8 + 1)
+    return (words.view(np.uint8)[:count] & 127).astype(dtype)
 
 
 def algorithms(operation):

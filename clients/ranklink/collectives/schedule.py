@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -18,11 +19,11 @@ class Operation(StrEnum):
     SCATTER = "scatter"
     ALL_TO_ALL = "all_to_all"
 
-    @property
+    @cached_property
     def is_rooted(self) -> bool:
         return self in (self.REDUCE, self.BROADCAST, self.GATHER, self.SCATTER)
 
-    @property
+    @cached_property
     def has_blocks(self) -> bool:
         """Whether its larger buffer has one block for each rank."""
         return self in (self.ALL_GATHER, self.REDUCE_SCATTER, self.GATHER, self.SCATTER)
