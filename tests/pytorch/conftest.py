@@ -1,20 +1,43 @@
+"""It imports PyTorch only in ranks, since pytest-xdist's controller loads it too."""
+
+import atexit
 import os
+import sys
 from datetime import timedelta
 
 import pytest
-import torch.distributed as dist
 
-import ranklink.torch  # noqa: F401
+# These take seconds, so a single fork server imports them for all ranks.
+FORKED = {
+    "preload": (
+        "torch._dynamo",
+        "torch.distributed.algorithms.ddp_comm_hooks",
+        "torch.distributed.checkpoint.state_dict",
+        "ranklink.torch",
+    ),
+    "layouts": 1,
+    "OMP_NUM_THREADS": 1,
+}
 
-PRELOAD = ("torch", "torch._dynamo", "torch.distributed.tensor", "ranklink.torch")
+
+def leave_without_teardown():
+    """Freeing PyTorch's modules takes most of a second, which is more than most tests do."""
+    sys.modules["ranklink.torch"]._stop()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 @pytest.fixture
 def start(launch, scratch):
-    """Starts ranks that call `function(rank, init)`. They know of each other only by the store."""
+    """Starts ranks that call `function(rank, init)`. They know of each other only by the store.
 
-    def start(function, size=2, **options):
+    One that returns goes through the whole of the interpreter's exit only with `teardown`.
+    """
+
+    def start(function, size=2, *, teardown=False, **options):
         def main():
+            import torch.distributed as dist
+
             rank = int(os.environ.pop("RANK"))
             for name in ("WORLD_SIZE", "RANKLINK_JOB", "RANKLINK_ROOT"):
                 del os.environ[name]
@@ -23,10 +46,12 @@ def start(launch, scratch):
                 store, timeout = dist.FileStore(f"{scratch}/store"), timedelta(seconds=seconds)
                 dist.init_process_group(backend, None, timeout, size, rank, store)
 
-            return function(rank, init)
+            result = function(rank, init)
+            if not teardown:
+                atexit.register(leave_without_teardown)
+            return result
 
-        environment = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
-        return launch.start(main, size, preload=PRELOAD, **environment, **options)
+        return launch.start(main, size, GLOO_SOCKET_IFNAME="lo", **FORKED, **options)
 
     return start
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.pytorch.conftest import PRELOAD
+from tests.pytorch.conftest import FORKED
 
 REFERENCES = {
     "sum": torch.add,
@@ -31,4 +31,4 @@ def test_every_reduction_of_every_value(launch, transport):
             torch.testing.assert_close(mine, expected, rtol=0, atol=0, equal_nan=True, msg=op)
         return True
 
-    assert all(launch(rank, preload=PRELOAD, OMP_NUM_THREADS=1, RANKLINK_TRANSPORT=transport))
+    assert all(launch(rank, **FORKED, RANKLINK_TRANSPORT=transport))

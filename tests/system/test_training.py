@@ -9,7 +9,8 @@ import pytest
 from tests.tools.sites import ROOT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-STANDALONE = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1"]
+FORKING = [sys.executable, ROOT / "tests/tools/forking_torchrun.py"]
+STANDALONE = ["--standalone", "--local-addr=127.0.0.1"]
 
 
 def start(site, *command, on=0):
@@ -21,9 +22,7 @@ def test_three_ways_to_train_give_gloo_s_losses_across_two_hosts(make_site, scra
     site = make_site(2)
     for number in range(2):
         flags = ["--nnodes=2", f"--node-rank={number}", f"--master-addr={site.hosts[0].address}"]
-        start(
-            site, *TORCHRUN, *flags, ROOT / "tests/tools/train_transformer.py", scratch, on=number
-        )
+        start(site, *FORKING, *flags, ROOT / "tests/tools/train_transformer.py", scratch, on=number)
     site.finish()
     for rank in range(2):
         results = json.loads((scratch / f"losses{rank}.json").read_text())
@@ -37,7 +36,7 @@ def test_three_ways_to_train_give_gloo_s_losses_across_two_hosts(make_site, scra
 @pytest.mark.timeout(300)
 def test_a_killed_worker_is_named_and_the_restart_finishes(make_site, scratch):
     site, worker = make_site(1), ROOT / "tests/tools/restarted_worker.py"
-    start(site, *STANDALONE, "--nproc-per-node=3", "--max-restarts=1", worker, scratch)
+    start(site, *FORKING, *STANDALONE, "--nproc-per-node=3", "--max-restarts=1", worker, scratch)
     site.finish()
     for rank in (0, 2):
         assert re.search(
@@ -47,10 +46,14 @@ def test_a_killed_worker_is_named_and_the_restart_finishes(make_site, scratch):
 
 
 @pytest.mark.parametrize(
-    ("example", "words"),
-    [("ddp", "after 100 steps: 0.0000"), ("push_weights", "version 2 adds eight ones up to 8.0")],
+    ("example", "torchrun", "words"),
+    [
+        ("ddp", TORCHRUN, "after 100 steps: 0.0000"),
+        ("push_weights", FORKING, "version 2 adds eight ones up to 8.0"),
+    ],
+    ids=["ddp", "push_weights"],
 )
-def test_the_examples(make_site, example, words):
-    site = make_site(1)
-    start(site, *STANDALONE, "--nproc-per-node=2", ROOT / f"clients/examples/{example}.py")
+def test_the_examples(make_site, example, torchrun, words):
+    site, program = make_site(1), ROOT / f"clients/examples/{example}.py"
+    start(site, *torchrun, *STANDALONE, "--nproc-per-node=2", program)
     assert words in site.finish()

@@ -47,10 +47,13 @@ def serve(requests):
 
 
 def main():
+    # Imports make many objects and little garbage.
+    gc.disable()
     for name in sys.argv[2:]:
         importlib.import_module(name)
     # Otherwise each child's collector would copy every page that holds an object.
     gc.freeze()
+    gc.enable()
     request, streams = serve(socket.socket(fileno=int(sys.argv[1])))
     for number, stream in enumerate(streams):
         os.dup2(stream, number)

@@ -28,7 +28,7 @@ _PRELOAD = (
 
 
 class Rank:
-    def __init__(self, program, path, environment, prefix=(), preload=(), number=0):
+    def __init__(self, program, path, environment, prefix=(), preload=(), layout=0):
         self._outcome = path.with_suffix(".out")
         self._log = path.with_suffix(".log")
         command = ["tests.tools.rank_main", program, self._outcome]
@@ -38,8 +38,7 @@ class Rank:
                 command = [*prefix, sys.executable, "-m", *command]
                 self.process = subprocess.Popen(command, **options)
             else:
-                # Neighbours get different layouts, or a mix-up of their addresses could go unseen.
-                self.process = Forked(command, [*_PRELOAD, *preload], layout=number % 2, **options)
+                self.process = Forked(command, [*_PRELOAD, *preload], layout=layout, **options)
         self.pid = self.process.pid
 
     def output(self):
@@ -116,11 +115,14 @@ class Launcher:
         job=None,
         prefix=(),
         preload=(),
+        layouts=2,
         **environment,
     ):
         """`on` gives the daemons, which share the ranks out in equal blocks.
 
         Ranks are forked, unless they have a prefix: `["env"]` gives each a new interpreter.
+        Neighbours get different memory layouts, or a mix-up of their addresses could go unseen.
+        Each of the `layouts` costs one import of `preload`.
         """
         daemons = on or self._daemons()
         job = job or f"test-{secrets.token_hex(4)}"
@@ -142,7 +144,8 @@ class Launcher:
             }
             path = self._directory / f"rank{len(self._started)}"
             variables = {name: str(value) for name, value in variables.items()}
-            started.append(Rank(program, path, variables, [*daemon.prefix, *prefix], preload, rank))
+            wrapper = [*daemon.prefix, *prefix]
+            started.append(Rank(program, path, variables, wrapper, preload, rank % layouts))
             self._started.append(started[-1])
         return Job(job, started)
 
