@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -73,7 +74,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
             daemon.show_page(member.recorder)
             member.background.call(Listener(member).start)
             live.append(member)
-            _leave_when_a_worker_ends()
+            when_a_worker_ends(leave_all)
             return member
 
 
@@ -166,15 +167,23 @@ def _free(member: Member) -> None:
 @atexit.register
 def leave_all() -> None:
     for member in list(live):
-        # In a terminal, the last exception is one that the user has seen and moved on from.
-        raised = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        run(leave(member, None, raised))
+        run(leave(member, None, ending_failure()))
 
 
-def _leave_when_a_worker_ends() -> None:
-    """A forked multiprocessing worker ends with os._exit, which skips atexit."""
+def ending_failure() -> BaseException | None:
+    """What this process is ending with, if it has failed."""
+    # A multiprocessing worker's exception is still in flight.
+    if _faults.is_failure(raised := sys.exception()):
+        # PyTorch's workers turn an error into sys.exit(1).
+        return (raised.__context__ or raised) if isinstance(raised, SystemExit) else raised
+    # In a terminal, the last exception is one that the user has seen and moved on from.
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def when_a_worker_ends(action: Callable[[], None]) -> None:
+    """A forked multiprocessing worker skips atexit. As there, the last action runs first."""
     if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-        util.Finalize(None, leave_all, exitpriority=0)
+        util.Finalize(None, action, exitpriority=0)
 
 
 def _disown_all() -> None:

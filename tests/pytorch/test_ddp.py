@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.tools.daemons import eventually
+
 
 def gradients(state, hook, pause=0):
     torch.manual_seed(0)
@@ -38,6 +40,39 @@ def test_hooks_give_the_same_gradients_whichever_rank_is_slow(spawn):
 
     first, second = spawn(rank)
     assert first == second
+
+
+def test_buckets_are_reduced_while_the_backward_pass_goes_on(spawn):
+    def rank(_rank):
+        def hook(_state, bucket):
+            futures.append(default_hooks.allreduce_hook(None, bucket))
+            return futures[-1]
+
+        def await_reductions(_gradient):
+            eventually(lambda: all(future.done() for future in futures))
+            reduced.append(len(futures))
+
+        futures, reduced = [], []
+        layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(4)))
+        layers[0].weight.register_hook(await_reductions)
+        model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+        model.register_comm_hook(None, hook)
+        # The first pass has a single bucket.
+        for _ in range(2):
+            futures.clear()
+            model(torch.ones(64)).sum().backward()
+        return reduced[-1]
+
+    assert spawn(rank) == [3, 3]
+
+
+def test_sparse_gradients_are_averaged(spawn):
+    def rank(rank):
+        model = DistributedDataParallel(torch.nn.Embedding(3, 2, sparse=True))
+        model(torch.tensor([rank])).sum().backward()
+        return model.module.weight.grad.coalesce().values().tolist()
+
+    assert spawn(rank) == [[[0.5, 0.5], [0.5, 0.5]]] * 2
 
 
 def test_uneven_inputs_and_unused_parameters_are_as_on_gloo(spawn):

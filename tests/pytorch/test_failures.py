@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import ranklink
+import ranklink.torch
 from tests.tools.inside import die, raises
 from tests.tools.ranks import KILLED
 
@@ -38,7 +38,7 @@ def test_a_death_is_named_on_each_path(spawn, nodes, path):
             error = pickle.loads(pickle.dumps(caught.error))
             assert (type(error), error.ranks) == (ranklink.PeerLost, [2])
 
-    assert spawn(rank, 3, on=nodes) == [None, None, KILLED]
+    assert spawn(rank, 3, on=nodes, teardown=path == "ddp") == [None, None, KILLED]
 
 
 def test_a_mismatch_reaches_work_s_every_method(spawn):
@@ -103,7 +103,7 @@ def test_abort_ends_waits_here_and_at_the_peers(spawn, flags):
         with raises(RuntimeError, "was aborted" if rank else "closed"):
             waiting.wait()
 
-    spawn(rank)
+    spawn(rank, teardown=True)
 
 
 def test_a_process_exits_cleanly_with_work_in_flight(spawn):
@@ -112,29 +112,50 @@ def test_a_process_exits_cleanly_with_work_in_flight(spawn):
         for _ in range(5):
             dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(lambda _: None)
 
-    spawn(rank)
+    spawn(rank, teardown=True)
 
 
-def test_exiting_finishes_sends_and_queued_collectives(spawn, flags):
+def in_a_worker(function, *arguments):
+    """As torch.multiprocessing.spawn runs it, but forked."""
+    torch.multiprocessing.start_processes(lambda _: function(*arguments), start_method="fork")
+
+
+def test_exiting_finishes_sends(spawn, flags):
     def rank(rank):
-        values = [torch.full([1 << 20], rank + 1.0) for _ in range(3)]
         if rank == 0:
-            dist.isend(values[2], 1)
-        else:
-            flags.wait("exiting")
-        works = [dist.all_reduce(each, async_op=True).get_future() for each in values[:2]]
-        if rank == 0:
+            dist.isend(torch.ones(1 << 20), 1)
             return flags.set("exiting")
-        torch.futures.wait_all(works)
-        dist.recv(values[2], 0)
-        return [each.min().item() for each in values]
+        flags.wait("exiting")
+        time.sleep(0.2)
+        dist.recv(inbox := torch.zeros(1 << 20), 0)
+        return inbox.min().item()
 
-    assert spawn(rank) == [None, [3, 3, 1]]
+    assert spawn(rank, teardown=True) == [None, 1]
 
 
-@pytest.mark.parametrize("way", ["uncaught", "finally", "ctrl-c"])
+@pytest.mark.parametrize("is_worker", [False, True])
+def test_exiting_finishes_collectives_that_are_behind_a_callback(start, flags, is_worker):
+    def rank(rank, init):
+        in_a_worker(train, rank, init) if is_worker else train(rank, init)
+
+    def train(rank, init):
+        init()
+        if rank:
+            flags.wait("exiting")
+        dist.barrier(async_op=True).get_future().then(lambda _: time.sleep(0.2))
+        dist.all_reduce(value := torch.ones(1), async_op=rank == 0)
+        flags.set("exiting")
+        assert rank == 0 or value == 2
+
+    start(rank).results()
+
+
+@pytest.mark.parametrize("way", ["uncaught", "finally", "ctrl-c", "worker"])
 def test_a_failing_rank_does_not_wait_for_its_pending_work(start, way):
     def rank(rank, init):
+        in_a_worker(train, rank, init) if way == "worker" else train(rank, init)
+
+    def train(rank, init):
         init(seconds=600)
         dist.barrier()
         if rank:
@@ -158,7 +179,7 @@ def test_a_failing_rank_does_not_wait_for_its_pending_work(start, way):
     failing, other = start(rank).ranks
     assert other.outcome() == (True, None)
     assert failing.process.wait(60) in (1, -signal.SIGINT)
-    assert kind in failing.output().splitlines()[-1]
+    assert kind in failing.output().strip().splitlines()[-1]
 
 
 def test_a_collective_behind_a_future_keeps_its_time_out(spawn, flags):

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ranklink.torch
@@ -163,6 +162,39 @@ def test_coalesced_object_and_functional_collectives(spawn):
     ]
 
 
+def test_coalescing_for_a_device_waits_for_all_that_it_holds(spawn):
+    def rank(rank):
+        mine, theirs, cpu = strided(values(rank)), strided(values(9)), torch.device("cpu")
+        with dist._coalescing_manager(device=cpu, async_ops=True) as batch:
+            dist.isend(mine, 1 - rank)
+            dist.irecv(theirs, 1 - rank)
+            dist.all_reduce(both := strided(values(rank)))
+        batch.wait()
+        assert torch.equal(theirs, values(1 - rank))
+        assert torch.equal(both, mine + theirs)
+        with dist._coalescing_manager(device=cpu):
+            dist.all_reduce(both)
+        assert torch.equal(both, 2 * (mine + theirs))
+
+    spawn(rank)
+
+
+def test_checkpoints_are_saved_in_the_background_and_broadcast(spawn, scratch):
+    def rank(rank):
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+        model, state = torch.nn.Linear(5, 6, bias=False), {"weight": values(0)}
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, {} if rank else state, options=options)
+        assert torch.equal(model.weight, values(0))
+        checkpoint.async_save(model.state_dict(), checkpoint_id=scratch / "saved").result()
+        checkpoint.load(state := {"weight": values(1)}, checkpoint_id=scratch / "saved")
+        assert torch.equal(state["weight"], values(0))
+
+    spawn(rank)
+
+
 def test_tags_any_source_and_subgroups(spawn, nodes):
     def rank(rank):
         odd, inbox = dist.new_group([1, 3]), torch.zeros(1)
@@ -202,6 +234,8 @@ def test_tensors_that_are_not_plain_memory(spawn):
 
 def test_tensors_that_wrap_others(spawn):
     def rank(rank):
+        from torch.distributed.tensor import Shard, distribute_tensor
+
         mesh = dist.init_device_mesh("cpu", (2,))
         sharded = distribute_tensor(values(0, rows=5), mesh, [Shard(0)])
         assert torch.equal((sharded * 2).full_tensor(), values(0, rows=5) * 2)

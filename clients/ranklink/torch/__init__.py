@@ -1,7 +1,6 @@
 """Importing this makes "ranklink" a back end of torch.distributed."""
 
 import atexit
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +34,7 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
             made = _meeting.join(
                 options.store, options.group_rank, options.group_size, seconds, label
             )
+            _membership.when_a_worker_ends(_stop)
     return ProcessGroup(made, seconds)
 
 
@@ -43,7 +43,7 @@ def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     try:
         for each in dist.distributed_c10d._world.pg_map:
-            if isinstance(each, ProcessGroup) and not hasattr(sys, "last_value"):
+            if isinstance(each, ProcessGroup) and not _membership.ending_failure():
                 each.start_queued()
     finally:
         _membership.leave_all()

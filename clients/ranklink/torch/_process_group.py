@@ -21,6 +21,7 @@ from ranklink.torch._tensors import Outputs, Tensor, read
 from ranklink.torch._work import Work
 
 BACKEND = "ranklink"
+_CPU = torch.device("cpu")
 
 
 class _Call(Outputs):
@@ -93,6 +94,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._seconds = seconds
         self._line = _futures.Line()
         self._name = self._description = ""
+        self._coalescing: list[Work] | None = None
 
     def _run(self, steps: _Steps, call: _Call) -> Work:
         # PyTorch's "unset" is negative.
@@ -108,6 +110,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         work = Work(transfers, call, seconds, self._line.submit)
         if not is_async:
             work.wait() if is_queued else call.settle()
+        elif self._coalescing is not None:
+            self._coalescing.append(work)
         return work
 
     def _queue(self, step: tuple[Any, ...], seconds: float) -> Queued:
@@ -252,9 +256,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         outputs: Outputs,
     ) -> Work:
         with _errors.translated:
-            work = start(buffer, peer, tag)
+            transfer = start(buffer, peer, tag)._operation
         # Messages end in any order, so each future has a thread.
-        return Work([work._operation], outputs, self._seconds, _futures.start)
+        work = Work([transfer], outputs, self._seconds, _futures.start)
+        if self._coalescing is not None:
+            self._coalescing.append(work)
+        return work
+
+    def _start_coalescing(self, _device: object) -> None:
+        self._coalescing = []
+
+    def _end_coalescing(self, _device: object) -> Work:
+        works, self._coalescing = self._coalescing or [], None
+        return Work.of_all(works, self._seconds, self._line.submit)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._seconds = timeout.total_seconds()
@@ -277,6 +291,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _leave_after(self, raised: BaseException) -> None:
         self.group.__exit__(type(raised), raised, None)
         self._line.close()
+
+    @property
+    def _device_types(self) -> list[Any]:
+        """Checkpointing looks here for the CPU."""
+        return [_CPU]
+
+    def _get_backend(self, device: Any) -> Any:
+        return self if device == _CPU else super()._get_backend(device)
 
     def getBackendName(self) -> str:  # noqa: N802
         return BACKEND

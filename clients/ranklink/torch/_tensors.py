@@ -50,7 +50,20 @@ class Outputs:
     def settle(self) -> None:
         """Call it when the operation has succeeded."""
         for tensor, plain in self._stand_ins:
-            # On another thread, this is the one mode that may write to any tensor.
-            with torch.inference_mode():
+            # This may be another thread, whose modes are not the caller's.
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(plain.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else plain)
         self._stand_ins = []
+
+
+class AllOutputs(Outputs):
+    """Those of several operations."""
+
+    def __init__(self, parts: list[Outputs]) -> None:
+        super().__init__()
+        self.tensors = [tensor for part in parts for tensor in part.tensors]
+        self._parts = parts
+
+    def settle(self) -> None:
+        for part in self._parts:
+            part.settle()

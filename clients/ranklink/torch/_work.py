@@ -14,7 +14,7 @@ from ranklink._transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
 from ranklink.torch._queued import Queued
-from ranklink.torch._tensors import Outputs, Tensor
+from ranklink.torch._tensors import AllOutputs, Outputs, Tensor
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -34,6 +34,13 @@ class Work(dist.Work):  # type: ignore[misc]
         self._settling = threading.Lock()
         self._source: int | None = None
         self._future: Any = None
+
+    @classmethod
+    def of_all(
+        cls, works: Sequence["Work"], seconds: float, submit: Callable[[Callable[[], None]], object]
+    ) -> "Work":
+        transfers = [transfer for work in works for transfer in work._transfers]
+        return cls(transfers, AllOutputs([work._outputs for work in works]), seconds, submit)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a time-out of its own, it leaves the operation running and can be repeated."""
