@@ -75,6 +75,12 @@ def grid_steps(size):
 RINGS = (Algorithm.RING, Algorithm.WHOLE_RING, Algorithm.DOUBLE_RING, Algorithm.PIPELINE)
 
 
+def chain_steps(size, goes_both_ways):
+    """A member h hops down a chain receives in round h and, unless last, sends in the next."""
+    members = [{hop, size - hop} if goes_both_ways else {hop} for hop in range(1, size)]
+    return max(len({*hops, *(hop + 1 for hop in hops)} - {size}) for hops in members)
+
+
 def phase_steps(algorithm, size):
     """None where some members sit out, which the next two tests are about."""
     if algorithm is Algorithm.HD and size & size - 1:
@@ -93,7 +99,7 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
     # What a root sends in a scatter or a broadcast, it receives in a gather or a reduce.
     counted = Receive | Reduce if operation in (Operation.GATHER, Operation.REDUCE) else Send
     is_cut = operation in (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
-    for size in repeats([3, 4, 7, 8], range(3, 65)):
+    for size in repeats([3, 4, 5, 8], range(3, 65)):
         if not (steps := phase_steps(algorithm, size)):
             continue
         count, expected = 2, (steps, 2 * (size - 1))
@@ -102,9 +108,7 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
         elif is_cut and operation.is_rooted and algorithm is Algorithm.STAR:
             expected = 1, 2 * (size - 1)
         elif is_cut and operation.is_rooted and algorithm in RINGS:
-            # On each strand a member receives once and sends once. A short ring has fewer rounds.
-            strands = 1 + (algorithm is Algorithm.DOUBLE_RING)
-            expected = min(2 * strands, size - 1), 2
+            expected = chain_steps(size, algorithm is Algorithm.DOUBLE_RING), 2
         elif is_cut:
             count, expected = 2 * size, (2 * steps, 4 * (size - 1))
         assert cost(Call(operation, count), servers(size), algorithm, counted) == expected, size
