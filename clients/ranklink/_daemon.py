@@ -2,23 +2,25 @@
 
 import array
 import fcntl
+import math
 import select
 import socket
 import termios
-import threading
 import time
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import TypeVar
+from urllib.parse import unquote
 
-import grpc
 from google.protobuf.message import Message
-from google.rpc.status_pb2 import Status
+from google.rpc import status_pb2
 
 from ranklink import _native, _place
+from ranklink._api import Api, Call, Status
+from ranklink._background import Background
 from ranklink._place import Place
-from ranklink._steps import Signal, Steps, pause, readable, until_set
+from ranklink._steps import Steps, pause, readable, run
 from ranklink.errors import (
     Cause,
     Error,
@@ -29,7 +31,7 @@ from ranklink.errors import (
     Unavailable,
 )
 from ranklink.v1 import channel_pb2, job_pb2, node_pb2, topology_pb2
-from ranklink.v1.attach_pb2 import Attach, FromRank, Page, ToRank
+from ranklink.v1.attach_pb2 import Attach, Attached, FromRank, Page, ToRank
 from ranklink.v1.types_pb2 import Fault
 
 Response = TypeVar("Response", bound=Message)
@@ -43,13 +45,6 @@ _RETRY_PAUSE = 0.05
 _MOST_FAILED_STARTS = 3
 # The daemon keeps a call's deadline, since it can say why it passed. This allows for its answer.
 _ANSWER_GRACE = 2.0
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.max_metadata_size", 1 << 16),
-    ("grpc.enable_http_proxy", 0),
-    # A shared connection would carry its back-off over to a daemon that has restarted.
-    ("grpc.use_local_subchannel_pool", 1),
-]
 # Each RPC has a request type of its own.
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
@@ -64,20 +59,28 @@ class Disconnected(Exception):
 
 
 class Daemon:
-    def __init__(self, place: Place, attached: socket.socket, token: str, node: str) -> None:
+    def __init__(
+        self, place: Place, attached: socket.socket, hello: Attached, background: Background | None
+    ) -> None:
+        """With no `background`, it has a thread of its own until it closes."""
         self.place = place
-        self.node = node
+        self.node = hello.node
         self.socket = attached
-        self._in_flight: set[Signal] = set()
-        self._metadata = (("ranklink-token", token),)
-        self._channel = grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", _OPTIONS)
+        self._own = None
+        if background is None:
+            self._own = background = Background()
+        self._api = Api(background, place.api, hello.token)
 
     def close(self) -> None:
-        self._channel.close()
+        self._api.close()
         self.socket.close()
-        # gRPC may never run the callbacks of calls that a close cuts short.
-        for answered in self._in_flight.copy():
-            answered.set()
+        if self._own:
+            self._own.stop()
+
+    def disown(self) -> None:
+        """In a forked child, which must not keep its parent's connections open."""
+        self._api.disown()
+        self.socket.close()
 
     def call(
         self,
@@ -90,45 +93,34 @@ class Daemon:
         left = max(deadline - time.monotonic(), 0)
         if "timeout" in request.DESCRIPTOR.fields_by_name:
             setattr(request, "timeout", left)  # noqa: B010
+        call = self._start(request)
         try:
-            method = self._channel.unary_unary(
-                _PATHS[request.DESCRIPTOR.name], type(request).SerializeToString, answer.FromString
-            )
-            if not _can_start_threads():
-                return method(request, metadata=self._metadata, timeout=left + grace)
-            future = method.future(request, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise self._error_of(error) from None
-        except ValueError:
-            raise Disconnected from None  # The channel is closed.
-        answered = Signal()
-        try:
-            self._in_flight.add(answered)
-            future.add_done_callback(lambda _: answered.set())
-            if future.done():
-                answered.set()
-            if not (yield from until_set(answered, deadline + grace)):
+            if not (yield from call.changes.until(lambda: call.is_over, deadline + grace)):
                 raise daemon_down(self.place, "does not answer; it may be stopped or overloaded")
         finally:
-            self._in_flight.discard(answered)
-            future.cancel()
-        if future.code() is not grpc.StatusCode.OK:
-            raise self._error_of(future)
-        return future.result()
+            self._api.finish(call)
+        self._check(call)
+        return answer.FromString(call.answers.pop())
 
     def stream(self, request: Message, answer: type[Response]) -> Iterator[Response]:
-        """For the CLI: a rank keeps no stream open, as that makes fork() log warnings."""
-        method = self._channel.unary_stream(
-            _PATHS[request.DESCRIPTOR.name], type(request).SerializeToString, answer.FromString
-        )
+        """For the CLI. It waits for each answer without a deadline."""
+        call = self._start(request)
         try:
-            yield from method(request, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise self._error_of(error) from None
+            while run(call.changes.until(lambda: call.answers or call.is_over, math.inf)):
+                if not call.answers:
+                    break
+                yield answer.FromString(call.answers.popleft())
+        finally:
+            self._api.finish(call)
+        self._check(call)
 
-    def _error_of(self, call: Any) -> Exception:
-        # gRPC reconnects by itself, and a new daemon's refusal of the old lease means nothing.
-        return Disconnected() if self._has_hung_up() else _error_of(call)
+    def _start(self, request: Message) -> Call:
+        return self._api.start(_PATHS[request.DESCRIPTOR.name], request.SerializeToString())
+
+    def _check(self, call: Call) -> None:
+        if call.status != Status.OK:
+            # The call may have reached a new daemon, whose refusal of the old lease means nothing.
+            raise Disconnected() if self._has_hung_up() else _error_of(call)
 
     def _has_hung_up(self) -> bool:
         poller = select.poll()
@@ -160,24 +152,14 @@ class Daemon:
         return _receive(self.socket)
 
 
-def _can_start_threads() -> bool:
-    """A gRPC future needs a thread, and Python 3.12.0 to 3.12.2 start none in atexit handlers."""
-    if not threading.main_thread().is_alive():
-        try:
-            threading.Thread().start()
-        except RuntimeError:
-            return False
-    return True
-
-
 def daemon_down(place: Place, problem: str) -> Timeout:
     return Timeout(f"the daemon in {place.directory} {problem}", cause=Cause.DAEMON_DOWN)
 
 
-def connect(place: Place, deadline: float) -> Steps[Daemon]:
+def connect(place: Place, deadline: float, background: Background | None = None) -> Steps[Daemon]:
     """Waits for the daemon, and starts it if it is private."""
     failed_starts = 0
-    while not (daemon := (yield from try_connect(place, deadline))):
+    while not (daemon := (yield from try_connect(place, deadline, background))):
         if place.is_private:
             problem = yield from _place.start_private(place, lambda: _is_up(place), deadline)
             failed_starts += bool(problem)
@@ -193,7 +175,9 @@ def connect(place: Place, deadline: float) -> Steps[Daemon]:
     return daemon
 
 
-def try_connect(place: Place, deadline: float) -> Steps[Daemon | None]:
+def try_connect(
+    place: Place, deadline: float, background: Background | None = None
+) -> Steps[Daemon | None]:
     with ExitStack() as stack:
         attached = _dial(place)
         if attached is None:
@@ -216,7 +200,7 @@ def try_connect(place: Place, deadline: float) -> Steps[Daemon | None]:
                 f"library {_VERSION}; upgrade the older of the two"
             )
         stack.pop_all()
-    return Daemon(place, attached, answer.attached.token, answer.attached.node)
+    return Daemon(place, attached, answer.attached, background)
 
 
 def _dial(place: Place) -> socket.socket | None:
@@ -262,17 +246,18 @@ def _receive(attached: socket.socket) -> tuple[ToRank, list[_native.Descriptor]]
     return ToRank.FromString(data), [_native.Descriptor(number) for number in numbers]
 
 
-def _error_of(call: Any) -> Exception:
-    for key, value in call.trailing_metadata() or ():
-        if key == "grpc-status-details-bin":
-            fault = Fault()
-            if any(detail.Unpack(fault) for detail in Status.FromString(value).details):
-                return Error.from_fault(fault)
-    if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+def _error_of(call: Call) -> Exception:
+    # gRPC leaves the padding out.
+    details = b64decode(call.headers.get("grpc-status-details-bin", "") + "==")
+    fault = Fault()
+    if any(detail.Unpack(fault) for detail in status_pb2.Status.FromString(details).details):
+        return Error.from_fault(fault)
+    if call.status in (Status.UNAVAILABLE, Status.CANCELLED):
         return Disconnected()
-    if call.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+    text = unquote(call.headers.get("grpc-message", ""))
+    if call.status == Status.RESOURCE_EXHAUSTED:
         return InvalidArgument(
-            f"the request is past the daemon's max_message_bytes ({call.details()}); "
+            f"the request is past the daemon's max_message_bytes ({text}); "
             "split the batch, or ask the operator to raise that setting"
         )
-    return Unavailable(f"the daemon cannot serve this call: {call.code().name}: {call.details()}")
+    return Unavailable(f"the daemon cannot serve this call: gRPC status {call.status}: {text}")

@@ -31,7 +31,9 @@ _RETRY_PAUSE = 0.1
 
 
 class Member:
-    def __init__(self, options: Options, daemon: Daemon, joined: JoinResponse) -> None:
+    def __init__(
+        self, options: Options, daemon: Daemon, background: Background, joined: JoinResponse
+    ) -> None:
         self.options = options
         self.lease = joined.lease
         self.roster = joined.roster
@@ -65,7 +67,7 @@ class Member:
         self._spent: list[End] = []
         self._fatal: Error | None = None
         self._latest: tuple[Error, int] | None = None
-        self.background = Background()
+        self.background = background
 
     def check(self, operation: str) -> None:
         self.worker.check()

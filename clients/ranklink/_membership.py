@@ -10,11 +10,13 @@ from contextlib import suppress
 from functools import partial
 
 from ranklink import _daemon, _faults, _place, _table_files
+from ranklink._background import Background
 from ranklink._daemon import Disconnected
 from ranklink._end import End
 from ranklink._listener import Listener
 from ranklink._member import Member
 from ranklink._options import Options
+from ranklink._place import Place
 from ranklink._steps import Steps, poll, run
 from ranklink.errors import Cause, Error, PeerLost, StaleHandle
 from ranklink.v1.diagnosis_pb2 import Wait
@@ -56,11 +58,27 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         family=options.family,
         request_id=secrets.token_hex(16),
     )
+    background = Background()
+    try:
+        member = yield from _enrol(options, place, background, request, deadline)
+    except BaseException:
+        background.stop()
+        raise
+    member.daemon.show_page(member.recorder)
+    background.call(Listener(member).start)
+    live.append(member)
+    when_a_worker_ends(leave_all)
+    return member
+
+
+def _enrol(
+    options: Options, place: Place, background: Background, request: JoinRequest, deadline: float
+) -> Steps[Member]:
     while True:
-        daemon = yield from _daemon.connect(place, deadline)
+        daemon = yield from _daemon.connect(place, deadline, background)
         try:
             joined = yield from daemon.call(request, JoinResponse, deadline)
-            member = Member(options, daemon, joined)
+            return Member(options, daemon, background, joined)
         except Disconnected:
             daemon.close()
             if time.monotonic() >= deadline:
@@ -70,12 +88,6 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
             if isinstance(error, Error):
                 error.details |= {"job": options.job, "rank": options.rank, "operation": "init"}
             raise
-        else:
-            daemon.show_page(member.recorder)
-            member.background.call(Listener(member).start)
-            live.append(member)
-            when_a_worker_ends(leave_all)
-            return member
 
 
 def leave(member: Member, timeout: float | None, raised: BaseException | None) -> Steps[None]:
@@ -188,7 +200,7 @@ def when_a_worker_ends(action: Callable[[], None]) -> None:
 
 def _disown_all() -> None:
     for member in live:
-        member.daemon.socket.close()
+        member.daemon.disown()
     _kept_forever.extend(live)
     live.clear()
 

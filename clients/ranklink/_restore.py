@@ -28,7 +28,7 @@ def reconnect(member: Member) -> Steps[None]:
 
 
 def _try(member: Member, deadline: float) -> Steps[None]:
-    daemon = yield from _daemon.connect(member.daemon.place, deadline)
+    daemon = yield from _daemon.connect(member.daemon.place, deadline, member.background)
     try:
         daemon.show_page(member.recorder)
         yield from daemon.call(_holdings(member), RestoreResponse, deadline)
