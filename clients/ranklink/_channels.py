@@ -139,13 +139,13 @@ def obtain_lanes(member: Member, peers: list[int], deadline: float) -> Steps[Non
 
 def _obtain(member: Member, wires: list[pb.ChannelSpec], deadline: float) -> Steps[list[End]]:
     """Returns ends that the peers have too. Those that turn out to be dead are asked for again."""
-    request = pb.CreateChannelsRequest(lease=member.lease, channels=wires)
+    request = pb.CreateChannelsRequest(lease=member.lease, channels=wires, brief=True)
     started, delay = time.monotonic(), _FIRST_RETRY
     ids: list[str] = []
     try:
         while True:
             response = yield from member.call(request, pb.CreateChannelsResponse, deadline)
-            ids = [created.channel.id for created in response.channels]
+            ids = [created.channel.id for created in response.channels[:]]
             ends = yield from _arrivals(member, ids, started, deadline)
             if not (dead := [end for end in ends if end.is_dud and not end.is_lane]):
                 return ends
@@ -154,7 +154,7 @@ def _obtain(member: Member, wires: list[pb.ChannelSpec], deadline: float) -> Ste
             delay = min(2 * delay, _LONGEST_RETRY)
     except BaseException:
         with member.lock:
-            made = [member.ends[id_] for id_ in ids if id_ in member.ends]
+            made = filter(None, map(member.ends.get, ids))
             _abandon(member, [e for e in made if not e.is_open and not e.info.automatic])
         raise
 

@@ -21,12 +21,13 @@ def integer(operation: str, parameter: str, value: Any, low: int, high: int) -> 
 
 
 def text(operation: str, parameter: str, value: object, most_bytes: int) -> str:
-    expected = f"text of 1 to {most_bytes} bytes of UTF-8"
+    also = ""
     try:
         if isinstance(value, str) and 0 < len(value.encode()) <= most_bytes:
             return value
     except UnicodeEncodeError:
-        expected += ", with no lone surrogate"
+        also = ", with no lone surrogate"
+    expected = f"text of 1 to {most_bytes} bytes of UTF-8{also}"
     raise InvalidArgument.of(operation, parameter, value, expected)
 
 

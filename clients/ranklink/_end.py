@@ -64,6 +64,7 @@ class End:
         rdma: list[tuple[_native.RdmaPath, int]],
     ) -> None:
         self.info = info
+        self.likeness = likeness(info)
         self.native = native
         self.is_confirmed = False
         """Whether the peer is known to have its end too."""

@@ -1,40 +1,34 @@
 """A rank's channel ends, under each name that they are looked up by. `Member.lock` covers it."""
 
-from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from ranklink._end import End, likeness
+from ranklink._end import End
 
 Key = TypeVar("Key")
 
 
-class Ends(Mapping[str, End]):
-    """By channel id."""
-
+class Ends:
     def __init__(self) -> None:
         self._by_id: dict[str, End] = {}
         self._by_native: dict[int, list[End]] = {}
         self._by_likeness: dict[object, list[End]] = {}
+        self.get = self._by_id.get
+        """By channel id."""
+        self.values = self._by_id.values
 
     def __getitem__(self, channel_id: str) -> End:
         return self._by_id[channel_id]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_id)
-
-    def __len__(self) -> int:
-        return len(self._by_id)
 
     def add(self, end: End) -> None:
         self.discard(end.info.id)
         self._by_id[end.info.id] = end
         self._by_native.setdefault(end.native.id, []).append(end)
-        self._by_likeness.setdefault(likeness(end.info), []).append(end)
+        self._by_likeness.setdefault(end.likeness, []).append(end)
 
     def discard(self, channel_id: str) -> None:
         if end := self._by_id.pop(channel_id, None):
             _unlist(self._by_native, end.native.id, end)
-            _unlist(self._by_likeness, likeness(end.info), end)
+            _unlist(self._by_likeness, end.likeness, end)
 
     def clear(self) -> None:
         for index in (self._by_id, self._by_native, self._by_likeness):

@@ -46,7 +46,7 @@ class QueuePairs:
         """Returns the paths that the channel keeps, with their weights, and frees the rest."""
         made = self._made.pop(ready.channel.id, {})
         kept = []
-        for path, peer in zip(ready.channel.paths, ready.queues, strict=False):
+        for peer, path in zip(ready.queues[:], ready.channel.paths, strict=False):
             made[_ends(path)].connect(_from_wire(peer))
             kept.append((made[_ends(path)], path.weight))
         return kept

@@ -3,11 +3,10 @@
 A record is a dataclass or a named tuple.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import StrEnum
 from functools import cache, lru_cache
-from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -26,14 +25,12 @@ _MOST_REMEMBERED = 1024
 
 def encode(value: object) -> dict[str, Any]:
     """The keyword arguments of the message that mirrors a record. They must not be changed."""
-    encoder = cast(_Convert, _encoder(type(value)))  # type: ignore[arg-type]
-    return cast(dict[str, Any], encoder(value))
+    return _encoder(type(value))(value)  # type: ignore[arg-type, misc, no-any-return]
 
 
 def decode(kind: type[T], message: Message) -> T:
     """Raises ValueError if the message holds a name that an enum lacks."""
-    decoder = cast(_Convert, _decoder(kind))  # type: ignore[arg-type]
-    return cast(T, decoder(message))
+    return _decoder(kind)(message)  # type: ignore[arg-type, misc, no-any-return]
 
 
 def _optional(hint: Any) -> Any:
@@ -51,10 +48,9 @@ def _hints(kind: Any) -> dict[str, Any] | None:
     return get_type_hints(kind) if hasattr(kind, "_fields") else None
 
 
-def _getter(names: Sequence[str]) -> Callable[[object], Sequence[Any]]:
-    if len(names) > 1:
-        return attrgetter(*names)
-    return lambda value: [getattr(value, name) for name in names]
+def _compile(expression: str, names: dict[str, Any]) -> _Convert:
+    """As dataclasses does for its methods: a loop over the fields would take twice as long."""
+    return cast(_Convert, eval(f"lambda it: {expression}", names))
 
 
 def _remembered(kind: type, convert: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,18 +69,12 @@ def _encoder(hint: Any) -> _Convert | None:
         return item and (lambda values: list(map(item, values)))
     if (hints := _hints(hint)) is None:
         return None
-    names = tuple(hints)
-    get = _getter(names) if is_dataclass(hint) else iter
-    converted = [(name, convert) for name in names if (convert := _encoder(hints[name]))]
-
-    def encode_record(value: Any) -> dict[str, Any]:
-        arguments = dict(zip(names, get(value), strict=True))
-        for name, convert in converted:
-            if part := arguments[name]:
-                arguments[name] = convert(part)
-        return arguments
-
-    return _remembered(hint, encode_record)
+    converters = {name: _encoder(field) for name, field in hints.items()}
+    arguments = (
+        f"{name!r}: {name}(it.{name}) if it.{name} else None" if convert else f"{name!r}: it.{name}"
+        for name, convert in converters.items()
+    )
+    return _remembered(hint, _compile(f"{{{', '.join(arguments)}}}", converters))
 
 
 @cache
@@ -94,24 +84,14 @@ def _decoder(hint: Any) -> _Convert | None:
     if get_origin(hint) is tuple:
         item = _decoder(get_args(hint)[0])
         # A slice is much faster than protobuf's iterator, which ends by raising.
-        return (lambda values: tuple(map(item, values[:]))) if item else tuple
+        return lambda values: tuple(map(item, values[:]) if item else values[:]) if values else ()
     if (hints := _hints(hint)) is None:
         return cache(hint) if issubclass(hint, StrEnum) else None
-    get, build = _getter(tuple(hints)), _remembered(hint, hint)
-    converted = [
-        (index, name if inner else "", convert)
-        for index, (name, field) in enumerate(hints.items())
-        for inner in [_optional(field)]
-        if (convert := _decoder(inner or field)) or inner
-    ]
+    converters = {name: _decoder(_optional(field) or field) for name, field in hints.items()}
 
-    def decode_record(message: Any) -> Any:
-        values = list(get(message))
-        for index, optional, convert in converted:
-            if optional and not message.HasField(optional):
-                values[index] = None
-            elif convert:
-                values[index] = convert(values[index])
-        return build(*values)
+    def argument(name: str) -> str:
+        value = f"{name}(it.{name})" if converters[name] else f"it.{name}"
+        return f"{value} if it.HasField({name!r}) else None" if _optional(hints[name]) else value
 
-    return decode_record
+    arguments = ", ".join(map(argument, converters))
+    return _compile(f"_build({arguments})", converters | {"_build": _remembered(hint, hint)})

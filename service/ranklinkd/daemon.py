@@ -14,6 +14,7 @@ from random import SystemRandom
 import structlog
 
 from ranklink.errors import Unavailable
+from ranklinkd import rosters
 from ranklinkd.core.context import Config
 from ranklinkd.core.events import NicsChanged
 from ranklinkd.core.node import Node
@@ -61,7 +62,12 @@ async def run(
         served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
         identity = Identity(node_name(settings), boot=secrets.token_hex(8), keys=keys)
         config = Config(
-            identity.node, served, settings.port_range, settings.node_timeout, settings.limits
+            identity.node,
+            served,
+            settings.port_range,
+            settings.node_timeout,
+            rosters.size,
+            settings.limits,
         )
         driver = Driver(Node(config, SystemRandom()))
         nics = Nics(served)

@@ -68,6 +68,14 @@ def test_the_daemon_brokers_any_engine_and_keeps_pairs_by_engine(bare):
     assert not b.channels.ListEndpointPairs(listing).pairs
 
 
+def test_a_brief_answer_has_only_what_names_the_channel(bare):
+    a, b = bare
+    made, _ = together(lambda: a.create(peer=1, tag="t"), lambda: b.create(peer=0, tag="t"))
+    again = pb.CreateChannelsRequest(lease=a.lease, channels=[{"peer": 1, "tag": "t"}], brief=True)
+    expected = pb.CreatedChannel(channel={"id": made.id, "transport": "shm"}, reused=True)
+    assert list(a.channels.CreateChannels(again).channels) == [expected]
+
+
 def test_listeners_are_counted(bare, daemon):
     port, before = free_port(), daemon.ports()
 

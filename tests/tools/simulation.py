@@ -7,6 +7,7 @@ from itertools import count
 from random import Random
 
 from ranklink.errors import Error, Timeout, Unavailable
+from ranklinkd import rosters
 from ranklinkd.core import effects, events, tickets
 from ranklinkd.core.activity import Activity, Observation
 from ranklinkd.core.context import Config
@@ -153,7 +154,7 @@ class Host:
         self.listeners = {self.address}
         self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
         self.boot = self.cluster.random.randbytes(4).hex()
-        config = Config(self.name, (self.served,), (PORT, PORT + 99), NODE_TIMEOUT)
+        config = Config(self.name, (self.served,), (PORT, PORT + 99), NODE_TIMEOUT, rosters.size)
         self.node = Node(config, Random(self.cluster.random.random()))
         self._tick_due = None
         self.set_nics(*self.nics)

@@ -3,6 +3,7 @@ from random import Random
 
 from structlog.testing import capture_logs
 
+from ranklinkd import rosters
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.edges.driver import Driver
@@ -27,7 +28,7 @@ async def test_a_task_that_dies_stops_the_daemon():
     async def faulty():
         raise KeyError
 
-    driver = Driver(Node(Config("node", (), (1, 2), 10), Random(0)))
+    driver = Driver(Node(Config("node", (), (1, 2), 10, rosters.size), Random(0)))
     health = Health(driver.stopped)
     Tasks(driver.crash).spawn(faulty())
     await asyncio.wait_for(health.changed.wait(), 30)

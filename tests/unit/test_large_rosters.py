@@ -1,11 +1,16 @@
 """What a job's roster costs must not be its ranks times its nodes."""
 
-from ranklinkd import codec
+import pytest
+
+from ranklink.errors import InvalidArgument
+from ranklinkd import codec, rosters
+from ranklinkd.core import rendezvous
 from ranklinkd.core.fabric import representatives
 from ranklinkd.core.messages import Formed
 from ranklinkd.core.routes import Routes
 from ranklinkd.core.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
 from ranklinkd.peers import frames
+from tests.tools.simulation import Cluster
 
 
 def roster(size, one_die=None):
@@ -35,8 +40,23 @@ def test_a_roster_is_encoded_once_for_all_links_and_then_forgotten(monkeypatch):
     formed = Formed(roster(16), "owner")
     for key in (b"a", b"b", b"c"):
         framer = frames.Framer(sending_key=key, receiving_key=key)
-        assert [framer.unpack(frame) for frame in framer.pack([formed])] == [(formed,)]
-    assert len(calls) == 1
-    identity = id(formed)
+        ((heard,),) = map(framer.unpack, framer.pack([formed]))
+        assert heard == formed
+    identity, packed = id(formed), rosters.packed(formed.roster)
     del formed
-    assert identity not in frames._rosters
+    assert identity not in frames._formed
+    ((heard,),) = map(framer.unpack, framer.pack([heard]))
+    assert rosters.packed(heard.roster) == packed
+    assert len(calls) == 1
+
+
+def test_a_roster_too_large_for_the_link_fails_each_join_and_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(rendezvous, "ROSTER_BYTES", 50)
+    cluster = Cluster(2)
+    joins = [cluster.join(host.attach(), rank, 2) for rank, host in enumerate(cluster.hosts)]
+    cluster.run()
+    for join in joins:
+        with pytest.raises(InvalidArgument, match=r"takes \d+ bytes for 2 ranks; .* at most 50"):
+            join.result()
+    assert not any(host.node.jobs.running for host in cluster.hosts)
+    assert len(cluster.start_job([0, 0])) == 2, "a job on one node sends no roster"

@@ -148,8 +148,11 @@ class CreateChannelsRequest(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     CHANNELS_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     timeout: _builtins.float
+    brief: _builtins.bool
+    """Answers with only each channel's id and transport, for a caller that reads ChannelReady."""
     @_builtins.property
     def channels(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChannelSpec]: ...
     def __init__(
@@ -158,10 +161,11 @@ class CreateChannelsRequest(_message.Message):
         lease: _builtins.str = ...,
         channels: _abc.Iterable[Global___ChannelSpec] | None = ...,
         timeout: _builtins.float | None = ...,
+        brief: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "channels", b"channels", "lease", b"lease", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "brief", b"brief", "channels", b"channels", "lease", b"lease", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015

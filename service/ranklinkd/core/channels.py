@@ -93,7 +93,7 @@ class Channels:
         creation = Creation(
             call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
         )
-        creation.start(lease, batch, command.timeout)
+        creation.start(lease, batch, command.timeout, brief=command.brief)
 
     def _resolve(self, lease: Lease, spec: ChannelSpec) -> tuple[ChannelKey, Route]:
         operation, generation = "create_channel", lease.generation

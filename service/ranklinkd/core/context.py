@@ -10,7 +10,7 @@ from typing import Literal
 from ranklinkd.core.effects import Announce, Effect, Log, Reply
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.reports import Happening
-from ranklinkd.core.values import Address
+from ranklinkd.core.values import Address, Roster
 
 Action = Callable[[], None]
 
@@ -22,6 +22,8 @@ class Config:
     """The daemon's own listeners, as bound."""
     port_range: tuple[int, int]
     node_timeout: float
+    roster_size: Callable[[Roster], int]
+    """Its bytes on the wire, whose format the core does not know."""
     limits: Limits = field(default_factory=Limits)
 
 

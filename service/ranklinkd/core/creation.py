@@ -33,11 +33,18 @@ class Creation:
         self._items: list[tuple[End, ChannelSpec]] = []
         self._unready: dict[End, None] = {}
         self._deadline = 0.0
+        self._brief = False
 
     def start(
-        self, lease: Lease, batch: list[tuple[ChannelKey, Route, ChannelSpec]], timeout: float
+        self,
+        lease: Lease,
+        batch: list[tuple[ChannelKey, Route, ChannelSpec]],
+        timeout: float,
+        *,
+        brief: bool,
     ) -> None:
         self._deadline = self._context.now + timeout
+        self._brief = brief
         lease.lapsed = None
         made = []
         for key, route, spec in batch:
@@ -86,7 +93,8 @@ class Creation:
             reused.append(end.is_claimed)
             end.is_claimed = True
         created = [
-            Created(end.report(), was) for (end, _), was in zip(self._items, reused, strict=True)
+            Created(end.brief() if self._brief else end.report(), was)
+            for (end, _), was in zip(self._items, reused, strict=True)
         ]
         self._syncs.reply(self._call, created, changed, self._deadline - self._context.now)
 

@@ -107,6 +107,7 @@ class CreateChannels:
     lease: str
     specs: tuple[ChannelSpec, ...]
     timeout: float
+    brief: bool = False
 
 
 @dataclass(frozen=True, slots=True)

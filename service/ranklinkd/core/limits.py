@@ -12,6 +12,8 @@ REGION_NAME_BYTES = 254
 OPAQUE_BYTES = 256
 REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
+# It must fit in a frame of the link, with the messages that share it.
+ROSTER_BYTES = 63 << 20
 
 
 @dataclass(frozen=True, slots=True)

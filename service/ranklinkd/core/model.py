@@ -17,7 +17,7 @@ from ranklinkd.core.context import Timer
 from ranklinkd.core.effects import Announce
 from ranklinkd.core.memory import Published
 from ranklinkd.core.messages import Want
-from ranklinkd.core.reports import ChannelReport, Happening
+from ranklinkd.core.reports import ChannelBrief, ChannelReport, Happening
 from ranklinkd.core.routes import Routes
 from ranklinkd.core.values import (
     Address,
@@ -130,6 +130,9 @@ class End:
         if self.names_endpoints:
             detail += f", endpoints {key.server.socket_address} and {key.client.socket_address}"
         return Wait("create_channel", (self.peer,), detail, seconds=now - self.asked_at)
+
+    def brief(self) -> ChannelBrief:
+        return ChannelBrief(self.id, self.transport or "")
 
     def report(self, *, with_keys: bool = True) -> ChannelReport:
         key, rank = self.key, self.lease.rank

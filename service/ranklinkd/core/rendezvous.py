@@ -7,6 +7,7 @@ from itertools import islice
 from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
 from ranklinkd.core.activity import JOINING, RankState
 from ranklinkd.core.context import Context, Timer
+from ranklinkd.core.limits import ROSTER_BYTES
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
 from ranklinkd.core.messages import Enrol, Formed, Rejected, Withdraw
@@ -145,7 +146,7 @@ class Rendezvous:
         )
         self._reject(rival, error)
 
-    def _form(self, forming: _Forming, job: JobKey) -> Formed:
+    def _form(self, forming: _Forming, job: JobKey) -> Formed | None:
         for rival in list(forming.rivals):
             self._reject_rival(rival)
         entries = [entry for _, entry in sorted(forming.seated.items())]
@@ -167,6 +168,11 @@ class Rendezvous:
             sites=tuple(sites.values()),
             members=_members(entries, {node: number for number, node in enumerate(sites)}),
         )
+        if len(sites) > 1 and (size := self._context.config.roster_size(roster)) > ROSTER_BYTES:
+            error = _too_large(roster, size)
+            for entry in entries:
+                self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
+            return None
         formed = Formed(roster, job.owner)
         for node in sorted(sites.keys() - {here}):
             self._links.send(node, formed)
@@ -194,6 +200,14 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
         return Member(sites[node], *process, interfaces, *hosts, placement.note, pod=placement.pod)
 
     return tuple(member(entry.node, entry.enrol) for entry in entries)
+
+
+def _too_large(roster: Roster, size: int) -> Error:
+    return InvalidArgument(
+        f"join: the roster of job {roster.job!r} takes {size} bytes for {len(roster.members)} "
+        f"ranks; expected at most {ROSTER_BYTES}: use fewer ranks, or a rank table with fewer "
+        "addresses that lead to other nodes"
+    )
 
 
 def _absent(forming: _Forming, world_size: int) -> list[int]:

@@ -46,8 +46,15 @@ class ChannelReport(NamedTuple):
     paths: tuple[Path, ...]
 
 
+class ChannelBrief(NamedTuple):
+    """A Channel with no other field set."""
+
+    id: str
+    transport: str
+
+
 class Created(NamedTuple):
-    channel: ChannelReport
+    channel: ChannelReport | ChannelBrief
     reused: bool
 
 

@@ -258,7 +258,7 @@ class Member(NamedTuple):
     pod: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Roster:
     generation: str
     job: str

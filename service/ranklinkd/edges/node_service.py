@@ -76,7 +76,7 @@ class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
         if viewer.uid is not None:
             inventory = self._nics.inventory
             fields.update(nics=map(codec.encode, inventory.nics), nic_absence=inventory.absence)
-        for rank in (rank for job in fields["jobs"] for rank in job["ranks"]):
+        for rank in (rank for job in fields["jobs"] or () for rank in job["ranks"] or ()):
             rank["age"] = _age(rank.pop("started"))
         uptime = time.monotonic() - self._started
         return node_pb2.GetStatusResponse(version=RELEASE, pid=os.getpid(), uptime=uptime, **fields)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import lru_cache
 from typing import Literal, Protocol, TypeVar
 
 from ranklink.errors import Error, InvalidArgument
@@ -161,15 +162,16 @@ def regions(given: Sequence[types_pb2.Region]) -> tuple[Region, ...]:
 
 
 def spec(given: channel_pb2.ChannelSpec) -> ChannelSpec:
+    engine, transport = _choices(given.engine, given.transport)
     local, remote = endpoint_pair("create_channel", given)
-    return ChannelSpec(
-        peer=given.peer,
-        tag=given.tag,
-        reuse_index=given.reuse_index,
-        engine=choice("create_channel", "engine", Engine, given.engine) or Engine.CPU,
-        memory=regions(given.memory),
-        transport=choice("create_channel", "transport", Transport, given.transport),
-        local=local,
-        remote=remote,
-        automatic=given.automatic,
+    names = given.peer, given.tag, given.reuse_index, engine
+    return ChannelSpec(*names, regions(given.memory), transport, local, remote, given.automatic)
+
+
+# The specs of a batch mostly make the same ones.
+@lru_cache(1)
+def _choices(engine: str, transport: str) -> tuple[Engine, Transport | None]:
+    return (
+        choice("create_channel", "engine", Engine, engine) or Engine.CPU,
+        choice("create_channel", "transport", Transport, transport),
     )

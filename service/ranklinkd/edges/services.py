@@ -11,7 +11,7 @@ from ranklink.v1 import (
     job_pb2,
     job_pb2_grpc,
 )
-from ranklinkd import codec
+from ranklinkd import codec, rosters
 from ranklinkd.core import events, views
 from ranklinkd.core.values import Placement
 from ranklinkd.edges import interfaces, requests
@@ -57,7 +57,10 @@ class JobService(Service, job_pb2_grpc.JobServiceServicer):
             placement=_placement(table, request.rank),
             narrowing=requests.narrowing(request),
         )
-        return job_pb2.JoinResponse(**codec.encode(await self._driver.start_call(join)))
+        joined = await self._driver.start_call(join)
+        response = job_pb2.JoinResponse(lease=joined.lease, lease_ttl=joined.lease_ttl)
+        response.roster.MergeFromString(rosters.packed(joined.roster))
+        return response
 
     @rpc
     async def Restore(
@@ -127,14 +130,14 @@ class ChannelService(Service, channel_pb2_grpc.ChannelServiceServicer):
         self, request: channel_pb2.CreateChannelsRequest, context: Context
     ) -> channel_pb2.CreateChannelsResponse:
         self._check_batch("create_channel", len(request.channels))
-        specs = tuple(map(requests.spec, request.channels))
+        specs = tuple(map(requests.spec, request.channels[:]))
         timeout = requests.timeout("create_channel", request)
         created = await self._driver.start_call(
-            events.CreateChannels(request.lease, specs, timeout)
+            events.CreateChannels(request.lease, specs, timeout, request.brief)
         )
         response = channel_pb2.CreateChannelsResponse()
-        for channel in created:
-            response.channels.add(**codec.encode(channel))
+        for channel, reused in created:
+            response.channels.add(channel=codec.encode(channel), reused=reused)
         return response
 
     @rpc

@@ -8,18 +8,18 @@ from typing import get_args
 
 from google.protobuf.message import DecodeError
 
-from ranklinkd import codec
+from ranklinkd import codec, rosters
 from ranklinkd.core.messages import Formed, Message
-from ranklinkd.peers.v1.peers_pb2 import Batch
+from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope
 
-# The largest message, a full set of regions, is 35 MB.
+# A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
 
 _BATCH_BYTES = 256 << 10
 _MAC_BYTES = sha256().digest_size
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 # A root sends one roster to every node. By the id of each message that is still alive.
-_rosters: dict[int, bytes] = {}
+_formed: dict[int, bytes] = {}
 
 
 class Framer:
@@ -56,23 +56,31 @@ class Framer:
         except DecodeError as error:
             raise ValueError("a frame is malformed") from error
         return tuple(
-            codec.decode(_KINDS[kind], getattr(envelope, kind))
-            for envelope in batch.messages
+            _decode(kind, envelope)
+            for envelope in batch.messages[:]
             if (kind := envelope.WhichOneof("kind"))
         )
 
 
+def _decode(kind: str, envelope: Envelope) -> Message:
+    message = codec.decode(_KINDS[kind], getattr(envelope, kind))
+    if isinstance(message, Formed):
+        rosters.remember(message.roster, envelope.formed.roster)
+    return message
+
+
 def _encode(message: Message) -> bytes:
     """As a batch of one. Protobuf reads batches that are joined end to end as one."""
-    if known := _rosters.get(id(message)):
-        return known
     batch = Batch()
-    batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
-    body = batch.SerializeToString()
-    if isinstance(message, Formed):
-        _rosters[id(message)] = body
-        weakref.finalize(message, _rosters.pop, id(message))
-    return body
+    if not isinstance(message, Formed):
+        batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
+        return batch.SerializeToString()
+    if id(message) not in _formed:
+        formed = batch.messages.add(formed={"owner": message.owner}).formed
+        formed.roster.MergeFromString(rosters.packed(message.roster))
+        _formed[id(message)] = batch.SerializeToString()
+        weakref.finalize(message, _formed.pop, id(message))
+    return _formed[id(message)]
 
 
 def _mac(key: bytes, number: int, body: bytes) -> bytes:

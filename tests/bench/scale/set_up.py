@@ -15,7 +15,7 @@ from tests.bench.scale.harness import Team, daemons, placed
 from tests.tools.daemons import free_port
 
 RANKS = 32
-ROUNDS = 9
+ROUNDS = 7
 
 
 def with_ranklink(nodes, rank):
