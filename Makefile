@@ -50,7 +50,8 @@ test-rdma: install
 	python -m compileall -q service clients/ranklink tests/tools
 	python -c 'import numpy.random, ranklink.cli.main, ranklinkd.daemon, ranklinkd.main'
 	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null
-	RANKLINK_TEST_SLOWNESS=3 RDMA_VM_TIMEOUT=1500 tests/tools/rdma-vm pytest $(RDMA_TESTS)
+	OPENBLAS_NUM_THREADS=1 RANKLINK_TEST_SLOWNESS=8 RDMA_VM_TIMEOUT=1500 \
+		tests/tools/rdma-vm pytest $(RDMA_TESTS)
 
 # Lets .venv import PyTorch, which the other tests do without. uv leaves the .pth file alone.
 torch: install .tools/torch/bin/torchrun
@@ -90,11 +91,11 @@ test-sanitized: install
 		-C cmake.define.RANKLINK_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
-		build/sanitized/venv/bin/python -m pytest -n 2 tests/contract
+		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 tests/contract
 
 # The scenarios with their full repeat counts. It needs root.
 soak: torch
-	pytest --soak tests/faults tests/contract/test_framing.py tests/system/test_failures.py \
+	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
 		tests/collectives/test_schedules.py tests/pytorch/test_failures.py
 
 # The peers bind every address, so they run in a network namespace that has only loopback.

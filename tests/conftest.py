@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import settings
 
 from ranklink.cli.keygen import write_key
 from tests.tools import forks
@@ -16,8 +15,8 @@ from tests.tools.daemons import Daemon, eventually, free_port
 from tests.tools.patience import SLOWNESS
 from tests.tools.ranks import Flags, Launcher
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+# Hypothesis then takes its seeded profile, and only the tests that use it pay for its import.
+os.environ["CI"] = "true"
 
 _INHERITED = (
     "RANK",
@@ -33,6 +32,9 @@ _INHERITED = (
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="repeat the scenarios in full")
+    parser.addoption(
+        "--shrink", type=int, default=1, help="divide the contract's huge sizes and counts"
+    )
 
 
 def pytest_configure():

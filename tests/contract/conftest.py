@@ -19,14 +19,6 @@ def path(request):
     return request.param
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if not ("tcp-rails" in item.name and item.get_closest_marker("xdist_group"))
-    ]
-
-
 class RailsLauncher(Launcher):
     """Gives each job a table with two links of unequal width."""
 
@@ -54,6 +46,5 @@ def launch(path, daemons, scratch):
 
 
 @pytest.fixture
-def shrink():
-    """Divides the sizes and counts that are there only to be huge. tests/rdma raises it."""
-    return 1
+def shrink(request):
+    return request.config.getoption("--shrink")

@@ -46,9 +46,8 @@ def test_a_random_mix_is_matched_by_tag_and_order(launch):
     assert launch(rank) == [300, 300]
 
 
-@pytest.mark.xdist_group("gibibytes")
-def test_both_ranks_isend_a_gibibyte_before_receiving(launch, shrink):
-    count = (1 << 27) // shrink
+def test_both_ranks_isend_a_huge_buffer_before_receiving(launch, shrink, repeats):
+    count = repeats(1 << 25, 1 << 27) // shrink
 
     def rank(group):
         peer = 1 - group.rank

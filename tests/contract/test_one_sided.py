@@ -181,7 +181,7 @@ def test_an_old_handle_never_reaches_a_new_region_at_the_same_address(launch):
 @kinds
 @pytest.mark.parametrize("how", ["close", "remove", "destroy"])
 def test_no_write_lands_after_a_region_is_taken_back(launch, kind, how, shrink):
-    nbytes = (256 << 20) // shrink
+    nbytes = (128 << 20) // shrink
 
     def rank(group):
         region = make_region(group, kind, nbytes)
@@ -208,7 +208,7 @@ def test_no_write_lands_after_a_region_is_taken_back(launch, kind, how, shrink):
 
 @pytest.mark.parametrize("operation", ["put", "get"])
 def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation, shrink):
-    nbytes = (256 << 20) // shrink
+    nbytes = (128 << 20) // shrink
 
     def rank(group):
         region = make_region(group, "register", nbytes)

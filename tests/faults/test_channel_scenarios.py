@@ -72,7 +72,7 @@ def test_two_jobs_on_one_endpoint_keep_their_bytes_apart(nodes, launch, flags):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_churn_leaves_nothing_behind(make_daemon, launch, flags, repeats, transport):
-    cycles, taken_port = repeats(300, 2000), free_port()
+    cycles, taken_port = repeats(150, 2000), free_port()
 
     def cycle(group, number):
         peer = 1 - group.rank

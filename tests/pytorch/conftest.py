@@ -15,7 +15,6 @@ FORKED = {
         "torch.distributed.checkpoint.state_dict",
         "ranklink.torch",
     ),
-    "layouts": 1,
     "OMP_NUM_THREADS": 1,
 }
 

@@ -5,15 +5,20 @@ from pathlib import Path
 
 import pytest
 
+from tests.tools import forks
 from tests.tools.daemons import Daemon, free_port
-from tests.tools.ranks import Launcher
+from tests.tools.ranks import PRELOAD, Launcher
 from tests.tools.soft_roce import Cable
 from tests.tools.wiring import write_table
 
 
+if IS_GUEST := Path("/run/rdma-vm").exists():
+    forks.preload_for_all(*PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce")
+
+
 def pytest_runtest_setup():
     # The tests make and break interfaces, which is safe only in the guest.
-    assert Path("/run/rdma-vm").exists(), "run these tests with `make test-rdma`"
+    assert IS_GUEST, "run these tests with `make test-rdma`"
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ import psutil
 from ranklink.v1.node_pb2 import GetStatusRequest
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
 from tests.tools.forks import Forked
-from tests.tools.patience import JOB_PATIENCE, PATIENCE
+from tests.tools.patience import JOB_PATIENCE, PATIENCE, TICK
 from tests.tools.raw_rank import RawRank
 
 _DAEMON = [sys.executable, "-m", "ranklinkd"]
@@ -30,7 +30,7 @@ def eventually(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(2 * TICK)
     return value
 
 
@@ -50,27 +50,46 @@ def free_port():
     raise AssertionError("no free port")
 
 
-def cli(*arguments, env=None, prefix=(), **options):
-    return subprocess.run(
-        [*prefix, sys.executable, "-m", "ranklink", *map(str, arguments)],
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=JOB_PATIENCE,
-        **options,
-    )
+@contextmanager
+def _forked_cli(arguments, **options):
+    process = Forked(["ranklink", *arguments], ["ranklink.cli.main"], **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def cli(*arguments, env=None, prefix=(), cwd=None):
+    """It is forked, unless it has a prefix: `["env"]` gives it a new interpreter."""
+    options = {"env": os.environ | (env or {}), "cwd": cwd}
+    if prefix:
+        command = [*prefix, sys.executable, "-m", "ranklink", *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=JOB_PATIENCE, **options
+        )
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        with _forked_cli(arguments, stdout=out, stderr=errors, **options) as process:
+            status = process.wait(JOB_PATIENCE)
+        out.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), errors.read())
 
 
 @contextmanager
 def watching(daemon, *options):
-    command = [sys.executable, "-m", "ranklink", "events", "--run-dir", daemon.run_dir, *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as reader:
-        try:
-            assert "watching node" in reader.stderr.readline()
-            yield reader
-        finally:
-            reader.kill()
+    """Yields `ranklink events`, whose `stdout` can be read."""
+    ours, theirs = os.pipe()
+    arguments = ["events", "--run-dir", daemon.run_dir, *options]
+    with (
+        os.fdopen(ours) as lines,
+        os.fdopen(theirs, "w") as out,
+        _forked_cli(arguments, stdout=out, stderr=out) as reader,
+    ):
+        out.close()
+        assert "watching node" in lines.readline()
+        reader.stdout = lines
+        yield reader
 
 
 class Daemon:
@@ -119,18 +138,9 @@ class Daemon:
         return self._log.read_text() if self._log.exists() else ""
 
     def report(self, *command):
-        command = ["ranklink", *command, "--json", "--run-dir", self.run_dir]
-        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-            process = Forked(command, ["ranklink.cli.main"], stdout=out, stderr=errors)
-            try:
-                status = process.wait(JOB_PATIENCE)
-            finally:
-                process.kill()
-                process.wait()
-            out.seek(0)
-            errors.seek(0)
-            assert status == 0, errors.read()
-            return json.load(out)
+        done = cli(*command, "--json", "--run-dir", self.run_dir)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
 
     def status(self):
         return self.report("status")

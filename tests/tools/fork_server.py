@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import mmap
 import os
 import runpy
 import select
@@ -62,7 +63,8 @@ def main():
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv = request["args"]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    with mmap.mmap(-1, 1 + (request["layout"] << 26), mmap.MAP_PRIVATE, prot=0):
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
 main()

@@ -17,24 +17,28 @@ _ROOT = Path(__file__).parents[2]
 # These are read at start-up or by an import, so each set of values has a server of its own.
 _READ_EARLY = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "GRPC_", "OPENBLAS_", "OMP_", "TORCH_")
 
+# BLAS would start its threads on import, and a fork keeps none.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+
+_for_all = []
 _servers = {}
 _running = {}
 _lock = threading.Lock()
 
 
 class Forked:
-    """Like a subprocess.Popen. Processes with the same `preload` and `layout` share addresses."""
+    """Like a subprocess.Popen. Processes with another `layout` put buffers at other addresses."""
 
     def __init__(self, args, preload, *, env=None, cwd=None, stdout=None, stderr=None, layout=0):
         self.args = [*map(str, args)]
         self.returncode = None
-        # BLAS would start its threads on import, and a fork keeps none.
-        env = {"OPENBLAS_NUM_THREADS": "1", **(env or os.environ)}
-        request = json.dumps({"args": self.args, "env": env, "cwd": str(cwd or Path.cwd())})
+        env = _ONE_THREAD | dict(env or os.environ)
+        cwd = str(cwd or Path.cwd())
+        request = json.dumps({"args": self.args, "env": env, "cwd": cwd, "layout": layout})
         streams = [0, stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
         self._report, theirs = os.pipe()
         with _lock:
-            requests = _server(tuple(preload), layout, env)
+            requests = _server(_for_all or preload, env)
             socket.send_fds(requests, [request.encode()], [theirs, *streams])
             os.close(theirs)
             pid, handles, _, _ = socket.recv_fds(requests, 32, 1)
@@ -72,8 +76,14 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _server(preload, layout, env):
-    key = preload, layout, frozenset(v for v in env.items() if v[0].startswith(_READ_EARLY))
+def preload_for_all(*modules):
+    """For a machine on which imports take so long that each must be done only once."""
+    _for_all.extend(modules)
+    _server(_for_all, _ONE_THREAD | dict(os.environ))
+
+
+def _server(preload, env):
+    key = tuple(preload), frozenset(v for v in env.items() if v[0].startswith(_READ_EARLY))
     if key not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:

@@ -7,3 +7,5 @@ PATIENCE = 30 * SLOWNESS
 """For one step."""
 JOB_PATIENCE = 100 * SLOWNESS
 """For a whole job or command."""
+TICK = 0.005 * SLOWNESS
+"""Between two looks at a condition, each of which takes time from what it waits for."""

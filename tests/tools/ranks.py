@@ -12,13 +12,14 @@ from pathlib import Path
 import cloudpickle
 
 from tests.tools.forks import Forked
-from tests.tools.patience import JOB_PATIENCE, SLOWNESS
+from tests.tools.patience import JOB_PATIENCE, SLOWNESS, TICK
 
 _ROOT = Path(__file__).parents[2]
 # What most ranks import. A test that needs more passes `preload`.
-_PRELOAD = (
+PRELOAD = (
     "cloudpickle",
     "grpc._channel",
+    "grpc.experimental",
     "numpy.random",
     "pytest",
     "ranklink",
@@ -28,7 +29,7 @@ _PRELOAD = (
 
 
 class Rank:
-    def __init__(self, program, path, environment, prefix=(), preload=(), layout=0):
+    def __init__(self, program, path, environment, prefix=(), preload=(), number=0):
         self._outcome = path.with_suffix(".out")
         self._log = path.with_suffix(".log")
         command = ["tests.tools.rank_main", program, self._outcome]
@@ -38,7 +39,8 @@ class Rank:
                 command = [*prefix, sys.executable, "-m", *command]
                 self.process = subprocess.Popen(command, **options)
             else:
-                self.process = Forked(command, [*_PRELOAD, *preload], layout=layout, **options)
+                # Neighbours get different layouts, or a mix-up of their addresses could go unseen.
+                self.process = Forked(command, [*PRELOAD, *preload], layout=number % 2, **options)
         self.pid = self.process.pid
 
     def output(self):
@@ -76,7 +78,7 @@ class Job:
                 for rank in self.ranks:
                     rank.kill()
                 raise AssertionError(self._describe())
-            time.sleep(0.005)
+            time.sleep(TICK)
         outcomes = [rank.outcome() for rank in self.ranks]
         assert all(ok for ok, _ in outcomes), self._describe()
         assert not (quiet and any(rank.output() for rank in self.ranks)), self._describe()
@@ -87,7 +89,7 @@ class Job:
         while not all(map(flags.is_set, names)):
             if any(rank.process.poll() not in (None, 0, -signal.SIGKILL) for rank in self.ranks):
                 self.results()
-            time.sleep(0.005)
+            time.sleep(TICK)
 
     def _describe(self):
         return "\n".join(
@@ -115,14 +117,11 @@ class Launcher:
         job=None,
         prefix=(),
         preload=(),
-        layouts=2,
         **environment,
     ):
         """`on` gives the daemons, which share the ranks out in equal blocks.
 
         Ranks are forked, unless they have a prefix: `["env"]` gives each a new interpreter.
-        Neighbours get different memory layouts, or a mix-up of their addresses could go unseen.
-        Each of the `layouts` costs one import of `preload`.
         """
         daemons = on or self._daemons()
         job = job or f"test-{secrets.token_hex(4)}"
@@ -144,8 +143,7 @@ class Launcher:
             }
             path = self._directory / f"rank{len(self._started)}"
             variables = {name: str(value) for name, value in variables.items()}
-            wrapper = [*daemon.prefix, *prefix]
-            started.append(Rank(program, path, variables, wrapper, preload, rank % layouts))
+            started.append(Rank(program, path, variables, [*daemon.prefix, *prefix], preload, rank))
             self._started.append(started[-1])
         return Job(job, started)
 
@@ -183,4 +181,4 @@ class Flags:
         deadline = time.monotonic() + JOB_PATIENCE
         while not all(map(self.is_set, names)):
             assert time.monotonic() < deadline, f"never set: {names}"
-            time.sleep(0.005)
+            time.sleep(TICK)
