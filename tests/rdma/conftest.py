@@ -16,6 +16,11 @@ if IS_GUEST := Path("/run/rdma-vm").exists():
     forks.preload_for_all(*PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce")
 
 
+def pytest_collection_modifyitems(items):
+    # Even idle daemons are dear here, so the second pair starts as late as it can.
+    items.sort(key=lambda item: "rail_nodes" in item.fixturenames)
+
+
 def pytest_runtest_setup():
     # The tests make and break interfaces, which is safe only in the guest.
     assert IS_GUEST, "run these tests with `make test-rdma`"
