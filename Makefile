@@ -10,9 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
 NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
-LAUNCHERS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun
+SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
+	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
-.PHONY: install torch demo test test-all test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
+.PHONY: install torch sanitized prepare demo test test-all test-torch test-torch-suite test-system \
+	test-rdma test-sanitized soak bench lint format generate clean
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -30,7 +32,13 @@ test: install
 	pytest -n $(WORKERS) -m 'not alone' tests $(NEEDING_MORE:%=--ignore tests/%)
 	pytest -m alone tests $(NEEDING_MORE:%=--ignore tests/%)
 
-test-all: test test-torch test-system test-rdma test-sanitized
+# The emulated machine leaves part of a core free, in which the other runs are set up.
+test-all: install
+	$(MAKE) -j2 test-rdma prepare
+	$(MAKE) test test-torch test-system test-sanitized
+
+prepare: install
+	nice -n 19 $(MAKE) -j1 -o install .tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized
 
 test-torch: torch
 	pytest -n 2 tests/pytorch
@@ -40,7 +48,7 @@ test-torch-suite: torch
 	pytest --soak tests/pytorch/test_suite.py
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
-test-system: install torch $(LAUNCHERS) .tools/grpcurl/bin/grpcurl .tools/bin/promtool
+test-system: install torch $(SYSTEM_TOOLS)
 	pytest -n $(WORKERS) tests/system
 
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
@@ -58,9 +66,11 @@ torch: install .tools/torch/bin/torchrun
 	@echo $(CURDIR)/.tools/torch/lib/python*/site-packages \
 		>$$(echo .venv/lib/python*/site-packages)/torch.pth
 
+# The import compiles the part of it that the tests use.
 .tools/torch/bin/torchrun:
 	$(PYTHON) -m venv .tools/torch
 	.tools/torch/bin/pip install --quiet --no-compile torch==2.13.0
+	.tools/torch/bin/python -W ignore -c 'import torch._dynamo'
 
 .tools/mpich/bin/mpiexec: | $(UV)
 	.tools/uv/bin/pip install --quiet --prefix .tools/mpich mpich==5.0.2
@@ -81,14 +91,16 @@ torch: install .tools/torch/bin/torchrun
 	dpkg-deb --fsys-tarfile .tools/prometheus/*.deb | tar -xC .tools/bin --strip=3 ./usr/bin/promtool
 	rm -r .tools/prometheus
 
-# The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
-# C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
-test-sanitized: install
+sanitized: install
 	UV_PROJECT_ENVIRONMENT=build/sanitized/venv $(UV) sync --quiet --locked --python $(PYTHON) \
 		--no-install-project
 	$(UV) pip install --quiet --python build/sanitized/venv --no-deps --no-build-isolation \
 		--no-cache --reinstall -C build-dir=build/sanitized/cmake -C cmake.build-type=Debug \
 		-C cmake.define.RANKLINK_SANITIZE=ON .
+
+# The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
+# C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
+test-sanitized: sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 tests/contract
