@@ -108,7 +108,7 @@ test-sanitized: sanitized
 # The scenarios with their full repeat counts. It needs root.
 soak: torch
 	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
-		tests/collectives/test_schedules.py tests/pytorch/test_failures.py
+		tests/system/test_huge_transfers.py tests/collectives/test_schedules.py tests/pytorch/test_failures.py
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh

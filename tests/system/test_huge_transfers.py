@@ -7,26 +7,28 @@ import pytest
 
 from tests.tools.inside import pattern, resident_mib
 
-SIZES = [0, 1, 2**31 + 1, 2**32 + 1]
-
 
 @pytest.mark.xdist_group("gibibytes")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("path", ["shm", "shm-ring", "tcp"])
-def test_transfers_past_four_gibibytes(launch, path):
+def test_transfers_past_four_gibibytes(launch, path, repeats):
+    sizes = repeats([0, 1, 2**32 + 1], [0, 1, 2**31 + 1, 2**32 + 1])
+    # Reading every byte takes longer than all the transfers.
+    stride = repeats(1021, 1)
+
     def rank(group):
-        memory = np.empty(SIZES[-1], np.uint8)
+        memory = np.empty(sizes[-1], np.uint8)
         # A prime length, so that a piece which lands in the wrong place changes the checksum.
         block = pattern(1_000_003, group.rank)
         for at in range(0, memory.size, block.size):
             memory[at : at + block.size] = block[: memory.size - at]
         channel = group.create_channel(1 - group.rank, "t", memory=[group.register(memory, "r")])
         before, checksums = resident_mib(), []
-        for size in SIZES:
+        for size in sizes:
             part = memory[:size]
             for operation in ("send", "put", "broadcast", "all_to_all"):
                 if group.rank == 1:
-                    part[::4096] = part[-1:] = 0
+                    part[::-stride] = 0
                 group.barrier()
                 if operation == "send":
                     channel.recv(part) if group.rank else channel.send(part)
@@ -40,7 +42,7 @@ def test_transfers_past_four_gibibytes(launch, path):
                     channel.put(part, channel.remote("r"), notify=0)
                 else:
                     channel.wait(0)
-                checksums.append(zlib.crc32(part))
+                checksums.append(zlib.crc32(part[::-stride].copy() if stride > 1 else part))
         assert resident_mib() - before < 64
         return checksums
 
@@ -48,4 +50,4 @@ def test_transfers_past_four_gibibytes(launch, path):
     job = launch.start(rank, RANKLINK_TRANSPORT=path[:3], TEST_FORBID_PTRACE=forbid)
     sent, received = job.results(patience=500)
     assert sent == received
-    assert len(set(sent)) == len(SIZES)
+    assert len(set(sent)) == len(sizes)

@@ -1,6 +1,7 @@
 """The last commit as pip builds it from a git URL: the system's Python, no verbs headers."""
 
 import functools
+import os
 import subprocess
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def build_wheel(directory):
     run(SYSTEM_PYTHON, "-m", "venv", directory / "venv")
     wheels = directory / "wheels"
     pip = [*_WITHOUT_VERBS, directory / "venv/bin/pip"]
-    run(*pip, "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}")
+    # Optimising takes most of a build's time, and every other test has an optimised one.
+    quick = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
+    run(*pip, "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}", env=quick)
     (wheel,) = wheels.glob("ranklink-*.whl")
     return wheel
