@@ -1,5 +1,6 @@
-"""What a job costs its root must not be its ranks times its nodes."""
+"""What large jobs and large batches cost a daemon."""
 
+from ranklinkd.core.values import ChannelSpec
 from tests.tools.root_load import life
 from tests.tools.simulation import Cluster
 
@@ -19,3 +20,21 @@ def test_nodes_with_no_channel_to_a_rank_hear_of_its_death_at_once_and_of_its_le
     assert all(each.process.gone[dying.rank].cause == "died" for each in others)
     cluster.run(0.02)
     assert all(each.process.gone[leaving.rank].cause == "left" for each in others)
+
+
+def test_a_large_batch_opens_in_slices_even_if_the_call_that_began_it_is_cancelled():
+    cluster = Cluster(2)
+    server, client = cluster.start_job([0, 1])
+
+    def create(rank):
+        return rank.create(*(ChannelSpec(1 - rank.rank, "t", n) for n in range(100)))
+
+    first, second = create(client), create(client)
+    ends = client.host.node.jobs.lease(client.lease).ends()
+    assert 0 < sum(end.is_announced for end in ends) < len(ends)
+    first.cancel()
+    other = create(server)
+    cluster.run()
+    ids = [[created.channel.id for created in call.result()] for call in (second, other)]
+    assert ids[0] == ids[1]
+    assert len(set(ids[0])) == 100

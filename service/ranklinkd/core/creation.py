@@ -13,6 +13,10 @@ from ranklinkd.core.syncs import Syncs
 from ranklinkd.core.values import ChannelKey, ChannelSpec, Route
 from ranklinkd.core.wording import MOST_RANKS
 
+# The daemon serves others, such as health checks, between the slices of a large batch.
+_OPENED_AT_ONCE = 32
+_OPENING_PAUSE = 0.0001
+
 
 class Creation:
     def __init__(
@@ -64,10 +68,17 @@ class Creation:
             self._succeed()
             return
         self._context.defer(self._call, timeout, self._time_out, self._undo)
-        for end in made:
+        self._open(made)
+
+    def _open(self, ends: list[End], first: int = 0) -> None:
+        """This goes on after the call has ended, as other calls may be waiting for its ends."""
+        last = first + _OPENED_AT_ONCE
+        for end in ends[first:last]:
             # Opening one can fail the call, which closes the rest.
             if end.state is State.WAITING:
                 self._pairing.open(end)
+        if last < len(ends):
+            self._context.after(_OPENING_PAUSE, lambda: self._open(ends, last))
 
     def on_ready(self, end: End) -> None:
         del self._unready[end]

@@ -167,6 +167,8 @@ class PeerLinks:
         try:
             while True:
                 self._driver.submit(Received(number, await link.receive()))
+                # Reading frames that are buffered already would never yield.
+                await asyncio.sleep(0)
         except ValueError as error:
             _log.warning("closing a link", node=peer.node, reason=str(error))
         except (EOFError, OSError):

@@ -21,7 +21,7 @@ BACKLOG = 65535
 
 # How long one of a node's addresses has to itself, as in RFC 8305.
 _HEAD_START = 0.25
-_ACCEPTS_PER_TURN = 64
+_ACCEPTS_PER_TURN = 16
 _ACCEPT_PAUSE = 0.1
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _DEATHS = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)

@@ -18,8 +18,8 @@ from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
 
 # Keeps a large batch from holding a descriptor for every channel at once.
-_DIALS_PER_SERVER = 32
-_SHARES_PER_TURN = 16
+_DIALS_PER_SERVER = 16
+_SHARES_PER_TURN = 8
 _CONNECT_PATIENCE = 2.0
 
 

@@ -15,7 +15,8 @@ from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope
 # A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
 
-_BATCH_BYTES = 256 << 10
+# The daemon that gets a frame acts on all of it before it serves anyone else.
+_BATCH_BYTES = 8 << 10
 _MAC_BYTES = sha256().digest_size
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 # A root sends one roster to every node. By the id of each message that is still alive.

@@ -23,7 +23,7 @@ from tests.tools.raw_rank import RawRank
 CHANNELS = 100_000
 STEP = 10_000
 BATCH = 1000
-PROBE_PAUSE = 0.01
+PROBE_PAUSE = 0.05
 
 
 def discard_descriptors(rank, count):
@@ -46,9 +46,9 @@ def create(nodes, number):
         for first in range(0, CHANNELS, BATCH):
             indexes = range(first, first + BATCH)
             specs = [{"peer": 1 - number, "tag": "books", "reuse_index": n} for n in indexes]
-            request = CreateChannelsRequest(lease=rank.lease, channels=specs)
+            request = CreateChannelsRequest(lease=rank.lease, channels=specs, brief=True)
             made = rank.channels.CreateChannels(request, timeout=PATIENCE).channels
-            assert [(it.channel.state, it.reused) for it in made] == [("ready", False)] * BATCH
+            assert len({it.channel.id for it in made if not it.reused}) == BATCH
             if indexes.stop % STEP == 0:
                 yield
         reader.join()
@@ -80,6 +80,10 @@ def peak_mebibytes(pid):
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
+def p99(times):
+    return statistics.quantiles(times, n=100)[-1]
+
+
 def measure(count):
     with (
         daemons(count) as nodes,
@@ -97,14 +101,14 @@ def measure(count):
         _, (times,) = prober.step()
         return [
             f"{max(map(peak_mebibytes, pids)):.0f}",
-            *(f"{1000 * pick(times):.1f}" for pick in (statistics.median, max)),
+            *(f"{1000 * pick(times):.1f}" for pick in (statistics.median, p99, max)),
             *(f"{1e6 * cost:.0f}" for cost in (costs[0], costs[-1])),
             f"{costs[-1] / costs[0]:.2f}",
         ]
 
 
 def main():
-    headings = "peak MiB", "health ms", "worst", "CPU us each, first 10,000", "last", "ratio"
+    headings = "peak MiB", "health ms", "p99", "worst", "CPU us each, first 10,000", "last", "ratio"
     rows = [["tcp, two daemons", *measure(2)], ["shm, both ends on one", *measure(1)]]
     print_table((f"{CHANNELS:,} channels", *headings), rows)
 
