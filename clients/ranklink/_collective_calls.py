@@ -38,30 +38,24 @@ class CollectiveCalls:
 
     def barrier(
         self,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Returns once every rank has called it."""
-        pending = self._barrier(
-            None, None, None, None, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._barrier(None, None, None, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def all_reduce(
         self,
         buffer: object,
         op: str = "sum",
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Leaves the reduction of all ranks' buffers in each, with the same bits."""
-        pending = self._all_reduce(
-            buffer, None, op, None, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._all_reduce(buffer, op, None, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def reduce(
@@ -69,45 +63,36 @@ class CollectiveCalls:
         buffer: object,
         dst: int,
         op: str = "sum",
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Leaves the reduction in `dst`'s buffer, and the others' as they were."""
-        pending = self._reduce(
-            buffer, None, op, dst, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._reduce(buffer, op, dst, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def broadcast(
         self,
         buffer: object,
         src: int,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Copies `src`'s buffer into everyone's."""
-        pending = self._broadcast(
-            buffer, None, None, src, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._broadcast(buffer, src, None, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def all_gather(
         self,
         out: object,
         part: object,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Fills `out` with every rank's part, in rank order."""
-        pending = self._all_gather(
-            out, part, None, None, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._all_gather(out, part, None, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def reduce_scatter(
@@ -115,15 +100,12 @@ class CollectiveCalls:
         part: object,
         whole: object,
         op: str = "sum",
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Leaves in rank r's `part` the reduction of everyone's r-th block of `whole`."""
-        pending = self._reduce_scatter(
-            part, whole, op, None, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._reduce_scatter(part, whole, op, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def gather(
@@ -131,13 +113,12 @@ class CollectiveCalls:
         out: object,
         part: object,
         dst: int,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Fills `dst`'s `out` with every rank's part. The others' `out` is ignored."""
-        pending = self._gather(out, part, None, dst, algorithm, None, self._plan, timeout, async_op)
+        pending = self._gather(out, part, dst, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def scatter(
@@ -145,15 +126,12 @@ class CollectiveCalls:
         part: object,
         whole: object,
         src: int,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Gives rank r the r-th block of `src`'s `whole`. The others' `whole` is ignored."""
-        pending = self._scatter(
-            part, whole, None, src, algorithm, None, self._plan, timeout, async_op
-        )
+        pending = self._scatter(part, whole, src, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)
 
     def all_to_all(
@@ -162,14 +140,11 @@ class CollectiveCalls:
         data: object,
         out_splits: Iterable[int] | None = None,
         in_splits: Iterable[int] | None = None,
-        *,
         algorithm: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
         """Sends rank r the r-th block of `data`. Splits count elements, and default to equal."""
         splits = None if out_splits is None and in_splits is None else (out_splits, in_splits)
-        pending = self._all_to_all(
-            out, data, None, None, algorithm, splits, self._plan, timeout, async_op
-        )
+        pending = self._all_to_all(out, data, splits, algorithm, self._plan, timeout, async_op)
         return pending and self._conclude(pending, timeout, async_op)

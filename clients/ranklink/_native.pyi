@@ -254,8 +254,10 @@ class Recording:
     @property
     def peers(self) -> list[int]: ...
     def use_scratch(self, scratch: object) -> None: ...
-    def add_wait(self) -> None:
-        """Records a wait for the asynchronous messages so far."""
+    @property
+    def length(self) -> int: ...
+    def add_wait(self, task: int) -> None:
+        """Records a wait for the asynchronous message at that place in the recording."""
 
 _Signature = tuple[int, int]
 _Trouble = tuple[int, tuple[Code, bytes] | None, _Signature | None]
@@ -278,16 +280,17 @@ class Group:
     def barrier(
         self,
         output: object,
-        input: object,
-        op: str | None,
-        root: int | None,
+        second: object,
+        third: object,
         algorithm: str | None,
-        splits: object,
         planner: Callable[..., Program],
         timeout: float | None,
         async_op: bool,
     ) -> Pending | Literal[True] | None:
-        """An asynchronous collective keeps its own deadline."""
+        """`second` and `third` are those of input, op, root and splits that the operation has.
+
+        An asynchronous collective keeps its own deadline.
+        """
     all_reduce = barrier
     reduce = barrier
     broadcast = barrier

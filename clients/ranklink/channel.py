@@ -97,13 +97,14 @@ class Channel(BaseChannel):
         run(self._destroy(None, hurried=_faults.is_failure(raised)))
 
     # The transfers are spelt out, since a shared wrapper would be a tenth of a small one's time.
+    # So would keyword-only arguments, which keep CPython from specialising a call.
 
-    def send(self, buffer: object, *, timeout: float | None = None, async_op: bool = False) -> Any:
+    def send(self, buffer: object, timeout: float | None = None, async_op: bool = False) -> Any:
         """Returns when the buffer can be reused. A large send waits for its receive."""
         pending = self._native.send(buffer, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)
 
-    def recv(self, buffer: object, *, timeout: float | None = None, async_op: bool = False) -> Any:
+    def recv(self, buffer: object, timeout: float | None = None, async_op: bool = False) -> Any:
         """Takes the next message, which must have the buffer's size and dtype."""
         pending = self._native.recv(buffer, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)
@@ -113,7 +114,6 @@ class Channel(BaseChannel):
         buffer: object,
         remote: RemoteRegion,
         offset: int = 0,
-        *,
         notify: int | None = None,
         timeout: float | None = None,
         async_op: bool = False,
@@ -131,7 +131,6 @@ class Channel(BaseChannel):
         buffer: object,
         remote: RemoteRegion,
         offset: int = 0,
-        *,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
@@ -176,12 +175,12 @@ class Channel(BaseChannel):
         pending = self._native.get_batch(*batch, None, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)
 
-    def notify(self, slot: int, *, timeout: float | None = None, async_op: bool = False) -> Any:
+    def notify(self, slot: int, timeout: float | None = None, async_op: bool = False) -> Any:
         """Adds one to the peer's slot, after every earlier put on this channel has landed."""
         pending = self._native.notify(slot, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)
 
-    def wait(self, slot: int, *, timeout: float | None = None, async_op: bool = False) -> Any:
+    def wait(self, slot: int, timeout: float | None = None, async_op: bool = False) -> Any:
         """Waits until this end's slot is above zero, and takes one off."""
         pending = self._native.wait(slot, timeout, async_op)
         return pending and self._settle(pending, timeout, async_op)

@@ -158,7 +158,6 @@ class Group(BaseGroup, CollectiveCalls):
         buffer: object,
         dst: int,
         tag: int = 0,
-        *,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
@@ -171,7 +170,6 @@ class Group(BaseGroup, CollectiveCalls):
         buffer: object,
         src: int | None = None,
         tag: int = 0,
-        *,
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:

@@ -31,9 +31,15 @@ class Recorded:
 
 
 class RecordedMessage(Recorded):
+    """Stands for the call that was recorded last."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        super().__init__(communicator)
+        self._task = self._recording.length - 1 if self._recording else 0
+
     def join(self, timeout: float | None) -> Steps[None]:
         if self._recording and not self.done():
-            self._recording.add_wait()
+            self._recording.add_wait(self._task)
         yield from ()
 
 

@@ -52,6 +52,22 @@ def test_a_recorded_wait_for_a_collective_does_not_wait_for_messages(launch):
     assert launch(rank) == [2, 2]
 
 
+def test_a_recorded_wait_is_for_its_own_message(launch):
+    def rank(group):
+        peer, (early, late), mine = 1 - group.rank, np.zeros((2, 1)), np.array([group.rank + 1.0])
+        with group.capture() as plan:
+            last = group.irecv(late, peer, tag=1)
+            first = group.irecv(early, peer, tag=2)
+            group.isend(mine, peer, tag=2).wait()
+            first.wait()
+            group.send(early, peer, tag=1)
+            last.wait()
+        plan.run(timeout=10)
+        return early[0], late[0]
+
+    assert launch(rank) == [(2, 1), (1, 2)]
+
+
 COUNTER = """
 #include <stddef.h>
 extern "C" {
@@ -109,6 +125,9 @@ def test_bad_captures_are_refused(launch):
         too_small = raises(ranklink.InvalidArgument, "scratch is 8 bytes", "at least 4000")
         with too_small, group.capture(bytearray(8)) as failed:
             group.all_reduce(np.zeros(500), algorithm="mesh")
+        shared = np.zeros(8)
+        with raises(ranklink.InvalidArgument, "scratch is overlapping"), group.capture(shared):
+            group.all_reduce(shared[1:5])
         with group.capture() as plan:
             with raises(ranklink.InvalidArgument, "recording already"), group.capture():
                 pass

@@ -63,6 +63,29 @@ def test_batches_scatter_and_gather(launch, kind):
     assert launch(rank) == [(True, True)] * 2
 
 
+@kinds
+def test_long_copies_and_batches_are_exact_at_odd_offsets(launch, kind, shrink):
+    """In shared memory two threads make these, and the first bypasses the cache."""
+    size, count = (16 << 20) // shrink + 77, 1000 // shrink
+
+    def rank(group):
+        target = make_region(group, kind, size + 9)
+        source = group.register(pattern(size), "source")
+        channel = group.create_channel(1 - group.rank, "t", memory=[target])
+        expected = np.zeros(size + 9, np.uint8)
+        expected[3:-6] = source.array()
+        channel.put(source.array(), channel.remote("r"), 3)
+        starts, lengths = np.arange(count) * 5000, np.arange(count) * 37 % 5000
+        channel.put_batch(source, channel.remote("r"), starts, starts[::-1], lengths, notify=0)
+        for here, there, length in zip(starts, starts[::-1], lengths, strict=True):
+            expected[there : there + length] = source.array()[here : here + length]
+        channel.wait(0)
+        group.barrier()
+        return np.array_equal(target.array(), expected)
+
+    assert launch(rank) == [True, True]
+
+
 def test_notifies_count_and_follow_their_data(launch):
     def rank(group):
         region = make_region(group, "register", 32 << 20)

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <deque>
 #include <list>
+#include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 namespace ranklink::pool {
@@ -33,9 +33,9 @@ template <class T>
 using Deque = std::deque<T, Allocator<T>>;
 template <class T>
 using List = std::list<T, Allocator<T>>;
-template <class Key, class Value, class Hash = std::hash<Key>>
-using Map = std::unordered_map<Key, Value, Hash, std::equal_to<Key>,
-                               Allocator<std::pair<const Key, Value>>>;
+// These mostly hold an entry or two, for which a hash table's division costs more than a tree.
+template <class Key, class Value>
+using Map = std::map<Key, Value, std::less<Key>, Allocator<std::pair<const Key, Value>>>;
 using String = std::basic_string<char, std::char_traits<char>, Allocator<char>>;
 
 }  // namespace ranklink::pool

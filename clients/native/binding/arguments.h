@@ -45,6 +45,9 @@ class Buffer {
 
   std::byte* data() const { return data_; }
   uint64_t size() const { return size_; }
+  bool overlaps(const Buffer& other) const {
+    return std::max(data_, other.data_) < std::min(data_ + size_, other.data_ + other.size_);
+  }
   uint16_t dtype() const { return dtype_; }
 
  private:

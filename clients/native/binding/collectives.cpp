@@ -79,13 +79,18 @@ nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, 
       Pending::start(self.runtime, self.sequencer, std::move(run), std::move(pin), manner, deed));
 }
 
-// `planner` takes the operation, the counts of the output and the input, the size of an element,
-// the root, the algorithm and the splits.
+// nanobind is quickest with up to eight arguments, so the input, the op, the root and the splits
+// share two places, in that order. `planner` takes the operation, the counts of the output and the
+// input, the size of an element, the root, the algorithm and the splits.
 template <Operation operation>
-nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb::handle op_name,
-                      nb::handle root_rank, nb::handle algorithm, nb::handle splits,
-                      nb::handle planner, nb::handle timeout, nb::handle async) {
+nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, nb::handle third,
+                      nb::handle algorithm, nb::handle planner, nb::handle timeout,
+                      nb::handle async) {
   constexpr Form form = kForms[static_cast<size_t>(operation)];
+  constexpr bool is_exchange = operation == Operation::kAllToAll;
+  const nb::handle input = second, op_name = form.input ? third : second;
+  const nb::handle root_rank = form.input || form.reduces ? third : second;
+  const nb::handle splits = is_exchange ? third : Py_None;
   const int rank = self.get().rank(), size = self.size();
   const int root =
       form.root ? Argument{form.name, form.root}.integer(root_rank, size - 1, "a rank") : 0;
@@ -94,7 +99,6 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle input, nb
   const bool has_input = form.input && (is_root || form.whole != Form::kInput);
   const bool only_reads = (operation == Operation::kBroadcast && is_root) ||
                           (operation == Operation::kReduce && !is_root);
-  const bool is_exchange = operation == Operation::kAllToAll;
   Pin pin;
   Given out(pin.operands, {form.name, form.output}), in(pin.operands, {form.name, form.input});
   if (has_output) {
@@ -160,8 +164,8 @@ nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb
 
 template <size_t... index>
 void bind_each(nb::class_<GroupHandle>& group, std::index_sequence<index...>) {
-  (group.def(kForms[index].name, &collective<Operation(index)>, "output"_a.none(), "input"_a.none(),
-             "op"_a.none(), "root"_a.none(), "algorithm"_a.none(), "splits"_a.none(), "planner"_a,
+  (group.def(kForms[index].name, &collective<Operation(index)>, "output"_a.none(),
+             "second"_a.none(), "third"_a.none(), "algorithm"_a.none(), "planner"_a,
              "timeout"_a.none(), "async_op"_a.none()),
    ...);
 }

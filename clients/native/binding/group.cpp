@@ -100,6 +100,12 @@ void use_scratch(PlanHandle& self, nb::handle object) {
         std::to_string(scratch.size()) + " bytes",
         "at least " + std::to_string(scratch_bytes(self)) + ", the plan's scratch_bytes");
   }
+  const auto overlaps = [&](const Buffer& buffer) { return buffer.overlaps(scratch); };
+  for (const Pin& pin : self.pins) {
+    if (overlaps(pin.buffer) || std::ranges::any_of(pin.operands, overlaps)) {
+      argument.refuse("overlapping a recorded buffer", "memory of its own");
+    }
+  }
   self.recording->scratch = scratch.data();
 }
 
@@ -121,8 +127,10 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("scratch_bytes", &scratch_bytes)
       .def_prop_ro("peers", &peers)
       .def("use_scratch", &use_scratch)
-      .def("add_wait",
-           [](PlanHandle& self) { self.recording->tasks.push_back({Task::Kind::kWait}); });
+      .def_prop_ro("length", [](PlanHandle& self) { return self.recording->tasks.size(); })
+      .def("add_wait", [](PlanHandle& self, size_t task) {
+        self.recording->tasks.push_back({.kind = Task::Kind::kWait, .awaited = task});
+      });
 
   nb::class_<GroupHandle> group(module, "Group");
   bind_group_messages(group);

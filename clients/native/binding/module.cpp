@@ -107,7 +107,8 @@ void bind_channel(nb::module_& module) {
               worker.mailbox().post({id, std::move(reason)});
             };
             const int side = worker.rank() < self.channel->peer() ? 0 : 1;
-            self.get().connect(open_shm(memfd.take(), socket.take(), side, report));
+            self.get().connect(
+                open_shm(memfd.take(), socket.take(), side, worker.presence(), report));
           },
           NoGil())
       .def(

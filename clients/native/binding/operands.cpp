@@ -42,9 +42,7 @@ std::string Given::shown(uint64_t size) const {
 
 bool Given::overlaps(const Given& other) const {
   return std::ranges::any_of(buffers(), [&](const Buffer& a) {
-    return std::ranges::any_of(other.buffers(), [&](const Buffer& b) {
-      return std::max(a.data(), b.data()) < std::min(a.data() + a.size(), b.data() + b.size());
-    });
+    return std::ranges::any_of(other.buffers(), [&](const Buffer& b) { return a.overlaps(b); });
   });
 }
 

@@ -11,6 +11,9 @@ namespace {
 // is picked up by the caller's next wait, or within two milliseconds.
 constexpr uint64_t kWorthWaking = 64 << 10;
 
+// Up to here an operation starts with the GIL held, since letting it go would cost more.
+constexpr uint64_t kBriefBytes = 16 << 10;
+
 uint64_t begin_record(Recorder& recorder, const Request& request) {
   // A put's key is a token, which is not for the daemon's reports.
   const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
@@ -38,20 +41,23 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   Worker& worker = runtime->worker();
   const Duration limit = patience(manner.operation, manner.timeout);
   const uint64_t record = begin_record(runtime->recorder(), *request);
-  Time started = {};
-  {
-    const Unlocked unlocked;
-    worker.post(channel, request);
-    if (!request->done()) {
-      started = Clock::now();
-      if (!manner.async) {
-        // Python has yet to ask the daemon for a lane that is not connected.
-        if (!channel || channel->was_connected()) worker.wait(channel, *request, limit);
-      } else if (channel && (request->whole.length >= kWorthWaking || channel->is_threaded())) {
-        channel->hand_over();
-      }
-    }
+  std::optional<Unlocked> unlocked;
+  if (request->whole.length > kBriefBytes) unlocked.emplace();
+  // The peer may see an offer before the polling starts.
+  if (unlocked && !manner.async && request->op == Op::kSend) worker.show_polling(true);
+  worker.post(channel, request);
+  const Time started = request->done() ? Time{} : Clock::now();
+  // Python has yet to ask the daemon for a lane that is not connected.
+  const bool waits = !manner.async && !request->done() && (!channel || channel->was_connected());
+  if (waits && !(channel && worker.glance(*channel, *request, started))) {
+    if (!unlocked) unlocked.emplace();
+    worker.wait(channel, *request, limit);
+  } else if (manner.async && channel && !request->done() &&
+             (request->whole.length >= kWorthWaking || channel->is_threaded())) {
+    channel->hand_over();
   }
+  worker.show_polling(false);
+  unlocked.reset();
   auto pending = keep(runtime, request, pin, manner, started, record);
   if (pending && channel) pending->channel_ = channel->shared_from_this();
   return pending;
@@ -66,16 +72,21 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const uint64_t record =
       runtime->recorder().begin(deed, kAnySource, request->key, request->whole.length);
   const Time started = run.started = Clock::now();
-  {
-    const Unlocked unlocked;
-    sequencer->post(std::move(run));
-    if (!manner.async) {
-      worker.wait(sequencer.get(), *request, limit);
-    } else if (!request->done()) {
+  std::optional<Unlocked> unlocked;
+  if (run.recording || request->whole.length > kBriefBytes) unlocked.emplace();
+  if (unlocked && !manner.async) worker.show_polling(true);
+  sequencer->post(std::move(run));
+  if (!request->done() && (manner.async || !worker.glance(*sequencer, *request, started))) {
+    if (!unlocked) unlocked.emplace();
+    if (manner.async) {
       sequencer->hand_over();
       worker.hand_over();
+    } else {
+      worker.wait(sequencer.get(), *request, limit);
     }
   }
+  worker.show_polling(false);
+  unlocked.reset();
   auto pending = keep(runtime, request, pin, manner, started, record);
   if (pending) pending->sequencer_ = sequencer;
   return pending;

@@ -107,6 +107,7 @@ struct Task {
   uint16_t dtype = 0;
   Kernel kernel = nullptr;
   int divisor = 1;
+  size_t awaited = 0;  // For a wait: the task that began its message.
 };
 
 // The tasks of a captured plan.

@@ -53,7 +53,10 @@ bool Sequencer::advance() {
 }
 
 bool Sequencer::run_task(const Task& task) {
-  if (task.kind == Task::Kind::kWait) return have_ended(in_background_);
+  if (task.kind == Task::Kind::kWait) {
+    collect(in_background_);
+    return !trouble_ && std::ranges::count(in_background_, task.awaited, &Posted::task) == 0;
+  }
   if (!at_.has_begun && !begin(task)) return false;
   const auto& passes = task.program->passes;
   for (; at_.pass < passes.size(); ++at_.pass, at_.repeat = 0) {
@@ -127,7 +130,8 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   if (step.kind == Step::Kind::kReduce) {
     request->reduction = {task.kernel, at(step.left), element_bytes(task.dtype)};
   }
-  Channel& lane = worker_.lane(step.peer);
+  Channel*& known = lanes_[step.peer];
+  Channel& lane = known ? *known : *(known = &worker_.lane(step.peer));
   // Messages to one peer leave together, in one system call.
   const Step* next = at_.step + 1 < pass.steps.size() ? &step + 1 : nullptr;
   if (is_send && next && next->kind == step.kind && next->peer == step.peer &&
@@ -139,16 +143,15 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   auto& posted = task.kind == Task::Kind::kBackgroundMessage ? in_background_
                  : is_send                                   ? sends_
                                                              : receives_;
-  posted.push_back({std::move(request), &lane});
+  posted.push_back({std::move(request), &lane, at_.task});
 }
 
-bool Sequencer::have_ended(std::vector<Posted>& posted) {
+void Sequencer::collect(std::vector<Posted>& posted) {
   std::erase_if(posted, [&](const Posted& each) {
     if (!each.request->done()) return false;
     if (each.request->failure) stop({each.lane->peer(), each.request->failure});
     return has_moved_ = true;
   });
-  return posted.empty() && !trouble_;
 }
 
 void Sequencer::stop(Trouble trouble) {
@@ -164,7 +167,7 @@ bool Sequencer::drive(Time now) {
   bool moved = false;
   const Channel* driven = nullptr;
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane] : *posted) {
+    for (const auto& [request, lane, task] : *posted) {
       if (request->done() || lane == driven) continue;
       moved |= lane->drive(now);
       driven = lane;
@@ -204,7 +207,7 @@ void Sequencer::look_into_stall(Time now) {
   if (std::exchange(watched_number_, number_) != number_) watched_since_ = now;
   if (now >= runs_.front().deadline) return stop({});
   // A failed step must not wait behind one that will never end.
-  for (auto* posted : {&receives_, &sends_, &in_background_}) have_ended(*posted);
+  for (auto* posted : {&receives_, &sends_, &in_background_}) collect(*posted);
   if (signature_.detail == 0 || ranks_.size() == 1) return;
 
   Matcher& matcher = worker_.lane_matcher();
@@ -235,7 +238,7 @@ Sequencer::Status Sequencer::status() {
                 {},
                 failure_ ? std::nullopt : trouble_};
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane] : *posted) {
+    for (const auto& [request, lane, task] : *posted) {
       if (!request->done()) status.awaited.push_back(lane->peer());
     }
   }
@@ -262,7 +265,7 @@ void Sequencer::abort(const Failure& why) {
     worker_.lane(peer).post(seal);
   }
   for (auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane] : std::exchange(*posted, {})) {
+    for (const auto& [request, lane, task] : std::exchange(*posted, {})) {
       if (!request->done()) worker_.abandon(lane, request, why);
     }
   }

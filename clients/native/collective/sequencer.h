@@ -64,6 +64,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   struct Posted {
     RequestPtr request;
     Channel* lane;
+    size_t task;
   };
   struct Position {
     size_t task = 0;
@@ -78,7 +79,11 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   bool begin(const Task& task);
   bool run_pass(const Task& task, const Pass& pass);
   void start(const Task& task, const Pass& pass, const Step& step);
-  bool have_ended(std::vector<Posted>& posted);
+  void collect(std::vector<Posted>& posted);
+  bool have_ended(std::vector<Posted>& posted) {
+    if (!posted.empty()) collect(posted);
+    return posted.empty() && !trouble_;
+  }
   void look_into_stall(Time now);
   void stop(Trouble trouble);
 
@@ -91,6 +96,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
 
   std::mutex mutex_;
   pool::Deque<Run> runs_;
+  std::map<int, Channel*> lanes_;  // Saves each step the worker's lock.
   Position at_;
   uint64_t number_ = 0;
   Signature signature_;

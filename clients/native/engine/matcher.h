@@ -28,7 +28,7 @@ class Matcher {
     uint64_t context;
     uint64_t tag;
     uint64_t detail;
-    bool operator==(const Key&) const = default;
+    auto operator<=>(const Key&) const = default;
   };
   static constexpr uint64_t kEveryContext = UINT64_MAX;
 
@@ -55,15 +55,12 @@ class Matcher {
   std::optional<Key> probe(uint64_t context);
 
  private:
-  struct Hash {
-    size_t operator()(const Key& key) const { return key.tag ^ key.context << 48; }
-  };
   struct Bucket {
     pool::List<RequestPtr> receives;
     pool::List<Message> messages;
     bool empty() const { return receives.empty() && messages.empty(); }
   };
-  using Buckets = pool::Map<Key, Bucket, Hash>;
+  using Buckets = pool::Map<Key, Bucket>;
 
   RequestPtr claim_locked(Key key, int source);
   void prune(Buckets::iterator bucket);

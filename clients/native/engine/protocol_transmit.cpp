@@ -107,8 +107,8 @@ Protocol::Step Protocol::copy_directly(const RequestPtr& request) {
     room -= pieces[count++].length;
   }
   const auto direction = request->op == Op::kPut ? Direction::kPut : Direction::kGet;
-  if (transport_->direct()->copy(direction, request->key, {pieces.data(), count}) !=
-      Outcome::kCopied) {
+  if (transport_->direct()->copy(direction, request->key, {pieces.data(), count},
+                                 request->whole.length) != Outcome::kCopied) {
     return Step::kBlocked;
   }
   request->started = true;
@@ -219,7 +219,8 @@ bool Protocol::pull_piece(Pull& pull, uint64_t length) {
     staging.resize(kReduceBytes);
   }
   std::byte* into = is_staged ? staging.data() : sink.target();
-  if (transport_->direct()->pull(into, pull.address + pull.done, length) != Outcome::kCopied) {
+  if (transport_->direct()->pull(into, pull.address + pull.done, length,
+                                 pull.receive->whole.length) != Outcome::kCopied) {
     return false;
   }
   if (is_staged) sink.take(into, length);

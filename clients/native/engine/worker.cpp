@@ -11,8 +11,16 @@ namespace ranklink {
 namespace {
 
 // A wait polls only its own channel for this long, which covers a round trip in shared memory.
-// Then it serves the other channels too, and yields, in case ranks outnumber cores.
-constexpr Duration kTightSpin = 2us;
+constexpr Duration kGlance = 3us;
+constexpr int kPollsPerClock = 8;
+// Then it also serves the other channels and yields, this often. It does either at every turn
+// while that finds something to do.
+constexpr Duration kLookAround = 10us;
+constexpr Duration kKeepAssisting = 100us;
+// A yield that takes this many times the shortest has let another thread run, so ranks may
+// outnumber cores.
+constexpr int kCrowdedYield = 4;
+constexpr int kYieldsUntilAlone = 4;
 // After this long with no byte moving it sleeps. Waking costs about a tenth of that.
 constexpr Duration kSpin = 500us;
 
@@ -42,6 +50,7 @@ void Worker::stop() {
   poller_.close();
   bell_.close();
   mailbox_.close();
+  presence_.unshare();
 }
 
 std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
@@ -89,6 +98,18 @@ bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure&
   return (channel ? *channel : lane(request->peer)).abandon(request, why);
 }
 
+bool Worker::glance(Activity& own, Request& request, Time since) {
+  if (own.is_threaded()) return false;
+  for (Time now = since; now - since < kGlance; now = Clock::now()) {
+    for (int polls = 0; polls < kPollsPerClock; ++polls) {
+      const bool moved = own.drive(now);
+      if (request.done()) return true;
+      if (!moved && is_crowded()) return false;
+    }
+  }
+  return false;
+}
+
 bool Worker::wait(Activity* own, Request& request, Duration patience) {
   if (request.done()) return true;
   const Time now = Clock::now();
@@ -96,7 +117,9 @@ bool Worker::wait(Activity* own, Request& request, Duration patience) {
   if (own && own->is_threaded()) {
     own->hand_over();
   } else if (!request.has_slept()) {
-    if (spin(own, request, now, deadline)) return request.done();
+    const bool is_over = spin(own, request, now, deadline);
+    show_polling(false);
+    if (is_over) return request.done();
     if (own) own->hand_over();
     hand_over();
   }
@@ -106,22 +129,38 @@ bool Worker::wait(Activity* own, Request& request, Duration patience) {
 // False if it is time to sleep.
 bool Worker::spin(Activity* own, Request& request, Time now, Time deadline) {
   HotList hot;
-  for (Time moved_at = now;;) {
-    bool moved = own && own->drive(now);
+  Time moved_at = now, looked_at = now, assisted_at = {};
+  for (bool moved = false;;) {
+    const bool is_due = now - looked_at > kLookAround;
+    if (is_due) looked_at = now;
+    if (!moved && (is_due || is_crowded())) now = yield(now);
+    show_polling(true);
+    moved = own && own->drive(now);
     if (request.done()) return true;
-    if (!moved && (!own || now - moved_at > kTightSpin)) {
+    if (!moved && (!own || is_due || now - assisted_at < kKeepAssisting)) {
       refresh(hot);
       for (const auto& other : hot.activities) {
         if (other.get() != own) moved |= other->assist(now);
       }
       if (request.done()) return true;
-      if (!moved) sched_yield();
+      if (moved) assisted_at = now;
     }
     now = Clock::now();
     if (moved) moved_at = now;
     if (now >= deadline) return true;
     if (now - moved_at > kSpin) return false;
   }
+}
+
+Time Worker::yield(Time since) {
+  sched_yield();
+  const Time now = Clock::now();
+  const int before = crowding_.load(std::memory_order_relaxed);
+  const Duration took = now - since, shortest = shortest_yield_.load(std::memory_order_relaxed);
+  if (took < shortest) shortest_yield_.store(took, std::memory_order_relaxed);
+  crowding_.store(took > kCrowdedYield * shortest ? kYieldsUntilAlone : std::max(before - 1, 0),
+                  std::memory_order_relaxed);
+  return now;
 }
 
 void Worker::hand_over() {

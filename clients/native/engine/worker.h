@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -9,6 +10,7 @@
 #include "base/poller.h"
 #include "engine/channel.h"
 #include "engine/mailbox.h"
+#include "transport/presence.h"
 
 namespace ranklink {
 
@@ -23,6 +25,9 @@ class Worker {
 
   int rank() const { return rank_; }
   uint64_t next_id() { return ++last_id_; }
+  const Presence& presence() const { return presence_; }
+  // For a caller that is about to poll, or has stopped.
+  void show_polling(bool is_polling) { presence_.show(is_polling && !is_crowded()); }
   Mailbox& mailbox() { return mailbox_; }
 
   // A channel whose messages are its own.
@@ -38,6 +43,8 @@ class Worker {
   // `channel` is null for a receive from any source.
   void post(Channel* channel, const RequestPtr& request);
   bool abandon(Channel* channel, const RequestPtr& request, const Failure& why);
+  // Polls for no longer than a caller may keep the GIL. Returns whether the request is done.
+  bool glance(Activity& own, Request& request, Time since);
   // Polls for a moment, then sleeps. Returns whether the request is done.
   bool wait(Activity* own, Request& request, Duration patience);
   // For a caller that will wait in some other way.
@@ -62,11 +69,14 @@ class Worker {
 
   void refresh(HotList& list);
   bool spin(Activity* own, Request& request, Time now, Time deadline);
+  bool is_crowded() const { return crowding_.load(std::memory_order_relaxed) > 0; }
+  Time yield(Time since);
   void run();
   void dispatch_events(int timeout_ms);
 
   const int rank_;
   std::atomic<uint64_t> last_id_ = 0;
+  Presence presence_;
   Mailbox mailbox_;
   Bell bell_;
   Poller poller_;
@@ -74,12 +84,14 @@ class Worker {
 
   std::mutex mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> connected_;
-  std::unordered_map<int, std::shared_ptr<Channel>> lanes_;
+  std::map<int, std::shared_ptr<Channel>> lanes_;
   std::optional<Failure> lanes_closed_;
   Activities hot_;
   std::atomic<uint64_t> hot_version_ = 0;
   bool parked_ = false;  // The progress thread sleeps, and must be woken for new work.
 
+  std::atomic<int> crowding_ = 0;  // Above 0 while other threads want this one's core.
+  std::atomic<Duration> shortest_yield_ = Duration(1us);
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

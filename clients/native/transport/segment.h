@@ -39,7 +39,8 @@ struct Note {
     kBell = 0,
     kProbe = 1,  // Process `number` holds `value` at `address`.
     kMap = 2,  // The memfd in this packet is guard `number`'s region: token `value`, `size` bytes.
-    kUnmap = 3,  // Guard `number` is revoked.
+    kUnmap = 3,     // Guard `number` is revoked.
+    kPresence = 4,  // The memfd in this packet holds the sender's Presence.
   };
 
   uint32_t kind;

@@ -13,7 +13,7 @@ constexpr size_t kShmEagerLimit = 64 << 10;
 
 class Shm final : public Transport {
  public:
-  Shm(const Fd& memfd, Fd socket, int side, DowngradeHandler on_downgrade)
+  Shm(const Fd& memfd, Fd socket, int side, const Presence& presence, DowngradeHandler on_downgrade)
       : mapping_(memfd, sizeof(Segment)),
         mine_(reinterpret_cast<Segment*>(mapping_.data())->sides[side]),
         theirs_(reinterpret_cast<Segment*>(mapping_.data())->sides[1 - side]),
@@ -21,6 +21,7 @@ class Shm final : public Transport {
         writer_(mine_.ring),
         reader_(theirs_.ring),
         direct_(mine_, theirs_, socket_, std::move(on_downgrade)) {
+    socket_.send({.kind = Note::kPresence}, presence.fd());
     madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
   }
 
@@ -83,10 +84,10 @@ class Shm final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side,
+std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side, const Presence& presence,
                                     DowngradeHandler on_downgrade) {
   reserve(memfd, sizeof(Segment));
-  return std::make_unique<Shm>(memfd, std::move(socket), side, std::move(on_downgrade));
+  return std::make_unique<Shm>(memfd, std::move(socket), side, presence, std::move(on_downgrade));
 }
 
 }  // namespace ranklink

@@ -7,9 +7,15 @@
 #include <random>
 
 #include "base/failure.h"
+#include "base/uncached.h"
+#include "transport/copying.h"
+#include "transport/presence.h"
 
 namespace ranklink {
 namespace {
+
+// From this size a transfer does not fit the cache, so the ring is no help to it.
+constexpr uint64_t kLongBytes = 16 << 20;
 
 // Keeps the owner from finishing a revocation while a copy is under way.
 class Use {
@@ -53,6 +59,9 @@ void ShmDirect::read_notes() {
     const Note& note = received->note;
     if (note.kind == Note::kProbe) probe(note);
     if (note.kind == Note::kMap || note.kind == Note::kUnmap) mapped_.erase(note.number);
+    if (note.kind == Note::kPresence && received->file) {
+      presence_.emplace(received->file, sizeof(Presence::Flag));
+    }
     if (note.kind == Note::kMap && received->file) map(note, received->file);
   }
 }
@@ -80,6 +89,11 @@ void ShmDirect::downgrade(const std::string& reason) {
     handler("large transfers take two copies, through the ring, since process_vm_readv fails: " +
             reason);
   }
+}
+
+bool ShmDirect::is_peer_polling() const {
+  return presence_ &&
+         reinterpret_cast<Presence::Flag*>(presence_->data())->load(std::memory_order_relaxed);
 }
 
 void ShmDirect::map(const Note& note, const Fd& file) {
@@ -143,7 +157,8 @@ std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
   return std::nullopt;
 }
 
-Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Extent> extents) {
+Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Extent> extents,
+                        uint64_t whole) {
   const auto number = token == 0 ? std::nullopt : find_guard(token);
   if (!number || socket_.hung_up()) return Outcome::kNotPossible;
   Guard& guard = theirs_.guards[*number];
@@ -151,26 +166,33 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   if (guard.token.load() != token || !all_fit(extents, guard.size.load())) {
     return Outcome::kNotPossible;
   }
+  const bool is_long = whole >= kLongBytes && extents.size() == 1;
   const auto mapped = mapped_.find(*number);
   if (mapped == mapped_.end() || mapped->second.token != token) {
+    if (!is_long && is_peer_polling()) return Outcome::kNotPossible;
     return copy_across(direction, guard.address.load(), extents);
   }
   const Mapping& mapping = mapped->second.mapping;
   require(all_fit(extents, mapping.size()), "a region is larger than its memory");
-  for (const Extent& extent : extents) {
-    if (extent.length == 0) continue;  // An empty buffer may have no address.
-    std::byte* remote = mapping.data() + extent.offset;
-    if (direction == Direction::kPut) {
-      std::memcpy(remote, extent.local, extent.length);
-    } else {
-      std::memcpy(extent.local, remote, extent.length);
+  copy_in_parts(extents, [&](std::span<const Extent> part) {
+    for (const Extent& extent : part) {
+      if (extent.length == 0) continue;  // An empty buffer may have no address.
+      std::byte *into = mapping.data() + extent.offset, *from = extent.local;
+      if (direction == Direction::kGet) std::swap(into, from);
+      if (is_long) {
+        copy_past_cache(into, from, extent.length);
+      } else {
+        std::memcpy(into, from, extent.length);
+      }
     }
-  }
+    return true;
+  });
   return Outcome::kCopied;
 }
 
-Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length) {
+Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) {
   if (!probed_) read_notes();
+  if (whole < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
   const Extent extent{into, 0, length};
   const Outcome outcome = copy_across(Direction::kGet, address, {&extent, 1});
   // A sender that gave up may have reused its buffer while it was being read.
@@ -181,19 +203,24 @@ Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length) {
 Outcome ShmDirect::copy_across(Direction direction, uint64_t base,
                                std::span<const Extent> extents) {
   if (peer_ == 0 || socket_.hung_up()) return Outcome::kNotPossible;
-  iovec local[kMaxExtents];
-  iovec remote[kMaxExtents];
-  ssize_t total = 0;
-  const size_t count = extents.size();
-  for (size_t i = 0; i < count; ++i) {
-    local[i] = {extents[i].local, extents[i].length};
-    remote[i] = {reinterpret_cast<void*>(base + extents[i].offset), extents[i].length};
-    total += extents[i].length;
-  }
-  const auto call = direction == Direction::kPut ? process_vm_writev : process_vm_readv;
-  const ssize_t copied = call(peer_, local, count, remote, count, 0);
-  if (copied < 0 && (errno == EPERM || errno == ENOSYS)) downgrade(describe_errno(errno));
-  return copied == total ? Outcome::kCopied : Outcome::kNotPossible;
+  std::atomic<int> refusal = 0;
+  const bool is_copied = copy_in_parts(extents, [&](std::span<const Extent> part) {
+    iovec local[kMaxExtents];
+    iovec remote[kMaxExtents];
+    ssize_t total = 0;
+    for (size_t i = 0; i < part.size(); ++i) {
+      local[i] = {part[i].local, part[i].length};
+      remote[i] = {reinterpret_cast<void*>(base + part[i].offset), part[i].length};
+      total += part[i].length;
+    }
+    const auto call = direction == Direction::kPut ? process_vm_writev : process_vm_readv;
+    const ssize_t copied =
+        part.empty() ? 0 : call(peer_, local, part.size(), remote, part.size(), 0);
+    if (copied < 0 && (errno == EPERM || errno == ENOSYS)) refusal = errno;
+    return copied == total;
+  });
+  if (refusal) downgrade(describe_errno(refusal));
+  return is_copied ? Outcome::kCopied : Outcome::kNotPossible;
 }
 
 }  // namespace ranklink

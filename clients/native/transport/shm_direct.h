@@ -29,8 +29,9 @@ class ShmDirect final : public DirectAccess {
   void grant(uint64_t token, const Region& region) override;
   bool revoke(uint64_t token) override;
   bool revoke_all() override;
-  Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents) override;
-  Outcome pull(std::byte* into, uint64_t address, uint64_t length) override;
+  Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
+               uint64_t whole) override;
+  Outcome pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) override;
 
  private:
   struct Mapped {
@@ -39,6 +40,7 @@ class ShmDirect final : public DirectAccess {
   };
 
   void probe(const Note& note);
+  bool is_peer_polling() const;
   void map(const Note& note, const Fd& file);
   std::optional<uint32_t> find_guard(uint64_t token);
   bool is_idle(uint32_t guard);
@@ -52,6 +54,7 @@ class ShmDirect final : public DirectAccess {
 
   const uint64_t probe_value_;
   bool probed_ = false;
+  std::optional<Mapping> presence_;
   pid_t peer_ = 0;  // 0 unless this process may read and write the peer's memory.
 
   std::unordered_map<uint64_t, uint32_t> granted_;  // My guards, by token.

@@ -70,9 +70,11 @@ class DirectAccess {
   // The same for every region, and for buffers that the peer was invited to pull.
   virtual bool revoke_all() = 0;
 
-  virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents) = 0;
+  // The extents are some of a transfer of `whole` bytes.
+  virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
+                       uint64_t whole) = 0;
   // Reads from a send buffer that the peer has offered.
-  virtual Outcome pull(std::byte* into, uint64_t address, uint64_t length) = 0;
+  virtual Outcome pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) = 0;
 };
 
 // The same short cut, taken by a NIC in its own time.
