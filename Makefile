@@ -108,7 +108,7 @@ test-sanitized: sanitized
 # The scenarios with their full repeat counts. It needs root.
 soak: torch
 	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
-		tests/system/test_huge_transfers.py tests/collectives/test_schedules.py tests/pytorch/test_failures.py
+		tests/system/test_huge_transfers.py tests/collectives tests/pytorch/test_failures.py
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh
@@ -116,6 +116,8 @@ bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	$(ALONE) python -m tests.bench.side_by_side
 	$(ALONE) python -m tests.bench.torch_against_gloo
 	$(ALONE) python -m tests.bench.scale
+	for transport in shm tcp; do for ranks in 2 4; do RANKLINK_TRANSPORT=$$transport \
+		ranklink run -n $$ranks -- python -m tests.bench.thresholds || exit; done; done
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails

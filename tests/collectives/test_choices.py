@@ -42,7 +42,8 @@ def test_hccl_s_forms_of_a_choice(text):
     ("operation", "nbytes", "servers", "ranks", "expected"),
     [
         ("all_reduce", 8, 1, 2, "MESH-NA-NA"),
-        ("all_reduce", 8, 1, 8, "NHR-NA-NA"),
+        ("all_reduce", 8, 1, 8, "MESH-NA-NA"),
+        ("all_reduce", 8, 8, 17, "NHR-NHR-NA"),
         ("all_reduce", 64 << 20, 3, 8, "MESH-RING-NA"),
         ("all_gather", 64 << 20, 4, 8, "MESH-NHR-NA"),
         ("all_to_all", 1 << 20, 4, 8, "MESH-PAIRWISE-NA"),

@@ -16,7 +16,7 @@ from tests.tools.symbolic import Machine
 
 SERVED = [(a, operation) for a in Algorithm for operation in Operation if a.serves(operation)]
 # With these, a few elements are enough to be cut into slices.
-SLICED = {"ONE_SHOT": 0, "TREE_ALL_REDUCE": 0, "TREE_ROOTED": 0}
+SLICED = {"ONE_SHOT": 0, "HUB": 0, "TREE_ALL_REDUCE": 0, "TREE_ROOTED": 0}
 
 
 def calls_of(operation, size, count, root=0):
@@ -133,7 +133,7 @@ def test_the_grid_takes_about_the_square_root_in_steps(sliced, repeats):
 @pytest.mark.parametrize("size", [2, 3, 7, 16])
 def test_the_direct_algorithms_and_the_tree(size):
     layout, one = servers(size), Call(Operation.ALL_REDUCE, 5)
-    assert cost(one, layout, Algorithm.MESH) == (1, 5 * (size - 1))
+    assert cost(one, layout, Algorithm.MESH) == (1 if size <= 3 else 2, 5 * (size - 1))
     assert cost(one, layout, Algorithm.NHR) == (2 * log2(size), 5 * log2(size))
     exchange = Call(Operation.ALL_TO_ALL, 5 * size, 1, 0, (5,) * size, (5,) * size)
     assert cost(exchange, layout, Algorithm.PAIRWISE) == (size - 1, 5 * (size - 1))

@@ -69,13 +69,16 @@ def tiers_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Alg
 def moves_whole(call: Call, algorithm: Algorithm, members: int) -> bool:
     """Whether a level passes the vector along a tree or chain, rather than cut it into slices."""
     if call.operation is Operation.ALL_REDUCE:
+        if algorithm is Algorithm.MESH:
+            return members > thresholds.ONE_SHOT_MEMBERS and call.nbytes <= thresholds.HUB
         return algorithm is Algorithm.NHR and call.nbytes <= thresholds.TREE_ALL_REDUCE
     is_direct = algorithm in (Algorithm.STAR, Algorithm.RING, Algorithm.DOUBLE_RING)
     return is_direct or members <= 2 or call.nbytes <= thresholds.TREE_ROOTED
 
 
 def is_one_shot(call: Call, algorithm: Algorithm, members: int) -> bool:
-    is_small = call.nbytes * (members - 1) <= thresholds.ONE_SHOT
+    sent = call.nbytes * (members - 1)
+    is_small = members <= thresholds.ONE_SHOT_MEMBERS and sent <= thresholds.ONE_SHOT
     return call.operation is Operation.ALL_REDUCE and algorithm is Algorithm.MESH and is_small
 
 

@@ -47,24 +47,22 @@ def _dissemination(level: _Level) -> Match[Algorithm]:
 
 @_rules.rule(20, Operation.ALL_REDUCE)
 def _one_shot(level: _Level) -> Match[Algorithm]:
-    if level.members <= _MOST_IN_RING and compose.is_one_shot(
-        level.call, Algorithm.MESH, level.members
-    ):
+    if compose.is_one_shot(level.call, Algorithm.MESH, level.members):
         return Algorithm.MESH, "so few ranks can swap so little in one step"
     return None
 
 
-@_rules.rule(30, Operation.ALL_REDUCE)
-def _tree(level: _Level) -> Match[Algorithm]:
-    if level.members > 2 and level.call.nbytes <= thresholds.TREE_ALL_REDUCE:
-        return Algorithm.NHR, "a small buffer goes up and down a tree in the fewest messages"
-    return None
-
-
-@_rules.rule(40, *_WITH_SLICES, Operation.ALL_TO_ALL)
+@_rules.rule(30, *_WITH_SLICES, Operation.ALL_TO_ALL)
 def _shared_memory(level: _Level) -> Match[Algorithm]:
     if level.number == 0 and level.members <= _MOST_IN_MESH:
         return Algorithm.MESH, "the ranks of a server all reach each other at once"
+    return None
+
+
+@_rules.rule(40, Operation.ALL_REDUCE)
+def _tree(level: _Level) -> Match[Algorithm]:
+    if level.members > 2 and level.call.nbytes <= thresholds.TREE_ALL_REDUCE:
+        return Algorithm.NHR, "a small buffer goes up and down a tree in the fewest messages"
     return None
 
 

@@ -1,8 +1,15 @@
-"""Sizes in bytes at which the plan changes. Ranks must agree on them, so they are not settings."""
+"""Sizes in bytes at which the plan changes. Ranks must agree on them, so they are not settings.
 
-ONE_SHOT = 64 << 10
+tests/bench/thresholds.py measures them.
+"""
+
+ONE_SHOT = 32 << 10
 """A mesh all-reduce is one-shot while a rank sends no more than this."""
-TREE_ALL_REDUCE = 32 << 10
+ONE_SHOT_MEMBERS = 3
+"""Among more, its messages would be too many."""
+HUB = 32 << 10
+"""Up to here, the first of more members than that reduces the whole buffer for all."""
+TREE_ALL_REDUCE = 64 << 10
 """Up to here, NHR reduces the whole buffer up a tree and sends it down again."""
 TREE_ROOTED = 256 << 10
 """The same for a broadcast or a reduce."""

@@ -83,8 +83,9 @@ def main(adapter, address):
         while True:
             conductor.send(seconds(library, *conductor.recv()))
     library.close()
-    # NIXL crashes at the interpreter's exit.
-    os._exit(0)
+    if adapter == "nixl":
+        # It crashes at the interpreter's exit.
+        os._exit(0)
 
 
 main(*sys.argv[1:])
