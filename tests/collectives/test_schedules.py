@@ -103,7 +103,10 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
         if not (steps := phase_steps(algorithm, size)):
             continue
         count, expected = 2, (steps, 2 * (size - 1))
-        if operation is Operation.BARRIER:
+        if operation is Operation.BARRIER and algorithm is Algorithm.MESH and size > 8:
+            # The root hears and answers. A hub below it also reports in between.
+            count, expected = 0, (2 if size == 9 else 3, 0)
+        elif operation is Operation.BARRIER:
             count, expected = 0, (steps, 0)
         elif is_cut and operation.is_rooted and algorithm is Algorithm.STAR:
             expected = 1, 2 * (size - 1)
@@ -112,6 +115,20 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
         elif is_cut:
             count, expected = 2 * size, (2 * steps, 4 * (size - 1))
         assert cost(Call(operation, count), servers(size), algorithm, counted) == expected, size
+
+
+@pytest.mark.parametrize("size", [9, 10, 74, 200])
+def test_a_large_barrier_needs_one_lane_for_each_rank(size):
+    calls, layout = calls_of(Operation.BARRIER, size, 0), servers(1, size)
+    prove(calls, layout, Algorithm.NA)
+    choice = selection.select(calls[0], layout, Wish(Algorithm.NA)).choice
+    lanes = {
+        frozenset((rank, peer))
+        for rank in range(size)
+        for turn in planner.schedule(calls[0], layout, choice, rank).passes[0].rounds
+        for peer in turn.peers
+    }
+    assert len(lanes) == size - 1
 
 
 def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced, repeats):

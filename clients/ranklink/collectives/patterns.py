@@ -188,6 +188,13 @@ NHR_V1 = Pattern(_rows_then_columns, _mirrored(_rows_then_columns), _grid_owners
 BRUCK = Pattern(partial(_strided, way=1), _bruck)
 
 
+def hubs(size: int, member: int, fan: int) -> list[Turn]:
+    """Signals up a tree in which each has `fan` children, and down again."""
+    children: Moves = [(each, []) for each in range(size)[member * fan + 1 :][:fan]]
+    parent: Moves = [((member - 1) // fan, [])] if member else []
+    return [Turn([], children), Turn(parent, parent), Turn(children, [])]
+
+
 def _upstream(pattern: Pattern, size: int, member: int, root: int) -> dict[int, list[Turn]]:
     """The turns of those that a member's slice passes. All that it relays passes them too."""
     known, holder = {root: pattern.scatter_reduce(size, root)}, root

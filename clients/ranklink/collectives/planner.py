@@ -30,14 +30,14 @@ def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     """No rank ends it before hearing, if only indirectly, that every other made the same call."""
     passes, scratch = payload(call, layout, choice, rank)
     if call.operation in _ONE_WAY or (call.count == 0 and call.operation is not Operation.BARRIER):
-        passes.append(_signals(layout, rank, patterns.BRUCK))
+        passes.append(_signals(patterns.BRUCK.gather(layout.size, rank)))
     return Schedule(passes, scratch)
 
 
 def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     """The part of a schedule that does what was asked."""
     if call.operation is Operation.BARRIER:
-        return Schedule([_signals(layout, rank, compose.STRANDS[choice[layout.top]][0])])
+        return Schedule([_signals(_barrier(choice[layout.top], layout.size, rank))])
     if call.operation is Operation.ALL_TO_ALL:
         return Schedule([_all_to_all(call, layout, choice, rank)])
     width = _pass_width(call, layout, choice)
@@ -67,10 +67,16 @@ def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
     return max(nbytes // call.itemsize, 1)
 
 
-def _signals(layout: Layout, rank: int, pattern: patterns.Pattern) -> Pass:
-    """An all-gather of nothing."""
+def _barrier(algorithm: Algorithm, size: int, rank: int) -> list[patterns.Turn]:
+    if algorithm is Algorithm.MESH and size > thresholds.BARRIER_FAN:
+        return patterns.hubs(size, rank, thresholds.BARRIER_FAN)
+    return compose.STRANDS[algorithm][0].gather(size, rank)
+
+
+def _signals(turns: list[patterns.Turn]) -> Pass:
+    """Messages with nothing in them."""
     rounds = []
-    for turn in pattern.gather(layout.size, rank):
+    for turn in turns:
         steps: list[Step] = [Send(peer, _NOWHERE, 0) for peer, _ in turn.sends]
         steps += [Receive(peer, _NOWHERE, 0) for peer, _ in turn.receives]
         if steps:

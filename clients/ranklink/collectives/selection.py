@@ -19,6 +19,7 @@ class _Level:
     call: Call
     number: int
     members: int
+    ranks: int
     wished: Algorithm
     wisher: str
 
@@ -41,8 +42,15 @@ def _asked_for(level: _Level) -> Match[Algorithm]:
 
 
 @_rules.rule(20, Operation.BARRIER)
+def _hubs(level: _Level) -> Match[Algorithm]:
+    if level.ranks > thresholds.BARRIER_FAN:
+        return Algorithm.MESH, "a tree of hubs needs only one lane for each rank"
+    return None
+
+
+@_rules.rule(30, Operation.BARRIER)
 def _dissemination(level: _Level) -> Match[Algorithm]:
-    return Algorithm.NB, "it takes the fewest messages in log2(ranks) steps"
+    return Algorithm.NB, "it takes only log2(ranks) steps"
 
 
 @_rules.rule(20, Operation.ALL_REDUCE)
@@ -89,7 +97,7 @@ def select(call: Call, layout: Layout, wish: Wish) -> Selection:
     decisions = {}
     for number, members in enumerate(layout.widths):
         if members > 1 or number == layout.top:
-            level = _Level(call, number, members, wished[number], wish.source)
+            level = _Level(call, number, members, layout.size, wished[number], wish.source)
             decision = _rules.decide(call.operation, level)
             assert decision, "each operation has a rule that always matches"
             decisions[number] = decision

@@ -1,6 +1,6 @@
-"""Sizes in bytes at which the plan changes. Ranks must agree on them, so they are not settings.
+"""Sizes at which the plan changes. Ranks must agree on them, so they are not settings.
 
-tests/bench/thresholds.py measures them.
+tests/bench/thresholds.py measures those that are in bytes.
 """
 
 ONE_SHOT = 32 << 10
@@ -9,6 +9,8 @@ ONE_SHOT_MEMBERS = 3
 """Among more, its messages would be too many."""
 HUB = 32 << 10
 """Up to here, the first of more members than that reduces the whole buffer for all."""
+BARRIER_FAN = 8
+"""A mesh barrier among more ranks goes through a tree of hubs, each with this many below it."""
 TREE_ALL_REDUCE = 64 << 10
 """Up to here, NHR reduces the whole buffer up a tree and sends it down again."""
 TREE_ROOTED = 256 << 10
