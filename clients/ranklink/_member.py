@@ -120,7 +120,7 @@ class Member:
         """Repeats the call if the daemon restarts. Every command is safe to repeat."""
         while (yield from self.changes.until(self._can_call, deadline)):
             daemon = self.daemon
-            if not self.is_attached:
+            if not self.is_attached or self.background.is_stopped:
                 self.check("a call to the daemon")
                 raise self.gone[self.rank].reworded(str(self.gone[self.rank]))
             try:

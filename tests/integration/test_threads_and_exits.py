@@ -2,7 +2,7 @@
 
 import multiprocessing
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 
 import ranklink
 from tests.tools.inside import raises
+from tests.tools.patience import PATIENCE
 
 
 def test_threads_that_create_one_channel_can_use_each_other_s_regions(launch):
@@ -57,6 +58,7 @@ def test_closing_the_group_ends_other_threads_calls(launch, flags):
             with raises(ranklink.Timeout):
                 group.recv(bytearray(1), 1, tag=1, timeout=0.05)
             group.close()
+            assert not wait(futures, PATIENCE).not_done
         flags.set("closed")
         return [type(future.exception()) for future in futures]
 
