@@ -26,14 +26,18 @@ TARGETS = {
 
 
 def measure(cell, teams, rounds):
+    for team in teams.values():
+        team.ask(cell)
     repeats = dict.fromkeys(teams, 1)
     for _ in range(2 if cell.nbytes < 1 << 24 else 0):
         for name, team in teams.items():
-            repeats[name] = max(round(BATCH_SECONDS / team.seconds(cell, repeats[name])), 1)
+            repeats[name] = max(round(BATCH_SECONDS / team.ask(repeats[name])), 1)
     times = {name: [] for name in teams}
     for number in range(rounds):
         for name in list(teams)[:: -1 if number % 2 else 1]:
-            times[name].append(teams[name].seconds(cell, repeats[name]) * 1e6)
+            times[name].append(teams[name].ask(repeats[name]) * 1e6)
+    for team in teams.values():
+        team.ask(0)
     medians = {name: statistics.median(each) for name, each in times.items()}
     fastest = min(medians.keys() - {"ranklink"}, key=medians.get)
     ratios = [ours / theirs for ours, theirs in zip(times["ranklink"], times[fastest], strict=True)]

@@ -21,6 +21,6 @@ labels = [f"{result['cell']} ({result['fastest_peer']})" for result in results]
 colours = ["tab:blue" if ratio <= 1 else "tab:orange" for ratio in ratios]
 axes.barh(labels, ratios, xerr=spread, color=colours, error_kw={"linewidth": 0.7})
 axes.axvline(1, color="black", linewidth=0.8)
-axes.set(xlabel="ranklink's time over the fastest peer's; shorter is better", xlim=(0, 1.6))
+axes.set(xlabel="ranklink's time over the fastest peer's; shorter is better", xlim=(0, 2))
 axes.set_ylim(len(results) - 0.4, -0.6)
 figure.savefig(path.with_suffix(".svg"), metadata={"Date": None, "Creator": None})

@@ -65,23 +65,27 @@ def all_reduce(library, cell):
 WORK = {"ping-pong": ping_pong, "put": put, "scatter": put, "all_reduce": all_reduce}
 
 
-def seconds(library, cell, repeats):
-    with WORK[cell.work](library, cell) as (run, transfers):
-        times = []
-        for count in (max(repeats // 4, 1), *[repeats] * BATCHES):
-            library.barrier()
-            started = time.perf_counter()
-            run(count)
-            times.append(time.perf_counter() - started)
+def seconds(library, run, repeats):
+    """The first batch only warms up. One is enough if a single transfer fills it."""
+    times = []
+    for count in (max(repeats // 4, 1), *[repeats] * min(repeats, BATCHES)):
         library.barrier()
-    return statistics.median(times[1:]) / repeats / transfers
+        started = time.perf_counter()
+        run(count)
+        times.append(time.perf_counter() - started)
+    library.barrier()
+    return statistics.median(times[1:]) / repeats
 
 
 def main(adapter, address):
     library = importlib.import_module(f"{__package__}.with_{adapter}").Library()
     with Client(address) as conductor, suppress(EOFError):
-        while True:
-            conductor.send(seconds(library, *conductor.recv()))
+        while cell := conductor.recv():
+            with WORK[cell.work](library, cell) as (run, transfers):
+                conductor.send("ready")
+                while repeats := conductor.recv():
+                    conductor.send(seconds(library, run, repeats) / transfers)
+            conductor.send("checked")
     library.close()
     if adapter == "nixl":
         # It crashes at the interpreter's exit.

@@ -74,11 +74,11 @@ class Team(ExitStack):
             self.callback(_end, process)
         self._ranks = [self.enter_context(listener.accept()) for _ in range(size)]
 
-    def seconds(self, cell, repeats):
-        """For one transfer, at the slowest rank."""
+    def ask(self, request):
+        """A cell sets it up, a count of repeats times it, and 0 checks its data."""
         for rank in self._ranks:
-            rank.send((cell, repeats))
-        assert all(rank.poll(_PATIENCE) for rank in self._ranks), f"{cell} has hung"
+            rank.send(request)
+        assert all(rank.poll(_PATIENCE) for rank in self._ranks), "a rank has hung"
         return max(rank.recv() for rank in self._ranks)
 
 
