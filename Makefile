@@ -13,8 +13,8 @@ NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
-.PHONY: install torch sanitized prepare demo test test-all test-torch test-torch-suite test-system \
-	test-rdma test-sanitized soak bench lint format generate clean
+.PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
+	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -27,18 +27,24 @@ install: $(UV)
 demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
-NEEDING_MORE := system rdma pytorch
-test: install
-	pytest -n $(WORKERS) -m 'not alone' tests $(NEEDING_MORE:%=--ignore tests/%)
-	pytest -m alone tests $(NEEDING_MORE:%=--ignore tests/%)
+PROCESS_TESTS := tests $(addprefix --ignore tests/,unit system rdma pytorch)
+test: test-unit test-processes
 
-# The emulated machine leaves part of a core free, in which the other runs are set up.
+test-unit: install
+	pytest -n 2 tests/unit
+
+test-processes: install
+	pytest -n $(WORKERS) -m 'not alone' $(PROCESS_TESTS)
+	pytest -m alone $(PROCESS_TESTS)
+
+# The emulated machine leaves part of a core free, for the work that has no deadlines.
 test-all: install
-	$(MAKE) -j2 test-rdma prepare
-	$(MAKE) test test-torch test-system test-sanitized
+	$(MAKE) -j2 test-rdma beside-rdma
+	$(MAKE) test-processes test-torch test-system test-sanitized
 
-prepare: install
-	nice -n 19 $(MAKE) -j1 -o install .tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized
+beside-rdma: install
+	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
+		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized wheel test-unit
 
 test-torch: torch
 	pytest -n 2 tests/pytorch
@@ -48,8 +54,11 @@ test-torch-suite: torch
 	pytest --soak tests/pytorch/test_suite.py
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
-test-system: install torch $(SYSTEM_TOOLS)
+test-system: install torch wheel $(SYSTEM_TOOLS)
 	pytest -n $(WORKERS) tests/system
+
+wheel: install
+	python -m tests.tools.wheels
 
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
 # importing the programs and collecting the tests here first compiles what they need.

@@ -240,7 +240,9 @@ def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation, sh
         if group.rank == 0:
             remote = channel.remote("r")
             with raises(ranklink.Timeout):
-                getattr(channel, operation)(mine, remote, timeout=0)
+                # One may end while its time-out is being explained.
+                for _ in range(500):
+                    getattr(channel, operation)(mine, remote, timeout=0)
             mine[:] = 0xCA
         group.barrier()
         if group.rank == 1:

@@ -7,13 +7,13 @@ import subprocess
 import pytest
 
 from tests.tools.patience import PATIENCE
-from tests.tools.wheels import ROOT, build_wheel, run
+from tests.tools.wheels import ROOT, SYSTEM_PYTHON, build_wheel, run
 
 
-@pytest.mark.xdist_group("wheel")
 @pytest.mark.timeout(900)
-def test_a_wheel_built_from_a_git_url_installs_and_runs(session_scratch, scratch, private):
-    wheel, bin_dir = build_wheel(session_scratch), session_scratch / "venv/bin"
+def test_a_wheel_built_from_a_git_url_installs_and_runs(scratch, private):
+    wheel, bin_dir = build_wheel(), scratch / "venv/bin"
+    run(SYSTEM_PYTHON, "-m", "venv", bin_dir.parent)
     demo = shutil.copy(ROOT / "clients/examples/demo.py", scratch)
     environment = os.environ | private | {"PATH": f"{bin_dir}{os.pathsep}{os.defpath}"}
     run(bin_dir / "pip", "install", "--no-compile", "--no-index", "-f", wheel.parent, wheel)

@@ -59,10 +59,11 @@ class Job:
         assert [host.finish(rank) for host, rank in self._ranks.items()] == ["", ""]
 
 
-@pytest.mark.xdist_group("wheel")
+# Groups start first, and this is the longest test.
+@pytest.mark.xdist_group("systemd")
 @pytest.mark.timeout(900)
-def test_from_nothing_to_two_nodes_and_on(session_scratch):
-    wheel = build_wheel(session_scratch)
+def test_from_nothing_to_two_nodes_and_on():
+    wheel = build_wheel()
     with SystemdHost("node-a") as a, SystemdHost("node-b") as b:
         cable(a, b)
         mistakes_install_nothing(a, wheel)

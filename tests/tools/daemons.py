@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
@@ -78,17 +78,17 @@ def cli(*arguments, env=None, prefix=(), cwd=None):
 
 @contextmanager
 def watching(daemon, *options):
-    """Yields `ranklink events`, whose `stdout` can be read."""
-    ours, theirs = os.pipe()
+    """Yields `ranklink events`, whose `stdout` and `stderr` can be read."""
     arguments = ["events", "--run-dir", daemon.run_dir, *options]
-    with (
-        os.fdopen(ours) as lines,
-        os.fdopen(theirs, "w") as out,
-        _forked_cli(arguments, stdout=out, stderr=out) as reader,
-    ):
-        out.close()
-        assert "watching node" in lines.readline()
-        reader.stdout = lines
+    with ExitStack() as stack:
+        (lines, out), (complaints, errors) = (
+            [stack.enter_context(os.fdopen(*end)) for end in zip(os.pipe(), "rw", strict=True)]
+            for _ in range(2)
+        )
+        with out, errors:
+            reader = stack.enter_context(_forked_cli(arguments, stdout=out, stderr=errors))
+        reader.stdout, reader.stderr = lines, complaints
+        assert "watching node" in complaints.readline()
         yield reader
 
 

@@ -1,8 +1,8 @@
 """The last commit as pip builds it from a git URL: the system's Python, no verbs headers."""
 
-import functools
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -27,14 +27,23 @@ def run(*command, **options):
     return done.stdout
 
 
-@functools.cache
-def build_wheel(directory):
-    """Its dependencies lie beside it, and `directory`/venv is an environment that has only pip."""
-    run(SYSTEM_PYTHON, "-m", "venv", directory / "venv")
-    wheels = directory / "wheels"
-    pip = [*_WITHOUT_VERBS, directory / "venv/bin/pip"]
-    # Optimising takes most of a build's time, and every other test has an optimised one.
-    quick = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
-    run(*pip, "wheel", "--wheel-dir", wheels, f"git+{ROOT.as_uri()}", env=quick)
+def build_wheel():
+    """Its dependencies lie beside it. It is built once for each commit."""
+    commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+    wheels = ROOT / "build/wheels" / commit
+    if not wheels.exists():
+        wheels.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=wheels.parent) as directory:
+            venv, built = Path(directory, "venv"), Path(directory, "built")
+            run(SYSTEM_PYTHON, "-m", "venv", venv)
+            # Optimising takes most of a build's time, and every other test has an optimised one.
+            quick = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
+            pip = [*_WITHOUT_VERBS, venv / "bin/pip"]
+            run(*pip, "wheel", "--wheel-dir", built, f"git+{ROOT.as_uri()}", env=quick)
+            built.rename(wheels)
     (wheel,) = wheels.glob("ranklink-*.whl")
     return wheel
+
+
+if __name__ == "__main__":
+    build_wheel()
