@@ -118,6 +118,7 @@ test-sanitized: sanitized
 soak: torch
 	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
 		tests/system/test_huge_transfers.py tests/collectives tests/pytorch/test_failures.py
+	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh

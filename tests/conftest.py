@@ -47,6 +47,9 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--soak"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     for item in items:
         marker = item.get_closest_marker("timeout")
         limit = (

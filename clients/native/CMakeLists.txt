@@ -43,7 +43,7 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 if(RANKLINK_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${sanitize} -O1 -g1 -fno-omit-frame-pointer)
+  target_compile_options(_native PRIVATE ${sanitize} -g1 -fno-omit-frame-pointer)
   target_link_options(_native PRIVATE ${sanitize})
 endif()
 

@@ -90,6 +90,7 @@ def test_each_end_finds_its_gid_in_a_table_with_holes(launch, over, cables):
     assert cables[2].sent(0) - before > 1 << 20
 
 
+@pytest.mark.soak
 def test_bench_loops_back_through_a_nic(nodes):
     found = nodes[0].report("bench", "--transport=rdma", "--size=100K", "--seconds=0.05")
     assert [(each["transport"], each["operation"]) for each in found["results"]] == [

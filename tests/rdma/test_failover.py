@@ -56,7 +56,7 @@ def assert_listed(node, job, news, lost):
     assert [path["is_lost"] for path in eventually(find)["paths"]] == lost
 
 
-@pytest.mark.parametrize("fault", ["down", "muted"])
+@pytest.mark.parametrize("fault", ["down", pytest.param("muted", marks=pytest.mark.soak)])
 def test_a_channel_moves_to_the_backup_nic_and_then_to_tcp(
     launch, flags, cables, with_backup, fault
 ):
@@ -83,6 +83,7 @@ def test_status_and_events_show_a_move(launch, flags, cables, over, rail_nodes, 
         traffic.finish()
 
 
+@pytest.mark.soak
 def test_a_move_while_the_daemon_is_down_is_listed_once_it_is_back(
     launch, flags, cables, with_backup
 ):
@@ -123,7 +124,9 @@ def test_a_port_that_goes_down_is_left_even_if_no_completion_says_so(launch, fla
             assert "port 1 failed: it is down" in " ".join(job.results())
 
 
-@pytest.mark.parametrize(("fault", "lost"), [("down", 1), ("muted", 1), ("muted", 2)])
+@pytest.mark.parametrize(
+    ("fault", "lost"), [("down", 1), pytest.param("muted", 1, marks=pytest.mark.soak), ("muted", 2)]
+)
 def test_a_channel_goes_on_over_the_other_rail(launch, flags, cables, over, fault, lost):
     options = over((cables[1], 2), (cables[2], 1))
     traffic = MixedTraffic(launch, flags, **options, **QUICK, RANKLINK_RDMA_QUEUE_PAIRS=2)

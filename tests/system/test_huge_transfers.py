@@ -10,7 +10,7 @@ from tests.tools.inside import pattern, resident_mib
 
 @pytest.mark.xdist_group("gibibytes")
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("path", ["shm", "shm-ring", "tcp"])
+@pytest.mark.parametrize("path", ["shm", pytest.param("shm-ring", marks=pytest.mark.soak), "tcp"])
 def test_transfers_past_four_gibibytes(launch, path, repeats):
     sizes = repeats([0, 1, 2**32 + 1], [0, 1, 2**31 + 1, 2**32 + 1])
     # Reading every byte takes longer than all the transfers.
