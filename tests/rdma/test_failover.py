@@ -178,9 +178,10 @@ def test_what_arrived_unacknowledged_is_not_delivered_again(
         flags.set("muted")
         value, early, late = job.results()[1]
     assert value == 7
-    # The first messages came by the old path, and were sent again by the new one all the same.
+    # The first messages came by the old path. The new one carries all but that first window of
+    # packets, and that too unless the sender has heard by then that it was read.
     assert early - before < 11 * 3000
-    assert late - before > 200 * 3000
+    assert late - before > 200 * 3000 - 32 * 4096
 
 
 def test_with_no_path_left_the_error_is_link_down(launch, flags, cables, over):
