@@ -3,13 +3,11 @@
 import atexit
 import os
 import secrets
-import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ranklink import _daemon, _faults, _place, _table_files
+from ranklink import _daemon, _exit, _faults, _place, _table_files
 from ranklink._background import Background
 from ranklink._daemon import Disconnected
 from ranklink._end import End
@@ -67,7 +65,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
     member.daemon.show_page(member.recorder)
     background.call(Listener(member).start)
     live.append(member)
-    when_a_worker_ends(leave_all)
+    _exit.when_a_worker_ends(leave_all)
     return member
 
 
@@ -179,23 +177,7 @@ def _free(member: Member) -> None:
 @atexit.register
 def leave_all() -> None:
     for member in list(live):
-        run(leave(member, None, ending_failure()))
-
-
-def ending_failure() -> BaseException | None:
-    """What this process is ending with, if it has failed."""
-    # A multiprocessing worker's exception is still in flight.
-    if _faults.is_failure(raised := sys.exception()):
-        # PyTorch's workers turn an error into sys.exit(1).
-        return (raised.__context__ or raised) if isinstance(raised, SystemExit) else raised
-    # In a terminal, the last exception is one that the user has seen and moved on from.
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-def when_a_worker_ends(action: Callable[[], None]) -> None:
-    """A forked multiprocessing worker skips atexit. As there, the last action runs first."""
-    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-        util.Finalize(None, action, exitpriority=0)
+        run(leave(member, None, _exit.ending_failure()))
 
 
 def _disown_all() -> None:

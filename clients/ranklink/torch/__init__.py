@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ranklink import _membership
+from ranklink import _exit, _membership
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _futures, _meeting
@@ -34,7 +34,7 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
             made = _meeting.join(
                 options.store, options.group_rank, options.group_size, seconds, label
             )
-            _membership.when_a_worker_ends(_stop)
+            _exit.when_a_worker_ends(_stop)
     return ProcessGroup(made, seconds)
 
 
@@ -43,7 +43,7 @@ def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     try:
         for each in dist.distributed_c10d._world.pg_map:
-            if isinstance(each, ProcessGroup) and not _membership.ending_failure():
+            if isinstance(each, ProcessGroup) and not _exit.ending_failure():
                 each.start_queued()
     finally:
         _membership.leave_all()
