@@ -38,6 +38,8 @@ Response = TypeVar("Response", bound=Message)
 
 _VERSION = 1
 _LARGEST_PACKET = 65536
+# For a daemon that does not say.
+_USUAL_NODE_TIMEOUT = 10.0
 # A socket for each rail.
 _MOST_DESCRIPTORS = 8
 _RETRY_PAUSE = 0.05
@@ -65,6 +67,7 @@ class Daemon:
         """With no `background`, it has a thread of its own until it closes."""
         self.place = place
         self.node = hello.node
+        self.node_timeout = hello.node_timeout or _USUAL_NODE_TIMEOUT
         self.socket = attached
         self._own = None
         if background is None:

@@ -18,7 +18,7 @@ _PATIENCE = 1.2
 _ANSWER_GRACE = 0.3
 _MOST_RANKS = 128
 # The background thread judges a hang-up well within this.
-_VERDICT_SECONDS = 1.0
+_VERDICT_SECONDS = 2.0
 
 
 def diagnose(member: Member, wait: Wait, patience: float) -> Steps[DiagnoseResponse | None]:

@@ -47,9 +47,7 @@ def unpack(code: Code, data: bytes, roster: Roster, rank: int, peer: int) -> Err
     text = data.decode(errors="replace")
     if code is Code.MISMATCH:
         return Mismatch(text, ranks=sorted((rank, peer)))
-    if code is Code.HANGUP:
-        return blame(PeerLost, Cause.DIED, roster, peer, f"has died: {text}")
-    if code is Code.CUT:
+    if code in (Code.HANGUP, Code.CUT):
         return blame(PeerLost, Cause.LINK_DOWN, roster, peer, f"cannot be reached: {text}")
     if code is Code.PROTOCOL:
         deed = f"and rank {rank} dropped their channel, as its framing was broken: {text}"

@@ -1,21 +1,16 @@
 """Keeps a member in step with its daemon and its peers. It runs on the background thread."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 
-from ranklink import _explain, _faults, _native, _rdma, _restore
+from ranklink import _faults, _native, _rdma, _restore
 from ranklink._daemon import Disconnected
 from ranklink._end import End
+from ranklink._liveness import Liveness
 from ranklink._member import Member
 from ranklink._steps import Steps
-from ranklink.errors import Cause, Error, PeerLost, StaleHandle
+from ranklink.errors import Cause, Error, StaleHandle
 from ranklink.v1.attach_pb2 import ChannelReady, FromRank, PathNote, ToRank
-from ranklink.v1.diagnosis_pb2 import Wait
-
-# A closed socket says only that the peer has gone. The daemon's word on why follows closely.
-_VERDICT_SECONDS = 0.2
-_INQUIRY_SECONDS = 0.3
-_ALIVE = ("running", "frozen")
 
 
 class Listener:
@@ -24,6 +19,9 @@ class Listener:
         self._loop = member.background.loop
         self._knocking: dict[End, int] = {}
         self._queue_pairs = _rdma.QueuePairs(member)
+        self._liveness = Liveness(
+            member, partial(self._act, self._on_closed), partial(self._act, self._on_gone)
+        )
 
     def start(self) -> None:
         self._loop.add_reader(self._member.worker.fileno(), self._read_mailbox)
@@ -98,6 +96,7 @@ class Listener:
         else:
             return
         member.ends.add(end := End(info, native, descriptors, rdma))
+        self._liveness.watch(end, descriptors)
         if not (socket := end.socket):
             self._on_confirmed(end)
             return
@@ -136,7 +135,15 @@ class Listener:
             end.error = error
             if end.is_open:
                 self._member.close_after_reading(end, error)
+            if end.is_lane and error.cause == Cause.LINK_DOWN:
+                self._fail_any_source(end.info.peer, error)
         self._member.discard(end)
+
+    def _fail_any_source(self, peer: int, error: Error) -> None:
+        """The message that such a receive waits for may be one that can no longer come."""
+        for group in self._member.groups.values():
+            if peer in group.ranks:
+                group.native.fail_any_source(_faults.pack(error))
 
     def _ends_with(self, rank: int) -> list[End]:
         member = self._member
@@ -175,25 +182,4 @@ class Listener:
                 end.info.note = note
                 member.daemon.tell(FromRank(path_note=PathNote(channel_id=end.info.id, note=note)))
             elif end:
-                member.background.start(self._judge_hangup(end))
-
-    def _judge_hangup(self, end: End) -> Steps[None]:
-        """Decides, if no daemon does, whether the peer has died or only the connection."""
-        member, peer = self._member, end.info.peer
-        if (failure := end.native.failure()) and failure[0] is _native.Code.CUT:
-            _rdma.report_cut(member, end, failure[1])
-            self._act(self._on_closed, end, member.unpack(failure, peer))
-            return
-        yield from member.changes.until(
-            lambda: end.error or not member.is_attached, time.monotonic() + _VERDICT_SECONDS
-        )
-        failure = end.native.failure()
-        if end.error or not failure:
-            return
-        probe = Wait(operation="hang-up", peers=[peer], one_sided=True)
-        diagnosis = yield from _explain.diagnose(member, probe, _INQUIRY_SECONDS)
-        if diagnosis and any(state.state in _ALIVE for state in diagnosis.ranks):
-            deed = f"is alive, but {failure[1].decode(errors='replace')}"
-            self._act(self._on_closed, end, member.blame(PeerLost, Cause.LINK_DOWN, peer, deed))
-        else:
-            self._act(self._on_gone, peer, member.unpack(failure, peer))
+                member.background.start(self._liveness.judge_hangup(end))

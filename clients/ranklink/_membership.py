@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ranklink import _daemon, _exit, _faults, _place, _table_files
+from ranklink import _daemon, _exit, _faults, _goodbye, _place, _table_files
 from ranklink._background import Background
 from ranklink._daemon import Disconnected
 from ranklink._end import End
@@ -99,17 +99,25 @@ def leave(member: Member, timeout: float | None, raised: BaseException | None) -
         deadline = min(deadline, time.monotonic() + _HURRIED_SECONDS)
     live.remove(member)
     farewell = _farewell(member, raised)
+    is_heard = False
     try:
         yield from _finish_sends(member, deadline)
         for end in _close_channels(member, farewell):
             if end.is_open:
                 yield from member.release(end, deadline)
         request = LeaveRequest(lease=member.lease, fault=Fault(**farewell.fault_fields()))
-        # Peers have the farewell from the channels themselves, so the daemon's word is optional.
+        _goodbye.show(member, farewell)
+        if not member.is_attached:
+            # The next daemon may look for it before this rank has found that daemon.
+            _goodbye.write(member, farewell)
         with suppress(Error):
             yield from member.call(request, LeaveResponse, time.monotonic() + _LEAVE_SECONDS)
+            is_heard = True
     finally:
         _close_channels(member, farewell)
+        if not is_heard:
+            _goodbye.show(member, farewell)
+            _goodbye.write(member, farewell)
         _free(member)
 
 

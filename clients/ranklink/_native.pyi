@@ -232,6 +232,11 @@ class Worker:
         """The channel that every group uses for a peer."""
     def make_channel(self, peer: int, threaded: bool) -> Channel: ...
     def close_lanes(self, fault: bytes) -> None: ...
+    def silent_channels(self, at_least: float) -> list[tuple[int, float, int]]:
+        """Each TCP channel whose peer's kernel has not answered for that many seconds.
+
+        Gives its id, the seconds of silence, and the packets that have gone unanswered.
+        """
     def fileno(self) -> int:
         """Readable when there is something to collect."""
     def collect(self) -> list[tuple[int, str, int]]:

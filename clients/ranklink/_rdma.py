@@ -76,9 +76,9 @@ def report_loss(member: Member, end: End, reason: str, lost: int) -> None:
     _tell(member, FromRank(path_note=PathNote(channel_id=info.id, note=info.note, lost_paths=lost)))
 
 
-def report_cut(member: Member, end: End, reason: bytes) -> None:
+def report_cut(member: Member, end: End, reason: str) -> None:
     """The peer may be idle, and would then never find out."""
-    cut = ChannelCut(channel_id=end.info.id, reason=reason.decode(errors="replace"))
+    cut = ChannelCut(channel_id=end.info.id, reason=reason)
     _tell(member, FromRank(channel_cut=cut))
 
 

@@ -118,6 +118,8 @@ class Transfer:
         wait.operation = pending.operation
         wait.one_sided = pending.operation not in ("send", "recv", "wait")
         wait.detail = f"channel {end.info.name!r}" if end else f"tag {pending.tag}"
+        if self._group and not self._group.is_job:
+            wait.detail += f", group {self._group.name!r}"
         if pending.operation == "wait":
             wait.detail += f", slot {pending.slot}"
         return wait

@@ -11,6 +11,7 @@ from itertools import islice
 from ranklink import _native
 from ranklink.v1.attach_pb2 import PageWait, PageWaits
 from ranklink.v1.diagnosis_pb2 import Wait
+from ranklink.v1.types_pb2 import Fault
 
 _HEADER = struct.Struct("<II")
 _ROOM = 4096 - _HEADER.size
@@ -24,6 +25,19 @@ class Waits:
         self._lock = threading.RLock()
         self._waiting: dict[int, PageWait] = {}
         self._lapsed: list[PageWait] = []
+        self._silent: list[int] = []
+        self._goodbye: Fault | None = None
+
+    def show_silent(self, peers: list[int]) -> None:
+        with self._lock:
+            if peers != self._silent:
+                self._silent = peers
+                self._write()
+
+    def show_goodbye(self, goodbye: Fault) -> None:
+        with self._lock:
+            self._goodbye = goodbye
+            self._write()
 
     @contextmanager
     def showing(self, wait: Wait, since: float, deadline: float) -> Iterator[None]:
@@ -45,7 +59,8 @@ class Waits:
                 self._write()
 
     def _write(self) -> None:
-        shown = PageWaits(waits=[*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed])
+        waits = [*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed]
+        shown = PageWaits(waits=waits, silent_peers=self._silent, goodbye=self._goodbye)
         while shown.ByteSize() > _ROOM:
             del shown.waits[-1]
         body = shown.SerializeToString()

@@ -23,6 +23,7 @@ from ranklinkd.edges import garbage, run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.goodbyes import Goodbyes
 from ranklinkd.edges.grpc_probes import serve_health
 from ranklinkd.edges.health import Health
 from ranklinkd.edges.http_probes import HttpProbes
@@ -88,7 +89,8 @@ async def run(
         stack.callback(Ports(driver, tasks, policy, lobby, links, listeners).close)
         attach = Attach(driver, paths.attach)
         stack.callback(attach.close)
-        stack.callback(Processes(driver, attach).close)
+        goodbyes = Goodbyes(settings.run_dir)
+        stack.callback(Processes(driver, attach, goodbyes).close)
         roots = Roots(driver.node.name, served, has_key=bool(keys))
         api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health, nics)
         await stack.enter_async_context(api)
@@ -100,6 +102,7 @@ async def run(
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
         tasks.spawn(nics.watch())
+        tasks.spawn(goodbyes.sweep())
         tasks.spawn(garbage.collect(driver.node))
         tasks.spawn(shares.sweep_api(driver, paths.api))
         tasks.spawn(systemd.report_faults())

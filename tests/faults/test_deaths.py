@@ -199,7 +199,8 @@ def test_kills_during_set_up_leave_nothing_behind(make_daemon, launch, flags, re
             daemon.start()
         eventually(lambda: not daemon.held())
     assert {*Path("/dev/shm").iterdir()} <= files
-    assert {path.name for path in daemon.run_dir.iterdir()} == {"api.sock", "attach.sock", "lock"}
+    kept = {path.name for path in daemon.run_dir.rglob("*")}
+    assert kept == {"api.sock", "attach.sock", "goodbyes", "lock"}
     eventually(lambda: holdings(daemon.process.pid)[2] == 0)
     descriptors = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
     assert not [path for path in descriptors if "memfd" in os.path.realpath(path)]

@@ -254,7 +254,7 @@ class Host:
             case effects.Watch(generation, rank, member):
                 ended = events.ProcessEnded(generation, rank)
                 self.watches[ended] = member.pid
-                if not self.processes[member.pid].is_alive:
+                if member.pid and not self.processes[member.pid].is_alive:
                     self.answer(ended)
             case effects.Unwatch(generation, rank):
                 del self.watches[events.ProcessEnded(generation, rank)]

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/dtype.h"
@@ -152,6 +153,18 @@ void bind_worker(nb::module_& module) {
           },
           "peer"_a, "threaded"_a)
       .def("close_lanes", with_fault<WorkerHandle>(&Worker::close_lanes))
+      .def(
+          "silent_channels",
+          [](WorkerHandle& self, double at_least) {
+            using Seconds = std::chrono::duration<double>;
+            const auto shortest = std::chrono::duration_cast<Duration>(Seconds(at_least));
+            std::vector<std::tuple<uint64_t, double, unsigned>> silent;
+            for (const auto& [id, silence] : self.get().silent_channels(shortest)) {
+              silent.emplace_back(id, Seconds(silence.length).count(), silence.unanswered);
+            }
+            return silent;
+          },
+          NoGil())
       .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
       .def("collect",
            [](WorkerHandle& self) {

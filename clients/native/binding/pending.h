@@ -20,7 +20,7 @@ struct Pin {
 
 class Runtime {
  public:
-  explicit Runtime(int rank) : worker_(new Worker(rank)) {}
+  explicit Runtime(int rank) : worker_(new Worker(rank, &recorder_.movement())) {}
   ~Runtime();
 
   // Throws in a forked child, which has no progress thread and may have inherited held locks.

@@ -5,11 +5,13 @@
 #include <time.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
 
 #include "base/mapping.h"
+#include "engine/movement.h"
 
 namespace ranklink {
 
@@ -61,6 +63,7 @@ class Recorder {
     std::memcpy(page().waits, bytes.data(), std::min(bytes.size(), kWaitsBytes));
   }
 
+  Movement& movement() { return page().movement; }
   uint64_t operations() const { return operations_; }
   int fd() const { return file_.get(); }
   void unshare() { file_ = {}; }
@@ -86,9 +89,10 @@ class Recorder {
     uint64_t bytes_in;
     uint64_t collectives;
     alignas(64) Entry history[kHistory];
+    alignas(1024) Movement movement;
     alignas(4096) std::byte waits[kWaitsBytes];
   };
-  static_assert(sizeof(Entry) == 40 && sizeof(Page) == 8192);
+  static_assert(sizeof(Entry) == 40 && offsetof(Page, movement) == 3072 && sizeof(Page) == 8192);
 
   Page& page() { return *reinterpret_cast<Page*>(mapping_.data()); }
 

@@ -51,7 +51,9 @@ bool Channel::guarded(Step step) {
 bool Channel::pump() {
   return guarded([&] {
     const bool received = protocol_.receive();
-    return protocol_.transmit() || received;
+    const bool moved = protocol_.transmit() || received;
+    if (moved) worker_.note_movement(peer_);
+    return moved;
   });
 }
 
@@ -163,6 +165,11 @@ std::optional<Failure> Channel::failure() {
 bool Channel::is_sending() {
   std::lock_guard lock(lock_);
   return !protocol_.failure() && protocol_.is_sending();
+}
+
+Silence Channel::silence() {
+  std::lock_guard lock(lock_);
+  return transport_ ? transport_->silence() : Silence{};
 }
 
 bool Channel::is_released() {

@@ -49,6 +49,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   void close_after_reading(const Failure& why);
   std::optional<Failure> failure();
   bool is_sending();
+  Silence silence();
   // After a close: whether the peer has hung up, and so will do nothing more.
   bool is_released();
   // After a close: lets go of the transport if the peer has the goodbye, or regardless when

@@ -31,7 +31,7 @@ constexpr uint64_t kBellId = 0;
 
 }  // namespace
 
-Worker::Worker(int rank) : rank_(rank) {
+Worker::Worker(int rank, Movement* movement) : rank_(rank), movement_(movement) {
   if (!poller_.watch(bell_.fd(), 0, EPOLLIN, kBellId)) {
     throw system_failure("cannot watch an eventfd");
   }
@@ -51,6 +51,19 @@ void Worker::stop() {
   bell_.close();
   mailbox_.close();
   presence_.unshare();
+}
+
+std::vector<std::pair<uint64_t, Silence>> Worker::silent_channels(Duration at_least) {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::pair<uint64_t, std::shared_ptr<Channel>>> connected(connected_.begin(),
+                                                                             connected_.end());
+  lock.unlock();
+  std::vector<std::pair<uint64_t, Silence>> silent;
+  for (const auto& [id, channel] : connected) {
+    const Silence silence = channel->silence();
+    if (silence.unanswered > 0 && silence.length >= at_least) silent.emplace_back(id, silence);
+  }
+  return silent;
 }
 
 std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {

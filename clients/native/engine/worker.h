@@ -10,6 +10,7 @@
 #include "base/poller.h"
 #include "engine/channel.h"
 #include "engine/mailbox.h"
+#include "engine/movement.h"
 #include "transport/presence.h"
 
 namespace ranklink {
@@ -18,7 +19,8 @@ namespace ranklink {
 // Lock order: a channel, then a matcher or the worker.
 class Worker {
  public:
-  explicit Worker(int rank);
+  // `movement` must outlive it.
+  explicit Worker(int rank, Movement* movement = nullptr);
   ~Worker() { stop(); }
   // Ends the progress thread and every channel.
   void stop();
@@ -29,6 +31,11 @@ class Worker {
   // For a caller that is about to poll, or has stopped.
   void show_polling(bool is_polling) { presence_.show(is_polling && !is_crowded()); }
   Mailbox& mailbox() { return mailbox_; }
+  void note_movement(int peer) {
+    if (movement_) movement_->note(peer);
+  }
+  // By channel id, the connections that have left a packet unanswered and been silent that long.
+  std::vector<std::pair<uint64_t, Silence>> silent_channels(Duration at_least);
 
   // A channel whose messages are its own.
   std::shared_ptr<Channel> make_channel(int peer, Engine engine);
@@ -75,6 +82,7 @@ class Worker {
   void dispatch_events(int timeout_ms);
 
   const int rank_;
+  Movement* const movement_;
   std::atomic<uint64_t> last_id_ = 0;
   Presence presence_;
   Mailbox mailbox_;

@@ -57,6 +57,16 @@ class Rails final : public Transport {
     return std::ranges::all_of(tracks_, [](Track& track) { return track.tcp->delivered(); });
   }
 
+  // One dead rail stops the whole stream.
+  Silence silence() override {
+    Silence longest;
+    for (Track& track : tracks_) {
+      const Silence silence = track.tcp->silence();
+      if (silence.unanswered > 0 && silence.length > longest.length) longest = silence;
+    }
+    return longest;
+  }
+
   int fd() const override { return poller_.fd(); }
   void on_event() override { at(reading_).on_event(); }
   uint32_t start_polling() override { return 0; }

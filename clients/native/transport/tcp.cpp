@@ -72,6 +72,14 @@ class Tcp final : public Transport {
     return ioctl(fd(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
   }
 
+  Silence silence() override {
+    tcp_info info = {};
+    socklen_t size = sizeof info;
+    getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
+    const auto heard = std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv);
+    return {std::chrono::milliseconds(heard), unsigned{info.tcpi_retransmits} + info.tcpi_probes};
+  }
+
   int fd() const override { return socket_.get(); }
   void on_event() override { emptied_ = false; }
   uint32_t start_polling() override { return 0; }

@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 
+#include "base/clock.h"
 #include "transport/sink.h"
 
 namespace ranklink {
@@ -100,6 +101,13 @@ class RemoteAccess {
   virtual void abort() = 0;
 };
 
+// How long the peer's kernel has not been heard from, and how many packets were sent to it again
+// or as probes in that time. The kernel answers even if the peer is frozen and its window is full.
+struct Silence {
+  Duration length = {};
+  unsigned unanswered = 0;
+};
+
 // A reliable, ordered byte stream to one peer.
 class Transport {
  public:
@@ -112,6 +120,7 @@ class Transport {
 
   // Whether what was written will reach the peer even if this end closes now.
   virtual bool delivered() = 0;
+  virtual Silence silence() { return {}; }
 
   // The descriptor to watch, and what to call when it has events.
   virtual int fd() const = 0;

@@ -54,7 +54,7 @@ def _report(diagnosis: DiagnoseResponse) -> Iterator[str]:
         yield from islice(
             (state.farewell for state in diagnosis.ranks if state.farewell), _MOST_FAREWELLS
         )
-        yield "no rank is to blame, and none is waiting for another"
+        yield "no rank is to blame, and none is held up by another"
 
 
 class _Trees:
@@ -90,7 +90,7 @@ class _Trees:
 def _describe(state: RankState) -> str:
     where = f" ({state.node}, pid {state.pid})" if state.pid else ""
     waits = [wait for wait in state.activity.waits if not wait.HasField("lapsed")]
-    if not (state.waiting_for and waits):
+    if not (waits and (state.waiting_for or state.state == "running")):
         doing = "not calling" if state.state == "running" else state.state.replace("_", " ")
         return f"rank {state.rank}{where}: {doing}"
     wait = waits[0]

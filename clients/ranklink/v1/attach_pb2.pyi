@@ -157,6 +157,7 @@ class Attached(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    NODE_TIMEOUT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the daemon will speak."""
     token: _builtins.str
@@ -164,16 +165,19 @@ class Attached(_message.Message):
     ties the lease to this socket.
     """
     node: _builtins.str
+    node_timeout: _builtins.float
+    """The daemon's setting, in seconds. A rank gives up a connection that is silent for so long."""
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         token: _builtins.str = ...,
         node: _builtins.str = ...,
+        node_timeout: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "token", b"token", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "node_timeout", b"node_timeout", "token", b"token", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -334,16 +338,28 @@ class PageWaits(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WAITS_FIELD_NUMBER: _builtins.int
+    SILENT_PEERS_FIELD_NUMBER: _builtins.int
+    GOODBYE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageWait]: ...
+    @_builtins.property
+    def silent_peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Activity."""
+
+    @_builtins.property
+    def goodbye(self) -> _types_pb2.Fault:
+        """Set by a rank that is leaving. If it ends before its Leave is served, this stands in for that."""
+
     def __init__(
         self,
         *,
         waits: _abc.Iterable[Global___PageWait] | None = ...,
+        silent_peers: _abc.Iterable[_builtins.int] | None = ...,
+        goodbye: _types_pb2.Fault | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

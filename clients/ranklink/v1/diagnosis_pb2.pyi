@@ -31,6 +31,7 @@ class Wait(_message.Message):
     ONE_SIDED_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     LAPSED_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
     operation: _builtins.str
     """Such as "recv", "barrier" or "create_channel"."""
     detail: _builtins.str
@@ -43,6 +44,10 @@ class Wait(_message.Message):
     """How long it has waited."""
     lapsed: _builtins.float
     """Set if it has timed out, and the rank has done nothing since: how long ago that was."""
+    stalled: _builtins.float
+    """For how much of the wait, up to now, no byte has moved between the rank and these peers.
+    The daemon fills it in.
+    """
     @_builtins.property
     def peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Empty means any rank."""
@@ -57,14 +62,20 @@ class Wait(_message.Message):
         one_sided: _builtins.bool = ...,
         seconds: _builtins.float = ...,
         lapsed: _builtins.float | None = ...,
+        stalled: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lapsed", b"_lapsed", "lapsed", b"lapsed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lapsed", b"_lapsed", "_stalled", b"_stalled", "lapsed", b"lapsed", "stalled", b"stalled"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lapsed", b"_lapsed", "collective", b"collective", "detail", b"detail", "lapsed", b"lapsed", "one_sided", b"one_sided", "operation", b"operation", "peers", b"peers", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lapsed", b"_lapsed", "_stalled", b"_stalled", "collective", b"collective", "detail", b"detail", "lapsed", b"lapsed", "one_sided", b"one_sided", "operation", b"operation", "peers", b"peers", "seconds", b"seconds", "stalled", b"stalled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lapsed: _TypeAlias = _typing.Literal["lapsed"]  # noqa: Y015
     _WhichOneofArgType__lapsed: _TypeAlias = _typing.Literal["_lapsed", b"_lapsed"]  # noqa: Y015
+    _WhichOneofReturnType__stalled: _TypeAlias = _typing.Literal["stalled"]  # noqa: Y015
+    _WhichOneofArgType__stalled: _TypeAlias = _typing.Literal["_stalled", b"_stalled"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__lapsed) -> _WhichOneofReturnType__lapsed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stalled) -> _WhichOneofReturnType__stalled | None: ...
 
 Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
@@ -124,6 +135,7 @@ class Activity(_message.Message):
     COLLECTIVES_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    SILENT_PEERS_FIELD_NUMBER: _builtins.int
     operations: _builtins.int
     failures: _builtins.int
     bytes_out: _builtins.int
@@ -137,6 +149,10 @@ class Activity(_message.Message):
     def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___Operation]:
         """The last operation, or the last 64 if they were asked for; oldest first."""
 
+    @_builtins.property
+    def silent_peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks to which it has a connection whose packets go unanswered."""
+
     def __init__(
         self,
         *,
@@ -147,10 +163,11 @@ class Activity(_message.Message):
         collectives: _builtins.int = ...,
         waits: _abc.Iterable[Global___Wait] | None = ...,
         history: _abc.Iterable[Global___Operation] | None = ...,
+        silent_peers: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

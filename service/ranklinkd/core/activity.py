@@ -16,6 +16,7 @@ class Wait:
     one_sided: bool = False
     seconds: float = 0.0
     lapsed: float | None = None
+    stalled: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Activity:
     collectives: int = 0
     waits: tuple[Wait, ...] = ()
     history: tuple[Operation, ...] = ()
+    silent_peers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,7 @@
-"""Follows chains of waits to their ends. A pure function of what the ranks are doing."""
+"""Follows chains of waits to their ends. A pure function of what the ranks are doing.
+
+A wait is a link in a chain only if there is evidence that it needs its peer to make a call.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -9,10 +12,14 @@ from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.activity import JOINING, RUNNING, Activity, Culprit, RankState, Wait
 from ranklinkd.core.wording import MOST_RANKS, name_ranks
 
+STALL_SECONDS = 0.25
+"""A wait in which a byte has moved more recently than this is making progress."""
+
 # Ranks that wait for each other time out moments apart, and should all tell the same story.
 _LAPSED_SECONDS = 3.0
 _MOST_LINKS_TOLD = 8
 _CREATE = "create_channel"
+_MATCHING = {"send": "recv", "recv": "send", _CREATE: _CREATE}
 
 # The gravest first.
 _DEEDS: dict[str, str] = {
@@ -43,8 +50,15 @@ class Verdict:
 
 
 class WaitGraph:
-    def __init__(self, states: Mapping[int, RankState], lapsed_within: float = 0.0) -> None:
+    def __init__(
+        self,
+        states: Mapping[int, RankState],
+        lapsed_within: float = 0.0,
+        stalled_for: float = STALL_SECONDS,
+    ) -> None:
         self._states = states
+        self._stalled_for = stalled_for
+        self._silent = _silent_connections(states)
         self._lapsed_within = min(lapsed_within, _LAPSED_SECONDS)
         self._present = [rank for rank, s in states.items() if s.state not in _GONE]
         self._absent = tuple(r for r, s in states.items() if s.state == Cause.NEVER_JOINED)
@@ -64,12 +78,47 @@ class WaitGraph:
         return wait.lapsed < self._lapsed_within and _is_last(wait, activity)
 
     def _peers(self, rank: int, wait: Wait) -> Iterable[int]:
-        if wait.collective and (behind := self._ranks_behind(wait.collective)):
-            return behind
-        peers = [peer for peer in wait.peers or self._present if peer in self._states]
-        if wait.one_sided:
-            return (peer for peer in peers if self._states[peer].state != RUNNING)
-        return (peer for peer in peers if peer != rank)
+        """The ranks that hold a wait up."""
+        behind = self._ranks_behind(wait.collective) if wait.collective else ()
+        # A collective that every rank has entered ends with no further call.
+        needs_call = not wait.one_sided and bool(behind or not wait.collective)
+        is_stuck = needs_call and not self._is_moving(wait)
+        for peer in behind or wait.peers or self._present:
+            if peer == rank or peer not in self._states:
+                continue
+            if self._states[peer].state != RUNNING or (
+                is_stuck
+                and peer not in self._silent.get(rank, ())
+                and not self._is_matched(rank, wait, peer)
+            ):
+                yield peer
+
+    def _is_moving(self, wait: Wait) -> bool:
+        return wait.stalled is not None and wait.stalled < self._stalled_for
+
+    def _is_matched(self, rank: int, wait: Wait, peer: int) -> bool:
+        """Whether the peer is in the other half of the same call, so that only bytes are due."""
+        return any(
+            (theirs.operation, theirs.detail) == (_MATCHING.get(wait.operation), wait.detail)
+            and (not theirs.peers or rank in theirs.peers)
+            and theirs.lapsed is None
+            for theirs in self._waits[peer]
+        )
+
+    def _cut_off(self, ranks: Iterable[int]) -> list[Culprit]:
+        """The ranks that these wait for over a silent connection."""
+        culprits = {}
+        for rank in ranks:
+            for wait in self._waits[rank]:
+                near = rank
+                if wait.collective and rank not in self._silent:
+                    # A collective needs the other ranks' connections too.
+                    near = next(iter(self._silent), rank)
+                for far in self._silent.get(near, ()):
+                    if wait.collective or not wait.peers or far in wait.peers:
+                        culprits[far] = near
+        deed = "cannot be reached: its connection to rank {} carries no packets"
+        return [self._culprit(far, Cause.LINK_DOWN, deed.format(n)) for far, n in culprits.items()]
 
     def _ranks_behind(self, collective: int) -> tuple[int, ...]:
         """Those that have not entered it, or cannot be shown to be taking part."""
@@ -123,15 +172,33 @@ class WaitGraph:
 
     def judge_job(self) -> Verdict:
         waiting = [rank for rank in self._states if self._next(rank) is not None]
-        ends, _ = self._explore(waiting)
+        ends, came_from = self._explore(waiting)
+        ends = [end for end in ends if not self._is_busy(end, came_from[end])]
         failed = [r for r, s in self._states.items() if s.state in _DEEDS and s.state != Cause.LEFT]
         culprits = [self._culprit(rank) for rank in dict.fromkeys(ends + failed)]
+        if cut_off := self._cut_off(self._states):
+            culprits = [each for each in culprits if each.rank not in self._silent] + cut_off
         cleared: set[int] = set()
         # A receive from any rank is not stuck while some rank is free to send.
         cycles = (self._cycle_from(rank, cleared) for rank in waiting)
-        cycle = next((c for c in cycles if c and not self._explore(c)[0]), ())
+        cycle = next((c for c in cycles if self._is_deadlock(c) and not self._explore(c)[0]), ())
         culprits += [self._culprit(rank, Cause.DEADLOCK) for rank in cycle]
         return Verdict(_gravest_first(culprits), cycle)
+
+    def _is_busy(self, rank: int, waiter: int | None) -> bool:
+        """Whether a rank has been in one call, which needs nobody, since its waiter got stuck."""
+        if waiter is None:
+            return False
+        stuck = max(wait.stalled or wait.seconds for wait in self._waits[waiter])
+        return any(wait.seconds + STALL_SECONDS >= stuck for wait in self._waits[rank])
+
+    def _is_deadlock(self, cycle: tuple[int, ...]) -> bool:
+        """Ranks that are all in collectives of one group only wait for each other's bytes."""
+        waits = [self.waiting_for(rank)[peer] for rank, peer in pairwise((*cycle, *cycle[:1]))]
+        is_one_group = len({wait.detail for wait in waits}) == 1
+        return bool(cycle) and not (
+            is_one_group and all(w.operation in _COLLECTIVES for w in waits)
+        )
 
     def judge_call(self, rank: int, wait: Wait) -> Verdict:
         verdict = self._follow(rank, wait)
@@ -151,17 +218,19 @@ class WaitGraph:
         return replace(verdict, error=verdict.error.reworded(story))
 
     def _follow(self, rank: int, wait: Wait) -> Verdict:
-        self._waits[rank] = [wait]
-        if self._next(rank) is None:
-            culprits = tuple(
-                self._culprit(peer, Cause.NOT_CALLING, "is alive, but has not finished it in time")
-                for peer in wait.peers
-                if peer in self._states
-            )
-            return Verdict(culprits, (), _timeout(culprits, "") if culprits else None)
+        shown = (w for w in self._waits[rank] if w.operation == wait.operation)
+        is_moving = any(map(self._is_moving, shown))
+        self._waits[rank] = [replace(wait, stalled=None)]
         ends, came_from = self._explore([rank])
+        if cut_off := self._cut_off(came_from):
+            culprits = _gravest_first(cut_off)
+            return Verdict(culprits, (), _timeout(culprits, ""))
+        if self._next(rank) is None:
+            return self._unfinished(wait)
         if not ends:
             cycle = self._cycle_from(rank, set())
+            if (is_moving and rank in cycle) or not self._is_deadlock(cycle):
+                return self._unfinished(wait)
             others_first = sorted(cycle, key=rank.__eq__)
             culprits = tuple(self._culprit(each, Cause.DEADLOCK) for each in others_first)
             story = f"deadlock: {self._tell([*cycle, cycle[0]])}"
@@ -173,6 +242,14 @@ class WaitGraph:
         return Verdict(
             culprits, (), _timeout(culprits, self._tell(chain if wait.detail else chain[1:]))
         )
+
+    def _unfinished(self, wait: Wait) -> Verdict:
+        culprits = tuple(
+            self._culprit(peer, Cause.NOT_CALLING, "is alive, but has not finished it in time")
+            for peer in wait.peers
+            if peer in self._states
+        )
+        return Verdict(culprits, (), _timeout(culprits, "") if culprits else None)
 
     def _standing_in(self, end: int, came_from: dict[int, int | None], asker: int) -> Culprit:
         """A Timeout's cause is never that of a PeerLost."""
@@ -200,6 +277,17 @@ class WaitGraph:
             return Culprit(rank, "", 0, str(cause), f"rank {rank} {deed}")
         detail = str(Error.about(rank, state.node, state.pid, cause, deed))
         return Culprit(rank, state.node, state.pid, str(cause), detail)
+
+
+def _silent_connections(states: Mapping[int, RankState]) -> dict[int, set[int]]:
+    """Between running ranks, by either end. Only an end that has sent something may know."""
+    silent: dict[int, set[int]] = {}
+    for rank, state in states.items():
+        for peer in state.activity.silent_peers if state.activity else ():
+            if peer != rank and peer in states and state.state == states[peer].state == RUNNING:
+                silent.setdefault(rank, set()).add(peer)
+                silent.setdefault(peer, set()).add(rank)
+    return silent
 
 
 def describe(wait: Wait) -> str:

@@ -1,12 +1,13 @@
 """Diagnose: asks every node of a job what its ranks are doing, and concludes on time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
 from ranklink.errors import Cause, Error, InvalidArgument
 from ranklinkd.core.activity import JOINING, Culprit, RankState, Wait
-from ranklinkd.core.blame import WaitGraph
+from ranklinkd.core.blame import STALL_SECONDS, Verdict, WaitGraph
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.effects import Probe
 from ranklinkd.core.events import Diagnose, Probed
@@ -26,6 +27,8 @@ _SHORTEST_EXPLAINED = 0.1
 # does not answer from a host that does not.
 _PROBE_AFTER = 0.25
 _PROBE_PATIENCE = 0.6
+# By then a wait that had only just begun has either stalled or moved.
+_SECOND_LOOK_AFTER = 1.2 * STALL_SECONDS
 
 
 @dataclass(slots=True)
@@ -34,10 +37,13 @@ class _Inquiry:
     command: Diagnose
     subject: Generation | Joiner
     question: Inspect
-    unanswered: dict[str, Target]
+    nodes: dict[str, Target]
+    last_look_by: float
+    """A second look that began later than this would not be answered in time."""
+    unanswered: dict[str, Target] = field(default_factory=dict)
     states: dict[int, RankState] = field(default_factory=dict)
     hosts_up: set[str] = field(default_factory=set)
-    probing: Timer | None = None
+    timer: Timer | None = None
     failure: Error | None = None
     """For a call that has timed out: what it fails with if nothing better is found."""
 
@@ -62,25 +68,31 @@ class Diagnosing:
         subject, number = self._subject(command), next(self._numbers)
         if isinstance(subject, Generation):
             question = Inspect(number, subject.id, "", command.history)
-            nodes = {n: t for n, t in subject.targets.items() if self._is_worth_asking(subject, n)}
+            concerned = _concerned(subject, command.wait)
+            nodes = {n: subject.targets[n] for n in concerned if self._is_worth_asking(subject, n)}
         else:
             question = Inspect(number, "", subject.ticket, history=False)
             nodes = {subject.root: subject.target} if subject.root else {}
-        inquiry = self._inquiries[number] = _Inquiry(call, command, subject, question, nodes)
-        inquiry.failure = failure
         patience = min(command.timeout, _PATIENCE)
+        last_look_by = self._context.now + patience - 2 * _SECOND_LOOK_AFTER
+        inquiry = _Inquiry(call, command, subject, question, nodes, last_look_by, failure=failure)
+        self._inquiries[number] = inquiry
         self._context.defer(
             call, patience, partial(self._conclude, number), partial(self._forget, number)
         )
-        inquiry.probing = self._context.after(
+        inquiry.timer = self._context.after(
             patience * _PROBE_AFTER, partial(self._probe, inquiry, patience * _PROBE_PATIENCE)
         )
-        for node, target in nodes.items():
-            self._links.send(node, question)
+        self._ask(inquiry)
+
+    def _ask(self, inquiry: _Inquiry) -> None:
+        inquiry.unanswered = dict(inquiry.nodes)
+        for node, target in inquiry.nodes.items():
+            self._links.send(node, inquiry.question)
             if target.node:
                 self._links.dial(target)
-        if not nodes:
-            self._conclude(number)
+        if not inquiry.nodes:
+            self._conclude(inquiry.question.number)
 
     def _is_worth_asking(self, generation: Generation, node: str) -> bool:
         """A node whose ranks have all gone adds only their history, which is not waited for."""
@@ -129,11 +141,10 @@ class Diagnosing:
             inquiry.hosts_up.add(event.node)
 
     def _forget(self, number: int) -> None:
-        self._context.stop(self._inquiries.pop(number).probing)
+        self._context.stop(self._inquiries.pop(number).timer)
 
     def _conclude(self, number: int) -> None:
         inquiry = self._inquiries[number]
-        self._forget(number)
         subject, wait = inquiry.subject, inquiry.command.wait
         if isinstance(subject, Generation):
             states = {rank: _state(inquiry, subject, rank) for rank in range(subject.size)}
@@ -143,14 +154,20 @@ class Diagnosing:
             job, generation_id, size = subject.job.name, "", subject.request.world_size
         graph = WaitGraph(states, wait.seconds if wait else 0.0)
         lease = self._jobs.leases.get(inquiry.command.lease)
+        verdict = _judge(graph, lease, wait)
+        if self._context.now < inquiry.last_look_by and _may_change(verdict, states, lease, wait):
+            inquiry.last_look_by = self._context.now
+            self._context.stop(inquiry.timer)
+            inquiry.timer = self._context.after(_SECOND_LOOK_AFTER, partial(self._ask, inquiry))
+            return
+        self._forget(number)
         if wait and lease:
-            verdict = graph.judge_call(lease.rank, wait)
             shown = [peer for peer in wait.peers if peer in states]
-            if error := verdict.error:
+            if (error := verdict.error) and not _is_question(wait):
                 news = lease.generation.news("timed_out", lease.rank, str(error), cause=error.cause)
                 self._context.emit(news)
         else:
-            verdict, shown = graph.judge_job(), list(states)
+            shown = list(states)
             if isinstance(subject, Generation):
                 verdict = replace(verdict, culprits=_with_farewells(verdict.culprits, subject))
         ranks = tuple(
@@ -172,6 +189,29 @@ class Diagnosing:
         pid = request.caller.pid if request.caller else 0
         mine = RankState(request.rank, self._context.node, pid, JOINING)
         return {0: RankState(0, root, 0, str(cause))} | {request.rank: mine}
+
+
+def _is_question(wait: Wait) -> bool:
+    """Whether a rank only asks if its peers are alive, and no call has timed out."""
+    return wait.one_sided and bool(wait.peers) and not wait.seconds
+
+
+def _concerned(generation: Generation, wait: Wait | None) -> Iterable[str]:
+    if wait and _is_question(wait):
+        return sorted({generation.node_of(peer) for peer in wait.peers if peer < generation.size})
+    return generation.targets
+
+
+def _judge(graph: WaitGraph, lease: Lease | None, wait: Wait | None) -> Verdict:
+    return graph.judge_call(lease.rank, wait) if wait and lease else graph.judge_job()
+
+
+def _may_change(
+    verdict: Verdict, states: dict[int, RankState], lease: Lease | None, wait: Wait | None
+) -> bool:
+    """Whether the verdict would differ if the waits that have only just begun were to last."""
+    later = _judge(WaitGraph(states, wait.seconds if wait else 0.0, stalled_for=0.0), lease, wait)
+    return later.cycle != verdict.cycle if wait else later.culprits != verdict.culprits
 
 
 def _with_farewells(culprits: tuple[Culprit, ...], generation: Generation) -> tuple[Culprit, ...]:

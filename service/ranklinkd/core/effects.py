@@ -116,7 +116,7 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class Watch:
-    """Asks for ProcessEnded when a rank that has not come back ends, or if it has."""
+    """Asks for ProcessEnded when a rank that has not come back ends or leaves, or if it has."""
 
     generation: str
     rank: int

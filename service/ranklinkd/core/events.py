@@ -182,12 +182,16 @@ class Detached:
     session: int
     activity: Activity | None = None
     deed: str = "has died"
+    goodbye: Error | None = None
+    """What the rank meant to leave with, if it did."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessEnded:
     generation: str
     rank: int
+    goodbye: Error | None = None
+    """What the rank left with while the daemon was down. Its process may then still run."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -104,19 +104,19 @@ class Jobs:
         member, returning = generation.roster.members[rank], generation.returning[rank]
         if cause := self._joining.withdrawn.pop(member.ticket, None):
             self.end(generation, rank, cause, f"{cause} just as the job formed")
-        elif not returning.is_awaited and member.pid:
-            self._context.emit(Watch(generation.id, rank, member))
         elif not returning.is_awaited:
-            deed = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
-            returning.expiry = self._context.after(
-                _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, deed)
-            )
+            self._context.emit(Watch(generation.id, rank, member))
+            if not member.pid:
+                deed = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
+                returning.expiry = self._context.after(
+                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, deed)
+                )
         returning.is_awaited = True
 
     def _stop_awaiting(self, generation: Generation, rank: int) -> set[str]:
         returning = generation.returning.pop(rank, None) or Returning()
         self._context.stop(returning.expiry)
-        if returning.is_awaited and not returning.expiry:
+        if returning.is_awaited:
             self._context.emit(Unwatch(generation.id, rank))
         return returning.missed
 
@@ -179,14 +179,17 @@ class Jobs:
     def on_detached(self, event: Detached) -> None:
         if lease := self.by_session.pop(event.session, None):
             generation = lease.generation
-            self.end(generation, lease.rank, Cause.DIED, event.deed)
+            death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.deed)
+            self.depart(generation, lease.rank, event.goodbye or death)
             if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
                 generation.remains[lease.rank] = event.activity, self._context.now
 
     def on_process_ended(self, event: ProcessEnded) -> None:
         generation = self.running.get(event.generation)
         if generation and event.rank in generation.returning:
-            self.end(generation, event.rank, Cause.DIED, "ended while its daemon was down")
+            deed = "ended while its daemon was down"
+            death = generation.blame(PeerLost, Cause.DIED, event.rank, deed)
+            self.depart(generation, event.rank, event.goodbye or death)
 
     def lose(self, generation: Generation, node: str) -> None:
         generation.lost.add(node)

@@ -129,7 +129,8 @@ class End:
         detail = f"tag {key.tag!r}, engine {key.engine}, reuse_index {key.reuse_index}"
         if self.names_endpoints:
             detail += f", endpoints {key.server.socket_address} and {key.client.socket_address}"
-        return Wait("create_channel", (self.peer,), detail, seconds=now - self.asked_at)
+        waited = now - self.asked_at
+        return Wait("create_channel", (self.peer,), detail, seconds=waited, stalled=waited)
 
     def brief(self) -> ChannelBrief:
         return ChannelBrief(self.id, self.transport or "")

@@ -28,6 +28,7 @@ from ranklinkd.core.values import Target
 class Node:
     def __init__(self, config: Config, random: Random) -> None:
         self.name = config.node
+        self.node_timeout = config.node_timeout
         self._context = context = Context(config, random)
         self.links = links = Links(context, self)
         self.listeners = listeners = Listeners(context)

@@ -115,7 +115,10 @@ class Attach:
         self._by_uid[session.caller.uid].remove(session)
         if deadline := self._deadlines.pop(session, None):
             deadline.cancel()
-        self._driver.submit(Detached(session.caller.session, session.page.read(), session.deed))
+        page = session.page
+        self._driver.submit(
+            Detached(session.caller.session, page.read(), session.deed, page.goodbye())
+        )
 
     def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
         kind, number = packet.WhichOneof("kind"), session.caller.session
@@ -153,7 +156,10 @@ class Attach:
         session.caller = replace(session.caller, drives_rdma=packet.attach.drives_rdma)
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
-        attached = pb.Attached(version=VERSION, token=session.token, node=self._driver.node.name)
+        node = self._driver.node
+        attached = pb.Attached(
+            version=VERSION, token=session.token, node=node.name, node_timeout=node.node_timeout
+        )
         session.send(pb.ToRank(attached=attached))
         if packet.attach.lease and session.caller.session in self._sessions:
             self._driver.submit(Adopted(packet.attach.lease, session.caller))

@@ -11,9 +11,11 @@ import struct
 import time
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
+from ranklink.errors import Error
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
 from ranklinkd.core.activity import Activity, Operation, Wait
@@ -25,6 +27,7 @@ _VERSION = 1
 _HEADER = struct.Struct("<I4x5Q")
 _HISTORY_AT, _HISTORY_LENGTH = 64, 64
 _ENTRY = struct.Struct("<4QiBB2x")
+_MOVEMENT_AT, _MOVEMENT = 3072, struct.Struct("<128Q")
 _WAITS_AT = 4096
 _WAITS_HEADER = struct.Struct("<II")
 _OPERATIONS = (
@@ -67,10 +70,18 @@ class Page:
         return None
 
     def read(self) -> Activity | None:
+        return parse(self._copy(), time.monotonic())
+
+    def goodbye(self) -> Error | None:
+        data = self._copy()
+        listed = _listed(data) if len(data) == SIZE else PageWaits()
+        return Error.from_fault(listed.goodbye) if listed.HasField("goodbye") else None
+
+    def _copy(self) -> bytes:
         with suppress(OSError):
             if self._file is not None:
-                return parse(os.pread(self._file, SIZE, 0), time.monotonic())
-        return None
+                return os.pread(self._file, SIZE, 0)
+        return b""
 
     def close(self) -> None:
         if self._file is not None:
@@ -85,8 +96,10 @@ def parse(data: bytes, now: float) -> Activity | None:
     version, operations, failures, bytes_out, bytes_in, collectives = _HEADER.unpack_from(data)
     if version != _VERSION:
         return None
-    waits, history = _waits(data, operations, now), _history(data, operations, now)
-    return Activity(operations, failures, bytes_out, bytes_in, collectives, waits, history)
+    listed, moved = _listed(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
+    waits, history = _waits(listed, moved, operations, now), _history(data, operations, now)
+    silent = tuple(listed.silent_peers[:_MOST_PEERS])
+    return Activity(operations, failures, bytes_out, bytes_in, collectives, waits, history, silent)
 
 
 def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
@@ -101,19 +114,26 @@ def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
     return tuple(history)
 
 
-def _waits(data: bytes, operations: int, now: float) -> tuple[Wait, ...]:
+def _listed(data: bytes) -> PageWaits:
     length, checksum = _WAITS_HEADER.unpack_from(data, _WAITS_AT)
     body = data[_WAITS_AT + _WAITS_HEADER.size :][:length]
     try:
-        listed = PageWaits.FromString(body if zlib.crc32(body) == checksum else b"").waits
+        return PageWaits.FromString(body if zlib.crc32(body) == checksum else b"")
     except DecodeError:
-        return ()
+        return PageWaits()
+
+
+def _waits(
+    listed: PageWaits, moved: tuple[int, ...], operations: int, now: float
+) -> tuple[Wait, ...]:
+    """`moved` has the time of the last byte for each peer, modulo its length."""
     waits = []
-    for entry in listed[:_MOST_WAITS]:
+    for entry in listed.waits[:_MOST_WAITS]:
         if not entry.lapsed_at or entry.operations == operations:
             entry.wait.seconds = (entry.lapsed_at or now) - entry.since
-            lapsed = _seconds(now - entry.lapsed_at) if entry.lapsed_at else None
-            waits.append(tidy(entry.wait, lapsed))
+            wait = tidy(entry.wait, _seconds(now - entry.lapsed_at) if entry.lapsed_at else None)
+            last_byte = max([moved[peer % len(moved)] for peer in wait.peers] or moved) / 1e9
+            waits.append(replace(wait, stalled=_seconds(now - max(entry.since, last_byte))))
     return tuple(waits)
 
 

@@ -1,0 +1,49 @@
+"""Sees for itself whether a peer on this machine has ended, for when no daemon can say."""
+
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+from ranklink.v1.types_pb2 import Channel, Roster
+
+# Positions in /proc/PID/stat, counted from the field after the command's name.
+_FLAGS = 6
+_START_TIME = 19
+_PF_EXITING = 0x4
+
+
+class Processes:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._seen: set[int] = set()
+
+    def look_for(self, channel: Channel) -> None:
+        """A pid that is missing proves nothing in another PID namespace, unless it was there."""
+        members, peer = self._roster.members, channel.peer
+        if peer not in self._seen:
+            is_near = members[peer].site == members[channel.rank].site or _is_loopback(channel)
+            with suppress(OSError):
+                if is_near and self._stat(peer):
+                    self._seen.add(peer)
+
+    def has_ended(self, rank: int) -> bool:
+        if rank not in self._seen:
+            return False
+        try:
+            fields = self._stat(rank)
+        except OSError:
+            return False
+        return not fields or bool(int(fields[_FLAGS]) & _PF_EXITING)
+
+    def _stat(self, rank: int) -> list[bytes]:
+        """Empty if the process has gone."""
+        member = self._roster.members[rank]
+        try:
+            fields = Path(f"/proc/{member.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            return []
+        return fields if fields and int(fields[_START_TIME]) == member.started else []
+
+
+def _is_loopback(channel: Channel) -> bool:
+    return channel.transport == "tcp" and ip_address(channel.paths[0].remote.address).is_loopback
