@@ -112,7 +112,13 @@ def test_callers_with_no_token_share_one_quota_of_calls(configured):
         assert node.GetStatus(status, metadata=known.metadata).totals.ranks == 1
         for watch in watches:
             watch.cancel()
-        eventually(lambda: node.GetStatus.future(status).exception() is None)
+
+        def has_room():
+            error = node.GetStatus.future(status).exception()
+            assert error is None or "max_pending_per_user" in error.details()
+            return error is None
+
+        eventually(has_room)
 
 
 def joins(root, member):
@@ -126,7 +132,9 @@ def joins(root, member):
 
     with ThreadPoolExecutor() as pool:
         outcomes = [pool.submit(join, *each) for each in enumerate((root, member))]
-        return outcomes[1].exception()
+    at_root, at_member = (outcome.exception() for outcome in outcomes)
+    assert "rank 1 of job" in at_root.details() if at_member else at_root is None
+    return at_member
 
 
 def test_a_bad_file_leaves_the_old_settings_in_force(configured, scratch):

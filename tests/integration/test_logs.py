@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import grpc
 import pytest
@@ -142,8 +141,8 @@ def test_no_key_secret_token_or_lease_is_ever_shown(make_daemon, key_file, scrat
         refused(a.join, "job", 0, 1, secret=secret)
         shown.append(probes.get("/metrics")[1])
         here.stop()
-        with suppress(grpc.RpcError):
-            shown.extend(map(str, events))
+        refused(shown.extend, map(str, events))
+        assert (events.code().name, events.details()) == ("UNAVAILABLE", "the daemon is stopping")
     stranger.stop()
     text = "\n".join([*shown, here.log(), stranger.log()])
     assert "different cluster keys" in text

@@ -1,6 +1,5 @@
 """Users with real, different uids on one daemon."""
 
-import contextlib
 import json
 import os
 import time
@@ -159,11 +158,11 @@ def test_a_user_who_hoards_grpc_connections_loses_them(start, launch, flags):
         target = f"unix:{os.environ['RANKLINK_RUN_DIR']}/api.sock"
         channels = [grpc.insecure_channel(target, own) for _ in range(150)]
         for channel in channels:
+            call = node_pb2_grpc.NodeServiceStub(channel).GetStatus.future(
+                node_pb2.GetStatusRequest(), wait_for_ready=True
+            )
             # The daemon may hang up on one while its call is in flight.
-            with contextlib.suppress(grpc.RpcError):
-                node_pb2_grpc.NodeServiceStub(channel).GetStatus(
-                    node_pb2.GetStatusRequest(), wait_for_ready=True
-                )
+            assert call.code().name in ("OK", "UNAVAILABLE"), call.details()
         flags.set("full")
         flags.wait("done")
 
