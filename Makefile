@@ -15,6 +15,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
+.PHONY: release test-compat
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -27,7 +28,7 @@ install: $(UV)
 demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
-PROCESS_TESTS := tests $(addprefix --ignore tests/,unit system rdma pytorch)
+PROCESS_TESTS := tests $(addprefix --ignore tests/,unit system rdma pytorch compat)
 test: test-unit test-processes
 
 test-unit: install
@@ -40,11 +41,11 @@ test-processes: install
 # The emulated machine leaves part of a core free, for the work that has no deadlines.
 test-all: install
 	$(MAKE) -j2 test-rdma beside-rdma
-	$(MAKE) test-processes test-torch test-system test-sanitized
+	$(MAKE) test-processes test-compat test-torch test-system test-sanitized
 
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
-		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized wheel test-unit
+		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized wheel release test-unit
 
 test-torch: torch
 	pytest -n 2 tests/pytorch
@@ -56,6 +57,12 @@ test-torch-suite: torch
 # These need root, micromamba, and the Debian packages that .ci/run lists.
 test-system: install torch wheel $(SYSTEM_TOOLS)
 	pytest -n $(WORKERS) tests/system
+
+test-compat: release
+	pytest -n 2 tests/compat
+
+release: install
+	python -m tests.compat.release
 
 wheel: install
 	python -m tests.tools.wheels

@@ -8,7 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A service cannot use an interpreter in a home directory, as the tests' own may be.
 SYSTEM_PYTHON = "/usr/bin/python3"
-
+# Optimising takes most of a build's time, and every other test has an optimised one.
+UNOPTIMISED = {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
 
 # As on a machine without libibverbs-dev. Every other test has a build with the headers.
 _WITHOUT_VERBS = [
@@ -36,8 +37,7 @@ def build_wheel():
         with tempfile.TemporaryDirectory(dir=wheels.parent) as directory:
             venv, built = Path(directory, "venv"), Path(directory, "built")
             run(SYSTEM_PYTHON, "-m", "venv", venv)
-            # Optimising takes most of a build's time, and every other test has an optimised one.
-            quick = os.environ | {"SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
+            quick = os.environ | UNOPTIMISED
             pip = [*_WITHOUT_VERBS, venv / "bin/pip"]
             run(*pip, "wheel", "--wheel-dir", built, f"git+{ROOT.as_uri()}", env=quick)
             built.rename(wheels)

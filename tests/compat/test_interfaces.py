@@ -1,0 +1,78 @@
+"""What was written for the release still means the same."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.compat.release import PYTHONS, SOURCE
+from tests.tools.wheels import ROOT, run
+
+_SHOW_SETTINGS = """
+import json, sys
+from ranklinkd.daemon import node_name
+from ranklinkd.reloading import keys_of
+from ranklinkd.settings import load
+settings, _ = load(sys.argv[1:])
+keys = [key.hex() for key in keys_of(settings)]
+print(json.dumps({**dict(settings), "keys": keys, "node": node_name(settings)}, default=str))
+"""
+_FIRST, _SECOND = bytes(range(32)).hex(), bytes(range(32, 64)).hex()
+
+
+def breaks(protos):
+    command = ["buf", "breaking", protos, "--against", SOURCE / "protos"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_no_proto_has_a_breaking_change():
+    assert breaks(ROOT / "protos") == (0, "")
+
+
+def test_a_renamed_field_would_be_noticed(tmp_path):
+    job = shutil.copytree(ROOT / "protos", tmp_path / "protos") / "ranklink/v1/job.proto"
+    job.write_text(job.read_text().replace("world_size =", "size ="))
+    status, said = breaks(tmp_path / "protos")
+    assert status
+    assert "world_size" in said
+
+
+def test_every_public_name_parameter_and_flag_remains():
+    program = Path(__file__).with_name("surface.py")
+    old, new = (json.loads(run(python, "-P", program)) for python in PYTHONS.values())
+    assert {"ranklink.Group.all_reduce", "ranklink why --history"} <= old.keys()
+    assert not old.keys() - new.keys()
+    for name, before in old.items():
+        assert [each for each in before if each not in new[name]] == [], name
+        assert all(is_optional for *_, is_optional in (p for p in new[name] if p not in before))
+        positional = [each for each in before if each[1].startswith("POSITIONAL")]
+        assert new[name][: len(positional)] == positional, name
+
+
+@pytest.fixture
+def files(scratch):
+    # Git keeps no mode that a key file may have.
+    for path in shutil.copytree(ROOT / "tests/fixtures/release", scratch / "etc").iterdir():
+        path.chmod(0o600)
+    return scratch / "etc"
+
+
+def settings(*flags):
+    return [json.loads(run(python, "-c", _SHOW_SETTINGS, *flags)) for python in PYTHONS.values()]
+
+
+def test_its_config_file_gives_the_same_settings(files):
+    old, new = settings(f"--config={files / 'ranklinkd.toml'}")
+    assert {name: new[name] for name in old} == old
+    assert (new["run_dir"], new["keys"], new["max_batch"]) == (str(files / "run"), [_FIRST], 1004)
+
+
+def test_its_sample_and_a_rotation_s_key_file_give_the_same_node_and_keys(files):
+    sample = SOURCE / "deploy/ranklinkd.toml"
+    old, new = settings(f"--config={sample}", f"--key-file={files / 'two-keys'}")
+    # Running ranks refuse a daemon that comes back under another name.
+    assert new["node"] == old["node"]
+    assert new["keys"] == old["keys"] == [_SECOND, _FIRST]
