@@ -82,5 +82,16 @@ def thaw(pid):
     os.kill(pid, signal.SIGCONT)
 
 
+def connections():
+    """This rank's TCP connections. It has none but those of its channels."""
+    return [c for c in psutil.Process().net_connections("tcp") if c.raddr]
+
+
+def reset(connection):
+    """As a firewall does: both ends get ECONNRESET, while both processes live on."""
+    # Connecting to the address family AF_UNSPEC dissolves the connection.
+    assert ctypes.CDLL(None).connect(connection.fd, bytes(16), 16) == 0
+
+
 def resident_mib():
     return psutil.Process().memory_info().rss >> 20

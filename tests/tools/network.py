@@ -33,6 +33,18 @@ class Host:
         command = ["ip", "-n", self.namespace, "-json", "-stats", "link", "show", device]
         return json.loads(subprocess.check_output(command, timeout=30))[0]["stats64"]["tx"]["bytes"]
 
+    def drop(self, port):
+        """Drops every packet of the TCP connections that have this port at either end."""
+        rules = f"tcp sport {port} drop; tcp dport {port} drop;"
+        chain = f"chain input {{ type filter hook input priority 0; {rules} }};"
+        self._nft(f"table inet ranklink {{ {chain} }}")
+
+    def drop_nothing(self):
+        self._nft("flush ruleset")
+
+    def _nft(self, script):
+        subprocess.run([*self.prefix, "nft", script], check=True, timeout=30)
+
     def unplug(self):
         ip("-n", self.switch, "link", "set", self.port, "down")
 

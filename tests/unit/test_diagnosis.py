@@ -1,5 +1,6 @@
 import struct
 import zlib
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -65,12 +66,49 @@ def test_a_collective_waits_for_every_rank_that_is_behind():
     assert [c.rank for c in WaitGraph(ranks).judge_job().culprits] == [1, 2, 3, 4, 6, 7]
 
 
+def blamed(ranks):
+    return [(c.rank, c.cause) for c in WaitGraph(ranks).judge_job().culprits]
+
+
+def inside(operation, *peers, **fields):
+    return Wait(operation, peers, "group 'g'", seconds=9, stalled=9, **fields)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([recv(1, stalled=9), recv(0, stalled=9)], [(0, "deadlock"), (1, "deadlock")]),
+        ([recv(1, seconds=9, stalled=0.01), recv(0, seconds=9, stalled=9)], []),
+        ([recv(1, stalled=0.01), None], []),
+        ([recv(1, stalled=0.01), "frozen"], [(1, "frozen")]),
+        ([recv(1, stalled=9), Wait("send", (0,), "tag 0", stalled=9)], []),
+        (
+            [recv(1, stalled=9), Wait("send", (0,), "tag 1", stalled=9)],
+            [(0, "deadlock"), (1, "deadlock")],
+        ),
+        ([inside("all_reduce", 1), inside("all_reduce", 0)], []),
+        ([inside("all_reduce", 1), recv(0, stalled=9)], [(0, "deadlock"), (1, "deadlock")]),
+    ],
+)
+def test_a_wait_counts_only_while_nothing_moves_and_a_call_is_missing(ranks, expected):
+    assert blamed(states(*ranks)) == expected
+
+
+def test_a_wait_over_a_silent_connection_is_link_down():
+    ranks = states(recv(1, stalled=9), recv(0, stalled=9), None)
+    ranks[1] = replace(ranks[1], activity=replace(ranks[1].activity, silent_peers=(0,)))
+    assert blamed(ranks) == [(0, "link_down"), (1, "link_down")]
+    error = WaitGraph(ranks).judge_call(0, recv(1)).error
+    assert (error.cause, error.ranks) == ("link_down", [1])
+
+
 waits = st.builds(
     Wait,
     st.just("recv"),
     st.lists(st.integers(0, 8), max_size=3).map(tuple),
     collective=st.integers(0, 2),
     one_sided=st.booleans(),
+    stalled=st.sampled_from([None, 0.01, 9]),
 )
 
 
