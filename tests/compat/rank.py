@@ -119,7 +119,8 @@ def work(group):
         stops = np.array([len(select.select([sys.stdin], [], [], 0.02)[0])])
         group.all_reduce(stops)
         if stops[0]:
-            return [channel.transport for channel in channels]
+            break
+    return [channel.transport for channel in channels]
 
 
 try:
