@@ -54,7 +54,7 @@ def create(
     rdma = [end for end in dict.fromkeys(keyed) if end.is_rdma]
     yield from _memory.publish_keys(member, _OPERATION, rdma, deadline)
     for end, ask in publishing:
-        lacking = [region for region in ask.regions if end.published.get(region.name) is not region]
+        lacking = [region for region in ask.regions if not end.has_announced(region)]
         if lacking and not end.error:
             yield from _memory.update(member, end, lacking, (), deadline)
     return claimed
@@ -152,7 +152,8 @@ def _obtain(member: Member, wires: list[pb.ChannelSpec], deadline: float) -> Ste
             yield from destroy(member, dead, deadline)
             yield from pause(delay)
             delay = min(2 * delay, _LONGEST_RETRY)
-    except BaseException:
+    # After an interruption they are kept for the next call, since a peer may have sent already.
+    except Error:
         with member.lock:
             made = filter(None, map(member.ends.get, ids))
             _abandon(member, [e for e in made if not e.is_open and not e.info.automatic])
@@ -200,6 +201,7 @@ def _claim(
                         member.close_after_reading(end, end.error)
             for end, regions in sent:
                 end.expose(regions)
+                end.unannounced.update(regions if end.is_rdma else ())
             return claimed
         except Error as error:
             failure = error

@@ -7,6 +7,11 @@ from ranklink._transfer import Subject, Transfer
 from ranklink.errors import Error
 from ranklink.v1.diagnosis_pb2 import Wait
 
+# A collective waits for different ranks as it goes on. The more calls wait, the less often each
+# looks, so that together they take little CPU.
+_REDESCRIBE_SECONDS = 0.25
+_SECONDS_PER_WAIT = 0.01
+
 
 class Collective(Transfer):
     def __init__(
@@ -14,6 +19,9 @@ class Collective(Transfer):
     ) -> None:
         super().__init__(communicator.member, None, pending, timeout, communicator)
         self._communicator = communicator
+
+    def _description_lasts(self) -> float:
+        return max(_REDESCRIBE_SECONDS, _SECONDS_PER_WAIT * len(self._member.watched))
 
     def _describe(self) -> Wait:
         return self._communicator.describe(self.pending.operation, self.pending.tag)

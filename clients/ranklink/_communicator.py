@@ -35,7 +35,8 @@ class Communicator:
         """The object that the user holds."""
         self.recording: _native.Recording | None = None
         self._context = context
-        self._children: Counter[object] = Counter()
+        self._children: Counter[int] = Counter()
+        self._hears_of_closes = self.is_job
         self._load = lru_cache(_MOST_PLANS)(self._load_program)
         with member.lock:
             member.groups[self.native.id] = self
@@ -56,14 +57,20 @@ class Communicator:
             raise InvalidArgument.of("new_group", "ranks", list(places), expected)
         if name is not None:
             _checks.text("new_group", "name", name, _LONGEST_NAME)
+        kind = _digest(places, name)
         with self.member.lock:
-            self._children[places, name] += 1
-            identity = repr((self._context, places, name, self._children[places, name]))
-        digest = blake2b(identity.encode(), digest_size=8)
+            self._children[kind] += 1
+            digest = _digest(self._context, places, name, self._children[kind])
         # Even, and neither the job's nor the one that means every context.
-        context = 2 * (int.from_bytes(digest.digest()) % (2**63 - 2) + 1)
-        name = name or f"{self.name}/{digest.hexdigest()[:8]}"
+        context = 2 * (digest % (2**63 - 2) + 1)
+        name = name or f"{self.name}/{digest >> 32:08x}"
         return Communicator(self.member, [self.ranks[place] for place in places], name, context)
+
+    def hear_of_closes(self) -> None:
+        """A receive from any source ends when all others have closed, which only lanes can tell."""
+        if not self._hears_of_closes:
+            self._hears_of_closes = True
+            _lanes.ensure(self.member, *(rank for rank in self.ranks if rank != self.member.rank))
 
     def place_of(self, rank: int) -> int:
         """A member's rank in this group, from its rank in the job. Others keep theirs."""
@@ -151,8 +158,10 @@ class Communicator:
         fault = _faults.pack(_faults.at_its_source(error))
         # The caller wakes at the abort, and its next send must fail already.
         if not isinstance(error, PeerLost):
-            close = self.member.worker.close_lanes if self.is_job else self.native.close
-            close(fault)
+            if self.is_job:
+                self.member.worker.close_lanes(fault)
+            else:
+                self.native.close(fault, fault, breaks=True)
         self.native.abort(fault)
 
     def on_gone(self, rank: int, error: Error) -> None:
@@ -182,7 +191,12 @@ class Communicator:
             left = member.blame(
                 PeerLost, Cause.LEFT, member.rank, f"has closed group {self.name!r}"
             )
-            self.native.abort(_faults.pack(left))
-            self.native.close(_faults.pack(StaleHandle("the group is closed")))
+            closed = StaleHandle("the group is closed")
+            self.native.close(_faults.pack(closed), _faults.pack(left), breaks=False)
             with member.lock:
                 member.groups.pop(self.native.id, None)
+            _lanes.note_close(member, self.ranks)
+
+
+def _digest(*fields: object) -> int:
+    return int.from_bytes(blake2b(repr(fields).encode(), digest_size=8).digest())

@@ -75,6 +75,8 @@ class End:
         self.error: Error | None = None
         """Why it has ended."""
         self.published: dict[str, Registration] = {}
+        self.unannounced: set[Registration] = set()
+        """Those of which the daemon may not have heard, or not with their keys."""
         self.remote: dict[str, RemoteRegion] = {}
         self._weights = [path.weight for path in info.paths[:]] or [1]
         self._descriptors = descriptors
@@ -123,6 +125,9 @@ class End:
 
     def describe_region(self, region: Registration) -> types_pb2.Region:
         return region.describe(self._keys.get(region, b""))
+
+    def has_announced(self, region: Registration) -> bool:
+        return self.published.get(region.name) is region and region not in self.unannounced
 
     def reachable(self, name: str) -> RemoteRegion | None:
         """The peer's region, once it has come with all that this transport needs."""
@@ -204,6 +209,7 @@ class End:
         """After `is_revoked`: lets go of the region's memory."""
         if self.published.get(region.name) is not region:
             self._granted.pop(region, None)
+            self.unannounced.discard(region)
             region.ends.discard(self)
 
     def forget_all(self) -> None:

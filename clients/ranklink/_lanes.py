@@ -1,11 +1,14 @@
 """Lanes are the automatic channels that carry a group's own messages, one for each peer."""
 
 import time
+from collections.abc import Iterable
 
 from ranklink import _channels, _faults
 from ranklink._member import Member
 from ranklink._steps import Steps
 from ranklink.errors import Error, PeerLost, Timeout
+
+_MOST_UNTOLD = 64
 
 
 def ensure(member: Member, *peers: int) -> None:
@@ -15,6 +18,14 @@ def ensure(member: Member, *peers: int) -> None:
         member.lanes_wanted |= missing
     if missing:
         member.background.start(_create(member, sorted(missing)))
+
+
+def note_close(member: Member, peers: Iterable[int]) -> None:
+    """News of a closed subgroup waits for each lane, and must not pile up where none is made."""
+    with member.lock:
+        untold = [peer for peer in peers if peer not in member.lanes and peer != member.rank]
+        member.untold_closes.update(untold)
+    ensure(member, *(peer for peer in untold if member.untold_closes[peer] > _MOST_UNTOLD))
 
 
 def _create(member: Member, peers: list[int]) -> Steps[None]:

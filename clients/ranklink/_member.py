@@ -54,6 +54,8 @@ class Member:
         self.ends = Ends()
         self.lanes: dict[int, End] = {}
         self.lanes_wanted: set[int] = set()
+        self.untold_closes: Counter[int] = Counter()
+        """For a peer with no lane yet, how many subgroups it has yet to hear are closed."""
         self.regions: dict[str, Registration] = {}
         self.gone: dict[int, Error] = {}
         self.groups: dict[int, Communicator] = {}
@@ -83,7 +85,7 @@ class Member:
     def unpack(self, failure: tuple[_native.Code, bytes], peer: int) -> Error:
         return _faults.unpack(*failure, self.roster, self.rank, peer)
 
-    def failed(self, error: Error) -> Error:
+    def failed(self, error: Error, *, in_subgroup: bool = False) -> Error:
         """Notes a call's error, for the peers to hear if this rank leaves because of it.
 
         Returns the error to raise: after a cascade of deaths, that leads with the first.
@@ -95,7 +97,7 @@ class Member:
                 details = error.details | {"reason": str(first)}
                 error = first.reworded(f"{error}; before that, {first}", **details)
                 error.ranks = ranks
-        if _is_death(error) or isinstance(error, Mismatch):
+        if _is_death(error) or (isinstance(error, Mismatch) and not in_subgroup):
             self._fatal = self._fatal or error
         if isinstance(error, Mismatch | PeerLost | Timeout | Unavailable):
             self._latest = error, self.recorder.operations

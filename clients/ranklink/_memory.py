@@ -66,6 +66,7 @@ def update(
                 end.withdraw(region)
             for region in add:
                 end.grant(region)
+        end.unannounced.update(add)
         change = _change(end, add, remove)
     try:
         yield from _announce(member, "update_mem", [end], [change], deadline)
@@ -131,8 +132,11 @@ def _announce(
     request = UpdateMemoryRequest(lease=member.lease, updates=changes)
     with member.recording(_native.Deed.UPDATE_MEM, ends[0].info.peer if len(ends) == 1 else -1):
         response = yield from member.command(operation, request, UpdateMemoryResponse, deadline)
-    for end, version in zip(ends, response.versions, strict=True):
-        end.info.local_version = max(end.info.local_version, version)
+    with member.lock:
+        for end, change, version in zip(ends, changes, response.versions, strict=True):
+            end.info.local_version = max(end.info.local_version, version)
+            tokens = {region.token for region in change.add}
+            end.unannounced -= {region for region in end.unannounced if region.token in tokens}
 
 
 def _has_ended(ends: list[End]) -> bool:

@@ -153,7 +153,9 @@ class Pending:
     def watch(self) -> bool:
         """Has Worker.collect() report the id when it is done. False if it is already."""
     def abandon(self, fault: bytes) -> bool:
-        """Ends it now. True if it had started, which breaks its channel."""
+        """Ends it now. True if that broke its channel or subgroup, which a receive's never does."""
+    def undo(self) -> None:
+        """Fails a receive or wait, done or not. The next one gets its message or notify."""
     def failure(self) -> tuple[Code, bytes] | None: ...
 
 class Channel:
@@ -195,6 +197,8 @@ class Channel:
     get_batch = put_batch
     def notify(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
     def wait(self, slot: int, timeout: float | None, async_op: bool) -> Pending | None: ...
+    def undo(self, subject: object, result: Pending | None) -> None:
+        """As Pending.undo, for this thread's last recv or wait, of that buffer or slot."""
     def grant(self, token: int, memory: Memory) -> None:
         """The caller keeps `memory` alive until revoke() or release() has returned True."""
     def expose(self, token: int) -> bytes:
@@ -282,6 +286,8 @@ class Group:
         self, buffer: object, peer: int | None, tag: int, timeout: float | None, async_op: bool
     ) -> Any:
         """Returns the source if it is done, and otherwise as send() does."""
+    def undo(self, buffer: object, result: object) -> None:
+        """As Channel.undo."""
     def barrier(
         self,
         output: object,
@@ -320,5 +326,8 @@ class Group:
     def abort(self, fault: bytes) -> None:
         """Fails the collectives that are running and to come, at every member."""
     def fail_any_source(self, fault: bytes) -> None: ...
-    def close(self, fault: bytes) -> None:
-        """Fails this rank's waiting receives, and all its later calls."""
+    def close(self, own: bytes, told: bytes, breaks: bool) -> None:
+        """Ends a subgroup. This rank's calls fail with `own`, and the other members' with `told`.
+
+        Sends that are under way go on, unless it `breaks`.
+        """

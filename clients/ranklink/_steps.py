@@ -26,7 +26,7 @@ _LONGEST_POLL = 0.01
 class Waitable(Protocol):
     def block(self, seconds: float) -> None: ...
 
-    async def wait(self) -> None: ...
+    async def wait(self, deadline: float) -> None: ...
 
 
 Steps = Generator[tuple[Waitable, float], None, T]
@@ -53,10 +53,7 @@ async def run_async(steps: Steps[T]) -> T:
         waitable, deadline = next(steps)
         while True:
             try:
-                with suppress(TimeoutError):
-                    left = None if deadline == math.inf else deadline - time.monotonic()
-                    async with asyncio.timeout(left):
-                        await waitable.wait()
+                await waitable.wait(deadline)
             except asyncio.CancelledError as interruption:
                 waitable, deadline = steps.throw(interruption)
             else:
@@ -70,6 +67,17 @@ async def run_async(steps: Steps[T]) -> T:
 def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
+
+
+async def _resolved(future: asyncio.Future[None], deadline: float) -> None:
+    """Before Python 3.11.3, asyncio.timeout would cancel a task that is cleaning up once more."""
+    if deadline == math.inf:
+        return await future
+    timer = future.get_loop().call_later(deadline - time.monotonic(), _resolve, future)
+    try:
+        await future
+    finally:
+        timer.cancel()
 
 
 class Signal:
@@ -96,14 +104,14 @@ class Signal:
         finally:
             self._wakers.discard(lock.release)
 
-    async def wait(self) -> None:
+    async def wait(self, deadline: float) -> None:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         wake = cast(Callable[[], None], partial(loop.call_soon_threadsafe, _resolve, future))
         self._wakers.add(wake)
         try:
             if not self.is_set:
-                await future
+                await _resolved(future, deadline)
         finally:
             self._wakers.discard(wake)
 
@@ -112,20 +120,24 @@ class Changes:
     """Lets steps wait for a condition on state that another thread changes."""
 
     def __init__(self) -> None:
-        self._next = Signal()
+        self._waiters: set[Signal] = set()
 
     def announce(self) -> None:
-        signal, self._next = self._next, Signal()
-        signal.set()
+        for signal in self._waiters.copy():
+            signal.set()
 
     def until(self, condition: Callable[[], object], deadline: float) -> Steps[bool]:
         while True:
-            signal = self._next
-            if condition():
-                return True
-            if time.monotonic() >= deadline:
-                return False
-            yield signal, deadline
+            signal = Signal()
+            try:
+                self._waiters.add(signal)
+                if condition():
+                    return True
+                if time.monotonic() >= deadline:
+                    return False
+                yield signal, deadline
+            finally:
+                self._waiters.discard(signal)
 
 
 class _Readable:
@@ -140,12 +152,12 @@ class _Readable:
     def block(self, seconds: float) -> None:
         self.poll(seconds)
 
-    async def wait(self) -> None:
+    async def wait(self, deadline: float) -> None:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         loop.add_reader(self._descriptor, _resolve, future)
         try:
-            await future
+            await _resolved(future, deadline)
         finally:
             loop.remove_reader(self._descriptor)
 

@@ -1,5 +1,6 @@
 """Seeing a native operation through: waiting, timing out, and saying why it failed."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -14,8 +15,6 @@ from ranklink.v1.diagnosis_pb2 import Wait
 
 # Only a call that takes longer than this shows in the page, so quick ones pay nothing for it.
 _SHOWN_AFTER = 0.02
-# A collective waits for different ranks as it goes on.
-_REDESCRIBE_SECONDS = 0.25
 # A put that is given up may have bytes in flight. A live peer hangs up well within this.
 _FENCE_SECONDS = 0.1
 _ANY_SOURCE = -1
@@ -47,8 +46,11 @@ class Transfer:
         self._timeout = timeout
         self._group = group
         self._is_after_close = member.is_closed
-        if end is None and pending.peer not in member.lanes and pending.peer != _ANY_SOURCE:
-            _lanes.ensure(member, pending.peer)
+        if group and pending.peer not in member.lanes:
+            if pending.peer != _ANY_SOURCE:
+                _lanes.ensure(member, pending.peer)
+            elif pending.operation == "recv":
+                group.hear_of_closes()
 
     def done(self) -> bool:
         return self.pending.done()
@@ -56,12 +58,14 @@ class Transfer:
     def block(self, seconds: float) -> None:
         self.pending.wait(seconds)
 
-    async def wait(self) -> None:
+    async def wait(self, deadline: float) -> None:
         signal = self._member.watched.setdefault(self.pending.id, Signal())
         if self.pending.watch():
-            await signal.wait()
+            await signal.wait(deadline)
         else:
+            # Another task may be waiting for the same operation.
             self._member.watched.pop(self.pending.id, None)
+            signal.set()
 
     def join(self, timeout: float | None) -> Steps[int | None]:
         """Waits, and leaves the operation running if the wait fails."""
@@ -101,7 +105,7 @@ class Transfer:
             wait = self._describe()
             with self._member.waits.showing(wait, since, deadline):
                 while not pending.done() and (now := time.monotonic()) < deadline:
-                    yield self, min(deadline, now + _REDESCRIBE_SECONDS)
+                    yield self, min(deadline, now + self._description_lasts())
                     if time.monotonic() < deadline and self._describe() != wait:
                         break
                 else:
@@ -109,8 +113,11 @@ class Transfer:
         if pending.done():
             return None
         waited = time.monotonic() - since
-        error = yield from _explain.timeout(self._member, wait, since)
+        error = yield from _explain.timeout(self._member, self._describe(), since)
         return None if pending.done() else self._in_context(error, timed_out_after=waited)
+
+    def _description_lasts(self) -> float:
+        return math.inf
 
     def _describe(self) -> Wait:
         pending, end = self.pending, self._end
@@ -143,7 +150,8 @@ class Transfer:
             raise self._in_context(StaleHandle("the group is closed"))
         end = self._end or member.lanes.get(pending.peer)
         error = yield from _explain.failure(member, failure, pending.peer, end)
-        raise member.failed(self._in_context(error.reworded(str(error), reason=str(error))))
+        error = self._in_context(error.reworded(str(error), reason=str(error)))
+        raise member.failed(error, in_subgroup=bool(self._group and not self._group.is_job))
 
     def _subject(self) -> Subject:
         pending, end, operation = self.pending, self._end, self.pending.operation
@@ -156,7 +164,8 @@ class Transfer:
 
     def _interrupted(self) -> Error:
         rank, operation = self._member.rank, self.pending.operation
-        message = f"the channel broke when rank {rank}'s {operation} was interrupted half-way"
+        broken = "group" if self._group and not self._group.is_job else "channel"
+        message = f"the {broken} broke when rank {rank}'s {operation} was interrupted half-way"
         return StaleHandle(message, ranks=[rank])
 
     def _in_context(self, error: Error, timed_out_after: float | None = None) -> Error:

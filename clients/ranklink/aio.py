@@ -58,8 +58,13 @@ def _awaited(method: Callable[Concatenate[Any, P], Any]) -> Callable[Concatenate
 
     async def finish(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         operation = start(self, *args, **kwargs | {"async_op": True})._operation
-        steps = operation.finish() if isinstance(operation, Transfer) else operation.join(None)
-        return await run_async(steps)
+        if not isinstance(operation, Transfer):
+            return await run_async(operation.join(None))
+        try:
+            return await run_async(operation.finish())
+        except BaseException:
+            operation.pending.undo()
+            raise
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -136,9 +141,15 @@ class Plan(plan.BasePlan):
         await run_async(self._end(raised))
 
     def run(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
-        started = self._start(timeout, async_op=True)
-        assert started
-        return Work(started) if async_op else run_async(started.finish())
+        def start() -> Transfer:
+            started = self._start(timeout, async_op=True)
+            assert started
+            return started
+
+        async def finish() -> None:
+            await run_async(start().finish())
+
+        return Work(start()) if async_op else finish()
 
 
 class Group(group.BaseGroup):

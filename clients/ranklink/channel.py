@@ -106,8 +106,13 @@ class Channel(BaseChannel):
 
     def recv(self, buffer: object, timeout: float | None = None, async_op: bool = False) -> Any:
         """Takes the next message, which must have the buffer's size and dtype."""
-        pending = self._native.recv(buffer, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        pending = None
+        try:
+            pending = self._native.recv(buffer, timeout, async_op)
+            return pending and self._settle(pending, timeout, async_op)
+        except BaseException:
+            self._native.undo(buffer, pending)
+            raise
 
     def put(
         self,
@@ -182,8 +187,13 @@ class Channel(BaseChannel):
 
     def wait(self, slot: int, timeout: float | None = None, async_op: bool = False) -> Any:
         """Waits until this end's slot is above zero, and takes one off."""
-        pending = self._native.wait(slot, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        pending = None
+        try:
+            pending = self._native.wait(slot, timeout, async_op)
+            return pending and self._settle(pending, timeout, async_op)
+        except BaseException:
+            self._native.undo(slot, pending)
+            raise
 
     def _settle(
         self, pending: _native.Pending, timeout: float | None, async_op: bool

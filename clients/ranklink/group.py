@@ -174,8 +174,13 @@ class Group(BaseGroup, CollectiveCalls):
         async_op: bool = False,
     ) -> Any:
         """Takes the next message with this tag, from `src` or any rank. Returns its source."""
-        result = self._recv(buffer, src, tag, timeout, async_op)
-        return result if type(result) is int else self._settle(result, timeout, async_op)
+        result = None
+        try:
+            result = self._recv(buffer, src, tag, timeout, async_op)
+            return result if type(result) is int else self._settle(result, timeout, async_op)
+        except BaseException:
+            self._communicator.native.undo(buffer, result)
+            raise
 
     def isend(
         self, buffer: object, dst: int, tag: int = 0, *, timeout: float | None = None

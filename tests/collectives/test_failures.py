@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ranklink
-from tests.tools.inside import raises
+from tests.tools.inside import die, pattern, raises
 from tests.tools.ranks import KILLED
 from tests.tools.reference import PRIME, check
 
@@ -188,3 +188,32 @@ def test_a_wait_that_times_out_can_be_repeated(launch, flags):
         return buffer[0]
 
     assert launch(rank) == [2, 2]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_messages_between_survivors_go_on_after_a_death_in_a_large_all_reduce(
+    launch, transport, repeats
+):
+    def rank(group):
+        buffer, survivors = ones(8 << 20), [each for each in range(3) if each != group.rank]
+        group.all_reduce(buffer)
+        if group.rank == 3:
+            signal.signal(signal.SIGALRM, lambda *_: die())
+            signal.setitimer(signal.ITIMER_REAL, delay)
+        with raises(ranklink.PeerLost, cause="died", ranks=[3]):
+            while True:
+                group.all_reduce(buffer, "max")
+        buffer[:] = 0
+        for size in (8, 1 << 20):
+            sends = [group.isend(pattern(size, group.rank), peer) for peer in survivors]
+            for peer in survivors:
+                group.recv(inbox := np.empty(size, np.uint8), peer)
+                assert np.array_equal(inbox, pattern(size, peer))
+            for work in sends:
+                work.wait()
+        check(group.new_group(range(3)), "all_reduce", PRIME)
+        return bool(buffer.any())
+
+    for attempt in range(repeats(1, 20)):
+        delay = 0.02 + 0.003 * attempt
+        assert launch(rank, 4, RANKLINK_TRANSPORT=transport) == [False, False, False, KILLED]

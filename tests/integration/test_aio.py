@@ -1,11 +1,15 @@
 import asyncio
 import inspect
+from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import ranklink
 from ranklink import aio
+from ranklink._listener import Listener
+from ranklink._transfer import Transfer
 from tests.tools.daemons import eventually, holdings
 from tests.tools.inside import pattern
 
@@ -81,3 +85,91 @@ def test_it_has_every_method_of_the_blocking_api(name):
         return {member for member, _ in inspect.getmembers(kind) if not member.startswith("_")}
 
     assert public(getattr(aio, name)) == public(getattr(ranklink, name))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+async def test_a_create_that_is_cancelled_once_its_peer_has_sent_can_be_repeated(
+    groups, transport, monkeypatch
+):
+    # The peer has its end and this rank's knock, but this rank is yet to hear the peer's.
+    confirm, held = Listener._on_confirmed, []
+
+    def hold_back(listener, end):
+        held.append((listener, end)) if end.info.rank == 0 else confirm(listener, end)
+
+    monkeypatch.setattr(Listener, "_on_confirmed", hold_back)
+    creating = asyncio.create_task(groups[0].create_channel(1, "t", transport=transport))
+    theirs = await groups[1].create_channel(0, "t", transport=transport)
+    await theirs.send(b"x")
+    await asyncio.sleep(0.05)
+    creating.cancel()
+    await asyncio.wait([creating])
+    await asyncio.to_thread(eventually, lambda: held)
+    confirm(*held[0])
+    channel = await groups[0].create_channel(1, "t", timeout=5)
+    await channel.recv(inbox := bytearray(1))
+    assert (creating.cancelled(), channel.id, inbox) == (True, theirs.id, b"x")
+
+
+async def test_a_create_that_is_cancelled_as_it_publishes_a_region_can_be_repeated(groups):
+    _, theirs = await asyncio.gather(*(g.create_channel(1 - g.rank, "t") for g in groups))
+    region = groups[0].allocate(8, "r")
+    with (
+        patch.object(groups[0]._member, "command", side_effect=asyncio.CancelledError),
+        pytest.raises(asyncio.CancelledError),
+    ):
+        await groups[0].create_channel(1, "t", memory=[region])
+    await groups[0].create_channel(1, "t", memory=[region])
+    assert (await theirs.remote("r", timeout=5)).nbytes == 8
+
+
+async def test_a_task_that_has_been_cancelled_can_still_wait(groups):
+    async def clean_up():
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            return await groups[0].recv(bytearray(1))
+
+    task = asyncio.create_task(clean_up())
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.sleep(0.1)
+    await groups[1].send(b"x", 0)
+    assert await task == 1
+
+
+async def test_a_plan_starts_only_when_it_is_awaited(groups):
+    async def capture(group):
+        async with group.capture() as plan:
+            await (group.send(b"x", 1) if group.rank == 0 else group.recv(bytearray(1), 0))
+        return plan
+
+    _, plan = await asyncio.gather(*map(capture, groups))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(plan.run(), 0)
+    await groups[0].send(b"y", 1)
+    await groups[1].recv(inbox := bytearray(1), 0, timeout=5)
+    assert inbox == b"y"
+
+
+async def test_idle_receives_are_not_woken(groups, monkeypatch):
+    count, turns, wait = 5000, Counter(), Transfer.wait
+
+    def counted(transfer, *arguments):
+        turns[transfer] += 1
+        return wait(transfer, *arguments)
+
+    monkeypatch.setattr(Transfer, "wait", counted)
+    inboxes = np.zeros((count, 1), np.int64)
+    receives = asyncio.gather(
+        *(groups[0].recv(inbox, 1 if n % 2 else None) for n, inbox in enumerate(inboxes))
+    )
+    while turns.total() < 2 * count:
+        await asyncio.sleep(0.05)
+    await asyncio.sleep(0.6)
+    # Each wakes once, to show in the rank's page that it is waiting.
+    assert set(turns.values()) == {2}
+    for number in range(count):
+        await groups[1].send(np.array([number]), 0)
+    await receives
+    assert inboxes.ravel().tolist() == list(range(count))

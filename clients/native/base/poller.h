@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include "base/failure.h"
 #include "base/fd.h"
 
 namespace ranklink {
@@ -11,12 +12,16 @@ class Poller {
  public:
   int fd() const { return file_.get(); }
 
-  // No events means that the descriptor is not in the set. Returns whether it worked.
-  bool watch(int member, uint32_t before, uint32_t events, uint64_t id = 0) const {
-    if (before == events) return true;
+  // No events means that the descriptor is not in the set. Only a removal never throws: it fails
+  // only if the descriptor is out of the set already.
+  void watch(int member, uint32_t before, uint32_t events, uint64_t id = 0) const {
+    if (before == events) return;
     const int change = before == 0 ? EPOLL_CTL_ADD : events == 0 ? EPOLL_CTL_DEL : EPOLL_CTL_MOD;
     epoll_event event{.events = events, .data = {.u64 = id}};
-    return epoll_ctl(fd(), change, member, &event) == 0;
+    if (epoll_ctl(fd(), change, member, &event) == 0 || events == 0) return;
+    throw system_failure(errno == ENOSPC
+                             ? "cannot watch a descriptor; raise fs.epoll.max_user_watches"
+                             : "cannot watch a descriptor");
   }
 
   void close() { file_ = {}; }

@@ -88,8 +88,18 @@ std::vector<int> peers(const PlanHandle& plan) {
   return {peers.begin(), peers.end()};
 }
 
-void fail_receives(GroupHandle& self, int source, const Failure& why) {
-  self.runtime->worker().lane_matcher().seal(source, self.sequencer->context(), why);
+void fail_any_source(GroupHandle& self, nb::bytes fault) {
+  if (self.closed) return;
+  self.runtime->worker().lane_matcher().seal(kAnySource, self.sequencer->context(), stated(fault));
+}
+
+void close_group(GroupHandle& self, nb::bytes own, nb::bytes told, bool breaks) {
+  Sequencer& sequencer = self.get();
+  if (self.closed) return;
+  const Protocol::Seal seal{stated(told), breaks};
+  self.closed = stated(own);
+  const Unlocked unlocked;
+  sequencer.close(*self.closed, seal);
 }
 
 void use_scratch(PlanHandle& self, nb::handle object) {
@@ -145,15 +155,8 @@ void bind_group(nb::module_& module) {
       .def("status", &status_of)
       .def("doom", with_fault<GroupHandle>(&Sequencer::doom))
       .def("abort", with_fault<GroupHandle>(&Sequencer::abort))
-      .def("fail_any_source",
-           [](GroupHandle& self, nb::bytes fault) {
-             fail_receives(self, kAnySource, stated(fault));
-           })
-      .def("close", [](GroupHandle& self, nb::bytes fault) {
-        if (!self.closed) self.closed = stated(fault);
-        for (const int rank : self.get().ranks()) fail_receives(self, rank, *self.closed);
-        fail_receives(self, kAnySource, *self.closed);
-      });
+      .def("fail_any_source", &fail_any_source)
+      .def("close", &close_group, "own"_a, "told"_a, "breaks"_a);
 }
 
 }  // namespace ranklink

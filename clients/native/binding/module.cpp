@@ -82,6 +82,7 @@ void bind_pending(nb::module_& module) {
       .def("wait", &Pending::wait, "timeout"_a.none())
       .def("watch", &Pending::watch)
       .def("abandon", [](Pending& self, nb::bytes fault) { return self.abandon(stated(fault)); })
+      .def("undo", &Pending::undo)
       .def("failure", [](Pending& self) {
         return self.done() ? to_python(self.request().failure) : nb::none();
       });

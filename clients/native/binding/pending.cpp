@@ -128,9 +128,7 @@ Pending::~Pending() {
     return;
   }
   // A signal handler raised as the blocking call returned, before Python could take charge.
-  const std::string rank = std::to_string(runtime_->worker().rank());
-  abandon({Code::kStale, "the channel broke when rank " + rank + "'s " + operation_ +
-                             " was interrupted half-way"});
+  abandon(interruption(runtime_->worker(), operation_));
 }
 
 bool Pending::done() {
@@ -165,6 +163,18 @@ bool Pending::abandon(const Failure& why) {
   if (request_->done()) return false;
   sequencer_->abort(why);
   return true;
+}
+
+void Pending::undo() {
+  if (runtime_->is_inherited() || (request_->op != Op::kRecv && request_->op != Op::kWait)) return;
+  Worker& worker = runtime_->worker();
+  const Unlocked unlocked;
+  worker.undo(channel_.get(), request_, interruption(worker, operation_));
+}
+
+Failure interruption(const Worker& worker, const char* operation) {
+  return {Code::kStale, "the channel broke when rank " + std::to_string(worker.rank()) + "'s " +
+                            operation + " was interrupted half-way"};
 }
 
 nb::object to_python(std::unique_ptr<Pending> pending) {

@@ -74,6 +74,8 @@ class Pending {
   bool watch();
   // Ends the operation now. Returns whether that broke its channel.
   bool abandon(const Failure& why);
+  // For a call that raises instead of returning. It does nothing unless that is a receive or wait.
+  void undo();
 
  private:
   // Returns nothing if the call is over.
@@ -94,6 +96,9 @@ class Pending {
   const uint64_t id_;
   uint64_t record_ = 0;  // Its number in the recorder, until its outcome is there.
 };
+
+// Why an operation has ended, if its caller was interrupted before Python could say.
+Failure interruption(const Worker& worker, const char* operation);
 
 nb::object to_python(std::unique_ptr<Pending> pending);
 

@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "binding/group.h"
+#include "binding/latest.h"
 #include "binding/memory.h"
 
 namespace ranklink {
@@ -56,12 +57,13 @@ template <Op op>
 nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
                          nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
+  if (op == Op::kRecv) latest::forget();
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
   const int peer = op == Op::kRecv && rank.is_none() && !self.capturing
                        ? kAnySource
                        : peer_of(self, rank, {name, op == Op::kSend ? "dst" : "src"});
-  const auto request = make_message(op, peer, self.sequencer->context(),
-                                    Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
+  auto request = make_message(op, peer, self.sequencer->context(),
+                              Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
   if (nb::object refusal = self.refuse_if_closed(name, peer, request->key)) return refusal;
   if (self.capturing) {
     record_message(*self.capturing, *request, std::move(pin), is_true(async));
@@ -70,10 +72,12 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
   Channel* lane = peer == kAnySource ? nullptr : &self.runtime->worker().lane(peer);
   auto pending =
       Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, is_true(async)});
-  if (op == Op::kRecv && !pending) {
-    return lane ? nb::int_(rank) : nb::int_(self.place_of.at(request->peer));
-  }
-  return to_python(std::move(pending));
+  if (op == Op::kSend) return to_python(std::move(pending));
+  nb::object result = pending ? to_python(std::move(pending))
+                      : lane  ? nb::int_(rank)
+                              : nb::int_(self.place_of.at(request->peer));
+  latest::remember({&self, object.ptr()}, std::move(request));
+  return result;
 }
 
 nb::object start(ChannelHandle& self, const RequestPtr& request, Pin pin, Manner manner) {
@@ -85,9 +89,12 @@ template <Op op>
 nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle timeout,
                            nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
+  if (op == Op::kRecv) latest::forget();
   Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
-  const auto request = make_message(op, self.channel->peer(), 0, 0, pin.buffer);
-  return start(self, request, std::move(pin), {name, timeout, is_true(async)});
+  auto request = make_message(op, self.channel->peer(), 0, 0, pin.buffer);
+  nb::object result = start(self, request, std::move(pin), {name, timeout, is_true(async)});
+  if (op == Op::kRecv) latest::remember({&self, object.ptr()}, std::move(request));
+  return result;
 }
 
 template <Op op>
@@ -148,9 +155,12 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
 template <Op op>
 nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kNotify ? "notify" : "wait";
-  const auto request = make_request(op, self.channel->peer());
+  if (op == Op::kWait) latest::forget();
+  auto request = make_request(op, self.channel->peer());
   request->slot = slot_of(slot, {name, "slot"});
-  return start(self, request, {}, {name, timeout, is_true(async)});
+  nb::object result = start(self, request, {}, {name, timeout, is_true(async)});
+  if (op == Op::kWait) latest::remember({&self, slot.ptr()}, std::move(request));
+  return result;
 }
 
 }  // namespace
@@ -162,6 +172,12 @@ void bind_group_messages(nb::class_<GroupHandle>& group) {
   };
   def("send", &group_message<Op::kSend>);
   def("recv", &group_message<Op::kRecv>);
+  group.def(
+      "undo",
+      [](GroupHandle& self, nb::handle buffer, nb::handle result) {
+        latest::undo({&self, buffer.ptr()}, result, *self.runtime, nullptr);
+      },
+      "buffer"_a.none(), "result"_a.none());
 }
 
 void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
@@ -179,6 +195,12 @@ void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
   def_one_sided("get_batch", &batch<Op::kGet>);
   def("notify", &signal<Op::kNotify>, "slot"_a.none());
   def("wait", &signal<Op::kWait>, "slot"_a.none());
+  channel.def(
+      "undo",
+      [](ChannelHandle& self, nb::handle subject, nb::handle result) {
+        latest::undo({&self, subject.ptr()}, result, *self.runtime, self.channel.get());
+      },
+      "subject"_a.none(), "result"_a.none());
 }
 
 }  // namespace ranklink

@@ -19,18 +19,25 @@ Sequencer::Sequencer(Worker& worker, std::vector<int> ranks, int rank, uint64_t 
       id_(worker.next_id()),
       ranks_(std::move(ranks)),
       rank_(rank),
-      context_(context) {}
+      context_(context) {
+  if (!is_subgroup(context)) return;
+  std::vector<int> others = ranks_;
+  std::erase(others, worker.rank());
+  worker.lane_matcher().open(context, std::move(others));
+  worker.lane_matcher().open(collectives_of(context), {});
+}
 
 void Sequencer::post(Run run) {
   std::lock_guard lock(mutex_);
   if (failure_) return run.request->fail(*failure_);
+  runs_without_caller_ += !run.has_caller;
   runs_.push_back(std::move(run));
   advance();
 }
 
 bool Sequencer::is_busy() {
   std::lock_guard lock(mutex_);
-  return !std::ranges::all_of(runs_, &Run::has_caller);
+  return runs_without_caller_ > 0;
 }
 
 // Returns whether any step started or ended.
@@ -45,6 +52,7 @@ bool Sequencer::advance() {
     }
     if (!have_ended(in_background_)) break;
     at_ = {};
+    runs_without_caller_ -= !run.has_caller;
     run.request->complete();
     runs_.pop_front();
     has_moved_ = true;
@@ -254,23 +262,44 @@ void Sequencer::abort(const Failure& why) {
   std::lock_guard lock(mutex_);
   if (failure_) return;
   failure_ = why;
-  for (const int peer : ranks_) {
-    if (worker_.are_lanes_closed()) break;
-    if (peer == worker_.rank()) continue;
-    const auto seal = make_request(Op::kSeal, peer);
-    seal->context = context_ + 1;
-    seal->key = number_ + (runs_.empty() || signature_.detail == 0);
-    seal->dtype = static_cast<uint16_t>(why.code);
-    seal->text = why.text;
-    worker_.lane(peer).post(seal);
-  }
+  const uint64_t number = number_ + (runs_.empty() || signature_.detail == 0);
+  if (is_subgroup(context_)) worker_.lane_matcher().close(collectives_of(context_), why);
+  close_context(collectives_of(context_), {why, /*breaks=*/true, number});
+  cancel_steps(why);
+  for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
+  runs_without_caller_ = 0;
+  own_scratch_ = std::vector<std::byte>();
+}
+
+// The lanes go on, since other groups use them, and so may this group's messages.
+void Sequencer::cancel_steps(const Failure& why) {
+  std::vector<Posted> started;
+  uint64_t incoming = 0;
   for (auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane, task] : std::exchange(*posted, {})) {
-      if (!request->done()) worker_.abandon(lane, request, why);
+    for (Posted& each : std::exchange(*posted, {})) {
+      const bool is_receive = each.request->op == Op::kRecv;
+      if (is_receive && worker_.lane_matcher().withdraw(each.request, why)) continue;
+      each.lane->cancel(each.request, why);
+      if (!each.request->done()) incoming += each.request->whole.length;
+      started.push_back(std::move(each));
     }
   }
-  for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
-  own_scratch_ = {};
+  const Time deadline = Clock::now() + nic_patience(incoming);
+  for (const Posted& each : started) each.lane->reclaim(each.request, why, deadline);
+}
+
+void Sequencer::close(const Failure& own, const Protocol::Seal& seal) {
+  abort(seal.why);
+  worker_.lane_matcher().close(context_, own);
+  close_context(context_, seal);
+}
+
+void Sequencer::close_context(uint64_t context, const Protocol::Seal& seal) {
+  if (worker_.are_lanes_closed()) return;
+  for (const int peer : ranks_) {
+    if (peer != worker_.rank()) worker_.lane(peer).close_context(context, seal);
+  }
+  worker_.lane_matcher().forget(context);
 }
 
 }  // namespace ranklink

@@ -54,6 +54,9 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   void doom(const Failure& why);
   // Fails what is running and all that follows, here and at every other member.
   void abort(const Failure& why);
+  // For a subgroup: aborts, and ends its messages too. This rank's waiting receives fail with
+  // `own`. Call it only once.
+  void close(const Failure& own, const Protocol::Seal& seal);
 
   bool drive(Time now) override;
   bool assist(Time now) override;
@@ -86,6 +89,8 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   }
   void look_into_stall(Time now);
   void stop(Trouble trouble);
+  void close_context(uint64_t context, const Protocol::Seal& seal);
+  void cancel_steps(const Failure& why);
 
   Worker& worker_;
   const uint64_t id_;
@@ -96,6 +101,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
 
   std::mutex mutex_;
   pool::Deque<Run> runs_;
+  size_t runs_without_caller_ = 0;
   std::map<int, Channel*> lanes_;  // Saves each step the worker's lock.
   Position at_;
   uint64_t number_ = 0;

@@ -1,5 +1,7 @@
 #include "engine/channel.h"
 
+#include <thread>
+
 #include "engine/worker.h"
 
 namespace ranklink {
@@ -10,6 +12,7 @@ namespace {
 constexpr Duration kLinger = 100us;
 // More turns than the largest socket buffer needs. It matters only if the peer is still writing.
 constexpr int kMaxFinalTurns = 1 << 16;
+constexpr Duration kNicPoll = 50us;
 
 }  // namespace
 
@@ -20,12 +23,13 @@ void Channel::Lock::lock() {
   queueing_.fetch_sub(1, std::memory_order_relaxed);
 }
 
-Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> matcher)
+Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> shared)
     : worker_(worker),
       id_(worker.next_id()),
       peer_(peer),
       engine_(engine),
-      protocol_(worker.rank(), peer, std::move(matcher)) {}
+      protocol_(worker.rank(), peer, shared ? shared : std::make_shared<Matcher>(),
+                /*is_lane=*/shared != nullptr) {}
 
 template <class Step>
 bool Channel::guarded(Step step) {
@@ -100,10 +104,68 @@ void Channel::deliver(const RequestPtr& receive, Message& message) {
 }
 
 bool Channel::abandon(const RequestPtr& request, const Failure& why) {
+  std::unique_lock lock(lock_);
+  if (request->done() || protocol_.withdraw(request, why)) {
+    start_work();
+    return false;
+  }
+  const bool breaks = request->op != Op::kRecv;
+  if (breaks && !protocol_.can_break_group(request->context)) {
+    break_off(why);
+    return true;
+  }
+  if (breaks) protocol_.break_group(request->context, why);
+  try_cancel(request, why);
+  start_work();
+  lock.unlock();
+  reclaim(request, why, Clock::now() + nic_patience(breaks ? 0 : request->whole.length));
+  return breaks;
+}
+
+void Channel::cancel(const RequestPtr& request, const Failure& why) {
   std::lock_guard lock(lock_);
-  if (request->done() || protocol_.withdraw(request, why)) return false;
-  break_off(why);
-  return true;
+  try_cancel(request, why);
+  start_work();
+}
+
+// Returns whether the buffer is free.
+bool Channel::try_cancel(const RequestPtr& request, const Failure& why) {
+  if (!request->done() && !protocol_.withdraw(request, why)) {
+    guarded([&] {
+      if (request->op == Op::kRecv) return protocol_.cancel_receive(request, why);
+      protocol_.cancel_send(request, why);
+      return true;
+    });
+  }
+  return request->op == Op::kRecv ? request->done() : !protocol_.is_exposed(*request);
+}
+
+void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadline) {
+  for (;; std::this_thread::sleep_for(kNicPoll)) {
+    std::lock_guard lock(lock_);
+    if (try_cancel(request, why)) return start_work();
+    if (Clock::now() >= deadline) {
+      const bool can_spare = request->op == Op::kSend && protocol_.peer_refuses();
+      return can_spare ? protocol_.unexpose(*request) : break_off(why);
+    }
+    heat();
+    pump();
+  }
+}
+
+void Channel::give_back(const Request& request) {
+  std::lock_guard lock(lock_);
+  guarded([&] {
+    protocol_.give_back(request);
+    return true;
+  });
+  start_work();
+}
+
+void Channel::close_context(uint64_t context, const Protocol::Seal& seal) {
+  std::lock_guard lock(lock_);
+  protocol_.close_context(context, seal);
+  start_work();
 }
 
 void Channel::grant(uint64_t token, const Region& region) {
@@ -191,7 +253,7 @@ bool Channel::release(bool impatient) {
 
 void Channel::disconnect() {
   std::lock_guard lock(lock_);
-  protocol_.fail({Code::kStale, "the group is closed"});
+  protocol_.fail(group_is_closed());
   drop_transport();
 }
 
@@ -212,8 +274,11 @@ void Channel::watch(uint32_t events) {
 void Channel::heat() {
   if (hot_ || !transport_) return;
   hot_ = true;
-  watch(transport_->start_polling());
   worker_.set_hot(shared_from_this());
+  guarded([&] {
+    watch(transport_->start_polling());
+    return true;
+  });
 }
 
 // False if there is work that no event would announce.
@@ -263,8 +328,8 @@ void Channel::hand_over() {
 }
 
 void Channel::read_events() {
-  if (!transport_) return;
   heat();
+  if (!transport_) return;
   guarded([&] {
     transport_->on_event();
     return true;

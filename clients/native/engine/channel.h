@@ -19,9 +19,15 @@ class Worker;
 // Who moves a channel's bytes while a caller waits.
 enum class Engine { kCaller, kProgressThread };
 
+// How long a NIC is given to finish with a buffer. A software one moves 16 MiB in about a second.
+constexpr Duration nic_patience(uint64_t bytes) {
+  return std::chrono::milliseconds(1000 + (bytes >> 14));
+}
+
 class Channel final : public Activity, public std::enable_shared_from_this<Channel> {
  public:
-  Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> matcher);
+  // With a `shared` matcher it is a lane.
+  Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> shared = nullptr);
 
   uint64_t id() const { return id_; }
   int peer() const { return peer_; }
@@ -35,8 +41,16 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   // For a request that a post() follows at once.
   void queue(const RequestPtr& request);
   void deliver(const RequestPtr& receive, Message& message);
-  // Ends a request now. If it had started, that breaks the channel, and the result is true.
+  // Ends a request. A send, put, get or notify that had started breaks the channel or, if it is a
+  // subgroup's, that group's use of it; the result is then true.
   bool abandon(const RequestPtr& request, const Failure& why);
+  // Ends a send or receive, and breaks nothing. Follow it with reclaim().
+  void cancel(const RequestPtr& request, const Failure& why);
+  // Returns once no NIC can touch a cancelled request's buffer. That is forced at the deadline.
+  void reclaim(const RequestPtr& request, const Failure& why, Time deadline);
+  // Undoes a receive or wait that has succeeded.
+  void give_back(const Request& request);
+  void close_context(uint64_t context, const Protocol::Seal& seal);
 
   void grant(uint64_t token, const Region& region);
   bool revoke(uint64_t token);
@@ -83,6 +97,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   template <class Step>
   bool guarded(Step step);
   bool pump();
+  bool try_cancel(const RequestPtr& request, const Failure& why);
   void read_events();
   bool poll_or_cool(Time now, Duration idle_limit);
   void start_work();

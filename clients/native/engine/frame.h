@@ -23,6 +23,7 @@ enum class Kind : uint8_t {
   kRevoke = 14,
   kRevoked = 15,
   kProbe = 16,
+  kRefuse = 17,
 };
 
 // How a put or get fared at its target.
@@ -32,6 +33,8 @@ enum class Status : uint32_t { kOk = 0, kNoSuchRegion = 1, kOutOfRange = 2 };
 struct Frame {
   static constexpr uint8_t kMore = 1;      // The operation goes on in the next frame.
   static constexpr uint8_t kNotifies = 2;  // A put that raises slot `arg` once it has landed.
+  static constexpr uint8_t kBreaks = 4;    // A seal whose sender has given up its own offers too.
+  static constexpr uint8_t kRefuses = 8;   // A greeting from an end that knows kBreaks and kRefuse.
 
   Kind kind;
   uint8_t flags;

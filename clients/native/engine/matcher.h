@@ -4,7 +4,9 @@
 #include <mutex>
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
+#include "engine/context.h"
 #include "engine/request.h"
 
 namespace ranklink {
@@ -18,10 +20,13 @@ struct Message {
   uint64_t seq = 0;
   uint64_t address = 0;
   pool::String bytes;  // Its payload or, for an offer, a NIC's keys to it.
+  // If set, this receive has the message's bytes, is still reading them, or has failed to.
+  RequestPtr substitute;
 };
 
-// Pairs receives with messages, in order for each source, context and tag. It may be called with
-// a channel's lock held, and never calls a channel.
+// Pairs receives with messages, in order for each source, context and tag. No call looks at
+// receives or messages that it does not affect. It may be called with a channel's lock held, and
+// never calls a channel.
 class Matcher {
  public:
   struct Key {
@@ -30,7 +35,6 @@ class Matcher {
     uint64_t detail;
     auto operator<=>(const Key&) const = default;
   };
-  static constexpr uint64_t kEveryContext = UINT64_MAX;
 
   // Returns the message that the receive must take, if one is held. Otherwise the receive waits
   // here, or fails if its source is sealed.
@@ -42,10 +46,24 @@ class Matcher {
   RequestPtr claim(Key key, int source);
   // The same, but if there is none the message is moved here.
   RequestPtr claim_or_hold(Key key, Message& message);
+  // The same for the message that `cancelled` had matched, which gets its old place in the order.
+  RequestPtr claim_or_restore(const Request& cancelled, Message& message);
 
   // No more will come from `source`, which may be kAnySource. What is held can still be received.
   void seal(int source, uint64_t context, const Failure& why);
-  void discard(int source);
+  // Removes and returns what is held from `source`.
+  std::vector<Message> take_all(int source, uint64_t context);
+  // The receives that match the held offers will fail. Returns the offers' numbers.
+  std::vector<uint64_t> fail_offers(int source, uint64_t context, const Failure& why);
+
+  // A subgroup's contexts count as closed until then. `sources` are the other members: once all
+  // are sealed, so is kAnySource.
+  void open(uint64_t context, std::vector<int> sources);
+  bool has_closed(uint64_t context);
+  // For a subgroup: fails the receives that are waiting, and all later ones.
+  void close(uint64_t context, const Failure& why);
+  // Frees all that is known of a context that has ended on every lane.
+  void forget(uint64_t context);
 
   // What peers have said of a group's collectives: that those from `number` on have failed, and
   // which one the previous rank is stalled in. Each is looked up only by one that is stalled.
@@ -55,22 +73,45 @@ class Matcher {
   std::optional<Key> probe(uint64_t context);
 
  private:
-  struct Bucket {
-    pool::List<RequestPtr> receives;
-    pool::List<Message> messages;
-    bool empty() const { return receives.empty() && messages.empty(); }
+  // Sorted so that the entries of a source, and of a source in a context, lie together.
+  struct Place {
+    int source;
+    Key key;
+    uint64_t order = 0;
+    auto operator<=>(const Place&) const = default;
   };
-  using Buckets = pool::Map<Key, Bucket>;
+  using Receives = pool::Map<Place, RequestPtr>;
+  using Queues = pool::Map<Place, pool::Map<uint64_t, Message>>;  // Each by order of arrival.
 
-  RequestPtr claim_locked(Key key, int source);
-  void prune(Buckets::iterator bucket);
-  void prune_all();
+  struct Context {
+    std::map<int, Failure> seals;
+    std::optional<std::vector<int>> sources;
+    size_t sealed_sources = 0;  // The first so many of them are known to be sealed.
+    std::optional<std::pair<uint64_t, Failure>> failure;
+    std::optional<Key> probe;
+  };
+
+  Receives::iterator first_receive(Key key, int source);
+  RequestPtr claim_locked(Key key, int source, uint64_t arrival);
+  void hold(Key key, Message& message, uint64_t arrival);
+  Queues::iterator oldest_queue(Key key);
+  void index(Queues::iterator queue);
+  void unindex(Queues::iterator queue);
+  bool is_closed(uint64_t context) const;
+  const Failure* find_seal(int source, uint64_t context) const;
+  void fail_receives(int source, uint64_t context, const Failure& why);
+  void seal_any_if_alone(uint64_t context, Context& state);
 
   std::mutex mutex_;
-  Buckets buckets_;
-  std::map<std::pair<int, uint64_t>, Failure> seals_;
-  std::unordered_map<uint64_t, std::pair<uint64_t, Failure>> failures_;
-  std::unordered_map<uint64_t, Key> probes_;
+  uint64_t last_order_ = 0;  // Counts receives and messages.
+  Receives receives_;
+  Queues queues_;
+  // Each queue by its key and its first message's arrival. Only receives from any source need this,
+  // so it is kept from the first of those on.
+  pool::Map<std::pair<Key, uint64_t>, Queues::iterator> heads_;
+  bool serves_any_source_ = false;
+  std::map<int, Failure> seals_;  // For every context.
+  std::unordered_map<uint64_t, Context> contexts_;
 };
 
 }  // namespace ranklink

@@ -83,6 +83,15 @@ void Outbox::abandon(const Failure& why) {
   answers_ = 0;
 }
 
+void Outbox::replace(const Request& send, const RequestPtr& substitute) {
+  substitute->unwritten = send.unwritten;
+  for (Entry& entry : entries_) {
+    if (entry.request.get() != &send) continue;
+    entry.borrowed = substitute->whole.local + (entry.borrowed - send.whole.local);
+    entry.request = substitute;
+  }
+}
+
 bool Outbox::borrows(uint64_t region) const {
   return std::ranges::any_of(entries_, [&](const Entry& entry) { return entry.region == region; });
 }

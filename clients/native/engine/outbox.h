@@ -26,6 +26,8 @@ class Outbox {
   // Fails every request and lets go of every buffer. Only the greeting and a frame that is partly
   // written remain, so that the stream stays readable.
   void abandon(const Failure& why);
+  // Has a send's frames take their bytes from the same places in another request's buffer.
+  void replace(const Request& send, const RequestPtr& substitute);
 
   bool empty() const { return entries_.empty(); }
   size_t size() const { return entries_.size(); }

@@ -7,8 +7,11 @@ namespace ranklink {
 
 void Protocol::connect(Transport& transport) {
   transport_ = &transport;
-  outbox_.push(
-      {.frame = {.kind = Kind::kHello, .arg = kFramingVersion, .key = kMagic, .value = 1}});
+  outbox_.push({.frame = {.kind = Kind::kHello,
+                          .flags = is_lane_ ? Frame::kRefuses : uint8_t{0},
+                          .arg = kFramingVersion,
+                          .key = kMagic,
+                          .value = 1}});
   if (failure_) return say_goodbye();
   if (DirectAccess* direct = transport.direct()) {
     for (const auto& [token, region] : grants_) direct->grant(token, region);
@@ -22,18 +25,17 @@ void Protocol::post(RequestPtr request) {
   } else if (failure_) {
     request->fail(*failure_);
   } else if (request->op == Op::kWait) {
-    slot_waits_.push_back(std::move(request));
+    request->order = ++last_wait_;
+    slot_waits_.emplace(std::pair(request->slot, last_wait_), request);
+  } else if (const Failure* why = any_seal(request->context)) {
+    request->fail(*why);
+  } else if (is_subgroup(request->context) && !is_collective(request->context) &&
+             matcher_->has_closed(request->context)) {
+    // Another thread has closed the group since this send was checked.
+    request->fail(group_is_closed());
   } else {
     queued_.push_back(std::move(request));
   }
-}
-
-bool Protocol::withdraw(const RequestPtr& request, const Failure& why) {
-  if (request->started || std::erase(queued_, request) + slot_waits_.remove(request) == 0) {
-    return false;
-  }
-  request->fail(why);
-  return true;
 }
 
 void Protocol::grant(uint64_t token, const Region& region) {
@@ -60,18 +62,20 @@ void Protocol::fail(const Failure& why) {
   stop_flights(why);
   outbox_.abandon(why);
   grants_.clear();
+  endings_.clear();
   copying_ = false;
   if (const RequestPtr request = std::exchange(in_, {}).request) request->fail(why);
   for (const auto& request : std::exchange(queued_, {})) request->fail(why);
   for (const auto& [seq, request] : std::exchange(awaited_, {})) request->fail(why);
   for (const auto& [seq, request] : std::exchange(accepted_, {})) request->fail(why);
   for (const auto& pull : std::exchange(pulls_, {})) pull.receive->fail(why);
-  for (const auto& request : std::exchange(slot_waits_, {})) request->fail(why);
-  matcher_->seal(peer_, Matcher::kEveryContext, why);
+  for (const auto& [place, wait] : std::exchange(slot_waits_, {})) wait->fail(why);
+  matcher_->seal(peer_, kEveryContext, why);
 }
 
 void Protocol::discard_received() {
-  matcher_->discard(peer_);
+  has_discarded_ = true;
+  matcher_->take_all(peer_, kEveryContext);
   raised_ = {};
 }
 

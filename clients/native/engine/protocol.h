@@ -3,13 +3,15 @@
 //
 //   small send   Message ->                      within the window; Credit refills it
 //   large send   Offer ->  <- Done               the receiver copies the bytes itself, or
-//                Offer ->  <- Accept  Data ->
+//                Offer ->  <- Accept  Data ->    or
+//                Offer ->  <- Refuse             if the receiver's group has ended
 //   put          Put ... Put ->  <- Done         or a direct copy, then Notify if asked
 //   get          Get ->  <- Reply                for each piece, or a direct copy
 #pragma once
 
 #include <array>
 #include <memory>
+#include <set>
 #include <unordered_map>
 
 #include "base/number_set.h"
@@ -20,8 +22,16 @@ namespace ranklink {
 
 class Protocol {
  public:
-  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher)
-      : rank_(rank), peer_(peer), matcher_(std::move(matcher)) {}
+  // How this end ends a context.
+  struct Seal {
+    Failure why;
+    // The messages that this end has offered are given up too.
+    bool breaks;
+    uint64_t number = 0;  // Of the first collective that has failed.
+  };
+
+  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher, bool is_lane)
+      : rank_(rank), peer_(peer), is_lane_(is_lane), matcher_(std::move(matcher)) {}
 
   // Operations that were posted before this start now. The transport outlives every call up to
   // disconnect().
@@ -43,6 +53,23 @@ class Protocol {
 
   // Fails a request if nothing of it has left yet, and says whether that was so.
   bool withdraw(const RequestPtr& request, const Failure& why);
+  // Fails a receive that is matched and unfinished. The next receive gets its message, unless that
+  // is a collective's. False, with nothing done, while a NIC is writing to the buffer.
+  bool cancel_receive(const RequestPtr& receive, const Failure& why);
+  // Undoes a receive or wait that has succeeded.
+  void give_back(const Request& request);
+  // Fails a send that has started. It goes on from a copy, unless the peer refuses it.
+  void cancel_send(const RequestPtr& send, const Failure& why);
+  // Whether the peer's NIC may still read the send's buffer.
+  bool is_exposed(const Request& send) const { return offered_.contains(send.seq); }
+  // Takes that away. If the NIC then tries, the path is lost, and the channel moves to another.
+  void unexpose(const Request& send) { offered_.erase(send.seq); }
+
+  // No receive will be posted in this context again. Tells the peer, and drops its messages.
+  void close_context(uint64_t context, const Seal& seal);
+  // Fails the traffic of the context's group on this lane, at both ends.
+  bool can_break_group(uint64_t context) const;
+  void break_group(uint64_t context, const Failure& why);
 
   void grant(uint64_t token, const Region& region);
   // True once the peer can no longer touch the region; until then, call it again.
@@ -59,10 +86,12 @@ class Protocol {
   void say_goodbye();
 
   const std::optional<Failure>& failure() const { return failure_; }
+  bool peer_refuses() const { return peer_refuses_; }
   Matcher& matcher() const { return *matcher_; }
-  // Whether a send, put, get or notify is unfinished.
+  // Whether a send, put, get or notify is unfinished. An older peer may never answer a stale offer.
   bool is_sending() const {
-    return !queued_.empty() || !awaited_.empty() || !outbox_.empty() || one_sided_flights_ > 0;
+    return !queued_.empty() || awaited_.size() > stale_offers_.size() || !outbox_.empty() ||
+           one_sided_flights_ > 0;
   }
   bool has_backlog() const { return !queued_.empty() || is_writing() || is_copying(); }
   // Whether there are bytes that the transport has not taken.
@@ -86,6 +115,7 @@ class Protocol {
     size_t left = 0;
     RequestPtr request;  // Whose buffer the sink fills.
     pool::String text;   // The payload, if it has no buffer yet.
+    bool is_dropped = false;
   };
   // A NIC cannot reduce, so such a message lands here first.
   struct Staging {
@@ -108,6 +138,12 @@ class Protocol {
     uint64_t serial;
     std::string keys;
   };
+  // A context that one end or both have sealed.
+  struct Ending {
+    std::optional<Failure> mine;
+    std::optional<Failure> theirs;
+    bool is_closed = false;
+  };
   enum class Step { kFinished, kUnfinished, kBlocked };
 
   // protocol_transmit.cpp
@@ -123,6 +159,21 @@ class Protocol {
   bool pull_piece(Pull& pull, uint64_t length);
   void finish_fetch(const RequestPtr& receive, uint64_t seq);
   void accept(const RequestPtr& receive, uint64_t seq, uint64_t from = 0);
+
+  // protocol_cancel.cpp
+  RequestPtr replace_receive(const RequestPtr& receive);
+  void restore(const Request& receive, RequestPtr substitute);
+
+  // protocol_context.cpp
+  void seal(uint64_t context, const Seal& seal);
+  const Failure* own_seal(uint64_t context) const;
+  const Failure* any_seal(uint64_t context) const;
+  void drop(const Message& message, const Failure& why);
+  void refuse(uint64_t offer, const Failure& why);
+  Failure reason_in_frame() const;
+  void end_refuse();
+  void end_seal();
+  void end_probe();
 
   // protocol_remote.cpp
   RemoteAccess* remote() const { return transport_ ? transport_->remote() : nullptr; }
@@ -143,7 +194,8 @@ class Protocol {
   void read_as_text();
   void check_greeting();
   void check_sequence();
-  void check_match(const RequestPtr& receive, const Message& message);
+  void fail_mismatch(const RequestPtr& receive, const Message& message);
+  void arrive(Matcher::Key key, Message& message);
   void begin_message();
   void end_message();
   void end_offer();
@@ -156,19 +208,22 @@ class Protocol {
   void begin_reply();
   void end_reply();
   void end_done();
-  void end_seal();
   void raise_slot(uint32_t slot);
   void refund(uint64_t size);
   void answer(Outbox::Entry entry);
   const RequestPtr& awaited(Op op);
+  RequestPtr take_offered();
   std::pair<Status, std::byte*> locate(uint64_t length) const;
 
   const int rank_;
   const int peer_;
+  const bool is_lane_;
   const std::shared_ptr<Matcher> matcher_;
   Transport* transport_ = nullptr;
   std::optional<Failure> failure_;
+  bool has_discarded_ = false;
   std::unordered_map<uint64_t, Region> grants_;
+  std::map<uint64_t, Ending> endings_;  // By context.
 
   pool::Deque<RequestPtr> queued_;
   bool copying_ = false;                     // The first of them is being copied directly.
@@ -178,9 +233,12 @@ class Protocol {
   uint64_t credit_ = kEagerWindow;
   uint64_t offers_out_ = 0;
   uint64_t unanswered_ = 0;
+  uint64_t unanswered_gets_ = 0;
+  std::set<uint64_t> stale_offers_;  // Their buffers have gone back to their owners.
 
   Inbound in_;
   bool greeted_ = false;
+  bool peer_refuses_ = false;
   uint64_t expected_seq_ = 1;
   uint64_t window_used_ = 0;  // As the sender sees it: `refundable_` has not been sent yet.
   uint64_t refundable_ = 0;
@@ -189,7 +247,8 @@ class Protocol {
   pool::Deque<Pull> pulls_;
   pool::Map<uint64_t, RequestPtr> accepted_;  // Receives, by the peer's number.
   std::array<uint64_t, kNotifySlots> raised_ = {};
-  pool::List<RequestPtr> slot_waits_;
+  pool::Map<std::pair<int, uint64_t>, RequestPtr> slot_waits_;  // By slot and order.
+  uint64_t last_wait_ = 0;
 
   pool::Deque<Flight> flights_;
   size_t one_sided_flights_ = 0;

@@ -34,6 +34,10 @@ Failure refusal(Status status) {
   return {Code::kStale, "the peer has withdrawn the region"};
 }
 
+bool agree(const Request& receive, uint64_t size, uint16_t dtype) {
+  return receive.whole.length == size && receive.dtype == dtype;
+}
+
 std::string describe(uint64_t size, uint16_t dtype) {
   return std::to_string(size / element_bytes(dtype)) + " x " + dtype_name(dtype) + " (" +
          std::to_string(size) + " bytes)";
@@ -103,6 +107,7 @@ void Protocol::begin_frame() {
       return begin_reply();
     case Kind::kOffer:
     case Kind::kSeal:
+    case Kind::kRefuse:
     case Kind::kClose:
       return read_as_text();
     default:
@@ -142,7 +147,9 @@ void Protocol::end_frame() {
     case Kind::kSeal:
       return end_seal();
     case Kind::kProbe:
-      return matcher_->note_probe(key_of(frame));
+      return end_probe();
+    case Kind::kRefuse:
+      return end_refuse();
     case Kind::kClose:
       require(frame.arg <= static_cast<uint32_t>(kLastCode), "a close has an unknown reason");
       throw PeerClosed{{static_cast<Code>(frame.arg), std::string(in_.text)}};
@@ -162,6 +169,7 @@ void Protocol::check_greeting() {
                                        std::to_string(kFramingVersion)};
   }
   greeted_ = true;
+  peer_refuses_ = frame.flags & Frame::kRefuses;
 }
 
 void Protocol::check_sequence() {
@@ -171,21 +179,29 @@ void Protocol::check_sequence() {
   if (!has_parts || !(frame.flags & Frame::kMore)) ++expected_seq_;
 }
 
-void Protocol::check_match(const RequestPtr& receive, const Message& message) {
-  if (receive->whole.length == message.size && receive->dtype == message.dtype) return;
+void Protocol::fail_mismatch(const RequestPtr& receive, const Message& message) {
   const char* field = receive->dtype == message.dtype ? "size" : "dtype";
   const Failure mismatch{Code::kMismatch, std::string(field) + " differs: rank " +
                                               std::to_string(peer_) + " sends " +
                                               describe(message.size, message.dtype) + " and rank " +
                                               std::to_string(rank_) + " receives " +
                                               describe(receive->whole.length, receive->dtype)};
+  const bool is_contained = can_break_group(receive->context);
+  // The receive's caller may wake at once, and its next call must fail already.
+  if (is_contained) break_group(receive->context, mismatch);
   receive->fail(mismatch);
-  throw mismatch;
+  if (!is_contained) throw mismatch;
+  drop(message, mismatch);
 }
 
 void Protocol::deliver(const RequestPtr& receive, Message& message) {
-  check_match(receive, message);
-  if (!message.offered) {
+  if (!agree(*receive, message.size, message.dtype)) [[unlikely]] {
+    fail_mismatch(receive, message);
+  } else if (const RequestPtr& substitute = message.substitute) {
+    if (substitute->done()) return receive->take_from(*substitute);
+    substitute->partner = receive;
+    receive->partner = substitute;
+  } else if (!message.offered) {
     receive->sink_at(0).take(reinterpret_cast<const std::byte*>(message.bytes.data()),
                              message.size);
     receive->complete();
@@ -212,7 +228,11 @@ void Protocol::begin_message() {
   require(window_used_ <= kEagerWindow, "messages have overrun the window");
   in_.request = matcher_->claim(key_of(frame), peer_);
   if (!in_.request) return read_as_text();
-  check_match(in_.request, {peer_, frame.dtype, frame.payload});
+  if (!agree(*in_.request, frame.payload, frame.dtype)) [[unlikely]] {
+    fail_mismatch(std::exchange(in_.request, nullptr), {peer_, frame.dtype, frame.payload});
+    in_.is_dropped = true;
+    return;
+  }
   in_.sink = in_.request->sink_at(0);
 }
 
@@ -222,12 +242,16 @@ void Protocol::end_message() {
     in_.request->complete();
     return refund(frame.payload);
   }
+  if (std::exchange(in_.is_dropped, false)) return;
   // Its receive may have been posted while it was being read.
   Message message{.source = peer_, .dtype = frame.dtype, .size = frame.payload};
   message.bytes = std::exchange(in_.text, {});
-  if (const RequestPtr receive = matcher_->claim_or_hold(key_of(frame), message)) {
-    deliver(receive, message);
-  }
+  arrive(key_of(frame), message);
+}
+
+void Protocol::arrive(Matcher::Key key, Message& message) {
+  if (const Failure* why = own_seal(key.context)) return drop(message, *why);
+  if (const RequestPtr receive = matcher_->claim_or_hold(key, message)) deliver(receive, message);
 }
 
 void Protocol::end_offer() {
@@ -239,10 +263,7 @@ void Protocol::end_offer() {
   const size_t known = in_.text.copy(reinterpret_cast<char*>(&body), sizeof body);
   message.address = body.address;
   if (remote()) message.bytes = in_.text.substr(known, kLongestKeys);
-  const Matcher::Key key{frame.context(), frame.key, body.detail};
-  if (const RequestPtr receive = matcher_->claim_or_hold(key, message)) {
-    deliver(receive, message);
-  }
+  arrive({frame.context(), frame.key, body.detail}, message);
 }
 
 const RequestPtr& Protocol::awaited(Op op) {
@@ -251,15 +272,24 @@ const RequestPtr& Protocol::awaited(Op op) {
   return found->second;
 }
 
-void Protocol::end_accept() {
-  const RequestPtr send = awaited(Op::kSend);
+// The send whose offer this frame answers.
+RequestPtr Protocol::take_offered() {
+  RequestPtr send = awaited(Op::kSend);
   awaited_.erase(send->seq);
   offered_.erase(send->seq);
   --offers_out_;
-  if (const uint64_t had = in_.frame.value) {
-    require(had < send->whole.length, "a message is accepted from beyond its end");
-    send->sent.next(send->extents(), had);
+  if (stale_offers_.erase(send->seq) && stale_offers_.empty() && transport_->direct()) {
+    transport_->direct()->allow_pulls(true);
   }
+  return send;
+}
+
+void Protocol::end_accept() {
+  const uint64_t had = in_.frame.value;
+  require(had == 0 || had < awaited(Op::kSend)->whole.length,
+          "a message is accepted from beyond its end");
+  const RequestPtr send = take_offered();
+  if (had > 0) send->sent.next(send->extents(), had);
   for (bool last = false; !last;) {
     const Extent piece = send->sent.next(send->extents(), kMaxPayload);
     last = send->sent.at_end(send->extents());
@@ -340,6 +370,7 @@ void Protocol::begin_reply() {
 void Protocol::end_reply() {
   Request& get = *in_.request;
   --unanswered_;
+  --unanswered_gets_;
   --get.unanswered;
   if (!get.landed.at_end(get.extents())) return;
   awaited_.erase(get.seq);
@@ -349,37 +380,26 @@ void Protocol::end_reply() {
 void Protocol::end_done() {
   const auto found = awaited_.find(in_.frame.seq);
   const bool is_put = found != awaited_.end() && found->second->op == Op::kPut;
-  const RequestPtr request = awaited(is_put ? Op::kPut : Op::kSend);
   const Status status = status_of(in_.frame);
+  const RequestPtr request = is_put ? found->second : take_offered();
   if (is_put) {
     require(request->unwritten == 0 && request->sent.at_end(request->extents()),
             "a put is answered before it is sent");
     --unanswered_;
-  } else {
-    --offers_out_;
-    offered_.erase(request->seq);
+    awaited_.erase(found);
   }
-  awaited_.erase(request->seq);
   if (status != Status::kOk) request->failure = refusal(status);
   request->complete();
 }
 
-void Protocol::end_seal() {
-  require(in_.frame.dtype <= static_cast<uint32_t>(kLastCode), "a seal has an unknown reason");
-  const Failure why{static_cast<Code>(in_.frame.dtype), std::string(in_.text)};
-  matcher_->note_failure(in_.frame.context(), in_.frame.key, why);
-  matcher_->seal(peer_, in_.frame.context(), why);
-}
-
 void Protocol::raise_slot(uint32_t slot) {
   require(slot < kNotifySlots, "a notify names a slot that does not exist");
-  const auto waiting = std::ranges::find_if(
-      slot_waits_, [&](const RequestPtr& wait) { return wait->slot == static_cast<int>(slot); });
-  if (waiting == slot_waits_.end()) {
+  const auto waiting = slot_waits_.lower_bound({slot, 0});
+  if (waiting == slot_waits_.end() || waiting->first.first != static_cast<int>(slot)) {
     ++raised_[slot];
     return;
   }
-  (*waiting)->complete();
+  waiting->second->complete();
   slot_waits_.erase(waiting);
 }
 

@@ -28,7 +28,7 @@ bool Protocol::start_queued() {
   bool moved = false;
   while (!queued_.empty() && outbox_.size() < kStagedFrames) {
     const bool is_large = queued_.front()->whole.length >= kMaxPayload;
-    const Step step = start(queued_.front());
+    const Step step = queued_.front()->done() ? Step::kFinished : start(queued_.front());
     if (step == Step::kBlocked) break;
     moved = true;
     if (step == Step::kFinished) queued_.pop_front();
@@ -38,6 +38,9 @@ bool Protocol::start_queued() {
 }
 
 Protocol::Step Protocol::start(const RequestPtr& request) {
+  // The peer reads its region only as it writes the Reply. By then a later put could have changed
+  // the bytes, or the peer itself, on a later notify or message.
+  if (unanswered_gets_ > 0 && request->op != Op::kGet) return Step::kBlocked;
   if (!keys_.empty() && (request->op == Op::kPut || request->op == Op::kGet) && request->seq == 0 &&
       unanswered_ == 0 && start_flight(request)) {
     return Step::kFinished;
@@ -162,6 +165,7 @@ Protocol::Step Protocol::frame_get(const RequestPtr& get) {
     const Extent piece = get->sent.next(extents, kMaxPayload);
     const bool last = get->sent.at_end(extents);
     ++unanswered_;
+    ++unanswered_gets_;
     ++get->unanswered;
     outbox_.push({.frame = {.kind = Kind::kGet,
                             .flags = last ? uint8_t{0} : Frame::kMore,
@@ -178,11 +182,12 @@ void Protocol::frame_news(const RequestPtr& request) {
   request->started = true;
   const bool is_seal = request->op == Op::kSeal;
   Frame frame{.kind = is_seal ? Kind::kSeal : Kind::kProbe,
+              .flags = is_seal && request->detail ? Frame::kBreaks : uint8_t{0},
               .dtype = request->dtype,
               .payload = static_cast<uint32_t>(request->text.size()),
               .seq = is_seal ? next_seq_++ : 0,
               .key = request->key,
-              .value = request->detail};
+              .value = is_seal ? 0 : request->detail};
   outbox_.push({.frame = frame.in(request->context),
                 .request = request,
                 .completes = true,
@@ -211,6 +216,11 @@ bool Protocol::pull() {
 }
 
 bool Protocol::pull_piece(Pull& pull, uint64_t length) {
+  if (!pull.receive->whole.local && length > 0) {
+    // Its collective has failed, so nothing needs the rest.
+    pull.done = pull.receive->whole.length;
+    return true;
+  }
   thread_local std::vector<std::byte> staging;
   Sink sink = pull.receive->sink_at(pull.done);
   const bool is_staged = pull.receive->reduction.kernel;
@@ -236,6 +246,7 @@ void Protocol::finish_fetch(const RequestPtr& receive, uint64_t seq) {
 
 void Protocol::accept(const RequestPtr& receive, uint64_t seq, uint64_t from) {
   if (from > 0) receive->landed.next(receive->extents(), from);
+  receive->seq = seq;
   accepted_.emplace(seq, receive);
   --offers_in_;
   outbox_.push_ahead({.frame = {.kind = Kind::kAccept, .seq = seq, .value = from}});

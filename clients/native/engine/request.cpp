@@ -9,6 +9,11 @@
 namespace ranklink {
 
 void Request::complete() {
+  if (partner) [[unlikely]] {
+    const RequestPtr receive = std::exchange(partner, nullptr);
+    receive->partner = nullptr;
+    receive->take_from(*this);
+  }
   const uint32_t before = state_.fetch_or(kDone, std::memory_order_acq_rel);
   if (before & kSleeping) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
   if (before & kWatched) mailbox_->post({id_});
@@ -18,6 +23,12 @@ void Request::complete() {
 void Request::fail(const Failure& why) {
   if (done()) return;
   failure = why;
+  complete();
+}
+
+void Request::take_from(const Request& substitute) {
+  if (substitute.failure) return fail(*substitute.failure);
+  sink_at(0).take(substitute.whole.local, whole.length);
   complete();
 }
 

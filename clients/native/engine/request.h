@@ -36,12 +36,20 @@ class Request {
 
   // How far it has come. The channel's lock covers these.
   bool started = false;
-  uint64_t seq = 0;
+  uint64_t seq = 0;  // For a receive, that of the offer that it has accepted.
+  // A waiting request's place in line. Once a receive is matched, its message's. The matcher's
+  // lock covers a receive's.
+  uint64_t order = 0;
   Cursor sent;
   Cursor landed;
   uint64_t unwritten = 0;  // Frames in the outbox.
   uint64_t unanswered = 0;
   std::optional<Failure> failure;  // Read it only once done().
+
+  // A substitute goes on with a message whose own request was cancelled (protocol_cancel.cpp).
+  std::unique_ptr<std::byte[]> storage;
+  // Links a substitute that is still reading and the receive that waits for it, both ways.
+  std::shared_ptr<Request> partner;
 
   Request(Op op, int peer) : op(op), peer(peer) {}
 
@@ -51,6 +59,7 @@ class Request {
 
   // For a receive: takes the message's bytes from `offset` on.
   Sink sink_at(uint64_t offset) const {
+    if (!whole.local) return {};
     Reduction rest = reduction;
     if (rest.kernel) rest.operand += offset;
     return Sink(whole.local + offset, rest);
@@ -60,6 +69,8 @@ class Request {
   bool has_slept() const { return state_.load(std::memory_order_relaxed) & kSleeping; }
   void complete();
   void fail(const Failure& why);
+  // For a receive: ends with the bytes, or the failure, of a substitute that has ended.
+  void take_from(const Request& substitute);
 
   // Returns done(), early if a signal arrives.
   bool sleep_until(Time deadline);

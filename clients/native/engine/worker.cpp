@@ -32,9 +32,7 @@ constexpr uint64_t kBellId = 0;
 }  // namespace
 
 Worker::Worker(int rank, Movement* movement) : rank_(rank), movement_(movement) {
-  if (!poller_.watch(bell_.fd(), 0, EPOLLIN, kBellId)) {
-    throw system_failure("cannot watch an eventfd");
-  }
+  poller_.watch(bell_.fd(), 0, EPOLLIN, kBellId);
   thread_ = std::thread([this] { run(); });
 }
 
@@ -42,7 +40,7 @@ void Worker::stop() {
   if (stopping_.exchange(true)) return;
   wake();
   thread_.join();
-  close_lanes({Code::kStale, "the group is closed"});
+  close_lanes(group_is_closed());
   std::unique_lock lock(mutex_);
   const auto connected = connected_;
   lock.unlock();
@@ -67,7 +65,7 @@ std::vector<std::pair<uint64_t, Silence>> Worker::silent_channels(Duration at_le
 }
 
 std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
-  return std::make_shared<Channel>(*this, peer, engine, std::make_shared<Matcher>());
+  return std::make_shared<Channel>(*this, peer, engine);
 }
 
 Channel& Worker::lane(int peer) {
@@ -87,7 +85,7 @@ void Worker::close_lanes(const Failure& why) {
   const auto lanes = lanes_;
   lock.unlock();
   for (const auto& [peer, lane] : lanes) lane->close(why);
-  lane_matcher_->seal(kAnySource, Matcher::kEveryContext, why);
+  lane_matcher_->seal(kAnySource, kEveryContext, why);
 }
 
 bool Worker::are_lanes_closed() {
@@ -109,6 +107,13 @@ bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure&
     if (matcher.withdraw(request, why) || request->done()) return false;
   }
   return (channel ? *channel : lane(request->peer)).abandon(request, why);
+}
+
+void Worker::undo(Channel* channel, const RequestPtr& request, const Failure& why) {
+  abandon(channel, request, why);
+  if (request->failure) return;
+  request->failure = why;
+  (channel ? *channel : lane(request->peer)).give_back(*request);
 }
 
 bool Worker::glance(Activity& own, Request& request, Time since) {

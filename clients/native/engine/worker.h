@@ -50,6 +50,8 @@ class Worker {
   // `channel` is null for a receive from any source.
   void post(Channel* channel, const RequestPtr& request);
   bool abandon(Channel* channel, const RequestPtr& request, const Failure& why);
+  // Fails a receive or wait, even one that has succeeded. The next one gets what it had taken.
+  void undo(Channel* channel, const RequestPtr& request, const Failure& why);
   // Polls for no longer than a caller may keep the GIL. Returns whether the request is done.
   bool glance(Activity& own, Request& request, Time since);
   // Polls for a moment, then sleeps. Returns whether the request is done.

@@ -1,5 +1,6 @@
 #include "transport/note_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -36,7 +37,21 @@ void NoteSocket::send(const Note& note, int file) {
   } else {
     packet.message.msg_controllen = 0;
   }
-  sendmsg(fd(), &packet.message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (sendmsg(fd(), &packet.message, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
+  // receive() finds out that a peer has gone.
+  const bool is_harmless = errno == EAGAIN || errno == EPIPE || errno == ECONNRESET;
+  if (note.kind == Note::kBell && !is_harmless) {
+    failure_ = system_failure("cannot wake a peer through the channel's socket");
+  }
+}
+
+bool NoteSocket::is_peer_gone() const {
+  pollfd query{.fd = fd(), .events = POLLRDHUP};
+  return poll(&query, 1, 0) == 1 && (query.revents & POLLRDHUP);
+}
+
+void NoteSocket::throw_if_failed() {
+  if (failure_) throw *std::exchange(failure_, std::nullopt);
 }
 
 std::optional<NoteSocket::Received> NoteSocket::receive() {
@@ -44,7 +59,11 @@ std::optional<NoteSocket::Received> NoteSocket::receive() {
   Packet packet(received.note);
   const ssize_t got = recvmsg(fd(), &packet.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (got <= 0) {
-    hung_up_ |= got == 0 || (errno != EAGAIN && errno != EINTR);
+    if (got == 0 || errno == ECONNRESET) {
+      hung_up_ = true;
+    } else if (errno != EAGAIN && errno != EINTR) {
+      failure_ = system_failure("cannot read from the channel's socket");
+    }
     return std::nullopt;
   }
   const cmsghdr* header = CMSG_FIRSTHDR(&packet.message);

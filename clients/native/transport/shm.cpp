@@ -36,8 +36,10 @@ class Shm final : public Transport {
   size_t read(Sink& sink, size_t size) override {
     const size_t got = reader_.read(sink, size);
     if (reader_.take_freed()) wake_peer(Side::kWantsRoom);
-    if (got == 0 && socket_.hung_up()) throw Failure{Code::kHangup, "its process has ended"};
-    return got;
+    if (got > 0) return got;
+    if (socket_.hung_up()) throw Failure{Code::kHangup, "its process has ended"};
+    socket_.throw_if_failed();
+    return 0;
   }
 
   bool delivered() override { return true; }
@@ -53,12 +55,13 @@ class Shm final : public Transport {
   uint32_t stop_polling(bool writing) override {
     mine_.asleep.store(Side::kWantsData | (writing ? Side::kWantsRoom : 0));
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!reader_.has_data() && !(writing && writer_.has_room())) return EPOLLIN;
+    const bool has_work = reader_.has_data() || (writing && writer_.has_room());
+    if (!has_work && !socket_.has_failed()) return EPOLLIN;
     start_polling();
     return 0;
   }
 
-  bool is_armed() const override { return mine_.asleep.load() != 0; }
+  bool is_armed() const override { return mine_.asleep.load() != 0 && !socket_.has_failed(); }
 
   size_t eager_limit() const override { return kShmEagerLimit; }
   DirectAccess* direct() override { return &direct_; }

@@ -16,6 +16,8 @@ namespace {
 
 // From this size a transfer does not fit the cache, so the ring is no help to it.
 constexpr uint64_t kLongBytes = 16 << 20;
+// A socket with the smallest buffer that Linux allows is full with this many.
+constexpr size_t kNotesInFullSocket = 6;
 
 // Keeps the owner from finishing a revocation while a copy is under way.
 class Use {
@@ -53,9 +55,10 @@ ShmDirect::ShmDirect(Side& mine, Side& theirs, NoteSocket& socket, DowngradeHand
 
 void ShmDirect::read_notes() {
   // Bounded, so that a peer that never stops writing cannot hold the channel's lock.
-  for (size_t count = 0; count < Side::kGuards; ++count) {
+  size_t count = 0;
+  for (; count < Side::kGuards; ++count) {
     const auto received = socket_.receive();
-    if (!received) return;
+    if (!received) break;
     const Note& note = received->note;
     if (note.kind == Note::kProbe) probe(note);
     if (note.kind == Note::kMap || note.kind == Note::kUnmap) mapped_.erase(note.number);
@@ -64,6 +67,15 @@ void ShmDirect::read_notes() {
     }
     if (note.kind == Note::kMap && received->file) map(note, received->file);
   }
+  if (count >= kNotesInFullSocket) unmap_revoked();
+}
+
+// An Unmap that found the socket full was dropped. The newest mapping's guard may not be set yet.
+void ShmDirect::unmap_revoked() {
+  std::erase_if(mapped_, [&](const auto& entry) {
+    const auto& [guard, mapped] = entry;
+    return guard != last_mapped_ && theirs_.guards[guard].token.load() != mapped.token;
+  });
 }
 
 // A pid from another namespace names some other process here, so the value must match too.
@@ -99,6 +111,7 @@ bool ShmDirect::is_peer_polling() const {
 void ShmDirect::map(const Note& note, const Fd& file) {
   require(note.number < Side::kGuards, "a note names a guard that does not exist");
   mapped_.emplace(note.number, Mapped{note.value, Mapping(file, note.size)});
+  last_mapped_ = note.number;
 }
 
 void ShmDirect::grant(uint64_t token, const Region& region) {
@@ -120,9 +133,8 @@ void ShmDirect::grant(uint64_t token, const Region& region) {
 
 bool ShmDirect::is_idle(uint32_t guard) {
   mine_.guards[guard].token.store(0);
-  if (mine_.guards[guard].users.load() == 0) return true;
-  read_notes();  // A peer that died in mid-copy never lowers the count.
-  return socket_.hung_up();
+  // A peer that died in mid-copy never lowers the count.
+  return mine_.guards[guard].users.load() == 0 || socket_.is_peer_gone();
 }
 
 bool ShmDirect::revoke(uint64_t token) {
@@ -141,6 +153,8 @@ bool ShmDirect::revoke_all() {
   for (const auto& [token, guard] : granted_) idle &= is_idle(guard);
   return idle;
 }
+
+void ShmDirect::allow_pulls(bool allowed) { mine_.closed.store(!allowed); }
 
 std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
   const auto found = found_.find(token);

@@ -29,6 +29,7 @@ class ShmDirect final : public DirectAccess {
   void grant(uint64_t token, const Region& region) override;
   bool revoke(uint64_t token) override;
   bool revoke_all() override;
+  void allow_pulls(bool allowed) override;
   Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
                uint64_t whole) override;
   Outcome pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) override;
@@ -42,6 +43,7 @@ class ShmDirect final : public DirectAccess {
   void probe(const Note& note);
   bool is_peer_polling() const;
   void map(const Note& note, const Fd& file);
+  void unmap_revoked();
   std::optional<uint32_t> find_guard(uint64_t token);
   bool is_idle(uint32_t guard);
   Outcome copy_across(Direction direction, uint64_t base, std::span<const Extent> extents);
@@ -61,6 +63,7 @@ class ShmDirect final : public DirectAccess {
   std::bitset<Side::kGuards> taken_;
   std::unordered_map<uint64_t, uint32_t> found_;  // The peer's guards, by token.
   std::unordered_map<uint32_t, Mapped> mapped_;   // The peer's regions, by guard.
+  uint32_t last_mapped_ = 0;
 };
 
 }  // namespace ranklink

@@ -35,6 +35,8 @@ struct Extent {
 class Cursor {
  public:
   bool at_end(std::span<const Extent> extents) const { return index_ == extents.size(); }
+  // In a list that has one extent, of this length.
+  uint64_t position(uint64_t length) const { return index_ == 0 ? used_ : length; }
 
   // Steps over the next piece, of at most `limit` bytes, and returns it.
   Extent next(std::span<const Extent> extents, uint64_t limit) {
@@ -70,6 +72,8 @@ class DirectAccess {
   virtual bool revoke(uint64_t token) = 0;
   // The same for every region, and for buffers that the peer was invited to pull.
   virtual bool revoke_all() = 0;
+  // While they are not allowed, the peer discards what it pulls, and asks for frames.
+  virtual void allow_pulls(bool allowed) = 0;
 
   // The extents are some of a transfer of `whole` bytes.
   virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,

@@ -91,7 +91,9 @@ class AsyncEvents final : public PortEvents {
         verbs().ibv_ack_async_event(&event);
       }
       // A device that has been removed stays readable for ever.
-      return errno != EAGAIN && poller_.watch(device->context()->async_fd, EPOLLIN, 0);
+      if (errno == EAGAIN) return false;
+      poller_.watch(device->context()->async_fd, EPOLLIN, 0);
+      return true;
     });
   }
 
