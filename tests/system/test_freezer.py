@@ -38,6 +38,8 @@ def paused(pid, mount):
     finally:
         (pod / control).write_text(thaw)
         (root / "cgroup.procs").write_text(str(pid))
+        # A process that was killed meanwhile cannot move, and takes a moment to go.
+        eventually(lambda: not (pod / "rank/cgroup.procs").read_text())
         (pod / "rank").rmdir()
         pod.rmdir()
 
