@@ -75,6 +75,23 @@ def test_sparse_gradients_are_averaged(spawn):
     assert spawn(rank) == [[[0.5, 0.5], [0.5, 0.5]]] * 2
 
 
+def test_sparse_adam_trains_to_gloo_s_weights_when_gradients_cancel(spawn):
+    def train(group):
+        table = torch.nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=True)
+        model = DistributedDataParallel(table, process_group=group)
+        optimizer = torch.optim.SparseAdam(model.parameters())
+        sign = 1 - 2 * dist.get_rank()
+        # Row 3's gradients cancel across ranks, then within each, and then are zero.
+        for weights in ([1.0, 2, 3], [1.0, sign, 0], [1.0, 4, -4], [0.0, 0, 0]):
+            optimizer.zero_grad()
+            (model(torch.tensor([dist.get_rank(), 3, 3])).sum(1) @ torch.tensor(weights)).backward()
+            optimizer.step()
+        return table.weight.tolist()
+
+    for ours, theirs in spawn(lambda _: (train(None), train(dist.new_group(backend="gloo")))):
+        assert ours == theirs
+
+
 def test_uneven_inputs_and_unused_parameters_are_as_on_gloo(spawn):
     class Either(torch.nn.ModuleList):
         def forward(self, inputs):

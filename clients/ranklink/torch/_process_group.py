@@ -17,7 +17,7 @@ from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _futures, _options
 from ranklink.torch._queued import Queued
-from ranklink.torch._tensors import Outputs, Tensor, read
+from ranklink.torch._tensors import Outputs, Tensor, read, read_indices
 from ranklink.torch._work import Work
 
 BACKEND = "ranklink"
@@ -138,6 +138,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             if factor is not None:
                 tensor.detach().mul_(factor)
             yield self.group.all_reduce, call.write(tensor), op
+            if tensor.is_sparse:
+                # An optimizer treats an entry that sums to zero unlike one that no rank has.
+                yield self.group.all_reduce, call.write_indices(tensor), "max"
 
     @_collective(1, "root", "op")
     def reduce(self, call: _Call, tensors: Any) -> _Steps:
@@ -145,6 +148,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if call.root != self.group.rank:
             call.tensors.append(tensor)
         yield self._reduce(call, tensor, tensor, call.root)
+        if tensor.is_sparse:
+            indices = call.write_indices if call.root == self.group.rank else read_indices
+            yield self.group.reduce, indices(tensor), call.root, "max"
 
     def _reduce(self, call: _Call, output: Tensor, given: Tensor, root: int) -> tuple[Any, ...]:
         op, factor = call.reduction()
@@ -152,7 +158,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if root != self.group.rank:
             return self.group.reduce, read(given), root, op
         if given is not output:
-            output.detach().copy_(given.view(output.shape))
+            output.detach().copy_(given if given.is_sparse else given.view(output.shape))
         return self.group.reduce, call.write(output), root, op
 
     @_collective(1, "root")
@@ -163,6 +169,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             yield self.group.broadcast, read(tensor), call.root
         else:
             yield self.group.broadcast, call.write(tensor), call.root
+        if tensor.is_sparse:
+            indices = read_indices if call.root == self.group.rank else call.write_indices
+            yield self.group.broadcast, indices(tensor), call.root
 
     @_collective(2)
     def allgather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:

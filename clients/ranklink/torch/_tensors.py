@@ -33,26 +33,57 @@ def read(tensor: Tensor) -> object:
     return to_dlpack(_plain(tensor))
 
 
+def _stored(sparse: Tensor) -> Tensor:
+    """A dense mask of the indices that it has entries for, even entries that are zero."""
+    mask = torch.zeros(sparse.shape[: sparse.sparse_dim()], dtype=torch.bool)
+    if sparse._nnz():
+        mask[tuple(sparse._indices())] = True
+    return mask
+
+
+def _entries(dense: Tensor, mask: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(
+        mask.nonzero().t(), dense[mask], dense.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def read_indices(sparse: Tensor) -> object:
+    return to_dlpack(_stored(sparse))
+
+
 class Outputs:
     """The tensors that an operation writes."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self._masks: dict[int, Tensor] = {}
 
     def write(self, tensor: Tensor) -> object:
+        if tensor.layout not in (torch.strided, torch.sparse_coo):
+            expected = "a dense tensor or a sparse one in COO form, from to_sparse_coo()"
+            raise InvalidArgument.of("torch.distributed", "the layout", tensor.layout, expected)
         plain = _plain(tensor)
         self.tensors.append(tensor)
         if plain is not tensor:
             self._stand_ins.append((tensor, plain))
         return to_dlpack(plain)
 
+    def write_indices(self, sparse: Tensor) -> object:
+        """Follows `write`. Without it, the tensor keeps only the entries that are not zero."""
+        mask = self._masks[id(sparse)] = _stored(sparse)
+        return to_dlpack(mask)
+
     def settle(self) -> None:
         """Call it when the operation has succeeded."""
         for tensor, plain in self._stand_ins:
             # This may be another thread, whose modes are not the caller's.
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.copy_(plain.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else plain)
+                if (mask := self._masks.pop(id(tensor), None)) is not None:
+                    plain = _entries(plain, mask)
+                elif tensor.is_sparse:
+                    plain = plain.to_sparse(tensor.sparse_dim())
+                tensor.copy_(plain)
         self._stand_ins = []
 
 
