@@ -1,7 +1,9 @@
 """Calls that race each other, and the ways in which a process can end."""
 
 import multiprocessing
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import ranklink
+from tests.tools.daemons import eventually
 from tests.tools.inside import raises
 from tests.tools.patience import PATIENCE
 
@@ -114,6 +117,63 @@ def test_pending_sends_and_barriers_are_finished(launch, ending):
     sending = launch.start(sender, ranks=[0])
     assert launch(receiver, ranks=[1], job=sending.name) == [1 << 20]
     sending.results()
+
+
+def in_a_worker(function):
+    def rank():
+        worker = multiprocessing.get_context("fork").Process(target=function)
+        worker.start()
+        worker.join()
+        return worker.exitcode
+
+    return rank
+
+
+@pytest.mark.parametrize("runner", ["thread", "executor", "thread of a thread"])
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_worker_s_group_outlives_the_threads_that_use_it(launch, runner, status):
+    def work():
+        group = ranklink.init()
+
+        def send_late():
+            # By now, the worker's target has returned and its finalizers have run.
+            eventually(lambda: multiprocessing.util._exiting)
+            time.sleep(0.1)
+            group.send(b"late", 1)
+
+        if runner == "executor":
+            ThreadPoolExecutor().submit(send_late)
+        elif runner == "thread":
+            threading.Thread(target=send_late).start()
+        else:
+            threading.Timer(0.1, threading.Thread(target=send_late).start).start()
+        sys.exit(status)
+
+    def receiver(group):
+        group.recv(inbox := bytearray(4), 0)
+        with raises(ranklink.PeerLost, cause="left") as caught:
+            group.recv(inbox, 0)
+        return inbox, "after SystemExit" in str(caught.error)
+
+    worker = launch.start(in_a_worker(work), ranks=[0])
+    assert launch(receiver, ranks=[1], job=worker.name) == [(b"late", bool(status))]
+    assert worker.results() == [status]
+
+
+def test_a_failed_worker_leaves_though_its_thread_waits_for_the_peer(launch):
+    def work():
+        ranklink._exit._GRACE_AFTER_FAILURE = 0.1
+        group = ranklink.init(timeout=1000)
+        ThreadPoolExecutor().submit(group.recv, bytearray(1), 1)
+        sys.exit(3)
+
+    def peer(group):
+        with raises(ranklink.PeerLost, "after SystemExit: 3", cause="left"):
+            group.recv(bytearray(1), 0)
+
+    worker = launch.start(in_a_worker(work), ranks=[0])
+    launch(peer, ranks=[1], job=worker.name)
+    assert worker.results() == [3]
 
 
 def test_an_exception_leaves_without_waiting_for_sends_and_tells_the_peer(launch):
