@@ -1,4 +1,4 @@
-"""Sizes that overflow 32-bit integers. Two ranks hold 4 GiB each."""
+"""Sizes that overflow 32-bit integers. Two ranks hold 4 GiB each, and hash every byte."""
 
 import zlib
 
@@ -7,14 +7,14 @@ import pytest
 
 from tests.tools.inside import pattern, resident_mib
 
+OPERATIONS = ("send", "put", "get", "broadcast", "all_to_all")
+
 
 @pytest.mark.xdist_group("gibibytes")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("path", ["shm", pytest.param("shm-ring", marks=pytest.mark.soak), "tcp"])
 def test_transfers_past_four_gibibytes(launch, path, repeats):
     sizes = repeats([0, 1, 2**32 + 1], [0, 1, 2**31 + 1, 2**32 + 1])
-    # Reading every byte takes longer than all the transfers.
-    stride = repeats(1021, 1)
 
     def rank(group):
         memory = np.empty(sizes[-1], np.uint8)
@@ -26,9 +26,9 @@ def test_transfers_past_four_gibibytes(launch, path, repeats):
         before, checksums = resident_mib(), []
         for size in sizes:
             part = memory[:size]
-            for operation in ("send", "put", "broadcast", "all_to_all"):
+            for operation in OPERATIONS:
                 if group.rank == 1:
-                    part[::-stride] = 0
+                    part[:] = 0
                 group.barrier()
                 if operation == "send":
                     channel.recv(part) if group.rank else channel.send(part)
@@ -38,11 +38,16 @@ def test_transfers_past_four_gibibytes(launch, path, repeats):
                     group.all_to_all(part[:0], part, [0, 0], [0, size])
                 elif operation == "all_to_all":
                     group.all_to_all(part, part[:0], [size, 0], [0, 0])
+                elif operation == "get":
+                    channel.get(part, channel.remote("r")) if group.rank else None
                 elif group.rank == 0:
                     channel.put(part, channel.remote("r"), notify=0)
                 else:
                     channel.wait(0)
-                checksums.append(zlib.crc32(part[::-stride].copy() if stride > 1 else part))
+                # The sender's bytes are the same each time.
+                if group.rank == 1 or operation == OPERATIONS[0]:
+                    checksum = zlib.crc32(part)
+                checksums.append(checksum)
         assert resident_mib() - before < 64
         return checksums
 
