@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, chdir, suppress
 from functools import partial
+from pathlib import Path
 
 import structlog
 import uvloop
 
-from ranklink.errors import Error, InvalidArgument
+from ranklink import console
+from ranklink.errors import Error, InvalidArgument, Unavailable
 from ranklinkd import daemon, logs
 from ranklinkd.reloading import keys_of
 from ranklinkd.settings import Settings, load
@@ -21,16 +23,18 @@ from ranklinkd.settings import Settings, load
 def main() -> int:
     # Until the loop handles it, a reload must not end a daemon that is reading its settings anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    _fill_closed_streams()
+    console.prepare()
     try:
         settings, check_only = load(sys.argv[1:])
         keys = keys_of(settings)
         if check_only:
             print(f"the settings are valid; this node is {daemon.node_name(settings)}")
             return 0
-        # Each rank costs two descriptors, and the usual soft limit is only 1,024.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        if not Path("/proc/self").exists():
+            raise Unavailable("it needs /proc; mount that with `mount -t proc proc /proc`")
+        _raise_limits()
+        # The mask is inherited, and the daemon must be able to hear that it is to stop.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         load_again = partial(_load_in, os.path.realpath("/proc/self/cwd"))
         on_ready = _detach() if settings.detach else lambda: None
         with logs.writing(settings) as log:
@@ -53,11 +57,11 @@ def _serve(running: Coroutine[None, None, None]) -> int:
     return 0
 
 
-def _fill_closed_streams() -> None:
-    """Or a socket would get the number of a closed stderr, and the log with it."""
-    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(number)
+def _raise_limits() -> None:
+    """The usual 1,024 descriptors are too few, and the size of a file limits shared memory too."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE):
+        _, most = resource.getrlimit(limit)
+        resource.setrlimit(limit, (most, most))
 
 
 def _load_in(directory: str) -> Settings:

@@ -141,3 +141,9 @@ def test_status_shows_links_and_a_death_on_another_node(nodes, launch, flags):
     assert "health     serving\n" in text
     assert "links      1 up: node1\n" in text
     assert f"训练: rank 1 (node node1, pid {job.ranks[1].pid}) has died" in text
+
+
+def test_a_command_works_with_its_standard_streams_closed(scratch):
+    done = cli("keygen", scratch / "key", prefix=["sh", "-c", '"$@" <&- >&-', "sh"])
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len((scratch / "key").read_text()) == 65

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+from ranklink import console
 from ranklink.cli import (
     bench,
     channels,
@@ -136,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    console.prepare()
     arguments = _parser().parse_args()
     try:
         result: int = arguments.main(arguments)

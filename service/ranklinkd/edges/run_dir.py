@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,4 +52,6 @@ def _take(lock: int, directory: Path) -> None:
             "stop it, or choose another --run-dir"
         ) from None
     os.ftruncate(lock, 0)
-    os.write(lock, b"%d\n" % os.getpid())
+    # It is only for people, and the sockets need no room on a full disk.
+    with suppress(OSError):
+        os.write(lock, b"%d\n" % os.getpid())

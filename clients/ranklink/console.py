@@ -1,0 +1,24 @@
+"""Readies the standard streams and the encoding that either command was started with."""
+
+import io
+import os
+import sys
+
+
+def prepare() -> None:
+    """Call it first, since it may start the program again."""
+    # The C locale says nothing of other characters, and Python picks paths' encoding only at start.
+    if sys.getfilesystemencoding() == "ascii":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _fill_closed_streams() -> None:
+    """Or a socket would get the number of a closed stderr, and the log with it."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", errors="backslashreplace", closefd=False)
