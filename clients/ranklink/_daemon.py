@@ -16,10 +16,10 @@ from urllib.parse import unquote
 from google.protobuf.message import Message
 from google.rpc import status_pb2
 
-from ranklink import _native, _place
+from ranklink import _native, _private
 from ranklink._api import Api, Call, Status
 from ranklink._background import Background
-from ranklink._place import Place
+from ranklink._place import Place, is_served
 from ranklink._steps import Steps, pause, readable, run
 from ranklink.errors import (
     Cause,
@@ -164,11 +164,11 @@ def connect(place: Place, deadline: float, background: Background | None = None)
     failed_starts = 0
     while not (daemon := (yield from try_connect(place, deadline, background))):
         if place.is_private:
-            problem = yield from _place.start_private(place, lambda: _is_up(place), deadline)
+            problem = yield from _private.start(place, deadline)
             failed_starts += bool(problem)
             if failed_starts == _MOST_FAILED_STARTS:
                 raise Unavailable(f"cannot start a private daemon: {problem}")
-            if _is_up(place):
+            if is_served(place):
                 continue
         if time.monotonic() >= deadline:
             raise daemon_down(
@@ -224,12 +224,6 @@ def _dial(place: Place) -> socket.socket | None:
             raise Unavailable(f"cannot open {place.attach}: {error.strerror}") from None
         stack.pop_all()
     return attached
-
-
-def _is_up(place: Place) -> bool:
-    if attached := _dial(place):
-        attached.close()
-    return attached is not None
 
 
 def _receive(attached: socket.socket) -> tuple[ToRank, list[_native.Descriptor]] | None:

@@ -11,6 +11,11 @@ def variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def as_utf8(text: str) -> str:
+    """A variable's value as every rank reads it, whatever its locale. It is not for paths."""
+    return os.fsencode(text).decode(errors="surrogateescape")
+
+
 def first_set(*names: str, parse: Callable[[str], object] = str) -> Given | None:
     """Text that does not parse is left to be refused."""
     for name in names:

@@ -1,4 +1,4 @@
-"""What torchrun, mpirun and srun tell the processes that they start."""
+"""What torchrun, mpirun and schedulers tell the processes that they start."""
 
 import re
 from contextlib import suppress
@@ -13,6 +13,13 @@ from ranklink.errors import InvalidArgument
 _SPECIAL_STEPS = 0xFFFFFFF0
 _RANGES = re.compile(r"\[(\d+)(?:[-,]\d+)*\]")
 _HOST = re.compile(r"[\w.-]+")
+# A variable that shows each scheduler, and then those that name its allocation.
+_ALLOCATIONS = {
+    "slurm": ("SLURM_JOB_ID", "SLURM_JOB_ID"),
+    "pbs": ("PBS_JOBID", "PBS_JOBID"),
+    "lsf": ("LSB_JOBID", "LSB_JOBID", "LSB_JOBINDEX"),
+    "sge": ("SGE_TASK_ID", "JOB_ID", "SGE_TASK_ID"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,30 @@ class Launch:
     needs_root: bool = False
 
 
-def find(*, has_rank: bool) -> Launch:
+def find(*, has_rank: bool, size: int) -> Launch:
     """The innermost launcher, since each passes on the variables of those around it.
 
-    A process that has been told its rank was started by something inside mpirun or srun.
+    `size` is 0 if it was not given. A process that has been told its rank takes only a name from
+    mpirun or a scheduler, and a job of one rank needs none.
     """
-    launch = _torchrun() or (None if has_rank else _open_mpi() or _hydra() or _srun())
+    if launch := _torchrun():
+        return launch
+    if size != 1 and has_rank:
+        return Launch("-".join(filter(None, (_enclosing(size), _master()))) or "default")
+    launch = None if size == 1 else _open_mpi() or _hydra() or _srun()
     return launch or Launch(_master() or "default")
+
+
+def _enclosing(size: int) -> str:
+    """Names the smallest thing that can hold all the ranks of a job that numbers them itself."""
+    if mpirun := _open_mpi() or _hydra():
+        return mpirun.job
+    if (step := _step()) and variable("SLURM_STEP_NUM_TASKS") == str(size):
+        return step
+    for scheduler, (sign, *ids) in _ALLOCATIONS.items():
+        if variable(sign):
+            return f"{scheduler}-{'.'.join(filter(None, map(variable, ids)))}"
+    return ""
 
 
 def _master() -> str:
@@ -95,13 +119,19 @@ def _hydra_control_port() -> str:
     return "hydra"
 
 
-def _srun() -> Launch | None:
+def _step() -> str:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but no step.
     step = variable("SLURM_STEP_ID")
-    if not (step.isdecimal() and int(step) < _SPECIAL_STEPS and variable("SLURM_PROCID")):
+    if step.isdecimal() and int(step) < _SPECIAL_STEPS and variable("SLURM_PROCID"):
+        return f"slurm-{variable('SLURM_JOB_ID')}.{step}"
+    return ""
+
+
+def _srun() -> Launch | None:
+    if not (step := _step()):
         return None
     return Launch(
-        f"slurm-{variable('SLURM_JOB_ID')}.{step}",
+        step,
         first_set("SLURM_PROCID", parse=int),
         first_set("SLURM_STEP_NUM_TASKS", parse=int),
         is_local=variable("SLURM_STEP_NUM_NODES") == "1",

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ranklink import _daemon, _exit, _faults, _goodbye, _place, _table_files
+from ranklink import _daemon, _exit, _faults, _goodbye, _rendezvous, _table_files
 from ranklink._background import Background
 from ranklink._daemon import Disconnected
 from ranklink._end import End
@@ -42,7 +42,6 @@ def join(options: Options, deadline: float | None = None) -> Steps[Member]:
 
 
 def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]:
-    place = _place.find(options.run_dir)
     request = JoinRequest(
         job=options.job,
         rank=options.rank,
@@ -58,6 +57,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
     )
     background = Background()
     try:
+        place = yield from _rendezvous.place(options, background, deadline)
         member = yield from _enrol(options, place, background, request, deadline)
     except BaseException:
         background.stop()

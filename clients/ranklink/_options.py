@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from ranklink import _checks, _launchers, _rdma_settings
-from ranklink._environment import Given, first_set, given, variable
+from ranklink._environment import Given, as_utf8, first_set, given, variable
 from ranklink._launchers import Launch
 from ranklink.collectives.schedule import Operation
 from ranklink.collectives.wishes import Wish, from_setting
@@ -58,12 +58,12 @@ def resolve(
 ) -> Options:
     given_rank = given("rank", rank, "RANK", "RANK_ID", parse=int)
     given_size = given("world_size", world_size, "WORLD_SIZE", parse=int)
-    given_job = given("job", job, "RANKLINK_JOB")
-    given_table = given("rank_table", rank_table, "RANK_TABLE_FILE")
+    given_job = given("job", job, "RANKLINK_JOB", parse=as_utf8)
+    given_table = given("rank_table", rank_table, "RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
     given_transport = given("transport", transport, "RANKLINK_TRANSPORT")
 
     size = _checks.integer("init", *given_size, 1, MOST_RANKS) if given_size else 0
-    launch = _launchers.find(has_rank=given_rank is not None or size == 1)
+    launch = _launchers.find(has_rank=given_rank is not None, size=size)
     # A job of another size is not the one that the launcher started.
     if launch.size and size in (0, launch.size[1]):
         given_rank, size = launch.rank, _checks.integer("init", *launch.size, 1, MOST_RANKS)
@@ -72,12 +72,13 @@ def resolve(
     if given_rank and not (size or given_table):
         expected = "the argument, WORLD_SIZE or a rank table"
         raise InvalidArgument.of("init", "world_size", None, expected)
+    given_job = given_job or ("the job's name from the launcher", as_utf8(launch.job))
     return Options(
         rank=_checks.integer("init", *given_rank, 0, (size or MOST_RANKS) - 1) if given_rank else 0,
         world_size=size if size or given_table else 1,
-        job=_checks.text("init", *given_job, _LONGEST_JOB) if given_job else launch.job,
+        job=_checks.text("init", *given_job, _LONGEST_JOB),
         root=_root(root, launch, has_table=given_table is not None),
-        secret=_secret(given("secret", secret, "RANKLINK_SECRET")),
+        secret=_secret(given("secret", secret, "RANKLINK_SECRET", parse=as_utf8)),
         rank_table=given_table,
         run_dir=run_dir,
         transport=_checks.transport("init", *given_transport) if given_transport else "",
@@ -93,10 +94,11 @@ def resolve(
 
 
 def _root(argument: str | None, launch: Launch, *, has_table: bool) -> str:
-    named = given("root", argument, "RANKLINK_ROOT")
-    if not named and launch.is_local:
+    named = given("root", argument, "RANKLINK_ROOT", parse=as_utf8)
+    if _is_wildcard(named) or (not named and launch.is_local):
         return "localhost"
-    if named := named or first_set("MASTER_ADDR"):
+    master = first_set("MASTER_ADDR")
+    if named := named or (None if _is_wildcard(master) else master):
         return _checks.text("init", *named, _LONGEST_TEXT)
     if launch.needs_root and not has_table:
         raise InvalidArgument(
@@ -105,6 +107,14 @@ def _root(argument: str | None, launch: Launch, *, has_table: bool) -> str:
             "(MPICH)"
         )
     return launch.first_node
+
+
+def _is_wildcard(root: Given | None) -> bool:
+    """Such an address says where PyTorch's store listens, and names no host."""
+    try:
+        return root is not None and ip_address(str(root[1]).strip(" []")).is_unspecified
+    except ValueError:
+        return False
 
 
 def _secret(secret: Given | None) -> str:

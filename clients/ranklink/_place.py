@@ -1,22 +1,18 @@
-"""Finding the daemon, and starting a private one for a user who has no other."""
+"""Finding the daemon's run directory."""
 
-import fcntl
 import os
+import socket
 import stat
-import subprocess
-import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ranklink._environment import variable
 from ranklink._options import PathLike
-from ranklink._steps import Steps, readable
-from ranklink.errors import InvalidArgument, PermissionDenied
+from ranklink.errors import InvalidArgument, PermissionDenied, Unavailable
 
 SYSTEM_RUN_DIR = Path("/run/ranklink")
 
-# Long enough to span the gap between one job and the next in a script.
-_PRIVATE_IDLE_SECONDS = 30
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -35,74 +31,78 @@ class Place:
 
 
 def find(run_dir: PathLike | None) -> Place:
-    if named := run_dir or os.environ.get("RANKLINK_RUN_DIR", "").strip():
-        if not isinstance(named, str | os.PathLike):
-            raise InvalidArgument.of("init", "run_dir", named, "a path")
+    if named := run_dir or variable("RANKLINK_RUN_DIR"):
+        return _named(named)
+    if os.path.isdir(SYSTEM_RUN_DIR):  # noqa: PTH112
+        return Place(SYSTEM_RUN_DIR)
+    obstacles = []
+    for directory in _private_directories():
+        if not (obstacle := claim(place := Place(directory, is_private=True))):
+            return place
+        obstacles.append(f"{directory}: {obstacle}")
+    raise Unavailable(
+        f"a private daemon has nowhere to put its sockets ({', '.join(obstacles)}); set "
+        "XDG_RUNTIME_DIR to a directory of your own"
+    )
+
+
+def _named(named: object) -> Place:
+    if not isinstance(named, str | os.PathLike):
+        raise InvalidArgument.of("init", "run_dir", named, "a path")
+    try:
         place = Place(Path(named).absolute())
-    elif SYSTEM_RUN_DIR.is_dir():
-        place = Place(SYSTEM_RUN_DIR)
-    elif runtime := os.environ.get("XDG_RUNTIME_DIR"):
-        place = Place(Path(runtime, "ranklink").absolute(), is_private=True)
-    else:
-        # Not TMPDIR, which schedulers set for each task: a job's ranks must agree.
-        place = Place(Path(f"/tmp/ranklink-{os.geteuid()}"), is_private=True)
+    except FileNotFoundError:
+        expected = "a full path, since the working directory is gone"
+        raise InvalidArgument.of("init", "the run directory", str(named), expected) from None
     if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
         expected = (
             "a path short enough to hold a Unix socket; set RANKLINK_RUN_DIR to a shorter one"
         )
         raise InvalidArgument.of("init", "the run directory", str(place.directory), expected)
-    if place.is_private and os.path.lexists(place.directory):
-        _check_private(place.directory)
     return place
 
 
-def _check_private(directory: Path) -> None:
-    status = directory.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionDenied(
-            f"{directory} is not a directory that only this user can write to, so a daemon there "
-            "cannot be trusted; remove it, or set XDG_RUNTIME_DIR to a directory of your own"
-        )
+def _private_directories() -> Iterator[Path]:
+    runtime = Path(variable("XDG_RUNTIME_DIR"))
+    # Under sudo it is the other user's, whom a directory of root's would lock out.
+    if runtime.is_absolute() and _owner(runtime) == os.geteuid():
+        yield runtime / "ranklink"
+    # TMPDIR is last, since schedulers set it for each task and remove it when that ends.
+    for shared in map(Path, ("/tmp", "/dev/shm", "/var/tmp", variable("TMPDIR"))):
+        if shared.is_absolute():
+            yield shared / f"ranklink-{os.geteuid()}"
 
 
-def start_private(place: Place, is_running: Callable[[], bool], deadline: float) -> Steps[str]:
-    """Returns what went wrong, if anything. Does nothing while another process is at it."""
+def _owner(path: Path) -> int | None:
     try:
-        place.directory.mkdir(mode=0o700, exist_ok=True)
-        _check_private(place.directory)
-        lock = os.open(place.directory, os.O_RDONLY | os.O_DIRECTORY)
+        return path.stat().st_uid
+    except OSError:
+        return None
+
+
+def claim(place: Place) -> str:
+    """Makes a private directory if it is missing. Returns why it will not do, if it will not."""
+    if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
+        return "too long for a Unix socket"
+    try:
+        if not os.path.lexists(place.directory):
+            place.directory.mkdir(mode=0o700, exist_ok=True)
+        status = place.directory.lstat()
     except OSError as error:
-        return f"{place.directory}: {error.strerror}"
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return ""
-        return "" if is_running() else (yield from _spawn(place, deadline))
-    finally:
-        fcntl.flock(lock, fcntl.LOCK_UN)
-        os.close(lock)
+        return str(error.strerror)
+    # Anyone can put something there, and that must not stop this user's jobs.
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+        return "not a directory of this user's"
+    if status.st_mode & 0o022:
+        raise PermissionDenied(
+            f"{place.directory} is not a directory that only this user can write to, so a daemon "
+            "there cannot be trusted; remove it, or set XDG_RUNTIME_DIR to a directory of your own"
+        )
+    is_writable = os.access(place.directory, os.W_OK | os.X_OK, effective_ids=True)
+    return "" if is_writable or is_served(place) else "read-only"
 
 
-def _spawn(place: Place, deadline: float) -> Steps[str]:
-    command = [sys.executable, "-P", "-m", "ranklinkd", "--detach", "--listen=127.0.0.1:0"]
-    command += [f"--run-dir={place.directory}", f"--idle-exit={_PRIVATE_IDLE_SECONDS}"]
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env={name: v for name, v in os.environ.items() if not name.startswith("RANKLINKD_")},
-        start_new_session=True,
-    ) as starter:
-        assert starter.stderr is not None
-        said = b""
-        try:
-            # The daemon lets go of the pipe once it is ready.
-            while (yield from readable(starter.stderr.fileno(), deadline)):
-                if not (part := os.read(starter.stderr.fileno(), 4096)):
-                    return said.decode(errors="replace").strip() if starter.wait() else ""
-                said += part
-            return ""
-        finally:
-            starter.kill()
+def is_served(place: Place) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(bytes(place.attach)) == 0

@@ -14,6 +14,7 @@ MPIRUN = {
     "openmpi": [ROOT / ".tools/openmpi/bin/mpiexec", "--allow-run-as-root", "--oversubscribe"],
     "mpich": [ROOT / ".tools/mpich/bin/mpiexec", "-iface", "eth0"],
 }
+_NUMBERING = ["sh", "-c", 'RANK=$OMPI_COMM_WORLD_RANK$PMI_RANK WORLD_SIZE=2 "$@"', "sh"]
 
 
 def test_torchrun_keeps_attempts_and_launches_apart(make_site):
@@ -42,10 +43,11 @@ def test_torchrun_restarts_two_hosts_whose_agents_count_differently(make_site):
 
 
 @pytest.mark.parametrize("mpi", MPIRUN)
-def test_two_mpiruns_on_one_host_do_not_meet(make_site, mpi):
+@pytest.mark.parametrize("wrapper", [[], _NUMBERING], ids=["plain", "told their ranks"])
+def test_two_mpiruns_on_one_host_do_not_meet(make_site, mpi, wrapper):
     site = make_site(1)
     for label in ("one", "other"):
-        site.start(*MPIRUN[mpi], "-n", 2, *site.rank(label))
+        site.start(*MPIRUN[mpi], "-n", 2, *wrapper, *site.rank(label))
     site.finish()
     assert site.job("one", 2) != site.job("other", 2)
 
@@ -91,6 +93,9 @@ def test_slurm_steps_and_what_nests_in_them(make_site):
         bash {ROOT / "deploy/slurm-job.sh"} {rank("step")}
         srun --mpi=pmi2 -N1 -n2 -r1 {rank("second")}
         srun -N1 -n1 {MPIRUN["mpich"][0]} -launcher fork -hosts localhost -n 3 {rank("mpi")}
+        RANK=0 WORLD_SIZE=2 srun --overlap -N1 -n1 {rank("steps")} &
+        RANK=1 WORLD_SIZE=2 srun --overlap -N1 -n1 {rank("steps")}
+        wait $!
         touch done
         """
     )
@@ -103,4 +108,5 @@ def test_slurm_steps_and_what_nests_in_them(make_site):
     assert (site.directory / "done").exists(), (site.directory / "output").read_text()
     assert site.job("plain", 1) == "default"
     assert (site.job("step", 4), site.job("second", 2)) == ("slurm-1.0", "slurm-1.1")
+    assert site.job("steps", 2) == "slurm-1"
     assert site.job("mpi", 3).startswith("mpirun-")

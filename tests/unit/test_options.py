@@ -49,7 +49,7 @@ def options(variables, **arguments):
         (SRUN | {"PMI_RANK": 3, "PMI_SIZE": 4}, (3, 4, "slurm-7.2", "n08")),
         (SRUN | {"WORLD_SIZE": 4, "MASTER_ADDR": "ib"}, (3, 4, "slurm-7.2", "ib")),
         (SRUN | {"RANKLINK_JOB": "j", "RANKLINK_ROOT": "r"}, (3, 4, "j", "r")),
-        (SRUN | {"RANK": 1, "WORLD_SIZE": 2}, (1, 2, "default", "")),
+        (SRUN | {"RANK": 1, "WORLD_SIZE": 2}, (1, 2, "slurm-7", "")),
         (SRUN | {"WORLD_SIZE": 1}, (0, 1, "default", "")),
         (SRUN | OPEN_MPI | {"RANKLINK_ROOT": "r"}, (1, 6, "mpirun-p@1", "r")),
         (OPEN_MPI | {"RANK_TABLE_FILE": "t"}, (1, 6, "mpirun-p@1", "")),
@@ -58,6 +58,37 @@ def options(variables, **arguments):
 def test_the_innermost_launcher_speaks_below_our_own_settings(variables, expected):
     found = options(variables)
     assert (found.rank, found.world_size, found.job, found.root) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "job"),
+    [
+        ({}, "default"),
+        (SBATCH, "slurm-7"),
+        (SRUN, "slurm-7"),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": 6}, "slurm-7.2"),
+        (SRUN | {"SLURM_STEP_NODELIST": "n[1-"}, "slurm-7"),
+        (SBATCH | {"MASTER_ADDR": "localhost", "MASTER_PORT": 1}, "slurm-7-localhost:1"),
+        (SBATCH | {"RANKLINK_JOB": "mine"}, "mine"),
+        (OPEN_MPI, "mpirun-p@1"),
+        (SRUN | OPEN_MPI | {"OMPI_COMM_WORLD_SIZE": 2}, "mpirun-p@1"),
+        ({"PBS_JOBID": "12[3].server"}, "pbs-12[3].server"),
+        ({"LSB_JOBID": 12, "LSB_JOBINDEX": 3}, "lsf-12.3"),
+        ({"JOB_ID": 12, "SGE_TASK_ID": "undefined"}, "sge-12.undefined"),
+        ({"JOB_ID": 12}, "default"),
+    ],
+)
+def test_a_rank_that_is_given_its_number_takes_its_launcher_s_name(variables, job):
+    by_arguments = options(variables, rank=5, world_size=6)
+    assert (by_arguments.rank, by_arguments.world_size, by_arguments.job) == (5, 6, job)
+    assert options(variables | {"RANK": 5, "WORLD_SIZE": 6}) == by_arguments
+
+
+@pytest.mark.parametrize("wildcard", ["0.0.0.0", " :: ", "[::]"])
+def test_a_wildcard_address_names_no_host(wildcard):
+    assert options({"MASTER_ADDR": wildcard}).root == ""
+    assert options(SRUN | {"MASTER_ADDR": wildcard}).root == "n08"
+    assert options(SRUN, root=wildcard).root == "localhost"
 
 
 def test_torchrun_inside_srun_is_torchrun():

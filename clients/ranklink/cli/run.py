@@ -16,6 +16,7 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 # Far more than one machine can run, and few enough to refuse a slip of the finger.
 _MOST_RANKS = 4096
+_TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
 
 
 def main(arguments: Namespace) -> int:
@@ -24,7 +25,8 @@ def main(arguments: Namespace) -> int:
         raise InvalidArgument("run: no command is given; write ranklink run -n N -- COMMAND...")
     size = _size(arguments)
     table = str(Path(arguments.rank_table).absolute()) if arguments.rank_table else ""
-    shared = job_environment(size, arguments.run_dir, arguments.job) | {"RANK_TABLE_FILE": table}
+    shared = job_environment(size, arguments.run_dir, arguments.job)
+    shared |= dict.fromkeys(_TABLE_VARIABLES, table)
     return launch(command, rank_environments(shared, size))
 
 
@@ -35,7 +37,7 @@ def job_environment(size: int, run_dir: str | None, job: str | None = None) -> d
         "RANKLINK_JOB": job or f"run-{secrets.token_hex(4)}",
         # Every rank is here, whatever hosts a rank table or an outer launcher names.
         "RANKLINK_ROOT": "localhost",
-        "RANK_TABLE_FILE": "",
+        **dict.fromkeys(_TABLE_VARIABLES, ""),
     }
     if run_dir:
         environment["RANKLINK_RUN_DIR"] = str(Path(run_dir).absolute())

@@ -5,6 +5,7 @@ only an offer that has seen it. Rank 0 keeps its offer up to date until the job 
 """
 
 import json
+import logging
 import secrets
 import threading
 import time
@@ -14,13 +15,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
+from google.protobuf.message import Message
 
-from ranklink import _daemon, _membership, _options, _place
+from ranklink import _daemon, _membership, _options, _rendezvous, _table_files
+from ranklink._background import Background
+from ranklink._daemon import Response
 from ranklink._environment import variable
+from ranklink._place import Place
 from ranklink._steps import poll, run
-from ranklink.errors import Cause, Timeout
+from ranklink.errors import Cause, Error, Timeout
 from ranklink.group import Group, group_of
 from ranklink.v1.node_pb2 import DescribeHostRequest, DescribeHostResponse
+from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _NUMBER = "ranklink/number"
 _OFFER = "ranklink/offer"
@@ -28,6 +34,7 @@ _REFRESH_SECONDS = 0.002
 
 # Rank 0 may still be offering a job that has formed, when a quick rank is back for the next.
 _joined: set[str] = set()
+_log = logging.getLogger("ranklink")
 
 
 def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
@@ -39,8 +46,11 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
         options = replace(options, job=f"{options.job}/{label}", rank_table=None)
 
     def join_by(offer: dict[str, str]) -> Group:
-        root = variable("RANKLINK_ROOT") or offer["root"]
-        chosen = replace(options, job=offer["job"], secret=offer["secret"], root=root)
+        root = options.root if variable("RANKLINK_ROOT") else offer["root"]
+        table = None if offer.get("table") == "unused" else options.rank_table
+        chosen = replace(
+            options, job=offer["job"], secret=offer["secret"], root=root, rank_table=table
+        )
         member = run(_membership.join(chosen, deadline))
         _joined.add(chosen.secret)
         return group_of(member)
@@ -48,16 +58,50 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
     if rank > 0:
         return join_by(_await_offer(store, deadline, seconds))
     # A job is its name and its secret, so nothing of an earlier attempt can join this one.
-    offer = {"job": options.job, "secret": secrets.token_hex(16), "root": _own_root(deadline)}
-    with _offering(store, offer):
-        return join_by(offer)
+    options = replace(options, secret=secrets.token_hex(16))
+    background = Background()
+    try:
+        # The offer names this daemon, so no other rank may get to choose the private one.
+        place = run(_rendezvous.place(options, background, deadline))
+        root = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+        offer = {"job": options.job, "secret": options.secret, "root": root}
+        if problem := _misfit(options, place, deadline):
+            _log.warning(
+                "ranklink: RANK_TABLE_FILE is ignored: %s; set RANKLINK_RANK_TABLE to insist",
+                problem,
+            )
+        if problem or not options.rank_table:
+            offer["table"] = "unused"
+        with _offering(store, offer):
+            return join_by(offer)
+    finally:
+        background.stop()
 
 
-def _own_root(deadline: float) -> str:
+def _ask(place: Place, request: Message, answer: type[Response], deadline: float) -> Response:
     while True:
-        daemon = run(_daemon.connect(_place.find(None), deadline))
+        daemon = run(_daemon.connect(place, deadline))
         with closing(daemon), suppress(_daemon.Disconnected):
-            return run(daemon.call(DescribeHostRequest(), DescribeHostResponse, deadline)).root
+            return run(daemon.call(request, answer, deadline))
+        if time.monotonic() >= deadline:
+            raise _daemon.daemon_down(place, "stopped before it answered")
+
+
+def _misfit(options: _options.Options, place: Place, deadline: float) -> str:
+    """Why HCCL's table is not this job's. Images and profiles set it for other programs."""
+    if not options.rank_table or options.rank_table[0] != "RANK_TABLE_FILE":
+        return ""
+    try:
+        request = DescribeTableRequest(
+            rank_table=_table_files.read("init", *options.rank_table),
+            topology=_table_files.read_topology("init"),
+        )
+        size = _ask(place, request, DescribeTableResponse, deadline).world_size
+    except Error as error:
+        if error.cause not in (Cause.INVALID, Cause.INITIALIZING):
+            raise
+        return str(error).removeprefix("init: ")
+    return "" if size == options.world_size else f"its world size is {size}"
 
 
 @contextmanager
