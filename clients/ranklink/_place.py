@@ -37,9 +37,9 @@ def find(run_dir: PathLike | None) -> Place:
         return Place(SYSTEM_RUN_DIR)
     obstacles = []
     for directory in _private_directories():
-        if not (obstacle := claim(place := Place(directory, is_private=True))):
+        if not (reason := obstacle(place := Place(directory, is_private=True))):
             return place
-        obstacles.append(f"{directory}: {obstacle}")
+        obstacles.append(f"{directory}: {reason}")
     raise Unavailable(
         f"a private daemon has nowhere to put its sockets ({', '.join(obstacles)}); set "
         "XDG_RUNTIME_DIR to a directory of your own"
@@ -80,13 +80,13 @@ def _owner(path: Path) -> int | None:
         return None
 
 
-def claim(place: Place) -> str:
-    """Makes a private directory if it is missing. Returns why it will not do, if it will not."""
+def obstacle(place: Place) -> str:
+    """Why a private directory, which need not exist yet, will not do. Empty if it will."""
     if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
         return "too long for a Unix socket"
     try:
         if not os.path.lexists(place.directory):
-            place.directory.mkdir(mode=0o700, exist_ok=True)
+            return _obstacle_to_making(place.directory)
         status = place.directory.lstat()
     except OSError as error:
         return str(error.strerror)
@@ -98,8 +98,18 @@ def claim(place: Place) -> str:
             f"{place.directory} is not a directory that only this user can write to, so a daemon "
             "there cannot be trusted; remove it, or set XDG_RUNTIME_DIR to a directory of your own"
         )
-    is_writable = os.access(place.directory, os.W_OK | os.X_OK, effective_ids=True)
-    return "" if is_writable or is_served(place) else "read-only"
+    return "" if _is_writable(place.directory) or is_served(place) else "read-only"
+
+
+def _obstacle_to_making(directory: Path) -> str:
+    room = os.statvfs(directory.parent)
+    if (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail):
+        return "full"
+    return "" if _is_writable(directory.parent) else "read-only"
+
+
+def _is_writable(directory: Path) -> bool:
+    return directory.is_dir() and os.access(directory, os.W_OK | os.X_OK, effective_ids=True)
 
 
 def is_served(place: Place) -> bool:

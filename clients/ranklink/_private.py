@@ -38,9 +38,10 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 
 def start(place: Place, deadline: float) -> Steps[str]:
     """Returns what went wrong, if anything. Does nothing while another process is at it."""
-    if obstacle := _place.claim(place):
-        return f"{place.directory}: {obstacle}"
     try:
+        place.directory.mkdir(mode=0o700, exist_ok=True)
+        if obstacle := _place.obstacle(place):
+            return f"{place.directory}: {obstacle}"
         lock = os.open(place.directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         return f"{place.directory}: {error.strerror}"

@@ -49,7 +49,7 @@ def place(options: Options, background: Background, deadline: float) -> Steps[Pl
                 _listeners.add(listener)
                 background.start(_answer_all(listener, chosen))
                 # A rank in a container may not have that directory.
-                return own if _place.claim(chosen) else chosen
+                return own if _place.obstacle(chosen) else chosen
             yield from pause(_RETRY_PAUSE)
     return own
 
