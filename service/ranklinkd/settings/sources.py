@@ -20,6 +20,13 @@ from ranklinkd.settings.model import PREFIX, Flag, Settings
 _CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 _LARGEST_CONFIG = 1024 * 1024
 _LONGEST_SHOWN = 240
+# Text pasted from a web page looks right and is not.
+_PASTED = {
+    "```": "remove the lines of ``` around it",
+    "\N{NO-BREAK SPACE}": "replace its non-breaking spaces with plain ones",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "replace its curly quotes with straight ones",
+}
+_SYNTAX = "write each key once, as key = value, with text in quotes and true or false in lower case"
 
 
 class _Given(NamedTuple):
@@ -117,13 +124,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        # Text pasted from a web page looks right and is not.
-        fix = (
-            "replace its non-breaking spaces with plain ones"
-            if "\N{NO-BREAK SPACE}" in text
-            else "write each key once, as key = value, with text in quotes and true or false in "
-            "lower case"
-        )
+        fix = next((fix for sign, fix in _PASTED.items() if sign in text), _SYNTAX)
         raise InvalidArgument(f"config file {path} is not valid TOML: {error}; {fix}") from None
 
 
@@ -132,7 +133,7 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(_LARGEST_CONFIG + 1)
         if len(data) <= _LARGEST_CONFIG:
-            return data.decode("utf-8-sig")
+            return re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
         fault = "is larger than 1 MiB; check that it is the right file"
     except OSError as error:
         fault = f"cannot be read: {error.strerror}; check --config or {_CONFIG_VARIABLE}"
