@@ -69,6 +69,7 @@ class Member:
         self._spent: list[End] = []
         self._fatal: Error | None = None
         self._latest: tuple[Error, int] | None = None
+        self._overdue: tuple[object, Error] | None = None
         self.background = background
 
     def check(self, operation: str) -> None:
@@ -102,6 +103,18 @@ class Member:
         if isinstance(error, Mismatch | PeerLost | Timeout | Unavailable):
             self._latest = error, self.recorder.operations
         return error
+
+    def timed_out(self, awaited: object, error: Error) -> Error:
+        """Notes the error of a wait that can be repeated with no new operation, and returns it."""
+        self._overdue = awaited, error
+        return error
+
+    def arrived(self, awaited: object) -> None:
+        """A time-out that came before is then no reason for anything."""
+        self.waits.forget_lapsed()
+        overdue, latest = self._overdue, self._latest
+        if overdue and latest and overdue == (awaited, latest[0]):
+            self._latest = self._overdue = None
 
     def first_cause(self) -> Error | None:
         """An error that a rank can retry counts only if it has done nothing since."""

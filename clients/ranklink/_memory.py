@@ -186,9 +186,11 @@ def remote(member: Member, end: End, name: str, timeout: float | None) -> Steps[
             names = sorted(filter(end.reachable, end.remote.copy()))
             published = ", ".join(map(repr, names[:8])) or "nothing"
             message = f"rank {end.info.peer} has not published {name!r}, only {published}: {error}"
-            raise member.in_context(error.reworded(message), "remote", started)
+            error = member.in_context(error.reworded(message), "remote", started)
+            raise member.timed_out((end.info.id, name), error)
     with member.lock:
         _check_open(member, end, "remote")
         if region := end.reachable(name):
+            member.arrived((end.info.id, name))
             return region
     raise StaleHandle(f"remote: rank {end.info.peer} has just withdrawn region {name!r}")

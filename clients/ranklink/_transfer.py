@@ -46,6 +46,7 @@ class Transfer:
         self._timeout = timeout
         self._group = group
         self._is_after_close = member.is_closed
+        self._has_timed_out = False
         if group and pending.peer not in member.lanes:
             if pending.peer != _ANY_SOURCE:
                 _lanes.ensure(member, pending.peer)
@@ -53,7 +54,10 @@ class Transfer:
                 group.hear_of_closes()
 
     def done(self) -> bool:
-        return self.pending.done()
+        is_done = self.pending.done()
+        if is_done and self._has_timed_out and not self.pending.failure():
+            self._member.arrived(self.pending.id)
+        return is_done
 
     def block(self, seconds: float) -> None:
         self.pending.wait(seconds)
@@ -71,7 +75,7 @@ class Transfer:
         """Waits, and leaves the operation running if the wait fails."""
         deadline = _checks.deadline("wait", timeout, self._limit())
         if error := (yield from self._until(time.monotonic(), deadline)):
-            raise self._member.failed(error)
+            raise self._member.timed_out(self.pending.id, self._member.failed(error))
         return (yield from self._result())
 
     def finish(self, deadline: float | None = None) -> Steps[int | None]:
@@ -112,7 +116,7 @@ class Transfer:
                     break
         if pending.done():
             return None
-        waited = time.monotonic() - since
+        self._has_timed_out, waited = True, time.monotonic() - since
         error = yield from _explain.timeout(self._member, self._describe(), since)
         return None if pending.done() else self._in_context(error, timed_out_after=waited)
 
@@ -140,6 +144,8 @@ class Transfer:
         pending, member = self.pending, self._member
         failure = pending.failure()
         if failure is None:
+            if self._has_timed_out:
+                member.arrived(pending.id)
             return (
                 self._group.place_of(pending.peer)
                 if self._group and pending.operation == "recv"

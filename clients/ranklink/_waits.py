@@ -58,6 +58,12 @@ class Waits:
                     self._lapsed = [each for each in self._lapsed if each.lapsed_at > since]
                 self._write()
 
+    def forget_lapsed(self) -> None:
+        if self._lapsed:
+            with self._lock:
+                self._lapsed = []
+                self._write()
+
     def _write(self) -> None:
         waits = [*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed]
         shown = PageWaits(waits=waits, silent_peers=self._silent, goodbye=self._goodbye)
