@@ -27,9 +27,12 @@ Mapping::~Mapping() {
 
 void reserve(const Fd& file, size_t size) {
   while (fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) {
-    if (errno != EINTR) {
-      throw system_failure("cannot reserve " + std::to_string(size) + " bytes of shared memory");
-    }
+    if (errno == EINTR) continue;
+    const bool is_limited = errno == EFBIG;
+    Failure why =
+        system_failure("cannot reserve " + std::to_string(size) + " bytes of shared memory");
+    if (is_limited) why.text += "; raise the limit on file size (`ulimit -f`)";
+    throw why;
   }
 }
 
