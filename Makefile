@@ -9,13 +9,13 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bi
 unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
-NATIVE := $(shell find clients/native -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find clients/native tests/native -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
-.PHONY: release test-compat
+.PHONY: release test-compat test-native fuzz
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -41,11 +41,11 @@ test-processes: install
 # The emulated machine leaves part of a core free, for the work that has no deadlines.
 test-all: install
 	$(MAKE) -j2 test-rdma beside-rdma
-	$(MAKE) test-processes test-compat test-torch test-system test-sanitized
+	$(MAKE) test-processes test-compat test-torch test-system test-native test-sanitized
 
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
-		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized wheel release test-unit
+		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests wheel release test-unit
 
 test-torch: torch
 	pytest -n 2 tests/pytorch
@@ -121,8 +121,42 @@ test-sanitized: sanitized
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 tests/contract
 
+# The core is all that needs neither Python nor a NIC. Its sources are compiled as one unit, as they
+# are in the library.
+CORE := $(wildcard $(patsubst %,clients/native/%/*.cpp,base collective engine transport))
+compile = mkdir -p $(@D) && $(1) -std=c++20 -g1 -O1 -Wall -Wextra -Wno-missing-field-initializers \
+	-I clients/native $(addprefix -include ,$(2)) -x c++ /dev/null -o $@
+# ThreadSanitizer does not follow fences, which here only order wake-ups between processes.
+TSAN := $(CXX) -fsanitize=thread -Wno-tsan
+
+build/native/core.o: $(filter clients/%,$(NATIVE))
+	@$(call compile,$(TSAN) -c,$(CORE))
+
+build/native/tests.o: $(NATIVE)
+	@$(call compile,$(TSAN) -c,tests/native/main.cpp $(wildcard tests/native/test_*.cpp))
+
+build/native/tests: build/native/core.o build/native/tests.o
+	$(TSAN) $^ -o $@
+
+# It needs Debian's doctest-dev. Older sanitizers cannot start under newer kernels' random layouts.
+test-native: build/native/tests
+	TSAN_OPTIONS=halt_on_error=1 timeout 600 setarch -R $<
+
+# libFuzzer comes only with Clang: Debian's clang-16 and libclang-rt-16-dev, or later ones.
+CLANG ?= clang++-16
+FUZZ_SECONDS ?= 300
+FUZZER := $(CLANG) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D__SANITIZE_ADDRESS__
+
+build/native/fuzz_frames: $(NATIVE)
+	@$(call compile,$(FUZZER),$(CORE) tests/native/fuzz_frames.cpp)
+
+fuzz: build/native/fuzz_frames
+	mkdir -p build/native/corpus
+	setarch -R $< build/native/corpus -max_total_time=$(FUZZ_SECONDS) -timeout=20 \
+		-artifact_prefix=build/native/ -verbosity=0 -print_final_stats=1
+
 # The scenarios with their full repeat counts. It needs root.
-soak: torch
+soak: torch fuzz
 	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
 		tests/system/test_huge_transfers.py tests/collectives tests/pytorch/test_failures.py
 	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
