@@ -28,6 +28,7 @@ _PREFIX = struct.Struct(">?I")
 _WINDOW = 1 << 30
 _READ_BYTES = 1 << 16
 _MOST_UNWRITTEN = 1 << 20
+_SMALL_BYTES = 8 << 10
 # The other end is the daemon, and the headers that go to it are fixed.
 _CONFIG = H2Configuration(
     header_encoding="latin-1",
@@ -172,7 +173,10 @@ class _Connection:
     def start(self, call: Call) -> None:
         try:
             call.stream = self._http.get_next_available_stream_id()
-            self._http.send_headers(call.stream, [(":path", call.path), *self._headers])
+            headers = [(":path", call.path), *self._headers]
+            if self._goes_at_once(call):
+                headers.append(("ranklink-small", "1"))
+            self._http.send_headers(call.stream, headers)
         except H2Error:
             call.end()
             self.close()
@@ -180,6 +184,11 @@ class _Connection:
             self._calls[call.stream] = call
             self._sending.append(call)
             self._write()
+
+    def _goes_at_once(self, call: Call) -> bool:
+        """The daemon reads such a request ahead of its user's large ones."""
+        room = min(_SMALL_BYTES, self._http.outbound_flow_control_window)
+        return len(call.unsent) <= room and not (self._sending or self._unwritten)
 
     def cancel(self, call: Call) -> None:
         if self._calls.get(call.stream) is call:

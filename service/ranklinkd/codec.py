@@ -3,8 +3,8 @@
 A record is a dataclass or a named tuple.
 """
 
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass, replace
 from enum import StrEnum
 from functools import cache, lru_cache
 from types import NoneType, UnionType
@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 
 from ranklink.errors import Error
 from ranklinkd.core.values import Endpoint, Path
+from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 
 T = TypeVar("T")
 _Convert = Callable[[Any], Any]
@@ -21,6 +22,8 @@ _Convert = Callable[[Any], Any]
 # Most channels repeat the same few of these, so each is converted once, and held once.
 _REPEATED = (Endpoint, Path)
 _MOST_REMEMBERED = 1024
+_NESTED_PER_STEP = 8
+_SMALL_BYTES = 1024
 
 
 def encode(value: object) -> dict[str, Any]:
@@ -31,6 +34,82 @@ def encode(value: object) -> dict[str, Any]:
 def decode(kind: type[T], message: Message) -> T:
     """Raises ValueError if the message holds a name that an enum lacks."""
     return _decoder(kind)(message)  # type: ignore[arg-type, misc, no-any-return]
+
+
+def pack(kind: type[Message], record: Any) -> Steps[list[bytes]]:
+    """The message that mirrors a record, serialized in pieces."""
+    lists = _lists(type(record))  # type: ignore[arg-type]
+    long = [name for name, size in lists.items() if len(getattr(record, name)) > size]
+    bare = record
+    if long:
+        empty: dict[str, Any] = dict.fromkeys(long, ())
+        bare = record._replace(**empty) if isinstance(record, tuple) else replace(record, **empty)  # type: ignore[attr-defined]
+    packed = [kind(**encode(bare)).SerializeToString()]
+    for name in long:
+        convert = _encoder(_fields(type(record))[name])  # type: ignore[arg-type]
+        for chunk in chunks(getattr(record, name), lists[name]):
+            packed.append(kind(**{name: convert(chunk) if convert else chunk}).SerializeToString())
+            yield
+    return packed
+
+
+def unpack(kind: type[T], message: Any) -> Steps[T]:
+    """As `decode`, in steps."""
+    if not _grows(kind):  # type: ignore[arg-type]
+        return decode(kind, message)
+    values: list[object] = []
+    for name, hint in _fields(kind).items():  # type: ignore[arg-type]
+        given, inner = getattr(message, name), _optional(hint)
+        if inner and not message.HasField(name):
+            values.append(None)
+        elif get_origin(hint) is tuple:
+            values.append((yield from unpack_all(get_args(hint)[0], given)))
+        elif _grows(inner or hint):
+            values.append((yield from unpack(inner or hint, given)))
+        else:
+            convert = _decoder(inner or hint)
+            values.append(convert(given) if convert else given)
+    return kind(*values)
+
+
+def unpack_all(kind: type[T], messages: Sequence[Any]) -> Steps[tuple[T, ...]]:
+    values: list[T] = []
+    convert, grows = _decoder(kind), _grows(kind)  # type: ignore[arg-type]
+    for chunk in chunks(messages, _chunk_size(kind)):
+        for message in chunk:
+            if grows and _is_large(message):
+                values.append((yield from unpack(kind, message)))
+            else:
+                values.append(convert(message) if convert else message)
+        yield
+    return tuple(values)
+
+
+def _is_large(message: Message) -> bool:
+    return message.ByteSize() > _SMALL_BYTES
+
+
+def _chunk_size(kind: Any) -> int:
+    return _NESTED_PER_STEP if _grows(kind) else ITEMS_PER_STEP
+
+
+@cache
+def _fields(kind: Any) -> dict[str, Any]:
+    return _hints(kind) or {}
+
+
+@cache
+def _lists(kind: Any) -> dict[str, int]:
+    """A record's fields that are lists, with how many items of each make a step."""
+    lists = {name: hint for name, hint in _fields(kind).items() if get_origin(hint) is tuple}
+    return {name: _chunk_size(get_args(hint)[0]) for name, hint in lists.items()}
+
+
+@cache
+def _grows(kind: Any) -> bool:
+    """Whether it is a record with a list in it, at any depth."""
+    hints = _fields(kind).values()
+    return any(get_origin(hint) is tuple or _grows(_optional(hint) or hint) for hint in hints)
 
 
 def _optional(hint: Any) -> Any:

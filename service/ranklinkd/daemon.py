@@ -22,6 +22,7 @@ from ranklinkd.core.values import Address
 from ranklinkd.edges import garbage, run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
+from ranklinkd.edges.calls import Calls
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.goodbyes import Goodbyes
 from ranklinkd.edges.grpc_probes import serve_health
@@ -92,7 +93,8 @@ async def run(
         goodbyes = Goodbyes(settings.run_dir)
         stack.callback(Processes(driver, attach, goodbyes).close)
         roots = Roots(driver.node.name, served, has_key=bool(keys))
-        api = serve_api(paths.api, driver, attach, roots, PeerChecks(policy), health, nics)
+        calls = Calls(driver)
+        api = serve_api(paths.api, calls, attach, roots, PeerChecks(policy), health, nics)
         await stack.enter_async_context(api)
 
         loop = asyncio.get_running_loop()

@@ -3,23 +3,24 @@
 import weakref
 
 from ranklink.v1 import types_pb2
-from ranklinkd import codec
+from ranklinkd import codec, pieces
 from ranklinkd.core.values import Roster
+from ranklinkd.core.work import Steps, finish
 
 # By the id of each roster that is still alive. A hash would walk all its members.
-_packed: dict[int, bytes] = {}
+_packed: dict[int, list[bytes]] = {}
 
 
-def packed(roster: Roster) -> bytes:
+def pack(roster: Roster) -> Steps[list[bytes]]:
     if id(roster) not in _packed:
-        remember(roster, types_pb2.Roster(**codec.encode(roster)))
+        remember(roster, (yield from codec.pack(types_pb2.Roster, roster)))
     return _packed[id(roster)]
 
 
 def size(roster: Roster) -> int:
-    return len(packed(roster))
+    return pieces.size(finish(pack(roster)))
 
 
-def remember(roster: Roster, source: types_pb2.Roster) -> None:
-    _packed[id(roster)] = source.SerializeToString()
-    weakref.finalize(roster, _packed.pop, id(roster))
+def remember(roster: Roster, packed: list[bytes]) -> None:
+    if _packed.setdefault(id(roster), packed) is packed:
+        weakref.finalize(roster, _packed.pop, id(roster))

@@ -8,6 +8,7 @@ from ranklinkd.core import effects, events
 from ranklinkd.core.messages import Ping
 from ranklinkd.core.values import ChannelSpec
 from ranklinkd.peers.frames import Framer
+from tests.tools.frames import pack, unpack
 from tests.tools.simulation import Cluster
 
 RANKS_PER_NODE = 8
@@ -30,7 +31,7 @@ class Meter:
 
     def _pack(self, framer, messages):
         messages = [each for each in messages if not isinstance(each, Ping)]
-        frames = list(framer.pack(messages))
+        frames = [pack(framer, *messages)] if messages else []
         self.load.messages += len(messages)
         self.load.nbytes += sum(map(len, frames))
         return frames
@@ -40,7 +41,7 @@ class Meter:
         frames = self._pack(link, event.messages) if isinstance(event, events.Received) else ()
         started = time.thread_time()
         for frame in frames:
-            link.unpack(frame)
+            unpack(link, frame)
         done, outgoing = self._handle(event, now), defaultdict(list)
         for effect in done:
             if isinstance(effect, effects.Send):

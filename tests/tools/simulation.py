@@ -133,7 +133,8 @@ class Connection:
     host: "Host"
     number: int
     other: "Connection" = None
-    last_arrival: float = 0.0
+    last_arrivals: dict = field(default_factory=dict)
+    """By lane."""
     held: list = field(default_factory=list)
     """What a partition keeps from arriving. TCP delivers it later, if this end is still open."""
 
@@ -224,11 +225,11 @@ class Host:
     def _carry_out(self, effect):
         cluster = self.cluster
         match effect:
-            case effects.Send(number, message):
+            case effects.Send(number, message, lane):
                 cluster.messages += 1
                 if connection := self.connections.get(number):
                     received = events.Received(connection.other.number, (message,))
-                    cluster.transmit(connection, received)
+                    cluster.transmit(connection, received, lane)
             case effects.Announce():
                 pass
             case effects.Reply(number, outcome):
@@ -358,10 +359,14 @@ class Cluster:
     def delay(self):
         return self.random.random() * self.latency
 
-    def transmit(self, sender, event):
-        receiver = sender.other
-        receiver.last_arrival = max(receiver.last_arrival, self.now + self.delay())
-        self.at(receiver.last_arrival, partial(receiver.host.receive, receiver, event))
+    def transmit(self, sender, event, lane=None):
+        """Lanes overtake each other, but not the link's start or its end."""
+        receiver, arrivals = sender.other, sender.other.last_arrivals
+        ahead = (
+            arrivals.values() if lane is None else [arrivals.get(lane, 0), arrivals.get(None, 0)]
+        )
+        arrivals[lane] = max([*ahead, self.now + self.delay()])
+        self.at(arrivals[lane], partial(receiver.host.receive, receiver, event))
 
     def run(self, seconds=0.5):
         end = self.now + seconds
@@ -429,7 +434,7 @@ class Rank:
     def leave(self, error=None):
         return self.host.call(events.Leave(self.lease, error))
 
-    def restore(self, **changes):
+    def restore(self, then=None, **changes):
         """Attaches to a daemon that has restarted, and tells it what the rank holds."""
         process = self.host.attach(process=self.process)
         request = {
@@ -442,7 +447,7 @@ class Rank:
             "departures": tuple(process.gone.items()),
             "lease_ttl": 60,
         }
-        return self.host.call(events.Restore(**request | changes))
+        return self.host.call(events.Restore(**request | changes), then)
 
     def _held(self, end):
         memory = tuple(self.published.get(end.id, {}).values())

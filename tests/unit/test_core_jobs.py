@@ -3,6 +3,7 @@ import pytest
 from ranklink import errors
 from ranklinkd.core import events, views
 from ranklinkd.core.values import ChannelSpec, Region, Viewer
+from ranklinkd.core.work import finish
 from tests.tools.simulation import Cluster
 
 
@@ -141,11 +142,12 @@ def test_viewers_see_their_own_jobs_and_only_a_lease_sees_tokens(cluster):
     cluster.run()
 
     def tokens(viewer, own=None):
-        return [end.remote_regions[0].token for end in views.channels(node, viewer, own, "")]
+        ends = map(finish, views.channels(node, viewer, own, ""))
+        return [end.remote_regions[0].token for end in ends]
 
     stranger = Viewer(uid=2000)
     assert tokens(stranger) == []
-    assert views.status(node, stranger).jobs == ()
-    assert views.status(node, stranger).totals.channel_ends == 2
+    assert finish(views.status(node, stranger)).jobs == ()
+    assert finish(views.status(node, stranger)).totals.channel_ends == 2
     assert tokens(Viewer(uid=1000)) == tokens(Viewer(0, sees_all=True)) == [0, 0]
     assert tokens(Viewer(), node.jobs.lease(ranks[0].lease)) == [42]

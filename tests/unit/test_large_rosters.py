@@ -10,6 +10,7 @@ from ranklinkd.core.messages import Formed
 from ranklinkd.core.routes import Routes
 from ranklinkd.core.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
 from ranklinkd.peers import frames
+from tests.tools.frames import pack, unpack
 from tests.tools.simulation import Cluster
 
 
@@ -37,17 +38,14 @@ def test_a_few_ranks_stand_for_all_and_an_odd_one_is_among_them():
 def test_a_roster_is_encoded_once_for_all_links_and_then_forgotten(monkeypatch):
     calls, encode = [], codec.encode
     monkeypatch.setattr(codec, "encode", lambda value: calls.append(1) or encode(value))
-    formed = Formed(roster(16), "owner")
+    formed = Formed(roster(512), "owner")
     for key in (b"a", b"b", b"c"):
         framer = frames.Framer(sending_key=key, receiving_key=key)
-        ((heard,),) = map(framer.unpack, framer.pack([formed]))
-        assert heard == formed
-    identity, packed = id(formed), rosters.packed(formed.roster)
-    del formed
-    assert identity not in frames._formed
-    ((heard,),) = map(framer.unpack, framer.pack([heard]))
-    assert rosters.packed(heard.roster) == packed
+        assert unpack(framer, pack(framer, formed), is_large=True) == (formed,)
     assert len(calls) == 1
+    identity = id(formed.roster)
+    del formed
+    assert identity not in rosters._packed
 
 
 def test_a_roster_too_large_for_the_link_fails_each_join_and_says_what_to_do(monkeypatch):

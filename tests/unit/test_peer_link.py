@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from ranklink import errors
 from ranklinkd import codec
 from ranklinkd.core import messages
+from ranklinkd.core.work import finish
 from ranklinkd.peers import handshake, preamble
 from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.handshake import Handshake, Identity, Refused
 from ranklinkd.peers.v1.peers_pb2 import Batch, Greeting, Hello
+from tests.tools.frames import pack, unpack
 
 KEY = bytes(range(32))
 A, B = Identity("a", "boot-a", (KEY,)), Identity("b", "boot-b", (KEY,))
@@ -45,10 +47,10 @@ def framers():
     return dialler.framer, listener.framer
 
 
-@given(st.lists(values(messages.Message), max_size=4))
-def test_every_message_survives_the_link(sent):
+@given(st.lists(values(messages.Message), max_size=4), st.booleans())
+def test_every_message_survives_the_link(sent, is_large):
     sender, receiver = framers()
-    received = [message for frame in sender.pack(sent) for message in receiver.unpack(frame)]
+    received = unpack(receiver, pack(sender, *sent), is_large)
     assert [(type(m), codec.encode(m)) for m in received] == [
         (type(m), codec.encode(m)) for m in sent
     ]
@@ -108,19 +110,19 @@ def test_arbitrary_greetings_are_refused(greetings):
 @given(st.data())
 def test_a_changed_frame_is_refused(data):
     sender, receiver = framers()
-    frame = bytearray(*sender.pack([messages.Sync(7)]))
+    frame = bytearray(pack(sender, messages.Sync(7)))
     frame[data.draw(st.integers(0, len(frame) - 1))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(ValueError, match="not authentic"):
-        receiver.unpack(bytes(frame))
+        unpack(receiver, bytes(frame))
 
 
 def test_a_frame_cannot_be_repeated_or_sent_back():
     sender, receiver = framers()
-    (frame,) = sender.pack([messages.Sync(7)])
-    assert receiver.unpack(frame) == (messages.Sync(7),)
+    frame = pack(sender, messages.Sync(7))
+    assert unpack(receiver, frame) == (messages.Sync(7),)
     for framer in (receiver, sender):
         with pytest.raises(ValueError, match="not authentic"):
-            framer.unpack(frame)
+            unpack(framer, frame)
 
 
 def test_kinds_and_fields_from_a_later_release_are_passed_over():
@@ -129,15 +131,8 @@ def test_kinds_and_fields_from_a_later_release_are_passed_over():
     batch = Batch()
     batch.messages.add().MergeFromString(unknown_field)
     batch.messages.add().sync.MergeFromString(b"\x08\x07" + unknown_field)
-    assert framer.unpack(framer._seal(batch.SerializeToString())) == (messages.Sync(7),)
-
-
-def test_a_large_backlog_is_split_into_frames():
-    framer = Framer(sending_key=KEY, receiving_key=KEY)
-    sent = [messages.Running("x" * 1000)] * 1000
-    frames = list(framer.pack(sent))
-    assert len(frames) > 1
-    assert [message for frame in frames for message in framer.unpack(frame)] == sent
+    frame = b"".join(finish(framer.seal([batch.SerializeToString()])))
+    assert unpack(framer, frame) == (messages.Sync(7),)
 
 
 @given(st.binary(max_size=30))

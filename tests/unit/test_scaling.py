@@ -1,5 +1,6 @@
 """What large jobs and large batches cost a daemon."""
 
+from ranklinkd.core.context import SLICE_PAUSE
 from ranklinkd.core.values import ChannelSpec
 from tests.tools.root_load import life
 from tests.tools.simulation import Cluster
@@ -30,8 +31,10 @@ def test_a_large_batch_opens_in_slices_even_if_the_call_that_began_it_is_cancell
         return rank.create(*(ChannelSpec(1 - rank.rank, "t", n) for n in range(100)))
 
     first, second = create(client), create(client)
-    ends = client.host.node.jobs.lease(client.lease).ends()
-    assert 0 < sum(end.is_announced for end in ends) < len(ends)
+    lease = client.host.node.jobs.lease(client.lease)
+    while not any(end.is_announced for end in lease.ends()):
+        cluster.run(SLICE_PAUSE)
+    assert sum(end.is_announced for end in lease.ends()) < 100
     first.cancel()
     other = create(server)
     cluster.run()

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from ranklink.errors import Error
-from ranklinkd.core import events
+from ranklinkd.core import context, events, work
 from ranklinkd.core.values import ChannelSpec, Region
 from tests.tools.simulation import DISCONNECTED, NODE_TIMEOUT, Cluster, Rank, roce
 
@@ -24,7 +24,7 @@ class Storm:
         self.ranks = [Rank(host.attach(), rank, None) for rank, host in enumerate(hosts)]
         # Most of the traffic is between a few ranks, so that faults find something to hit.
         self.busy = [self.ranks[0], self.ranks[-1], *random.sample(self.ranks[1:-1], 3)]
-        self.calls, self.ended = [], set()
+        self.calls, self.ended, self.restores = [], set(), {}
         self.cut_at, self.time_cut = None, 0
         if seed % 3 == 0:
             self.fit_rdma()
@@ -85,7 +85,17 @@ class Storm:
     def reconnect(self, rank):
         is_due = rank.joined and rank.process.is_alive and rank.host.node
         if is_due and not rank.host.is_attached(rank.process):
-            rank.restore().result()
+            self.restores[rank] = rank.restore(then=partial(self.restored, rank))
+
+    def restored(self, rank, outcome):
+        assert not (isinstance(outcome, Error) and rank.process.is_alive), outcome
+
+    def is_back(self, rank):
+        restore = self.restores.get(rank)
+        return rank.host.is_attached(rank.process) and (restore is None or restore.is_done)
+
+    def is_restoring(self, rank):
+        return rank.host.is_attached(rank.process) and not self.is_back(rank)
 
     def issue(self, rank, command, then=lambda outcome: None, cancel_after=None):
         def finished(outcome):
@@ -97,7 +107,7 @@ class Storm:
         cluster = self.cluster
         if not rank.process.is_alive:
             return
-        if not rank.host.is_attached(rank.process):
+        if not self.is_back(rank):
             cluster.at(cluster.now + 0.1, partial(self.issue, rank, command, then))
             return
         self.calls.append(rank.host.call(command, finished))
@@ -122,7 +132,7 @@ class Storm:
 
     def update(self):
         rank, channel = self.pick_channel()
-        if channel:
+        if channel and not self.is_restoring(rank):
             name = self.random.choice("xy")
             self.publish(
                 rank,
@@ -148,7 +158,7 @@ class Storm:
 
     def end_a_rank(self):
         rank = self.random.choice(self.ranks)
-        if self.random.random() < 0.5 and rank.host.is_attached(rank.process):
+        if self.random.random() < 0.5 and self.is_back(rank):
             rank.leave()
         self.ended.add(rank.rank)
         rank.host.detach(rank.process)
@@ -216,7 +226,11 @@ class Storm:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_storm(seed):
+def test_storm(seed, monkeypatch):
+    if seed % 5 < 2:
+        # Any event can then fall between any two steps of a job's work.
+        monkeypatch.setattr(work, "STEPS_PER_SLICE", 1)
+        monkeypatch.setattr(context, "SLICE_PAUSE", 0.001)
     storm = Storm(seed)
     storm.form()
     storm.rage()

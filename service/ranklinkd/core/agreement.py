@@ -1,15 +1,14 @@
 """Keeps nodes in agreement about a generation, across broken links and restarts."""
 
-from collections.abc import Iterable
-
 from ranklink.errors import Cause
 from ranklinkd.core.context import Context
 from ranklinkd.core.jobs import Jobs
 from ranklinkd.core.links import Links
 from ranklinkd.core.messages import ChannelMessage, Formed, Gone, Missed, Running
-from ranklinkd.core.model import Generation
+from ranklinkd.core.model import Generation, State
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.values import Target
+from ranklinkd.core.work import Steps
 
 
 class Agreement:
@@ -38,9 +37,14 @@ class Agreement:
 
     def catch_up(self, generation: Generation) -> None:
         """For a generation that was not learnt from its root."""
-        for node in generation.needed():
-            if node != self._context.node:
-                self._links.send(node, Running(generation.id))
+
+        def ask() -> Steps[None]:
+            for node in generation.needed():
+                if node != self._context.node:
+                    self._links.send(node, Running(generation.id))
+                yield
+
+        self._context.work.add(generation.id, ask())
 
     def on_running(self, node: str, message: Running) -> None:
         if (generation := self._find(node, message.generation)) and node in generation.targets:
@@ -83,9 +87,8 @@ class Agreement:
         if message.rank is None:
             self._links.send(node, Formed(generation.roster, generation.owner))
             self._restate_gone(generation, node)
-            self._restate_ends(generation, generation.ranks_by_node[node])
-        elif message.rank in generation.ranks_by_node[node]:
-            self._restate_ends(generation, [message.rank])
+        if message.rank is None or message.rank in generation.ranks_by_node[node]:
+            self._restate(generation, node, self._ends(generation, node, message.rank))
 
     def on_link_up(self, node: str) -> None:
         self._asked = {asked for asked in self._asked if asked[0] != node}
@@ -93,45 +96,62 @@ class Agreement:
             if node in generation.contacts:
                 self._restate_gone(generation, node)
         for generation in self._jobs.running.values():
-            if node not in generation.targets:
-                continue
-            # An Unwant may have been lost. Those that still stand are about to be repeated.
-            for lease in generation.leases.values():
-                lease.wants = {
-                    key: want
-                    for key, want in lease.wants.items()
-                    if generation.node_of(want.rank) != node
-                }
-            self._links.send(node, Running(generation.id))
-            self._restate_ends(generation, generation.ranks_by_node[node])
+            if node in generation.targets:
+                self._links.send(node, Running(generation.id))
+                self._forget_wants(generation, node)
+                self._restate(generation, node, self._ends(generation, node, None))
+
+    def _forget_wants(self, generation: Generation, node: str) -> None:
+        """An Unwant may have been lost. Those that still stand are about to be repeated."""
+        for lease in generation.leases.values():
+            if lease.wants:
+                steps = self._pairing.forget_wants(lease, lambda r: generation.node_of(r) == node)
+                self._context.work.add(generation.id, steps)
+
+    def _restate(self, generation: Generation, node: str, steps: Steps[None]) -> None:
+        """It stops if the link breaks, since the next link starts again."""
+        connection = self._links.connection(node)
+
+        def while_linked() -> Steps[None]:
+            while self._links.connection(node) == connection and next(steps, True) is None:
+                yield
+
+        self._context.work.add(generation.id, while_linked())
 
     def _restate_gone(self, generation: Generation, node: str) -> None:
-        here = self._context.node
+        if generation.gone:
+            self._restate(generation, node, self._departures(generation, node))
+
+    def _departures(self, generation: Generation, node: str) -> Steps[None]:
+        here, gone = self._context.node, list(generation.gone)
         # Its own come first: if it is out of the job, it must not believe the rest.
-        theirs = [rank for rank in generation.gone if generation.node_of(rank) == node]
-        others = [
-            rank
-            for rank in generation.gone
-            if generation.node_of(rank) != node
-            and here in (generation.node_of(rank), generation.roster.root)
-        ]
-        self._tell_gone(generation, node, theirs + others)
+        for is_theirs in (True, False):
+            for rank in gone:
+                source = generation.node_of(rank)
+                if (source == node) == is_theirs and (
+                    is_theirs or here in (source, generation.roster.root)
+                ):
+                    self._tell_gone(generation, node, [rank])
+                yield
 
     def _tell_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
         for rank in ranks:
             self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
 
-    def _restate_ends(self, generation: Generation, peers: Iterable[int]) -> None:
-        for peer in peers:
-            for lease in generation.leases.values():
-                for end in lease.ends_to(peer):
+    def _ends(self, generation: Generation, node: str, rank: int | None) -> Steps[None]:
+        """Restates those that lead to a node, or to one of its ranks."""
+        for lease in list(generation.leases.values()):
+            for end in lease.ends() if rank is None else lease.ends_to(rank):
+                if end.state is not State.CLOSED and generation.node_of(end.peer) == node:
                     self._pairing.restate(end)
+                yield
+            yield
 
     def _needing(self, node: str | None) -> list[Generation]:
         return [g for g in self._jobs.running.values() if node and g.needs(node)]
 
     def wants(self, target: Target) -> bool:
-        return any(target in g.targets.values() for g in self._needing(target.node))
+        return any(g.targets[target.node or ""] == target for g in self._needing(target.node))
 
     def on_link_down(self, node: str) -> None:
         for generation in self._needing(node):

@@ -1,5 +1,7 @@
 """The commands of ChannelService. Each checks its whole batch before it changes anything."""
 
+from collections.abc import Iterable, Iterator
+
 from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
@@ -15,15 +17,19 @@ from ranklinkd.core.events import (
 )
 from ranklinkd.core.links import Links
 from ranklinkd.core.listeners import Listeners
-from ranklinkd.core.memory import check_regions
+from ranklinkd.core.memory import Growth
 from ranklinkd.core.model import End, Lease
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.reports import Listening
 from ranklinkd.core.syncs import Syncs
-from ranklinkd.core.values import ChannelKey, ChannelSpec, Endpoint, Route, Transport
+from ranklinkd.core.values import Address, ChannelKey, ChannelSpec, Endpoint, Route, Transport
+from ranklinkd.core.work import Steps, chunks
+
+Batch = CreateChannels | UpdateMemory | DestroyChannels | CloseEndpointPair
 
 _AUTOMATIC_TAG = "default"
+_CHECKED_PER_STEP = 2
 
 
 class Channels:
@@ -63,37 +69,49 @@ class Channels:
             lease.listening.add(address)
             self._listeners.hold(address, lease, lease.user, answer)
 
-    def create(self, call: int, lease: Lease, command: CreateChannels) -> None:
-        batch = [(*self._resolve(lease, spec), spec) for spec in command.specs]
+    def start(self, call: int, lease: Lease, command: Batch) -> None:
+        deadline = self._context.now + command.timeout
+        match command:
+            case CreateChannels():
+                steps = self._create(call, lease, command, deadline)
+            case UpdateMemory():
+                steps = self._update_memory(call, lease, command, deadline)
+            case DestroyChannels():
+                ends = (lease.ready.get(channel_id) for channel_id in command.ids)
+                steps = self._destroy(call, lease, ends, deadline)
+            case CloseEndpointPair():
+                steps = self._destroy(call, lease, _ends_of_pair(lease, command), deadline)
+        self._context.serve(call, lease.generation.id, steps)
+
+    def _create(
+        self, call: int, lease: Lease, command: CreateChannels, deadline: float
+    ) -> Steps[None]:
+        batch = []
         wishes: dict[ChannelKey, Transport] = {}
-        new: dict[ChannelKey, Route] = {}
-        regions = 0
-        for key, route, spec in batch:
-            end = lease.find(key)
-            if end is None:
-                new[key] = route
-            if spec.memory:
-                regions += end.local.growth(spec.memory) if end else len(spec.memory)
-                check_regions("create_channel", spec.memory, end.local if end else None)
-            if spec.transport:
-                held = end and (end.transport or end.wish)
-                expected = wishes.setdefault(key, held or spec.transport)
-                if spec.transport != expected:
-                    raise InvalidArgument.of(
-                        "create_channel",
-                        "transport",
-                        spec.transport.value,
-                        f"{expected.value!r}, which channel {key.name!r} already has; "
-                        "use another tag or reuse_index for a second channel",
-                    )
-        self._quotas.check_holdings("create_channel", lease, channels=len(new), regions=regions)
-        endpoints = {path.local for route in new.values() for path in route.paths}
-        addresses = (endpoint.socket_address for endpoint in endpoints)
-        self._quotas.check_listeners("create_channel", lease, addresses)
-        creation = Creation(
-            call, self._context, self._links, self._pairing, self._syncs, self._diagnosing
-        )
-        creation.start(lease, batch, command.timeout, brief=command.brief)
+        new: set[ChannelKey] = set()
+        addresses: set[Address] = set()
+        growth = Growth("create_channel")
+        for chunk in chunks(command.specs, _CHECKED_PER_STEP):
+            for spec in chunk:
+                key, route = self._resolve(lease, spec)
+                batch.append((key, route, spec))
+                end = lease.find(key)
+                if end is None:
+                    new.add(key)
+                    addresses.update(path.local.socket_address for path in route.paths)
+                if spec.transport:
+                    held = end and (end.transport or end.wish)
+                    _check_transport(key, spec, wishes.setdefault(key, held or spec.transport))
+                if spec.memory:
+                    yield from growth.check(key, end.local if end else None, spec.memory)
+            yield
+        if error := lease.generation.gone.get(lease.rank):
+            raise error.reworded(str(error))
+        with self._quotas.reserve("create_channel", lease, channels=len(new), regions=growth.total):
+            self._quotas.check_listeners("create_channel", lease, addresses)
+            parts = self._links, self._pairing, self._syncs, self._diagnosing, self._quotas
+            creation = Creation(call, lease, self._context, *parts)
+            yield from creation.start(batch, deadline, brief=command.brief)
 
     def _resolve(self, lease: Lease, spec: ChannelSpec) -> tuple[ChannelKey, Route]:
         operation, generation = "create_channel", lease.generation
@@ -103,9 +121,7 @@ class Channels:
                     operation, "automatic", True, "only peer and transport to be set with it"
                 )
             spec = spec._replace(tag=_AUTOMATIC_TAG)
-        if not 0 < len(spec.tag.encode()) <= limits.TAG_BYTES:
-            expected = f"text of 1 to {limits.TAG_BYTES} bytes, not {len(spec.tag.encode())}"
-            raise InvalidArgument.of(operation, "tag", spec.tag, expected)
+        limits.check_text(operation, "tag", spec.tag, limits.TAG_BYTES)
         route = choose_route(operation, lease, spec)
         local, remote = route.paths[0].local, route.paths[0].remote
         if spec.local:
@@ -135,25 +151,21 @@ class Channels:
                 node=node,
             )
 
-    def destroy(self, call: int, lease: Lease, command: DestroyChannels) -> None:
-        ends = [lease.ready[id_] for id_ in dict.fromkeys(command.ids) if id_ in lease.ready]
-        self._destroy(call, lease, ends, command.timeout)
-
-    def close_pair(self, call: int, lease: Lease, command: CloseEndpointPair) -> None:
-        spec = ChannelSpec(command.peer, "", local=command.local, remote=command.remote)
-        primary = choose_route("close", lease, spec).paths[0]
-        pair = lease.pairs.get(command.peer, {}).get((primary.local, primary.remote))
-        ends = [end for end in pair.ends() if not end.key.automatic] if pair else []
-        self._destroy(call, lease, ends, command.timeout)
-
-    def _destroy(self, call: int, lease: Lease, ends: list[End], timeout: float) -> None:
+    def _destroy(
+        self, call: int, lease: Lease, ends: Iterable[End | None], deadline: float
+    ) -> Steps[None]:
+        nodes = set()
         for end in ends:
-            self._pairing.destroy(end)
-        targets = (lease.generation.target_of(end.peer) for end in ends)
-        self._syncs.reply(call, None, targets, timeout)
+            if end:
+                self._pairing.destroy(end)
+                nodes.add(lease.generation.node_of(end.peer))
+            yield
+        self._syncs.reply(call, None, lease.generation, nodes, deadline)
 
-    def update_memory(self, call: int, lease: Lease, command: UpdateMemory) -> None:
-        ends, regions = [], 0
+    def _update_memory(
+        self, call: int, lease: Lease, command: UpdateMemory, deadline: float
+    ) -> Steps[None]:
+        ends, growth = [], Growth("update_mem")
         for update in command.updates:
             end = lease.ready.get(update.channel_id)
             if end is None:
@@ -161,14 +173,33 @@ class Channels:
                     f"update_mem: rank {lease.rank} has no channel {update.channel_id!r}; "
                     "it was destroyed, or its peer has gone"
                 )
-            check_regions("update_mem", update.add, end.local)
             ends.append(end)
-            regions += end.local.growth(update.add, update.remove)
-        self._quotas.check_holdings("update_mem", lease, channels=0, regions=regions)
-        versions = []
-        for end, update in zip(ends, command.updates, strict=True):
-            self._pairing.publish(end, update.add, update.remove)
-            versions.append(end.local.version)
-        # Also when nothing changed: this may be the retry of a call that timed out.
-        targets = (lease.generation.target_of(end.peer) for end in ends)
-        self._syncs.reply(call, versions, targets, command.timeout)
+            yield from growth.check(end, end.local, update.add, update.remove)
+            yield
+        versions, nodes = [], set()
+        with self._quotas.reserve("update_mem", lease, channels=0, regions=growth.total):
+            for end, update in zip(ends, command.updates, strict=True):
+                yield from self._pairing.publish(end, update.add, update.remove)
+                versions.append(end.local.version)
+                # Also when nothing changed: this may be the retry of a call that timed out.
+                nodes.add(lease.generation.node_of(end.peer))
+                yield
+        self._syncs.reply(call, versions, lease.generation, nodes, deadline)
+
+
+def _ends_of_pair(lease: Lease, command: CloseEndpointPair) -> Iterator[End]:
+    spec = ChannelSpec(command.peer, "", local=command.local, remote=command.remote)
+    primary = choose_route("close", lease, spec).paths[0]
+    if pair := lease.pairs.get(command.peer, {}).get((primary.local, primary.remote)):
+        yield from (end for end in pair.ends() if not end.key.automatic)
+
+
+def _check_transport(key: ChannelKey, spec: ChannelSpec, expected: Transport) -> None:
+    if spec.transport and spec.transport != expected:
+        raise InvalidArgument.of(
+            "create_channel",
+            "transport",
+            spec.transport.value,
+            f"{expected.value!r}, which channel {key.name!r} already has; "
+            "use another tag or reuse_index for a second channel",
+        )

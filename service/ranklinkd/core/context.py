@@ -7,12 +7,18 @@ from itertools import count
 from random import Random
 from typing import Literal
 
+from ranklink.errors import Error
 from ranklinkd.core.effects import Announce, Effect, Log, Reply
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.reports import Happening
 from ranklinkd.core.values import Address, Roster
+from ranklinkd.core.work import Steps, Work
 
 Action = Callable[[], None]
+
+_TIMERS_PER_TICK = 32
+# Not 0, so that a virtual clock also lets other events in between slices.
+SLICE_PAUSE = 0.0001
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +58,10 @@ class Context:
         self._cancelled_timers = 0
         self._order = count()
         self._calls: dict[int, _Call] = {}
+        self.open_calls: set[int] = set()
+        """Those that are neither answered nor cancelled."""
+        self._unstarted: dict[int, tuple[str, Steps[None]]] = {}
+        self.work = Work()
 
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)
@@ -83,10 +93,14 @@ class Context:
 
     @property
     def deadline(self) -> float | None:
+        if self.work.is_ready:
+            return self.now + SLICE_PAUSE
         return self._timers[0].due if self._timers else None
 
     def run_timers(self) -> None:
-        while self._timers and self._timers[0].due <= self.now:
+        for _ in range(_TIMERS_PER_TICK):
+            if not self._timers or self._timers[0].due > self.now:
+                return
             timer = heapq.heappop(self._timers)
             action, timer.action = timer.action, None
             if action:
@@ -94,18 +108,42 @@ class Context:
             else:
                 self._cancelled_timers -= 1
 
+    def serve(self, call: int, generation: str, steps: Steps[None]) -> None:
+        """Runs a command after its job's earlier work. An Error that it raises is its answer."""
+
+        def run() -> Steps[None]:
+            del self._unstarted[call]
+            try:
+                yield from steps
+            except Error as error:
+                self.reply(call, error.with_traceback(None))
+
+        self._unstarted[call] = generation, run()
+        self.work.add(*self._unstarted[call])
+
     def defer(self, call: int, timeout: float, on_timeout: Action, on_cancel: Action) -> None:
         """Says what to do with a call that is not answered yet, replacing any earlier word."""
+        if call not in self.open_calls:
+            on_cancel()
+            return
         if earlier := self._calls.get(call):
             self.stop(earlier.timer)
         self._calls[call] = _Call(self.after(timeout, on_timeout), on_cancel)
 
     def reply(self, call: int, outcome: object = None) -> None:
-        if deferred := self._calls.pop(call, None):
-            self.stop(deferred.timer)
-        self.emit(Reply(call, outcome))
+        """Does nothing if the call is over."""
+        if call in self.open_calls:
+            self._close(call)
+            self.emit(Reply(call, outcome))
 
     def cancel(self, call: int) -> None:
+        if deferred := self._close(call):
+            deferred.on_cancel()
+
+    def _close(self, call: int) -> _Call | None:
+        self.open_calls.discard(call)
+        if unstarted := self._unstarted.pop(call, None):
+            self.work.discard(*unstarted)
         if deferred := self._calls.pop(call, None):
             self.stop(deferred.timer)
-            deferred.on_cancel()
+        return deferred

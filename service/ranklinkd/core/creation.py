@@ -1,127 +1,167 @@
 """One CreateChannels call: a batch of ends that succeeds whole, or is undone."""
 
 from dataclasses import replace
+from itertools import islice
 
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.context import Context
 from ranklinkd.core.diagnosing import Diagnosing
 from ranklinkd.core.links import Links
+from ranklinkd.core.memory import Growth
 from ranklinkd.core.model import End, Lease, State
 from ranklinkd.core.pairing import Pairing
+from ranklinkd.core.quotas import Quotas
 from ranklinkd.core.reports import Created
 from ranklinkd.core.syncs import Syncs
 from ranklinkd.core.values import ChannelKey, ChannelSpec, Route
 from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.work import Steps, chunks
 
-# The daemon serves others, such as health checks, between the slices of a large batch.
-_OPENED_AT_ONCE = 32
-_OPENING_PAUSE = 0.0001
+# Adding an end to the tables, or reporting it, costs a fraction of opening it.
+_ENDS_PER_STEP = 4
 
 
 class Creation:
     def __init__(
         self,
         call: int,
+        lease: Lease,
         context: Context,
         links: Links,
         pairing: Pairing,
         syncs: Syncs,
         diagnosing: Diagnosing,
+        quotas: Quotas,
     ) -> None:
         self._call = call
+        self._lease = lease
         self._context = context
         self._links = links
         self._pairing = pairing
         self._syncs = syncs
         self._diagnosing = diagnosing
+        self._quotas = quotas
         self._items: list[tuple[End, ChannelSpec]] = []
         self._unready: dict[End, None] = {}
         self._deadline = 0.0
         self._brief = False
+        self._is_adding = True
+        self._is_undone = False
 
     def start(
-        self,
-        lease: Lease,
-        batch: list[tuple[ChannelKey, Route, ChannelSpec]],
-        timeout: float,
-        *,
-        brief: bool,
-    ) -> None:
-        self._deadline = self._context.now + timeout
-        self._brief = brief
-        lease.lapsed = None
+        self, batch: list[tuple[ChannelKey, Route, ChannelSpec]], deadline: float, *, brief: bool
+    ) -> Steps[None]:
+        self._deadline, self._brief = deadline, brief
+        self._lease.lapsed = None
         made = []
-        for key, route, spec in batch:
-            end = lease.find(key)
-            if end is None:
-                end = End(lease, key, spec.transport, route, asked_at=self._context.now)
-                end.names_endpoints = bool(spec.local or spec.remote)
-                end.local.update(spec.memory)
-                lease.add(end)
-                made.append(end)
-            if self not in end.waiters:
-                end.waiters.append(self)
-            if end.state is not State.READY:
-                self._unready[end] = None
-            self._items.append((end, spec))
-        if not self._unready:
-            self._succeed()
-            return
-        self._context.defer(self._call, timeout, self._time_out, self._undo)
-        self._open(made)
-
-    def _open(self, ends: list[End], first: int = 0) -> None:
-        """This goes on after the call has ended, as other calls may be waiting for its ends."""
-        last = first + _OPENED_AT_ONCE
-        for end in ends[first:last]:
-            # Opening one can fail the call, which closes the rest.
-            if end.state is State.WAITING:
+        for chunk in chunks(batch, _ENDS_PER_STEP):
+            for key, route, spec in chunk:
+                end = self._lease.find(key)
+                if end is None:
+                    made.append(end := self._make(key, route, spec))
+                if self not in end.waiters:
+                    end.waiters.append(self)
+                if end.state is not State.READY:
+                    self._unready[end] = None
+                self._items.append((end, spec))
+            yield
+        self._is_adding = False
+        self._check_ready()
+        if self._unready and not self._is_undone:
+            timeout = deadline - self._context.now
+            self._context.defer(self._call, timeout, self._time_out, self._undo)
+        for end in made:
+            if self._is_undone and end.waiters == [self] and not end.key.automatic:
+                # A later call must not find an end that was never opened.
+                self._pairing.destroy(end)
+            elif end.state is State.WAITING:
                 self._pairing.open(end)
-        if last < len(ends):
-            self._context.after(_OPENING_PAUSE, lambda: self._open(ends, last))
+            yield
+
+    def _make(self, key: ChannelKey, route: Route, spec: ChannelSpec) -> End:
+        end = End(self._lease, key, spec.transport, route, asked_at=self._context.now)
+        end.names_endpoints = bool(spec.local or spec.remote)
+        end.local.update(1, spec.memory)
+        self._context.work.spend(len(spec.memory))
+        self._lease.add(end)
+        return end
 
     def on_ready(self, end: End) -> None:
         del self._unready[end]
-        if not self._unready:
-            self._succeed()
+        self._check_ready()
 
     def on_failed(self, end: End, error: Error) -> None:
-        self._fail(error)
+        if not self._is_undone:
+            self._fail(error)
 
-    def _leave_ends(self) -> list[End]:
-        ends = list(dict.fromkeys(end for end, _ in self._items))
-        for end in ends:
-            end.waiters.remove(self)
-        return ends
+    def _check_ready(self) -> None:
+        if not (self._unready or self._is_adding or self._is_undone):
+            self._context.work.add(self._lease.generation.id, self._succeed())
 
     # Reused channels get their regions only now, so that a failed batch leaves them as they were.
-    def _succeed(self) -> None:
-        self._leave_ends()
-        changed, reused = [], []
-        for end, spec in self._items:
-            if spec.memory and end.state is State.READY and self._pairing.publish(end, spec.memory):
-                changed.append(end.lease.generation.target_of(end.peer))
-            reused.append(end.is_claimed)
-            end.is_claimed = True
-        created = [
-            Created(end.brief() if self._brief else end.report(), was)
-            for (end, _), was in zip(self._items, reused, strict=True)
-        ]
-        self._syncs.reply(self._call, created, changed, self._deadline - self._context.now)
+    def _succeed(self) -> Steps[None]:
+        generation, growth = self._lease.generation, Growth("create_channel")
+        try:
+            # Other calls may have published on these ends since the batch was checked.
+            for chunk in chunks(self._items):
+                for end, spec in chunk:
+                    if spec.memory:
+                        yield from growth.check(end, end.local, spec.memory)
+                yield
+            if self._is_undone or self._call not in self._context.open_calls:
+                self._undo()
+                return
+            with self._quotas.reserve(
+                "create_channel", self._lease, channels=0, regions=growth.total
+            ):
+                created, nodes = yield from self._claim()
+        except Error as error:
+            self._fail(error.with_traceback(None))
+        else:
+            self._syncs.reply(self._call, created, generation, nodes, self._deadline)
+
+    def _claim(self) -> Steps[tuple[list[Created], set[str]]]:
+        """Returns the answer, and the nodes that have been told of new regions."""
+        created, nodes = [], set()
+        for chunk in chunks(self._items, _ENDS_PER_STEP):
+            for end, spec in chunk:
+                if spec.memory and (yield from self._pairing.publish(end, spec.memory)):
+                    nodes.add(self._lease.generation.node_of(end.peer))
+                self._leave(end)
+                created.append(
+                    Created(end.brief() if self._brief else end.report(), end.is_claimed)
+                )
+                end.is_claimed = True
+            yield
+        return created, nodes
+
+    def _leave(self, end: End) -> None:
+        if self in end.waiters:
+            end.waiters.remove(self)
 
     def _undo(self, reason: Error | None = None) -> None:
-        for end in self._leave_ends():
+        if not self._is_undone:
+            self._is_undone = True
+            self._context.work.add(self._lease.generation.id, self._destroy_unclaimed(reason))
+
+    def _destroy_unclaimed(self, reason: Error | None) -> Steps[None]:
+        for end, _ in self._items:
+            self._leave(end)
             if not (end.is_claimed or end.waiters or end.key.automatic):
                 self._pairing.destroy(end, reason)
+            yield
 
     def _fail(self, error: Error) -> None:
         self._undo(error)
         self._context.reply(self._call, error)
 
     def _time_out(self) -> None:
+        if not self._unready:
+            # Every end is ready, and the answer is waiting for its turn.
+            return
         end, now = next(iter(self._unready)), self._context.now
         lease, generation = end.lease, end.lease.generation
-        peers = tuple(dict.fromkeys(end.peer for end in self._unready))[:MOST_RANKS]
+        peers = tuple(islice(dict.fromkeys(end.peer for end in self._unready), MOST_RANKS))
         wait = replace(end.wait(now), peers=peers)
         lease.lapsed = wait, now
         trouble = end.trouble

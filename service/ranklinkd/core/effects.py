@@ -149,6 +149,7 @@ class Announce:
 class Send:
     connection: int
     message: Message
+    lane: str
 
 
 @dataclass(frozen=True, slots=True)

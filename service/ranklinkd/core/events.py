@@ -72,6 +72,8 @@ class Restore:
     channels: tuple[HeldChannel, ...]
     departures: tuple[tuple[int, Error], ...]
     lease_ttl: float
+    roster_bytes: int = 0
+    """The memory that the roster takes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,6 +269,15 @@ class Received:
 
 
 @dataclass(frozen=True, slots=True)
+class Congested:
+    """A job has so much waiting to cross a link that its work must pause, or no longer has."""
+
+    connection: int
+    generation: str
+    is_congested: bool
+
+
+@dataclass(frozen=True, slots=True)
 class ListenerOpened:
     address: Address
     error: Error | None
@@ -324,6 +335,7 @@ Event = (
     | LinkDown
     | DialFailed
     | Received
+    | Congested
     | ListenerOpened
     | Wired
     | WiringFailed

@@ -3,6 +3,8 @@
 A node tells the root and the nodes that it has channels with; the root tells every node.
 """
 
+from collections.abc import Iterable
+
 from ranklink.errors import Cause, Error, InvalidArgument, PeerLost, StaleHandle
 from ranklinkd.core.context import Context
 from ranklinkd.core.effects import RankGone, Tell, Unwatch, Watch
@@ -15,6 +17,7 @@ from ranklinkd.core.model import Generation, Lease, Returning
 from ranklinkd.core.pairing import Pairing
 from ranklinkd.core.reports import Joined
 from ranklinkd.core.values import Caller
+from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 
 _LEASE_BYTES = 16
 # An ended generation is remembered, for diagnosis and to tell late messages what became of it.
@@ -24,6 +27,7 @@ _ORPHAN_CHECK_SECONDS = 60.0
 # How long a rank whose process cannot be watched has to come back after a restart.
 _RETURN_SECONDS = 60.0
 _RELAY_SECONDS_PER_NODE = 0.001
+_RELAYED_PER_STEP = 8
 
 
 class Jobs:
@@ -72,7 +76,7 @@ class Jobs:
         absent = []
         for rank in list(generation.returning):
             member = generation.roster.members[rank]
-            if joiner := self._joining.joiners.pop(member.ticket, None):
+            if joiner := self._joining.take(member.ticket):
                 request = joiner.request
                 lease_id = self._context.new_id(_LEASE_BYTES)
                 lease = Lease(lease_id, generation, rank, request.caller, request.lease_ttl)
@@ -96,9 +100,13 @@ class Jobs:
         self._context.log(
             "info", "job running", job=roster.job, generation=generation.id, ranks=generation.size
         )
-        for node in sorted(generation.contacts - {here}):
-            self._links.dial(generation.targets[node])
+        self._context.work.add(generation.id, self._dial_contacts(generation))
         return generation
+
+    def _dial_contacts(self, generation: Generation) -> Steps[None]:
+        for node in sorted(generation.contacts - {self._context.node}):
+            self._links.dial(generation.targets[node])
+            yield
 
     def _await_return(self, generation: Generation, rank: int) -> None:
         member, returning = generation.roster.members[rank], generation.returning[rank]
@@ -144,8 +152,13 @@ class Jobs:
         lease.caller = caller
         self.by_session[caller.session] = lease
         lease.generation.uids |= {caller.uid}
-        for rank, error in lease.generation.gone.items():
+        if gone := lease.generation.gone.copy():
+            self._context.work.add(lease.generation.id, self._tell_departures(caller, gone))
+
+    def _tell_departures(self, caller: Caller, gone: dict[int, Error]) -> Steps[None]:
+        for rank, error in gone.items():
             self._context.emit(Tell(caller.session, RankGone(rank, error)))
+            yield
 
     def renew(self, lease: Lease) -> float:
         """Returns how long the lease now lasts, or 0 if it lasts as long as its process."""
@@ -193,17 +206,31 @@ class Jobs:
 
     def lose(self, generation: Generation, node: str) -> None:
         generation.lost.add(node)
-        for rank in list(generation.living(node)):
-            self.end(
-                generation, rank, Cause.NODE_LOST, "is cut off: its node has stopped answering"
-            )
+        deed = "is cut off: its node has stopped answering"
+        errors = (
+            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, deed))
+            for rank in generation.living(node)
+        )
+        self._context.work.add(generation.id, self.depart_all(generation, errors))
+
+    def depart_all(
+        self, generation: Generation, errors: Iterable[tuple[int, Error]]
+    ) -> Steps[None]:
+        """For ranks that have no lease here."""
+        for rank, error in errors:
+            if rank not in generation.gone and rank not in generation.leases:
+                yield from self._record_departure(generation, rank, error)
+            yield
 
     def end(self, generation: Generation, rank: int, cause: Cause, deed: str) -> None:
         self.depart(generation, rank, generation.blame(PeerLost, cause, rank, deed))
 
     def depart(self, generation: Generation, rank: int, error: Error) -> None:
-        if rank in generation.gone:
-            return
+        if rank not in generation.gone:
+            self._context.work.add(generation.id, self._record_departure(generation, rank, error))
+
+    def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
+        """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
         generation.gone[rank] = error
         here, source, fate = self._context.node, generation.node_of(rank), generation.fate(rank)
         self._context.emit(generation.news("rank_gone", rank, str(error), cause=fate))
@@ -212,11 +239,7 @@ class Jobs:
             self._context.log("warning", "rank lost", job=job, rank=rank, reason=str(error))
         audience = self._stop_awaiting(generation, rank)
         if lease := generation.leases.pop(rank, None):
-            self._free(lease, error)
-        for other in generation.leases.values():
-            self._pairing.on_rank_gone(other, rank, error)
-            if other.caller:
-                self._context.emit(Tell(other.caller.session, RankGone(rank, error)))
+            self._free(lease)
         if here == generation.roster.root != source and fate == Cause.LEFT:
             self._relay_later(generation, rank)
         elif here in (source, generation.roster.root):
@@ -228,7 +251,18 @@ class Jobs:
             audience.add(source)
         for node in sorted(audience - {here}):
             self._links.send(node, Gone(generation.id, rank, error))
+        self._context.work.spend(len(audience) * ITEMS_PER_STEP)
         self._review(generation)
+        # The survivors come first, since they are waiting for the news.
+        leases = [*generation.leases.values(), *filter(None, [lease])]
+        return self._close_channels(leases, rank, error)
+
+    def _close_channels(self, leases: list[Lease], rank: int, error: Error) -> Steps[None]:
+        for lease in leases:
+            yield from self._pairing.on_rank_gone(lease, rank, error)
+            if lease.caller:
+                self._context.emit(Tell(lease.caller.session, RankGone(rank, error)))
+            yield
 
     def _relay_later(self, generation: Generation, rank: int) -> None:
         """When a job ends, most nodes have no rank left to tell by then.
@@ -238,25 +272,25 @@ class Jobs:
         """
         if not generation.unrelayed:
             delay = _RELAY_SECONDS_PER_NODE * len(generation.targets)
-            self._context.after(delay, lambda: self._relay(generation))
+            self._context.after(
+                delay, lambda: self._context.work.add(generation.id, self._relay(generation))
+            )
         generation.unrelayed.append(rank)
 
-    def _relay(self, generation: Generation) -> None:
+    def _relay(self, generation: Generation) -> Steps[None]:
         ranks, generation.unrelayed = generation.unrelayed, []
-        news = [Gone(generation.id, rank, generation.gone[rank]) for rank in ranks]
         for node in generation.needed():
-            for gone in news:
-                if node not in (self._context.node, generation.node_of(gone.rank)):
-                    self._links.send(node, gone)
+            for chunk in chunks(ranks, _RELAYED_PER_STEP):
+                for rank in chunk:
+                    if node not in (self._context.node, generation.node_of(rank)):
+                        self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+                yield
 
-    def _free(self, lease: Lease, error: Error) -> None:
+    def _free(self, lease: Lease) -> None:
         del self.leases[lease.id]
         self._context.stop(lease.expiry)
         for address in lease.listening:
             self._listeners.release(address, lease)
-        self._pairing.on_rank_gone(lease, lease.rank, error)
-        if lease.caller:
-            self._context.emit(Tell(lease.caller.session, RankGone(lease.rank, error)))
 
     def _review(self, generation: Generation) -> None:
         """Ends a generation that has no rank here, unless it is the root of others that do."""
@@ -285,13 +319,11 @@ class Jobs:
     def _remember(self, generation: Generation) -> None:
         self._context.log("info", "job ended", job=generation.roster.job, generation=generation.id)
         self.ended[generation.id] = self.running.pop(generation.id)
-        generation.timer = self._context.after(
-            _REMEMBERED_SECONDS, lambda: self._forget(generation)
-        )
+        generation.timer = self._context.after(_REMEMBERED_SECONDS, lambda: self.forget(generation))
         if len(self.ended) > _MOST_REMEMBERED:
             # Those that ended well go first, since nobody will ask why.
-            self._forget(min(self.ended.values(), key=lambda ended: bool(ended.remains)))
+            self.forget(min(self.ended.values(), key=lambda ended: bool(ended.remains)))
 
-    def _forget(self, generation: Generation) -> None:
+    def forget(self, generation: Generation) -> None:
         self._context.stop(generation.timer)
         del self.ended[generation.id]

@@ -48,6 +48,8 @@ class Joining:
         self.withdrawn: dict[str, Cause] = {}
         """Why recent joins ended early, in case the root has counted them in already."""
         self._roots: dict[Target, str] = {}
+        self._by_target: dict[Target, dict[Joiner, None]] = {}
+        self._by_session: dict[int, Joiner] = {}
 
     def join(self, call: int, request: Join) -> None:
         _check(request)
@@ -60,6 +62,9 @@ class Joining:
             raise InvalidArgument.of("join", "request_id", request.request_id, "one not in use")
         self.withdrawn.pop(joiner.ticket, None)
         self.joiners[joiner.ticket] = joiner
+        self._by_target.setdefault(joiner.target, {})[joiner] = None
+        if request.caller:
+            self._by_session[request.caller.session] = joiner
         self._context.defer(
             call, request.timeout, lambda: self._time_out(joiner), lambda: self._withdraw(joiner)
         )
@@ -68,6 +73,16 @@ class Joining:
             self._enrol(joiner, root)
         else:
             self._links.dial(joiner.target)
+
+    def take(self, ticket: str) -> Joiner | None:
+        """It waits no more."""
+        if joiner := self.joiners.pop(ticket, None):
+            del self._by_target[joiner.target][joiner]
+            if not self._by_target[joiner.target]:
+                del self._by_target[joiner.target]
+            if caller := joiner.request.caller:
+                del self._by_session[caller.session]
+        return joiner
 
     def _enrol(self, joiner: Joiner, root: str) -> None:
         joiner.root, request = root, joiner.request
@@ -88,7 +103,7 @@ class Joining:
         self._links.send(root, enrol)
 
     def _withdraw(self, joiner: Joiner) -> None:
-        del self.joiners[joiner.ticket]
+        self.take(joiner.ticket)
         self._note_withdrawn(joiner, Cause.LEFT)
         if joiner.root:
             self._links.send(joiner.root, Withdraw(joiner.ticket, timed_out=False))
@@ -125,13 +140,12 @@ class Joining:
         self._context.defer(joiner.call, _ROOT_PATIENCE, blame_root, lambda: self._withdraw(joiner))
 
     def on_rejected(self, message: Rejected) -> None:
-        if joiner := self.joiners.pop(message.ticket, None):
+        if joiner := self.take(message.ticket):
             self._note_withdrawn(joiner, Cause.LEFT)
             self._refuse(joiner, message.error)
 
     def of_session(self, session: int) -> Joiner | None:
-        callers = ((joiner, joiner.request.caller) for joiner in self.joiners.values())
-        return next((j for j, caller in callers if caller and caller.session == session), None)
+        return self._by_session.get(session)
 
     def on_detached(self, session: int) -> None:
         if joiner := self.of_session(session):
@@ -139,7 +153,7 @@ class Joining:
             self._note_withdrawn(joiner, Cause.DIED)
 
     def _unenrolled(self, target: Target) -> list[Joiner]:
-        return [j for j in self.joiners.values() if j.root is None and j.target == target]
+        return [joiner for joiner in self._by_target.get(target, ()) if joiner.root is None]
 
     def wants(self, target: Target) -> bool:
         return bool(self._unenrolled(target))

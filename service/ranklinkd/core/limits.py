@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from ranklink.errors import Error, InvalidArgument, Unavailable
 
 JOB_NAME_BYTES = 255
+# Of a lease, a generation, a channel or a node, and of a word such as a protocol.
+ID_BYTES = 512
+# Of any other text in a request.
+TEXT_BYTES = 64 << 10
 WORLD_SIZE = 1 << 20
 # These two are HCCL's.
 TAG_BYTES = 191
@@ -14,6 +18,10 @@ REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
 # It must fit in a frame of the link, with the messages that share it.
 ROSTER_BYTES = 63 << 20
+# Of what a rank table says of one rank, counted as max_bytes_per_user is.
+PLACEMENT_BYTES = 64 << 10
+# What max_bytes_per_user counts for a region, a rank or any other item, besides its text.
+ITEM_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +37,7 @@ class Limits:
     max_listeners_per_user: int = 256
     max_descriptors_per_user: int = 1 << 16
     max_pending_per_user: int = 1 << 14
+    max_bytes_per_user: int = 1 << 30
     max_batch: int = 1 << 16
     # A rank table of 256 MiB, with room to spare.
     max_message_bytes: int = 272 << 20
@@ -45,6 +54,12 @@ class Limits:
         """For a request that would fit if its caller held less."""
         if total > (most := getattr(self, setting)):
             raise over_quota(setting, most, operation, f"that makes {total} {what}")
+
+
+def check_text(operation: str, parameter: str, text: str, most: int) -> None:
+    if not 0 < (size := len(text.encode())) <= most:
+        expected = f"text of 1 to {most} bytes, not {size}"
+        raise InvalidArgument.of(operation, parameter, text, expected)
 
 
 def over_quota(setting: str, most: int, operation: str, state: str) -> Error:

@@ -8,7 +8,7 @@ from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.effects import Dial, HangUp, Send
 from ranklinkd.core.events import DialFailed, LinkUp
-from ranklinkd.core.messages import Message, Ping
+from ranklinkd.core.messages import Message, Ping, lane_of
 from ranklinkd.core.reports import LinkStatus
 from ranklinkd.core.values import Target
 
@@ -81,12 +81,17 @@ class Links:
         link = self._links.get(node)
         return link.local_host if link else None
 
-    def send(self, node: str, message: Message) -> None:
+    def connection(self, node: str) -> int | None:
+        """Changes whenever messages to the node may have been lost."""
+        link = self._links.get(node)
+        return link.connection if link else None
+
+    def send(self, node: str, message: Message, lane: str = "") -> None:
         """Drops the message if there is no link: `on_link_up` is the time to say it again."""
         if node == self._context.node:
             self.to_self.append(message)
         elif link := self._links.get(node):
-            self._context.emit(Send(link.connection, message))
+            self._context.emit(Send(link.connection, message, lane or lane_of(message)))
 
     def dial(self, target: Target) -> None:
         if target not in self._attempts and not (target.node and self.is_up(target.node)):

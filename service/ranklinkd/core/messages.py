@@ -1,8 +1,8 @@
 """What daemons say to each other, and a daemon to itself when both ranks are on its node.
 
-A link keeps messages in order, but loses any that are in flight when it breaks. So nothing is
-queued or acknowledged: when a link comes up, each side states again all that it holds, and every
-message is safe to receive twice.
+A link keeps each job's messages in order, but loses any that are in flight when it breaks. So
+nothing is sent twice for being lost: when a link comes up, each side states again all that it
+holds, and every message is safe to receive twice.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Sync:
-    """Asks to be told when everything sent before it has been applied."""
+    """Asks to be told when all that was sent before it for the same job has been applied."""
 
     number: int
 
@@ -72,7 +72,7 @@ class Rejected:
     error: Error
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True)
+@dataclass(frozen=True, slots=True)
 class Formed:
     """From the root, or from any node in answer to Missed."""
 
@@ -213,3 +213,19 @@ JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop
 JobMessage = Running | Missed | Gone | Inspect | Inspected
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage
+
+
+def lane_of(message: Message) -> str:
+    """Those in one lane stay in order. A generation's id names its lane."""
+    match message:
+        case AboutChannel():
+            return message.key.generation
+        case Running() | Missed() | Gone() | Inspect():
+            return message.generation
+        case Formed():
+            return message.roster.generation
+        case Inspected():
+            # It can be large, and it must not wait behind the job that it describes.
+            return "inspected"
+        case _:
+            return ""

@@ -5,8 +5,9 @@ Generation > Lease > EndpointPair > End
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -135,15 +136,9 @@ class End:
     def brief(self) -> ChannelBrief:
         return ChannelBrief(self.id, self.transport or "")
 
-    def report(self, *, with_keys: bool = True) -> ChannelReport:
+    def report(self) -> ChannelReport:
         key, rank = self.key, self.lease.rank
-        local, remote = self.local.snapshot(), self.remote.snapshot()
         mine, theirs = key.endpoints(rank)
-        if not with_keys:
-            local, remote = (
-                tuple(replace(region, token=0, opaque=b"") for region in regions)
-                for regions in (local, remote)
-            )
         return ChannelReport(
             id=self.id,
             name=key.name,
@@ -160,9 +155,9 @@ class End:
             state=self.state,
             local=mine,
             remote=theirs,
-            local_regions=local,
+            local_regions=self.local.snapshot(),
             local_version=self.local.version,
-            remote_regions=remote,
+            remote_regions=self.remote.snapshot(),
             remote_version=self.remote.version,
             data_path=self.data_path,
             note=self.note,
@@ -204,6 +199,8 @@ class Lease:
     lapsed: tuple[Wait, float] | None = None
     """The last create, if it timed out, and when it did."""
     region_count: int = 0
+    promised: tuple[int, int] = (0, 0)
+    """The channels and regions that it will hold after the command that is under way."""
 
     @property
     def channel_count(self) -> int:
@@ -252,7 +249,7 @@ class Lease:
         return [end for pair in self.pairs.get(peer, {}).values() for end in pair.ends()]
 
     def ends(self) -> list[End]:
-        return [end for peer in self.pairs for end in self.ends_to(peer)]
+        return list(self.by_key.values())
 
 
 @dataclass(slots=True)
@@ -282,6 +279,8 @@ class Generation:
     remains: dict[int, tuple[Activity, float]] = field(default_factory=dict)
     """What this node's failed ranks were last doing, and when that was read."""
     uids: frozenset[int] = frozenset()
+    restored_bytes: Counter[int | None] = field(default_factory=Counter)
+    """By user, the memory for what Restore calls have said of other ranks."""
     timer: Timer | None = None
     routes: Routes = field(init=False)
     targets: dict[str, Target] = field(init=False)

@@ -54,6 +54,11 @@ class Node:
         return self._context.deadline
 
     @property
+    def is_busy(self) -> bool:
+        """Whether it has long work under way, which goes on with each Tick."""
+        return self._context.work.is_ready
+
+    @property
     def limits(self) -> Limits:
         return self._context.limits
 
@@ -64,18 +69,24 @@ class Node:
         context = self._context
         context.now = now
         self._on_event(event)
-        while self.links.to_self:
-            self._on_message(self.name, self.links.to_self.popleft())
+        self._deliver_own_messages()
+        for _ in context.work.run_slice():
+            self._deliver_own_messages()
         effects, context.effects = context.effects, []
         return effects
+
+    def _deliver_own_messages(self) -> None:
+        while self.links.to_self:
+            self._on_message(self.name, self.links.to_self.popleft())
 
     def _on_event(self, event: events.Event) -> None:
         match event:
             case events.Called():
+                self._context.open_calls.add(event.call)
                 try:
                     self._on_command(event.call, event.command)
                 except Error as error:
-                    self._context.reply(event.call, error)
+                    self._context.reply(event.call, error.with_traceback(None))
             case events.Received():
                 if node := self.links.sender(event.connection):
                     for message in event.messages:
@@ -92,6 +103,7 @@ class Node:
                 self.jobs.on_adopted(event)
             case events.Detached():
                 self.joining.on_detached(event.session)
+                self._restoring.on_detached(event.session)
                 self.jobs.on_detached(event)
             case events.ProcessEnded():
                 self.jobs.on_process_ended(event)
@@ -116,11 +128,16 @@ class Node:
                 self.links.on_down(event.connection)
             case events.DialFailed():
                 self.links.on_dial_failed(event)
+            case events.Congested():
+                work = self._context.work
+                change = work.pause if event.is_congested else work.resume
+                change(event.generation, event.connection)
             case events.ListenerOpened():
                 self.listeners.on_opened(event)
             case events.LimitsChanged():
                 self._context.limits = event.limits
             case events.Tick():
+                self._context.work.take_turn()
                 self._context.run_timers()
             case _:
                 assert_never(event)
@@ -132,14 +149,13 @@ class Node:
     def _on_command(self, call: int, command: events.Command) -> None:
         jobs, channels = self.jobs, self._channels
         match command:
-            case events.CreateChannels():
-                channels.create(call, jobs.lease(command.lease), command)
-            case events.UpdateMemory():
-                channels.update_memory(call, jobs.lease(command.lease), command)
-            case events.DestroyChannels():
-                channels.destroy(call, jobs.lease(command.lease), command)
-            case events.CloseEndpointPair():
-                channels.close_pair(call, jobs.lease(command.lease), command)
+            case (
+                events.CreateChannels()
+                | events.UpdateMemory()
+                | events.DestroyChannels()
+                | events.CloseEndpointPair()
+            ):
+                channels.start(call, jobs.lease(command.lease), command)
             case events.Listen():
                 channels.listen(call, jobs.lease(command.lease), command)
             case events.Join():

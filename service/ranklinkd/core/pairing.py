@@ -11,8 +11,9 @@
 An end that is told of a channel which it does not have answers Drop, so the two always converge.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
 from ranklinkd.core import rdma_routes, tickets
@@ -48,9 +49,12 @@ from ranklinkd.core.messages import (
 )
 from ranklinkd.core.model import End, Lease, State
 from ranklinkd.core.values import ChannelKey, Path, Region, Route, Transport
+from ranklinkd.core.work import Steps, chunks
 
 _REDIAL_PAUSE = 0.25
 _MOST_CUT = 4096
+# A published region is also copied at the peer's end, and sent to the peer.
+_PUBLISH_COST = 3
 
 
 class Pairing:
@@ -86,14 +90,15 @@ class Pairing:
         self._listeners.hold(primary, end, end.lease.user, listening)
 
     def reopen(self, end: End) -> None:
-        """Takes on an end that was ready before the daemon restarted."""
-        end.state, end.is_claimed = State.READY, True
-        end.lease.add(end)
-        end.lease.ready[end.id] = end
-        # The channel is connected, so it does not depend on the listener.
-        self._listeners.hold(end.endpoints[0].socket_address, end, end.lease.user, lambda _: None)
-        self._keep_link(end)
-        self.restate(end)
+        """Takes on an end that was ready before the daemon restarted, and is in its lease."""
+        if error := end.lease.generation.gone.get(end.peer):
+            self._close(end, error, quietly=True)
+        elif end.state is State.READY:
+            # The channel is connected, so it does not depend on the listener.
+            address = end.endpoints[0].socket_address
+            self._listeners.hold(address, end, end.lease.user, lambda _: None)
+            self._keep_link(end)
+            self.restate(end)
 
     def _keep_link(self, end: End) -> None:
         generation = end.lease.generation
@@ -111,19 +116,31 @@ class Pairing:
         self._say_gone(end, error)
         self._close(end, error)
 
-    def publish(self, end: End, add: Iterable[Region], remove: Iterable[str] = ()) -> bool:
-        """Returns whether anything changed."""
-        before = len(end.local.regions)
-        if change := end.local.update(add, remove):
-            end.lease.region_count += len(end.local.regions) - before
-            version = end.local.version
-            self._say(end, Publish(*_sender(end), end.id, version, change.add, change.remove))
-            summary = f"{len(change.add)} regions added, {len(change.remove)} removed"
-            self._report(end, "memory_updated", summary)
-        return bool(change)
+    def publish(self, end: End, add: Sequence[Region], remove: Sequence[str] = ()) -> Steps[bool]:
+        """Returns whether anything changed. A large change goes in parts, which share a version."""
+        version, added, removed = end.local.version + 1, 0, 0
+        kept = {region.name for region in add} if remove else set()
+        parts: Iterable[tuple[Sequence[Region], Sequence[str]]] = chain(
+            (((), [n for n in names if n not in kept]) for names in chunks(remove)),
+            ((regions, ()) for regions in chunks(add)),
+        )
+        for part in parts:
+            if end.state is not State.READY:
+                break
+            before = len(end.local.regions)
+            if change := end.local.update(version, *part):
+                end.lease.region_count += len(end.local.regions) - before
+                self._say(end, Publish(*_sender(end), end.id, version, change.add, change.remove))
+                added, removed = added + len(change.add), removed + len(change.remove)
+            self._context.work.spend(_PUBLISH_COST * max(map(len, part)))
+            yield
+        if added or removed:
+            self._report(end, "memory_updated", f"{added} regions added, {removed} removed")
+        return bool(added or removed)
 
     def restate(self, end: End) -> None:
         """Tells the other end where this one stands."""
+        self._context.work.spend(len(end.local.regions))
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 attached = end.lease.caller is not None
@@ -140,15 +157,20 @@ class Pairing:
         else:
             self._say(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
 
-    def on_rank_gone(self, lease: Lease, rank: int, error: Error) -> None:
+    def on_rank_gone(self, lease: Lease, rank: int, error: Error) -> Steps[None]:
         """Closes a lease's ends to a rank that has gone, or all of them if it is its own."""
         own = rank == lease.rank
-        lease.wants = {k: want for k, want in lease.wants.items() if want.rank != rank}
+        yield from self.forget_wants(lease, lambda peer: own or peer == rank)
         for end in lease.ends() if own else lease.ends_to(rank):
             # The root's news can overtake the peer's Hold, and what the peer sent must arrive.
             if not own and end.descriptors is not None:
                 self._become_ready(end)
             self._close(end, error, quietly=True)
+            yield
+
+    def forget_wants(self, lease: Lease, is_from: Callable[[int], bool]) -> Steps[None]:
+        """Forgets those that the lease has now from some peers, unless they are repeated."""
+        return _forget(lease, list(lease.wants.values()), is_from)
 
     def on_message(self, lease: Lease, message: ChannelMessage) -> None:
         end = lease.find(message.key)
@@ -308,7 +330,8 @@ class Pairing:
             self.fail(end, _lacks_rdma(end, rdma.gaps))
             return
         end.state, end.ask, end.id = State.CONNECTING, want.ask, self._context.new_id()
-        end.remote.update(want.regions)
+        end.remote.update(1, want.regions)
+        self._context.work.spend(len(want.regions))
         end.data_path = has_data_path
         if rdma.paths:
             socket = (not want.names_endpoints and end.route.routed) or over[0]
@@ -374,7 +397,7 @@ class Pairing:
         self._context.emit(Wire(end.id, offer.transport, client, server, offer.ticket, rails))
 
     def _on_hold(self, end: End, hold: Hold) -> None:
-        self._tell_change(end, end.remote.follow(hold.version, hold.regions, end.remote.regions))
+        self._tell_change(end, end.remote.replace(hold.version, hold.regions))
         end.is_confirmed = True
         if end.state is State.CONNECTING and (end.descriptors is not None or not end.data_path):
             self._become_ready(end)
@@ -434,6 +457,7 @@ class Pairing:
         end.state = State.CLOSED
         self._unwire(end)
         end.lease.remove(end)
+        self._context.work.spend(len(end.local.regions) + len(end.remote.regions))
         for address in end.listening:
             self._listeners.release(address, end)
         self._report(
@@ -465,6 +489,14 @@ class Pairing:
     def _tell_change(self, end: End, change: Change) -> None:
         if change and end.state is State.READY:
             self._tell(end, MemoryChanged(end.id, change.remove, change.add))
+
+
+def _forget(lease: Lease, wants: list[Want], is_from: Callable[[int], bool]) -> Steps[None]:
+    for chunk in chunks(wants):
+        for want in chunk:
+            if is_from(want.rank) and lease.wants.get(want.key) is want:
+                del lease.wants[want.key]
+        yield
 
 
 def _route_for(lease: Lease, want: Want) -> Route:

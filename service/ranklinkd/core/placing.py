@@ -85,7 +85,7 @@ def _matching(nics: dict[str, str], narrowing: Narrowing) -> list[str]:
         raise InvalidArgument.of("join", "interfaces", text, expected)
     named = dict.fromkeys(
         host
-        for name in filter(None, names)
+        for name in filter(None, dict.fromkeys(names))
         for host in hosts
         if (nics[host] == name if is_exact else nics[host].startswith(name))
     )

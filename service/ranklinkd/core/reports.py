@@ -1,11 +1,13 @@
 """Snapshots of the core's state for callers. Each mirrors a message of the public API."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranklink.errors import Error
 from ranklinkd.core.activity import Culprit, RankState
 from ranklinkd.core.values import Endpoint, Path, Region, Roster
+from ranklinkd.core.work import Steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +65,7 @@ class PairReport:
     peer: int
     local: Endpoint
     remote: Endpoint
-    channels: dict[str, list[ChannelReport]]
+    channels: dict[str, Iterator[Steps[ChannelReport]]]
 
 
 @dataclass(frozen=True, slots=True)

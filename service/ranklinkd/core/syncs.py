@@ -11,14 +11,17 @@ from functools import partial
 from ranklinkd.core.context import Context
 from ranklinkd.core.links import Links
 from ranklinkd.core.messages import Sync, Synced
+from ranklinkd.core.model import Generation
 from ranklinkd.core.values import Target
+from ranklinkd.core.work import Steps
 
 
 @dataclass(slots=True)
 class _Wait:
     call: int
     outcome: object
-    unsynced: dict[str | None, Target]
+    generation: str
+    unsynced: dict[str, Target]
 
 
 class Syncs:
@@ -28,18 +31,39 @@ class Syncs:
         self._waits: dict[int, _Wait] = {}
         self._last = 0
 
-    def reply(self, call: int, outcome: object, targets: Iterable[Target], timeout: float) -> None:
-        wait = _Wait(call, outcome, {target.node: target for target in targets})
-        if not wait.unsynced:
+    def reply(
+        self,
+        call: int,
+        outcome: object,
+        generation: Generation,
+        nodes: Iterable[str],
+        deadline: float,
+    ) -> None:
+        # This node has applied its own messages by the end of each step.
+        others = {n: generation.targets[n] for n in sorted(nodes) if n != self._context.node}
+        if not others:
             self._context.reply(call, outcome)
             return
         number = self._last = self._last + 1
-        self._waits[number] = wait
+        self._waits[number] = _Wait(call, outcome, generation.id, others)
+        self._send_later(number, others)
+        timeout = deadline - self._context.now
         self._context.defer(
             call, timeout, partial(self._time_out, number), partial(self._forget, number)
         )
-        for node in filter(None, wait.unsynced):
-            self._links.send(node, Sync(number))
+
+    def _send_later(self, number: int, nodes: Iterable[str]) -> None:
+        """A Sync follows the job's work so far, which may be restating what a link has lost."""
+        generation = self._waits[number].generation
+        connections = {node: self._links.connection(node) for node in nodes}
+
+        def send() -> Steps[None]:
+            for node, connection in connections.items():
+                if self._links.connection(node) == connection:
+                    self._links.send(node, Sync(number), generation)
+                yield
+
+        self._context.work.add(generation, send())
 
     def on_synced(self, node: str, message: Synced) -> None:
         wait = self._waits.get(message.number)
@@ -55,7 +79,7 @@ class Syncs:
     def restate(self, node: str) -> None:
         for number, wait in self._waits.items():
             if node in wait.unsynced:
-                self._links.send(node, Sync(number))
+                self._send_later(number, [node])
 
     def _forget(self, number: int) -> None:
         del self._waits[number]

@@ -206,8 +206,7 @@ class Route:
     """Between the nodes' own addresses, which do not depend on the rails."""
 
 
-@dataclass(frozen=True, slots=True)
-class Region:
+class Region(NamedTuple):
     name: str
     nbytes: int
     token: int = 0

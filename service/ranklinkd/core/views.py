@@ -1,11 +1,12 @@
 """Listings of a node's state, each limited to what its viewer may see."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from ranklink.errors import Cause
 from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.joining import Joiner
-from ranklinkd.core.model import Generation, Lease, State
+from ranklinkd.core.model import End, Generation, Lease, State
 from ranklinkd.core.node import Node
 from ranklinkd.core.reports import (
     ChannelReport,
@@ -15,12 +16,16 @@ from ranklinkd.core.reports import (
     Status,
     Totals,
 )
-from ranklinkd.core.values import JobKey, Viewer
+from ranklinkd.core.values import JobKey, Region, Transport, Viewer
+from ranklinkd.core.work import Steps, chunks
 
 _MOST_NOTES = 8
+_ENDS_PER_STEP = 256
 
 
-def channels(node: Node, viewer: Viewer, own: Lease | None, job: str) -> list[ChannelReport]:
+def channels(
+    node: Node, viewer: Viewer, own: Lease | None, job: str
+) -> Iterator[Steps[ChannelReport]]:
     """With a lease of the viewer's own, only its ends, and with their regions' keys."""
     if own:
         leases = [own]
@@ -31,28 +36,56 @@ def channels(node: Node, viewer: Viewer, own: Lease | None, job: str) -> list[Ch
             if viewer.sees(generation.uids)
             for _, lease in sorted(generation.leases.items())
         ]
-    return [
-        end.report(with_keys=lease is own)
+    return (
+        _report(end, with_keys=lease is own)
         for lease in leases
         if job in ("", lease.generation.roster.job)
-        for end in lease.ends()
-    ]
+        for peer in list(lease.pairs)
+        for end in lease.ends_to(peer)
+        if end.state is not State.CLOSED
+    )
 
 
-def pairs(lease: Lease) -> list[PairReport]:
-    reports = []
-    for peer, by_endpoints in sorted(lease.pairs.items()):
-        for pair in by_endpoints.values():
-            by_engine: dict[str, list[ChannelReport]] = {}
-            for end in pair.ends():
-                if not end.key.automatic:
-                    by_engine.setdefault(end.key.engine, []).append(end.report())
-            if by_engine:
-                reports.append(PairReport(peer, pair.local, pair.remote, by_engine))
-    return reports
+def _report(end: End, *, with_keys: bool) -> Steps[ChannelReport]:
+    report = end.report()
+    if with_keys:
+        return report
+    local = yield from _without_keys(report.local_regions)
+    remote = yield from _without_keys(report.remote_regions)
+    return report._replace(local_regions=local, remote_regions=remote)
 
 
-def status(node: Node, viewer: Viewer) -> Status:
+def _without_keys(regions: tuple[Region, ...]) -> Steps[tuple[Region, ...]]:
+    shown = []
+    for chunk in chunks(regions):
+        shown += [Region(region.name, region.nbytes) for region in chunk]
+        yield
+    return tuple(shown)
+
+
+def pairs(lease: Lease) -> Iterator[PairReport]:
+    """Automatic channels are left out, so a pair or an engine may have none."""
+    for peer in sorted(lease.pairs):
+        for pair in list(lease.pairs.get(peer, {}).values()):
+            by_engine = {str(e): _reports(list(ends.values())) for e, ends in pair.channels.items()}
+            yield PairReport(peer, pair.local, pair.remote, by_engine)
+
+
+def _reports(ends: list[End]) -> Iterator[Steps[ChannelReport]]:
+    listed = (end for end in ends if not end.key.automatic and end.state is not State.CLOSED)
+    return (_report(end, with_keys=True) for end in listed)
+
+
+def count_channels(node: Node) -> Steps[Counter[tuple[Transport | None, State]]]:
+    counts: Counter[tuple[Transport | None, State]] = Counter()
+    for lease in list(node.jobs.leases.values()):
+        for ends in chunks(lease.ends(), _ENDS_PER_STEP):
+            counts.update([(end.transport, end.state) for end in ends])
+            yield
+    return counts
+
+
+def status(node: Node, viewer: Viewer) -> Steps[Status]:
     running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     leases = [lease for generation in running for lease in generation.leases.values()]
     joiners = node.joining.joiners.values()
@@ -60,14 +93,16 @@ def status(node: Node, viewer: Viewer) -> Status:
     for joiner in joiners:
         if viewer.sees(joiner.uids):
             forming[joiner.job, joiner.request.world_size].append(joiner)
-    jobs = [_job(node.name, g) for g in running if viewer.sees(g.uids, g.id)]
-    jobs += [_forming_job(job.name, size, waiting) for (job, size), waiting in forming.items()]
-    jobs.sort(key=lambda job: job.name)
+    jobs = [_forming_job(job.name, size, waiting) for (job, size), waiting in forming.items()]
     totals = Totals(
         jobs=len(running) + len({joiner.job for joiner in joiners}),
         ranks=len(leases) + len(joiners),
         channel_ends=sum(len(lease.ready) for lease in leases),
     )
+    for generation in running:
+        if viewer.sees(generation.uids, generation.id):
+            jobs.append((yield from _job(node.name, generation)))
+    jobs.sort(key=lambda job: (job.name, not job.generation))
     if viewer.uid is None and not viewer.sees_all:
         return Status(node.name, totals, tuple(jobs), (), ())
     return Status(node.name, totals, tuple(jobs), node.listeners.report(), node.links.report())
@@ -84,43 +119,50 @@ def _forming_job(name: str, size: int, joiners: list[Joiner]) -> JobStatus:
     return JobStatus(name, "", size, ranks, tuple(sorted(uids)))
 
 
-def _job(here: str, generation: Generation) -> JobStatus:
+def _job(here: str, generation: Generation) -> Steps[JobStatus]:
     notes = [f"node {node} is cut off" for node in sorted(generation.lost)]
-    notes += [
-        str(error)
-        for rank, error in generation.gone.items()
-        if generation.fate(rank) not in (Cause.LEFT, Cause.NODE_LOST)
-    ]
+    for gone in chunks(list(generation.gone)):
+        notes += [
+            str(generation.gone[rank])
+            for rank in gone
+            if generation.fate(rank) not in (Cause.LEFT, Cause.NODE_LOST)
+        ]
+        yield
+    ranks = []
+    for rank in generation.ranks_by_node[here]:
+        ranks.append((yield from _rank(generation, rank)))
+        yield
     return JobStatus(
         generation.roster.job,
         generation.id,
         generation.size,
-        ranks=tuple(_rank(generation, rank) for rank in generation.ranks_by_node[here]),
+        ranks=tuple(ranks),
         uids=tuple(sorted(generation.uids)),
         nodes=len(generation.roster.sites),
-        notes=_first(notes, "failures"),
+        notes=_first(notes, len(notes), "failures"),
     )
 
 
-def _first(notes: list[str], what: str) -> tuple[str, ...]:
-    if len(notes) > _MOST_NOTES:
-        return (*notes[:_MOST_NOTES], f"and {len(notes) - _MOST_NOTES} more {what}")
+def _first(notes: list[str], count: int, what: str) -> tuple[str, ...]:
+    if count > _MOST_NOTES:
+        return (*notes[:_MOST_NOTES], f"and {count - _MOST_NOTES} more {what}")
     return tuple(notes)
 
 
-def _rank(generation: Generation, rank: int) -> RankStatus:
+def _rank(generation: Generation, rank: int) -> Steps[RankStatus]:
     member = generation.roster.members[rank]
     pid, started = member.pid, member.started
     if rank in generation.gone:
         return RankStatus(rank, pid, generation.fate(rank))
     if rank in generation.returning:
         return RankStatus(rank, pid, RECONNECTING, started=started)
-    lease = generation.leases[rank]
+    lease, noted = generation.leases[rank], []
+    for ends in chunks(lease.ends(), _ENDS_PER_STEP):
+        noted += [end for end in ends if end.state is State.WAITING or end.note]
+        yield
     notes = [
-        f"channel {end.key.name!r}: rank {end.peer} is alive, has not asked yet"
-        if end.state is State.WAITING
-        else f"channel {end.key.name!r}: {end.note}"
-        for end in lease.ends()
-        if end.state is State.WAITING or end.note
+        f"channel {end.key.name!r}: {end.note or f'rank {end.peer} is alive, has not asked yet'}"
+        for end in noted[:_MOST_NOTES]
     ]
-    return RankStatus(rank, pid, RUNNING, len(lease.ready), _first(notes, "channels"), started)
+    shown = _first(notes, len(noted), "channels")
+    return RankStatus(rank, pid, RUNNING, len(lease.ready), shown, started)

@@ -4,34 +4,28 @@ import asyncio
 import secrets
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, assert_never
 
 import structlog
 
 from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied
 from ranklink.v1 import attach_pb2 as pb
 from ranklink.v1.types_pb2 import Fault
-from ranklinkd import codec
 from ranklinkd.core import effects
 from ranklinkd.core.activity import Activity
 from ranklinkd.core.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
-from ranklinkd.core.values import Caller, Region
-from ranklinkd.edges import descriptors, requests, shares, sockets
-from ranklinkd.edges.descriptors import Descriptors
+from ranklinkd.core.values import Caller
+from ranklinkd.edges import descriptors, packets, requests, shares, sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Rejection
 from ranklinkd.edges.session import Session
 
 VERSION = 1
 
-# So many of the largest regions still fit in a packet.
-_REGIONS_PER_PACKET = 100
 _TELLS_PER_CHECK = 16
 # A refusal is surely heard only if it answers the first packet, so a few may wait for theirs.
 _WAITING_FOR_REFUSAL = 4
@@ -46,10 +40,9 @@ class Attach:
         self._by_token: dict[str, Session] = {}
         self._by_uid: defaultdict[int, set[Session]] = defaultdict(set)
         self._told: Counter[int] = Counter()
+        self._unsent_bytes: Counter[int] = Counter()
         self._deadlines: dict[Session, asyncio.TimerHandle] = {}
         self._ids = count()
-        self.calls: Counter[int | None] = Counter()
-        """The gRPC calls in flight, by uid."""
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.bind(str(path))
         listener.listen(sockets.BACKLOG)
@@ -81,7 +74,12 @@ class Attach:
         number = next(self._ids)
         try:
             session = self._sessions[number] = Session(
-                number, connection, self._on_packet, self._on_end
+                number,
+                connection,
+                self._driver.turns,
+                self._unsent_bytes,
+                self._on_packet,
+                self._on_end,
             )
         except OSError:
             connection.close()
@@ -170,11 +168,18 @@ class Attach:
         if session is None:
             passed.close()
             return
-        for packet in _packets(tell.notice):
-            session.send(packet, passed)
-            passed = Descriptors()
+        session.tell(packets.of(tell.notice), packets.cost(tell.notice), passed)
+        if session.unsent_bytes:
+            self._check_unsent(session)
         if tell.descriptors:
             self._check_share(session.caller.uid)
+
+    def _check_unsent(self, session: Session) -> None:
+        """Cuts off the rank that is furthest behind, if its user's packets take too much memory."""
+        uid = session.caller.uid
+        if self._unsent_bytes[uid] > self._driver.node.limits.max_bytes_per_user:
+            laggard = max(self._by_uid[uid], key=lambda each: each.unsent_bytes)
+            laggard.drop("its user's max_bytes_per_user")
 
     def _check_share(self, uid: int) -> None:
         """Cuts off the rank that is furthest behind, if its user is past the share."""
@@ -184,44 +189,3 @@ class Attach:
         backlogs = {session: session.backlog() for session in self._by_uid[uid]}
         if len(backlogs) * shares.PER_SESSION + sum(backlogs.values()) > shares.share(self._driver):
             max(backlogs, key=backlogs.__getitem__).drop(f"its user's {shares.SETTING}")
-
-
-def _packet(kind: str, notice: effects.Notice) -> pb.ToRank:
-    fields: dict[str, Any] = {kind: codec.encode(notice)}
-    return pb.ToRank(**fields)
-
-
-def _packets(notice: effects.Notice) -> Iterator[pb.ToRank]:
-    match notice:
-        case effects.ChannelReady(channel):
-            if channel.local_regions or channel.remote_regions:
-                bare = channel._replace(local_regions=(), remote_regions=())
-                notice = replace(notice, channel=bare)
-            yield _packet("channel_ready", notice)
-            if channel.remote_regions:
-                yield from _memory_packets(channel.id, (), channel.remote_regions)
-        case effects.MemoryChanged():
-            yield from _memory_packets(notice.channel_id, notice.remove, notice.add)
-        case effects.ChannelClosed():
-            yield _packet("channel_closed", notice)
-        case effects.MakeQueues():
-            yield _packet("make_queues", notice)
-        case effects.FreeQueues():
-            yield _packet("free_queues", notice)
-        case effects.RankGone():
-            yield _packet("rank_gone", notice)
-        case _:
-            assert_never(notice)
-
-
-def _memory_packets(
-    channel_id: str, remove: Sequence[str], add: Sequence[Region]
-) -> Iterator[pb.ToRank]:
-    step = _REGIONS_PER_PACKET
-    parts = [
-        *((tuple(remove[at : at + step]), ()) for at in range(0, len(remove), step)),
-        *(((), tuple(add[at : at + step])) for at in range(0, len(add), step)),
-    ]
-    for part in parts:
-        change = effects.MemoryChanged(channel_id, *part)
-        yield _packet("memory_changed", change)

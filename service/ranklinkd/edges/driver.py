@@ -14,6 +14,7 @@ from ranklinkd.core.effects import Effect, Log, Reply
 from ranklinkd.core.events import Called, Cancelled, Command, Event, Tick
 from ranklinkd.core.node import Node
 from ranklinkd.edges.policy import Rejection
+from ranklinkd.edges.turns import Turns
 
 E = TypeVar("E", bound=Effect)
 _log = structlog.get_logger()
@@ -28,6 +29,7 @@ class Driver:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.turns = Turns()
         self._loop = asyncio.get_running_loop()
         self._handlers: dict[type, list[Callable[[Any], None]]] = {
             Reply: [self._reply],
@@ -42,7 +44,7 @@ class Driver:
         """Hears each successful call's result, and how many seconds it took."""
         self.on_error: Callable[[Error], None] = lambda _: None
         """Hears each Error that a caller is sent, whether from the core or from an edge."""
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._timer_due: float | None = None
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         """Fails on a bug. A restart costs jobs less than tables that cannot be trusted."""
@@ -116,8 +118,12 @@ class Driver:
         if self._timer:
             self._timer.cancel()
         self._timer_due = due
-        # The loop rounds to whole milliseconds, and an early tick would find nothing due.
-        self._timer = self._loop.call_later(due - time.monotonic() + 0.001, self._tick)
+        left = due - time.monotonic()
+        if self.node.is_busy or left < 0:
+            self._timer = self._loop.call_soon(self._tick)
+        else:
+            # The loop rounds to whole milliseconds, and an early tick would find nothing due.
+            self._timer = self._loop.call_later(left + 0.001, self._tick)
 
     def _tick(self) -> None:
         self._timer = self._timer_due = None

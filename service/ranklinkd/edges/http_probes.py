@@ -57,12 +57,13 @@ class HttpProbes:
         try:
             async with asyncio.timeout(DEADLINE):
                 if head := await _read_head(connection):
-                    await asyncio.get_running_loop().sock_sendall(connection, self._respond(head))
+                    response = await self._respond(head)
+                    await asyncio.get_running_loop().sock_sendall(connection, response)
                     await _finish(connection)
         except OSError:
             self._metrics.rejected_probes += 1
 
-    def _respond(self, head: bytes) -> bytes:
+    async def _respond(self, head: bytes) -> bytes:
         if len(head) > LARGEST_REQUEST:
             return self._refuse(
                 HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
@@ -74,12 +75,12 @@ class HttpProbes:
         method, path = request.groups()
         if method not in (b"GET", b"HEAD"):
             return self._refuse(HTTPStatus.METHOD_NOT_ALLOWED, "use GET or HEAD")
-        status, kind, body = self._resource(path)
+        status, kind, body = await self._resource(path)
         return _head(status, kind, body) + (body if method == b"GET" else b"")
 
-    def _resource(self, path: bytes) -> tuple[HTTPStatus, str, bytes]:
+    async def _resource(self, path: bytes) -> tuple[HTTPStatus, str, bytes]:
         if path == b"/metrics":
-            return HTTPStatus.OK, metrics.CONTENT_TYPE, self._metrics.scrape()
+            return HTTPStatus.OK, metrics.CONTENT_TYPE, await self._metrics.scrape()
         if path not in (b"/healthz", b"/readyz"):
             return HTTPStatus.NOT_FOUND, _PLAIN, b"try /healthz, /readyz or /metrics\n"
         problems = self._health.problems if path == b"/healthz" else self._health.obstacles

@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's values come from a fixed set, and never from a user."""
 
+import asyncio
 import collections
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from ranklinkd.core.model import State
 from ranklinkd.core.node import Node
 from ranklinkd.core.reports import Created, Diagnosis
 from ranklinkd.core.values import Inventory, Transport
+from ranklinkd.core.views import count_channels
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.health import Health
 from ranklinkd.edges.nics import Nics
@@ -35,6 +37,8 @@ _LAG_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 5
 # An answer is reused for so many times what it cost, which bounds scrapers' share of the loop.
 _REUSE = 20
 
+_Counts = collections.Counter[tuple[Transport | None, State]]
+
 
 class Metrics:
     def __init__(
@@ -47,6 +51,8 @@ class Metrics:
         self._dropped_lines = dropped_lines
         self.rejected_probes = 0
         self._answer, self._stale_at = b"", 0.0
+        self._scraping = asyncio.Lock()
+        self._channels: _Counts = collections.Counter()
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._created = self._counter(
@@ -98,11 +104,15 @@ class Metrics:
             counter.labels(*values)
         return counter
 
-    def scrape(self) -> bytes:
-        if time.monotonic() >= self._stale_at:
-            before = time.thread_time()
-            self._answer = prometheus_client.generate_latest(self._registry)
-            self._stale_at = time.monotonic() + _REUSE * (time.thread_time() - before)
+    async def scrape(self) -> bytes:
+        async with self._scraping:
+            if time.monotonic() >= self._stale_at:
+                began, node = time.monotonic(), self._driver.node
+                self._channels = await self._driver.turns.start(self, None, count_channels(node))
+                counted, before = time.monotonic(), time.thread_time()
+                self._answer = prometheus_client.generate_latest(self._registry)
+                cost = counted - began + _REUSE * (time.thread_time() - before)
+                self._stale_at = time.monotonic() + cost
         return self._answer
 
     def on_reload(self, worked: bool) -> None:
@@ -147,7 +157,7 @@ class Metrics:
         yield _single(
             "last_reload_successful", "0 if the last reload failed.", self._last_reload_worked
         )
-        yield from holdings(self._driver.node)
+        yield from holdings(self._driver.node, self._channels)
         nics = self._nics.inventory.nics
         ports = {"active": sum(nic.is_active for nic in nics), "down": len(self._nics.failed)}
         ports["spare"] = len(nics) - sum(ports.values())
@@ -167,7 +177,7 @@ class Metrics:
             yield CounterMetricFamily(f"ranklink_{name}", text, value)
 
 
-def holdings(node: Node) -> Iterator[Metric]:
+def holdings(node: Node, counts: _Counts) -> Iterator[Metric]:
     running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     joiners = node.joining.joiners.values()
     jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}
@@ -181,14 +191,6 @@ def holdings(node: Node) -> Iterator[Metric]:
     links = {"up": 0, "down": 0, **collections.Counter(it.state for it in node.links.report())}
     yield _gauge("links", "Links to other nodes.", "state", links)
 
-    counts = collections.Counter(
-        (end.transport, end.state)
-        for lease in node.jobs.leases.values()
-        for pairs in lease.pairs.values()
-        for pair in pairs.values()
-        for ends in pair.channels.values()
-        for end in ends.values()
-    )
     channels = GaugeMetricFamily(
         "ranklink_channels", "Channel ends on this node.", labels=["transport", "state"]
     )

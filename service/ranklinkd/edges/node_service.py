@@ -4,24 +4,21 @@
 
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-import grpc
-
-from ranklink.errors import Error, PermissionDenied
-from ranklink.v1 import (
-    node_pb2,
-    node_pb2_grpc,
-)
-from ranklinkd import codec
+from ranklink.errors import PermissionDenied
+from ranklink.v1 import node_pb2
+from ranklinkd import codec, pieces
 from ranklinkd.core import events, views
-from ranklinkd.core.values import Address, Caller
-from ranklinkd.edges import host, page, requests
+from ranklinkd.core.values import Address, Caller, Viewer
+from ranklinkd.edges import answers, host, page, requests
 from ranklinkd.edges.attach import Attach
-from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.calls import Call, Calls
+from ranklinkd.edges.driver import Stopping
 from ranklinkd.edges.nics import Nics
 from ranklinkd.edges.peer_checks import PeerChecks
-from ranklinkd.edges.rpc import Context, Service, rpc
+from ranklinkd.edges.rpc import Service
 from ranklinkd.edges.watchers import Watchers
 from ranklinkd.peers.handshake import RELEASE
 
@@ -29,78 +26,77 @@ _CHECK_SECONDS = 5.0
 _LONGEST_CHECK_SECONDS = 30.0
 
 
-class NodeService(Service, node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, driver: Driver, attach: Attach, checks: PeerChecks, nics: Nics) -> None:
-        super().__init__(driver, attach)
-        self._watchers = Watchers(driver, nics)
+class NodeService(Service):
+    def __init__(self, calls: Calls, attach: Attach, checks: PeerChecks, nics: Nics) -> None:
+        super().__init__(calls, attach)
+        self._watchers = Watchers(calls.driver, nics)
         self._nics = nics
         self._checks = checks
         self._started = time.monotonic()
 
-    @rpc
-    async def Diagnose(
-        self, request: node_pb2.DiagnoseRequest, context: Context
-    ) -> node_pb2.DiagnoseResponse:
+    async def Diagnose(self, request: node_pb2.DiagnoseRequest, call: Call) -> list[bytes]:
         diagnose = events.Diagnose(
-            viewer=self._viewer(context, request.lease),
+            viewer=self._viewer(call, request.lease),
             lease=request.lease,
             job=request.job,
             wait=page.tidy(request.wait) if request.HasField("wait") else None,
             history=request.history,
             timeout=requests.timeout("diagnose", request),
         )
-        return node_pb2.DiagnoseResponse(**codec.encode(await self._driver.start_call(diagnose)))
+        diagnosis = await self._driver.start_call(diagnose)
+        return answers.held(call, await call.run(codec.pack(node_pb2.DiagnoseResponse, diagnosis)))
 
     async def WatchEvents(
-        self, request: node_pb2.WatchEventsRequest, context: Context
-    ) -> AsyncIterator[node_pb2.WatchEventsResponse]:
-        try:
-            viewer = self._viewer(context, request.lease)
-            with (
-                self._pending("events", request, context),
-                self._watchers.watch(viewer, request.job) as watcher,
-            ):
-                yield node_pb2.WatchEventsResponse()
-                while response := await watcher.next():
-                    yield response
-        except Error as error:
-            await self.abort(context, error)
-        await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
+        self,
+        request: node_pb2.WatchEventsRequest,
+        call: Call,
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        with self._watchers.watch(self._viewer(call, request.lease), request.job) as watcher:
+            await write(b"")
+            while await watcher.wait():
+                response = await call.run(watcher.take())
+                await write(response)
+        raise Stopping
 
-    @rpc
-    async def GetStatus(
-        self, request: node_pb2.GetStatusRequest, context: Context
-    ) -> node_pb2.GetStatusResponse:
-        viewer = self._viewer(context, request.lease)
-        fields = codec.encode(views.status(self._driver.node, viewer))
+    async def GetStatus(self, request: node_pb2.GetStatusRequest, call: Call) -> list[bytes]:
+        return await call.run(self._status(call, self._viewer(call, request.lease)))
+
+    def _status(self, call: Call, viewer: Viewer) -> answers.Answer:
+        status = yield from views.status(self._driver.node, viewer)
+        fields = codec.encode(replace(status, jobs=()))
         if viewer.uid is not None:
             inventory = self._nics.inventory
             fields.update(nics=map(codec.encode, inventory.nics), nic_absence=inventory.absence)
-        for rank in (rank for job in fields["jobs"] or () for rank in job["ranks"] or ()):
-            rank["age"] = _age(rank.pop("started"))
         uptime = time.monotonic() - self._started
-        return node_pb2.GetStatusResponse(version=RELEASE, pid=os.getpid(), uptime=uptime, **fields)
+        head = node_pb2.GetStatusResponse(version=RELEASE, pid=os.getpid(), uptime=uptime, **fields)
+        made = [head.SerializeToString()]
+        for job in status.jobs:
+            listed = node_pb2.JobStatus(**codec.encode(replace(job, ranks=())))
+            for rank in map(codec.encode, job.ranks):
+                listed.ranks.add(age=_age(rank.pop("started")), **rank)
+                yield
+            made += pieces.enclose(head.JOBS_FIELD_NUMBER, [listed.SerializeToString()])
+        return answers.held(call, made)
 
-    @rpc
     async def DescribeHost(
-        self, request: node_pb2.DescribeHostRequest, context: Context
+        self, request: node_pb2.DescribeHostRequest, call: Call
     ) -> node_pb2.DescribeHostResponse:
-        self._attached("describe", context)
+        self._attached("describe", call)
         return host.describe(self._driver.node.name, self._served(), has_key=self._checks.has_key)
 
-    @rpc
     async def CheckPeers(
-        self, request: node_pb2.CheckPeersRequest, context: Context
+        self, request: node_pb2.CheckPeersRequest, call: Call
     ) -> node_pb2.CheckPeersResponse:
-        uid = self._attached("check", context).uid
+        uid = self._attached("check", call).uid
         timeout = _CHECK_SECONDS
         if request.HasField("timeout"):
             timeout = min(requests.timeout("check", request), _LONGEST_CHECK_SECONDS)
         checks = await self._checks.run(uid, request.peers, self._served()[0].port, timeout)
         return node_pb2.CheckPeersResponse(checks=checks)
 
-    def _attached(self, operation: str, context: Context) -> Caller:
-        if caller := self._caller(context):
+    def _attached(self, operation: str, call: Call) -> Caller:
+        if caller := self._caller(call):
             return caller
         raise PermissionDenied(f"{operation}: this call needs a token; get one from attach.sock")
 

@@ -9,43 +9,20 @@ import structlog
 
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.effects import Dial, HangUp, Probe, Send
-from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed, Received
-from ranklinkd.core.messages import Message
+from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed
 from ranklinkd.core.values import Address, Target
 from ranklinkd.edges import interfaces, sockets
 from ranklinkd.edges.driver import Driver
+from ranklinkd.edges.link import Link
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.policy import Policy, Rejection
 from ranklinkd.edges.stream import Stream
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.peers import preamble
-from ranklinkd.peers.frames import LARGEST_FRAME, Framer
+from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.handshake import Handshake, Refused
 
 _log = structlog.get_logger()
-
-
-class _Link:
-    """Sends all that one turn of the loop has to say as one frame."""
-
-    def __init__(self, stream: Stream, framer: Framer, key: bytes) -> None:
-        self.stream = stream
-        self.key = key
-        self._framer = framer
-        self._outgoing: list[Message] = []
-
-    def send(self, message: Message) -> None:
-        if not self._outgoing:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._outgoing.append(message)
-
-    def _flush(self) -> None:
-        outgoing, self._outgoing = self._outgoing, []
-        for frame in self._framer.pack(outgoing):
-            self.stream.write(frame)
-
-    async def receive(self) -> tuple[Message, ...]:
-        return self._framer.unpack(await self.stream.read(LARGEST_FRAME))
 
 
 class PeerLinks:
@@ -54,7 +31,7 @@ class PeerLinks:
         self._tasks = tasks
         self._policy = policy
         self._lobby = lobby
-        self._links: dict[int, _Link] = {}
+        self._links: dict[int, Link] = {}
         self._ids = count()
         driver.on(Dial, self._on_dial)
         driver.on(Probe, self._on_probe)
@@ -93,7 +70,7 @@ class PeerLinks:
 
     def _on_send(self, effect: Send) -> None:
         if link := self._links.get(effect.connection):
-            link.send(effect.message)
+            link.send(effect.message, effect.lane)
 
     def _on_hang_up(self, effect: HangUp) -> None:
         if link := self._links.get(effect.connection):
@@ -137,7 +114,7 @@ class PeerLinks:
             except (EOFError, OSError, ValueError) as error:
                 message = f"{address} accepts connections, but no daemon answers there"
                 raise Timeout(message, cause=Cause.DAEMON_DOWN) from error
-            await self._serve(_Link(stream, framer, handshake.key), handshake, target)
+            await self._serve(stream, framer, handshake, target)
 
     async def answer(self, connection: socket.socket, origin: str, *, is_check: bool) -> None:
         """Takes over a connection whose preamble asked for a link or a check."""
@@ -154,25 +131,25 @@ class PeerLinks:
                 self._lobby.reject(origin, Rejection.MALFORMED, f"its handshake broke off: {error}")
             else:
                 if not is_check:
-                    await self._serve(_Link(stream, framer, handshake.key), handshake, None)
+                    await self._serve(stream, framer, handshake, None)
 
-    async def _serve(self, link: _Link, handshake: Handshake, target: Target | None) -> None:
+    async def _serve(
+        self, stream: Stream, framer: Framer, handshake: Handshake, target: Target | None
+    ) -> None:
         number, peer = next(self._ids), handshake.peer
-        self._links[number] = link
+        link = self._links[number] = Link(self._driver, number, stream, framer, handshake.key)
         if link.key not in self._policy.identity.keys:
             # A reload overtook the handshake.
             link.stream.close()
         local_host = link.stream.writer.get_extra_info("sockname")[0].partition("%")[0]
         self._driver.submit(LinkUp(number, peer.node, peer.boot, local_host, target))
+        writing = self._tasks.spawn(link.write())
         try:
-            while True:
-                self._driver.submit(Received(number, await link.receive()))
-                # Reading frames that are buffered already would never yield.
-                await asyncio.sleep(0)
+            await link.read()
         except ValueError as error:
             _log.warning("closing a link", node=peer.node, reason=str(error))
-        except (EOFError, OSError):
-            pass
         finally:
+            writing.cancel()
             del self._links[number]
             self._driver.submit(LinkDown(number))
+            link.close()

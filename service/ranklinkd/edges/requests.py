@@ -1,29 +1,36 @@
 """Turns the loosely typed parts of API requests into the core's values."""
 
+from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import lru_cache
 from typing import Literal, Protocol, TypeVar
 
+from google.protobuf.message import Message
+
 from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.core.events import HeldChannel
-from ranklinkd.core.limits import NOTE_CHARACTERS
+from ranklinkd.core.events import HeldChannel, MemoryUpdate, Restore
+from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS, PLACEMENT_BYTES
 from ranklinkd.core.rdma_routes import MOST_PATHS
 from ranklinkd.core.values import (
+    Caller,
     ChannelSpec,
     Endpoint,
     Engine,
     Narrowing,
     Path,
+    Placement,
     Queues,
     Region,
     Roster,
     Transport,
 )
 from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.work import Steps, chunks
+from ranklinkd.topology import RankTable
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -34,6 +41,7 @@ _LONGEST_LEASE_TTL = 3600
 _HIGHEST_PORT = 65535
 _GID_BYTES = 16
 _MOST_QUEUE_PAIRS = 32
+_SPECS_PER_STEP = 16
 
 
 class Timed(Protocol):
@@ -65,17 +73,77 @@ def fault(given: types_pb2.Fault) -> Error:
     return Error.from_fault(given)
 
 
-def roster(given: types_pb2.Roster) -> Roster:
-    for site in given.sites:
+def restore(
+    request: job_pb2.RestoreRequest, caller: Caller | None, most_mates: int
+) -> Steps[Restore]:
+    ttl = lease_ttl("restore", request)
+    roster = yield from codec.unpack(Roster, request.roster)
+    nbytes = yield from _check_roster(roster, most_mates)
+    # Its text is held once as values, and once for other nodes.
+    nbytes += 2 * (yield from _size(request.roster.sites))
+    nbytes += 2 * (yield from _size(request.roster.members))
+    channels, departures = [], []
+    for channel in request.channels:
+        channels.append((yield from _held_channel(channel)))
+        yield
+    for gone in request.departures:
+        departures.append((gone.rank, fault(gone.fault)))
+        yield
+    names = request.lease, roster, request.rank, request.secret
+    return Restore(caller, *names, tuple(channels), tuple(departures), ttl, nbytes)
+
+
+def _size(messages: Sequence[Message]) -> Steps[int]:
+    size = 0
+    for chunk in chunks(messages):
+        size += sum(message.ByteSize() for message in chunk)
+        yield
+    return size
+
+
+def _check_roster(roster: Roster, most_mates: int) -> Steps[int]:
+    """Returns the memory for its items. Other nodes take it on trust, and watch their ranks."""
+    items, mates = 0, Counter[int]()
+    for site in roster.sites:
+        items += 1 + len(site.endpoints) + len(site.subnets) + len(site.rdma)
         for each in site.endpoints:
-            endpoint("restore", "an endpoint", each)
-    for member in given.members:
+            _address("restore", "an endpoint", each)
+            yield
+        yield
+    for member in roster.members:
+        items += 1 + len(member.hosts)
+        mates[member.site] += 1
+        if mates[member.site] > most_mates:
+            expected = f"at most {most_mates}, which is the daemon's max_ranks_per_user"
+            raise InvalidArgument.of("restore", "a node's ranks", mates[member.site], expected)
         if member.host_port > _HIGHEST_PORT:
             raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
         for interface in member.interfaces:
+            items += 2 + len(interface.backups)
             if not interface.is_absent:
-                endpoint("restore", "an endpoint", interface.endpoint)
-    return codec.decode(Roster, given)
+                _address("restore", "an endpoint", interface.endpoint)
+            yield
+        yield
+    return items * ITEM_BYTES
+
+
+def placement(table: RankTable, rank: int) -> Placement:
+    """It goes to the root, and from there to every node."""
+    if rank >= table.world_size:
+        return Placement()
+    server = table.server_of(rank)
+    device = table.device_of(rank)
+    count = len(device.wires or device.addresses) + len(device.backups)
+    if (size := count * ITEM_BYTES) <= PLACEMENT_BYTES:
+        interfaces, pod = table.interfaces(rank), server.pod or ""
+        size += len(pod) + sum(len(each.network) + len(each.plane) for each in interfaces)
+    if size > PLACEMENT_BYTES:
+        raise InvalidArgument(
+            f"join: the rank table's addresses and names for rank {rank} take {size} bytes, at "
+            f"{ITEM_BYTES} an address; expected at most {PLACEMENT_BYTES} for one rank"
+        )
+    hosts = tuple(filter(None, [server.host_ip]))
+    return Placement(interfaces, hosts, table.host_port(rank) or 0, pod=pod)
 
 
 def narrowing(request: job_pb2.JoinRequest) -> Narrowing:
@@ -92,9 +160,13 @@ def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:
     return endpoint("restore", parameter, given)._replace(die=given.die, bandwidth=given.bandwidth)
 
 
-def held_channel(given: types_pb2.Channel) -> HeldChannel:
+def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
     engine = choice("create_channel", "engine", Engine, given.engine) or Engine.CPU
-    memory = regions(given.local_regions)
+    memory = yield from codec.unpack_all(Region, given.local_regions)
+    remote_regions = yield from codec.unpack_all(Region, given.remote_regions)
+    paths = given.paths[: MOST_PATHS + 1]
+    if (size := max((path.ByteSize() for path in paths), default=0)) > ID_BYTES:
+        raise InvalidArgument.of("restore", "a path's size", size, f"at most {ID_BYTES} bytes")
     return HeldChannel(
         id=given.id,
         spec=ChannelSpec(
@@ -105,10 +177,10 @@ def held_channel(given: types_pb2.Channel) -> HeldChannel:
         local=_held_endpoint("local", given.local),
         remote=_held_endpoint("remote", given.remote),
         local_version=given.local_version,
-        remote_regions=regions(given.remote_regions),
+        remote_regions=remote_regions,
         data_path=given.data_path,
         note=given.note[:NOTE_CHARACTERS],
-        paths=tuple(codec.decode(Path, path) for path in given.paths[: MOST_PATHS + 1]),
+        paths=tuple(codec.decode(Path, path) for path in paths),
     )
 
 
@@ -137,15 +209,26 @@ def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Cho
 
 
 def endpoint(operation: str, parameter: str, given: types_pb2.Endpoint) -> Endpoint:
-    address = canonical_ip(given.address.strip())
+    protocol, location = given.protocol.lower() or "tcp", given.location.lower() or "host"
+    return Endpoint(_address(operation, parameter, given), given.port, protocol, location)
+
+
+def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoint) -> str:
+    """Checks the whole endpoint."""
+    if (size := len(given.address) + len(given.protocol) + len(given.location)) > ID_BYTES:
+        expected = f"at most {ID_BYTES} bytes"
+        raise InvalidArgument.of(operation, f"the size of {parameter}", size, expected)
+    address = _canonical_ip(given.address.strip())
     if address is None:
         raise InvalidArgument.of(operation, parameter, given.address, "an IP address")
     if given.port > _HIGHEST_PORT:
         expected = f"at most {_HIGHEST_PORT}"
         raise InvalidArgument.of(operation, f"the port of {parameter}", given.port, expected)
-    return Endpoint(
-        address, given.port, given.protocol.lower() or "tcp", given.location.lower() or "host"
-    )
+    return address
+
+
+# The channels of a rank mostly have the same few.
+_canonical_ip = lru_cache(64)(canonical_ip)
 
 
 def endpoint_pair(
@@ -157,15 +240,25 @@ def endpoint_pair(
     )
 
 
-def regions(given: Sequence[types_pb2.Region]) -> tuple[Region, ...]:
-    return tuple(codec.decode(Region, region) for region in given) if given else ()
+def specs(batch: Sequence[channel_pb2.ChannelSpec]) -> Steps[tuple[ChannelSpec, ...]]:
+    made = []
+    for chunk in chunks(batch, _SPECS_PER_STEP):
+        for given in chunk:
+            engine, transport = _choices(given.engine, given.transport)
+            local, remote = endpoint_pair("create_channel", given)
+            memory = (yield from codec.unpack_all(Region, given.memory)) if given.memory else ()
+            names = given.peer, given.tag, given.reuse_index, engine
+            made.append(ChannelSpec(*names, memory, transport, local, remote, given.automatic))
+        yield
+    return tuple(made)
 
 
-def spec(given: channel_pb2.ChannelSpec) -> ChannelSpec:
-    engine, transport = _choices(given.engine, given.transport)
-    local, remote = endpoint_pair("create_channel", given)
-    names = given.peer, given.tag, given.reuse_index, engine
-    return ChannelSpec(*names, regions(given.memory), transport, local, remote, given.automatic)
+def updates(batch: Sequence[channel_pb2.MemoryUpdate]) -> Steps[tuple[MemoryUpdate, ...]]:
+    made = []
+    for given in batch:
+        made.append((yield from codec.unpack(MemoryUpdate, given)))
+        yield
+    return tuple(made)
 
 
 # The specs of a batch mostly make the same ones.

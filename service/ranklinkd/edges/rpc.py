@@ -1,152 +1,138 @@
-"""What every RPC shares: finding out who calls, and turning errors into statuses."""
+"""What every RPC shares: who calls, admission, the request, and errors as statuses.
 
-import functools
+To gRPC each method takes a stream of bytes, so that nothing is read before the call is admitted.
+Clients cannot tell the difference.
+"""
+
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
-from google.rpc.error_details_pb2 import ErrorInfo
-from google.rpc.status_pb2 import Status
 
 from ranklink import errors
-from ranklink.v1.types_pb2 import Fault
-from ranklinkd.core.values import Caller, Viewer, user_of
+from ranklinkd import pieces
+from ranklinkd.core.limits import ID_BYTES
+from ranklinkd.core.values import Caller, Viewer
+from ranklinkd.edges import calls, statuses
 from ranklinkd.edges.attach import Attach
-from ranklinkd.edges.driver import Driver, Stopping
-
-Context = grpc.aio.ServicerContext[Any, Any]
-S = TypeVar("S", bound="Service")
-Request = TypeVar("Request")
-Response = TypeVar("Response")
+from ranklinkd.edges.calls import Call, Calls, Context
+from ranklinkd.edges.driver import Stopping
+from ranklinkd.edges.intake import Intake
 
 _TOKEN_KEY = "ranklink-token"
-_DETAILS_KEY = "grpc-status-details-bin"
+_SMALL_KEY = "ranklink-small"
 # These never wait, and refusing them would end a lease or keep one from ending.
 _NEVER_REFUSED = ("Renew", "Leave")
-_CODES = {
-    errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.Mismatch: grpc.StatusCode.FAILED_PRECONDITION,
-    errors.Timeout: grpc.StatusCode.DEADLINE_EXCEEDED,
-    errors.PeerLost: grpc.StatusCode.ABORTED,
-    errors.StaleHandle: grpc.StatusCode.NOT_FOUND,
-    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
-    errors.PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
+_NEED_LEASE = ("CreateChannels", "DestroyChannels", "UpdateMemory")
+_MAY_BE_LARGE = (*_NEED_LEASE, "Join", "Restore", "DescribeTable", "PlanLinks")
+# As the core's errors name them.
+_OPERATIONS = {
+    "Join": "join",
+    "Restore": "restore",
+    "CreateChannels": "create_channel",
+    "DestroyChannels": "destroy",
+    "UpdateMemory": "update_mem",
 }
 
 
 class Service:
-    def __init__(self, driver: Driver, attach: Attach) -> None:
-        self._driver = driver
+    """A method takes its request and the Call. It returns a message, or the pieces of one."""
+
+    def __init__(self, in_flight: Calls, attach: Attach) -> None:
+        self._calls = in_flight
+        self._driver = in_flight.driver
         self._attach = attach
 
-    async def abort(self, context: Context, error: errors.Error) -> NoReturn:
-        self._driver.on_error(error)
-        code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
-        status = _status(code, error)
-        await context.abort(code, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
-
-    def _caller(self, context: Context) -> Caller | None:
-        for key, value in context.invocation_metadata() or ():
-            if key == _TOKEN_KEY:
-                return self._attach.caller(str(value))
-        return None
-
-    @contextmanager
-    def _pending(self, operation: str, request: object, context: Context) -> Iterator[None]:
-        """Counts a call against its user. Callers with no token share one count."""
-        caller = self._caller(context)
-        if caller is None and (lease := self._driver.node.jobs.leases.get(_lease_of(request))):
-            caller = lease.caller
-        user, calls = user_of(caller), self._attach.calls
-        self._driver.node.limits.check_quota(
-            "max_pending_per_user", operation, calls[user] + 1, "calls in flight for this user"
+    def add_to(self, server: grpc.aio.Server, descriptor: ServiceDescriptor) -> None:
+        handlers = {each.name: self._handler(each) for each in descriptor.methods}
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
         )
-        calls[user] += 1
-        try:
-            yield
-        finally:
-            calls[user] -= 1
 
-    def _viewer(self, context: Context, lease_id: str) -> Viewer:
+    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        serve = getattr(self, method.name)
+
+        async def unary(_: object, context: Context) -> Any:
+            async with self._serving(method.name, context) as call:
+                answer = await serve(await self._request(method, call, context), call)
+                if isinstance(answer, Message):
+                    return answer.SerializeToString()
+                return b"".join(answer)
+
+        async def stream(_: object, context: Context) -> Any:
+            async with self._serving(method.name, context) as call:
+                await serve(await self._request(method, call, context), call, context.write)
+
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream)
+        return grpc.stream_unary_rpc_method_handler(unary)
+
+    @asynccontextmanager
+    async def _serving(self, name: str, context: Context) -> AsyncIterator[Call]:
+        try:
+            yield self._admit(name, context)
+            return
+        except errors.Error as error:
+            # gRPC keeps the abort in a cycle, and with a traceback it would keep the request.
+            failure = error.reworded(str(error))
+            error.__traceback__ = None
+        except Stopping:
+            failure = None
+        if failure:
+            self._driver.on_error(failure)
+            await statuses.abort(context, failure)
+        # With no Fault, it looks to clients as a lost connection does.
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
+
+    def _admit(self, name: str, context: Context) -> Call:
+        token, caller = _metadata(context, _TOKEN_KEY), None
+        if token is not None and name not in _NEVER_REFUSED:
+            caller = self._attach.caller(token)
+        call = Call(self._calls, _OPERATIONS.get(name, name), token, caller)
+        self._calls.admit(call, context, is_counted=name not in _NEVER_REFUSED)
+        return call
+
+    async def _request(self, method: MethodDescriptor, call: Call, context: Context) -> Message:
+        if method.name in _MAY_BE_LARGE and not _metadata(context, _SMALL_KEY):
+            async with self._calls.upload(call, context) as data:
+                return await self._parse(method, call, data)
+        return await self._parse(method, call, await calls.read(call.name, context))
+
+    async def _parse(self, method: MethodDescriptor, call: Call, data: bytes | None) -> Message:
+        request = GetMessageClass(method.input_type)()
+        try:
+            if data is None:
+                raise DecodeError
+            if method.name in _NEED_LEASE:
+                self._check_lease(memoryview(data))
+            await call.run(Intake(call, self._driver.node.limits).parse(request, memoryview(data)))
+        except DecodeError:
+            text = f"{method.name}: the request is not a {method.input_type.full_name}"
+            raise errors.InvalidArgument(text) from None
+        return request
+
+    def _check_lease(self, data: memoryview) -> None:
+        """Spares the parsing of a stranger's batch. Encoders write the lease first."""
+        first = next(pieces.spans(data), None)
+        if first and first.number == 1:
+            lease = data[first.body : first.end][: ID_BYTES + 1]
+            self._driver.node.jobs.lease(str(lease, "utf-8", "replace"))
+
+    def _caller(self, call: Call) -> Caller | None:
+        return None if call.token is None else self._attach.caller(call.token)
+
+    def _viewer(self, call: Call, lease_id: str) -> Viewer:
         generation = self._driver.node.jobs.lease(lease_id).generation.id if lease_id else ""
-        caller = self._caller(context)
+        caller = self._caller(call)
         if caller is None:
             return Viewer(generation=generation)
         return Viewer(caller.uid, sees_all=caller.uid in (0, os.geteuid()), generation=generation)
 
 
-def _lease_of(request: object) -> str:
-    return getattr(request, "lease", "")
-
-
-def rpc(
-    method: Callable[[S, Request, Context], Awaitable[Response]],
-) -> Callable[[S, Request, Context], Coroutine[Any, Any, Response]]:
-    @functools.wraps(method)
-    async def handle(self: S, request: Request, context: Context) -> Response:
-        try:
-            if method.__name__ in _NEVER_REFUSED:
-                return await method(self, request, context)
-            with self._pending(method.__name__, request, context):
-                return await method(self, request, context)
-        except errors.Error as error:
-            return await self.abort(context, error)
-        except Stopping:
-            # With no Fault, it looks to clients as a lost connection does.
-            return await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
-
-    return handle
-
-
-def add_service(server: grpc.aio.Server, descriptor: ServiceDescriptor, service: Service) -> None:
-    """Unlike the generated code, it answers a malformed request with a typed error."""
-    handlers = {each.name: _handler(each, service) for each in descriptor.methods}
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
-    )
-
-
-def _handler(method: MethodDescriptor, service: Service) -> "grpc.RpcMethodHandler[bytes, Any]":
-    serve, kind = getattr(service, method.name), GetMessageClass(method.input_type)
-
-    async def parse(data: bytes, context: Context) -> Message:
-        try:
-            return kind.FromString(data)
-        except DecodeError:
-            text = f"{method.name}: the request is not a {method.input_type.full_name}"
-            await service.abort(context, errors.InvalidArgument(text))
-
-    async def unary(data: bytes, context: Context) -> Any:
-        return await serve(await parse(data, context), context)
-
-    async def stream(data: bytes, context: Context) -> AsyncIterator[Any]:
-        async for response in serve(await parse(data, context), context):
-            yield response
-
-    serialize = GetMessageClass(method.output_type).SerializeToString
-    if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(stream, response_serializer=serialize)
-    return grpc.unary_unary_rpc_method_handler(unary, response_serializer=serialize)
-
-
-def _status(code: grpc.StatusCode, error: errors.Error) -> Status:
-    fault = Fault(**error.fault_fields())
-    info = ErrorInfo(
-        reason=fault.cause.upper(),
-        domain="ranklink",
-        metadata={
-            "type": fault.type,
-            "cause": fault.cause,
-            "ranks": ",".join(map(str, fault.ranks)),
-            "node": fault.node,
-        },
-    )
-    status = Status(code=code.value[0], message=fault.message)
-    status.details.add().Pack(info)
-    status.details.add().Pack(fault)
-    return status
+def _metadata(context: Context, key: str) -> str | None:
+    return next((str(v) for k, v in context.invocation_metadata() or () if k == key), None)

@@ -8,18 +8,21 @@ import os
 import socket
 import struct
 import termios
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 
 from google.protobuf.message import DecodeError
 
 from ranklink.v1.attach_pb2 import FromRank, ToRank
 from ranklinkd.core.values import Caller
+from ranklinkd.core.work import Steps
 from ranklinkd.edges import proc
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.page import Page
+from ranklinkd.edges.turns import Turns
 
 LARGEST_PACKET = 65536
 
@@ -30,7 +33,7 @@ _MOST_QUEUED = 1 << 18
 _MOST_IN_FLIGHT = 512
 # The kernel counts unread packets only in bytes, and charges at least this for each.
 _LEAST_CHARGE = 512
-_PACKETS_PER_TURN = 64
+_BYTES_PER_TURN = 8 << 10
 _IN_FLIGHT_PAUSE = 0.01
 
 
@@ -41,6 +44,15 @@ def credentials(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
+@dataclass(slots=True)
+class _Notice:
+    packet: bytes
+    """The next one, which has the descriptors if it is the first."""
+    descriptors: Descriptors
+    rest: Iterator[bytes]
+    cost: int
+
+
 class Session:
     """It ends when the socket closes or the process does: a forked child may keep the socket."""
 
@@ -48,6 +60,8 @@ class Session:
         self,
         number: int,
         connection: socket.socket,
+        turns: Turns,
+        unsent_by_user: Counter[int],
         on_packet: Callable[["Session", FromRank], None],
         on_end: Callable[["Session"], None],
     ) -> None:
@@ -56,7 +70,10 @@ class Session:
         self._connection = connection
         self._on_packet = on_packet
         self._on_end = on_end
-        self._queue: deque[tuple[bytes, Descriptors]] = deque()
+        self._turns = turns
+        self._queue: deque[_Notice] = deque()
+        self._unsent_by_user = unsent_by_user
+        self.unsent_bytes = 0
         self._is_open = True
         self._queued = 0
         self._sent: deque[int] = deque(maxlen=_MOST_IN_FLIGHT)
@@ -71,7 +88,7 @@ class Session:
         self._process = os.pidfd_open(pid) if pid else None
         if self._process is not None:
             self._loop.add_reader(self._process, self.close)
-        self._loop.add_reader(connection.fileno(), self._read)
+        self._loop.add_reader(connection.fileno(), self._on_readable)
 
     def backlog(self) -> int:
         """The descriptors that the rank has yet to take, all of which count against the daemon."""
@@ -82,8 +99,22 @@ class Session:
         self.deed = f"was cut off: it has stopped reading its attach socket, and is past {setting}"
         self.close()
 
-    def _read(self) -> None:
-        for _ in range(_PACKETS_PER_TURN):
+    def _on_readable(self) -> None:
+        reading = self._turns.start(self.caller.uid, self, self._read())
+        if reading.done():
+            reading.result()
+        elif self._is_open:
+            # Until its turn comes, the loop would report the socket each time round.
+            self._loop.remove_reader(self._connection.fileno())
+            reading.add_done_callback(self._on_read)
+
+    def _on_read(self, reading: asyncio.Future[None]) -> None:
+        reading.result()
+        if self._is_open:
+            self._loop.add_reader(self._connection.fileno(), self._on_readable)
+
+    def _read(self) -> Steps[None]:
+        while self._is_open:
             try:
                 packet = self._receive()
             except BlockingIOError:
@@ -96,8 +127,7 @@ class Session:
                 self.close()
             else:
                 self._on_packet(self, packet)
-            if not self._is_open:
-                return
+            yield
 
     def _receive(self) -> FromRank | None:
         data, numbers, _, _ = socket.recv_fds(self._connection, LARGEST_PACKET, 1)
@@ -107,17 +137,25 @@ class Session:
                 self.page.take(numbers[0])
         return packet
 
-    def send(self, packet: ToRank, descriptors: Descriptors | None = None) -> None:
-        descriptors = descriptors or Descriptors()
+    def send(self, packet: ToRank) -> None:
+        self.tell(iter([packet.SerializeToString()]), 0, Descriptors())
+
+    def tell(self, packets: Iterator[bytes], cost: int, descriptors: Descriptors) -> None:
+        """`cost` is the memory that they take until the last has gone."""
         if not self._is_open:
             descriptors.close()
             return
-        self._queue.append((packet.SerializeToString(), descriptors))
+        self._queue.append(_Notice(next(packets), descriptors, packets, cost))
         self._queued += len(descriptors.numbers)
+        self._count_unsent(cost)
         if len(self._queue) > _MOST_QUEUED:
             self.drop(f"the limit of {_MOST_QUEUED} packets")
         elif len(self._queue) == 1:
             self._write()
+
+    def _count_unsent(self, nbytes: int) -> None:
+        self.unsent_bytes += nbytes
+        self._unsent_by_user[self.caller.uid] += nbytes
 
     def _on_room(self) -> None:
         self._loop.remove_writer(self._connection.fileno())
@@ -126,12 +164,16 @@ class Session:
     def _write(self) -> None:
         if not self._is_open:
             return
+        room = _BYTES_PER_TURN
         while self._queue:
-            data, descriptors = self._queue[0]
-            numbers = array.array("i", descriptors.numbers)
+            if room <= 0:
+                self._loop.add_writer(self._connection.fileno(), self._on_room)
+                return
+            notice = self._queue[0]
+            numbers = array.array("i", notice.descriptors.numbers)
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers)] if numbers else []
             try:
-                self._connection.sendmsg([data], rights)
+                self._connection.sendmsg([notice.packet], rights)
             except BlockingIOError:
                 self._loop.add_writer(self._connection.fileno(), self._on_room)
                 return
@@ -144,8 +186,11 @@ class Session:
                 return
             self._queued -= len(numbers)
             self._sent.appendleft(len(numbers))
-            descriptors.close()
-            self._queue.popleft()
+            notice.descriptors.close()
+            room -= len(notice.packet) + _LEAST_CHARGE
+            notice.packet = next(notice.rest, b"")
+            if not notice.packet:
+                self._count_unsent(-self._queue.popleft().cost)
 
     def close(self) -> None:
         if not self._is_open:
@@ -158,6 +203,7 @@ class Session:
             self._loop.remove_reader(self._process)
             os.close(self._process)
         while self._queue:
-            self._queue.pop()[1].close()
+            self._queue.pop().descriptors.close()
+        self._count_unsent(-self.unsent_bytes)
         self._on_end(self)
         self.page.close()

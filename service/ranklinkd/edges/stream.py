@@ -2,11 +2,13 @@
 
 import asyncio
 import struct
+from collections.abc import Callable
 
 from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Refused
 
 _LENGTH = struct.Struct(">I")
+_PART_BYTES = 64 << 10
 
 
 class Stream:
@@ -16,23 +18,29 @@ class Stream:
         self._reader = reader
         self.writer = writer
 
-    def write(self, frame: bytes) -> None:
-        if frame and not self.writer.is_closing():
-            self.writer.write(_LENGTH.pack(len(frame)) + frame)
+    def write(self, *frame: bytes) -> None:
+        """The pieces of one frame."""
+        if (length := sum(map(len, frame))) and not self.writer.is_closing():
+            parts = [_LENGTH.pack(length), *frame]
+            self.writer.writelines(parts if length > _PART_BYTES else [b"".join(parts)])
 
-    async def read(self, limit: int) -> bytes:
+    async def read(self, limit: int, on_part: Callable[[], None] = lambda: None) -> bytearray:
         """Raises EOFError, OSError or ValueError."""
         (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
         if length > limit:
             raise ValueError(f"a frame of {length} bytes is past the limit of {limit}")
-        return await self._reader.readexactly(length)
+        frame = bytearray()
+        while left := length - len(frame):
+            frame += await self._reader.readexactly(min(left, _PART_BYTES))
+            on_part()
+        return frame
 
     async def shake(self, handshake: Handshake) -> Framer:
         """Raises Refused, besides what `read` does."""
         self.write(handshake.start())
         while handshake.framer is None:
             try:
-                self.write(handshake.receive(await self.read(LARGEST_GREETING)))
+                self.write(handshake.receive(bytes(await self.read(LARGEST_GREETING))))
             except Refused as refused:
                 self.write(refused.farewell)
                 raise

@@ -5,43 +5,44 @@
 import asyncio
 from functools import partial
 
-from ranklink.v1 import topology_pb2, topology_pb2_grpc, types_pb2
+from ranklink.v1 import topology_pb2, types_pb2
 from ranklinkd import codec
 from ranklinkd.core import selection
 from ranklinkd.core.fabric import Fabric, Link, Place
 from ranklinkd.core.values import Endpoint, Engine, Interface
-from ranklinkd.edges import requests
+from ranklinkd.core.work import Steps
+from ranklinkd.edges import answers, requests
 from ranklinkd.edges.attach import Attach
-from ranklinkd.edges.driver import Driver
-from ranklinkd.edges.rpc import Context, Service, rpc
+from ranklinkd.edges.calls import Call, Calls
+from ranklinkd.edges.gates import Gates
+from ranklinkd.edges.rpc import Service
 from ranklinkd.edges.tables import Tables
 from ranklinkd.topology import RankTable
 
 
-class TopologyService(Service, topology_pb2_grpc.TopologyServiceServicer):
-    """A large table's answers take a while to work out, so that is done off the event loop."""
-
-    def __init__(self, driver: Driver, attach: Attach, tables: Tables) -> None:
-        super().__init__(driver, attach)
+class TopologyService(Service):
+    def __init__(self, calls: Calls, attach: Attach, tables: Tables) -> None:
+        super().__init__(calls, attach)
         self._tables = tables
+        self._threads = Gates(1)
 
-    @rpc
     async def DescribeTable(
-        self, request: topology_pb2.DescribeTableRequest, context: Context
-    ) -> topology_pb2.DescribeTableResponse:
-        table = await self._tables.read(request.rank_table, request.topology)
-        return await asyncio.to_thread(_describe, table)
+        self, request: topology_pb2.DescribeTableRequest, call: Call
+    ) -> list[bytes]:
+        described = await call.run(_describe(await self._tables.read(call)))
+        return answers.held(call, [described.SerializeToString()])
 
-    @rpc
     async def PlanLinks(
-        self, request: topology_pb2.PlanLinksRequest, context: Context
+        self, request: topology_pb2.PlanLinksRequest, call: Call
     ) -> topology_pb2.PlanLinksResponse:
         engine = requests.choice("plan", "engine", Engine, request.engine) or Engine.CPU
         operation = request.operation.strip().lower() or "create_channel"
-        table = await self._tables.read(request.rank_table, request.topology)
-        plan = await asyncio.to_thread(
-            selection.plan, fabric_of(table), operation, request.rank, request.peer, engine
-        )
+        fabric = fabric_of(await self._tables.read(call))
+        # One thread for each user, since every thread competes with the event loop.
+        async with self._threads.enter(call.user):
+            plan = await asyncio.to_thread(
+                selection.plan, fabric, operation, request.rank, request.peer, engine
+            )
         return topology_pb2.PlanLinksResponse(
             transport=plan.transport,
             links=map(_link, plan.links),
@@ -64,7 +65,7 @@ def _place(table: RankTable, rank: int) -> Place:
     return Place(server.id, table.interfaces(rank), hosts)
 
 
-def _describe(table: RankTable) -> topology_pb2.DescribeTableResponse:
+def _describe(table: RankTable) -> Steps[topology_pb2.DescribeTableResponse]:
     response = topology_pb2.DescribeTableResponse(format=table.format, world_size=table.world_size)
     pods: dict[str, topology_pb2.TablePod] = {}
     for index, server in enumerate(table.servers):
@@ -78,6 +79,7 @@ def _describe(table: RankTable) -> topology_pb2.DescribeTableResponse:
             if server.pod not in pods:
                 pods[server.pod] = response.pods.add(id=server.pod)
             pods[server.pod].servers.append(index)
+        yield
     return response
 
 

@@ -1,10 +1,11 @@
-"""Those who watch events. Each has a bounded queue, so a slow one holds nothing up."""
+"""Those who watch events. A slow one loses the oldest, and holds nothing up."""
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from ranklink.v1.node_pb2 import WatchEventsResponse
 from ranklinkd import codec
@@ -12,77 +13,123 @@ from ranklinkd.core import nic_news
 from ranklinkd.core.effects import Announce
 from ranklinkd.core.reports import Happening
 from ranklinkd.core.values import Inventory, Viewer
+from ranklinkd.core.work import Steps
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.nics import Nics
 
 _MOST_QUEUED = 4096
 _MOST_PER_RESPONSE = 256
+_WOKEN_PER_TURN = 8
+# gRPC holds a response until its watcher takes it.
+_RESPONSE_CHARACTERS = 8 << 10
+
+
+class _Feed:
+    """The latest events for all watchers with one viewer and job, so that more cost no more."""
+
+    def __init__(self, viewer: Viewer, driver: Driver) -> None:
+        self.viewer = viewer
+        self.driver = driver
+        self.events: deque[tuple[float, Happening]] = deque(maxlen=_MOST_QUEUED)
+        self.count = 0
+        self.watchers = 0
+        self.sleepers: OrderedDict[asyncio.Event, int] = OrderedDict()
+        """With the count at which each fell asleep."""
+        self._is_waking = False
+
+    def offer(self, news: Announce, event: tuple[float, Happening]) -> None:
+        happening, viewer = news.happening, self.viewer
+        if (
+            viewer.sees(news.uids, happening.generation)
+            if happening.job
+            else viewer.uid is not None
+        ):
+            self.events.append(event)
+            self.count += 1
+            self.wake()
+
+    def wake(self) -> None:
+        if self.sleepers and not self._is_waking:
+            self._is_waking = True
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
+    def _wake_some(self) -> None:
+        self._is_waking = False
+        for _ in range(_WOKEN_PER_TURN):
+            sleeper, seen = next(iter(self.sleepers.items()), (None, 0))
+            if sleeper is None or (seen == self.count and not self.driver.stopped.done()):
+                return
+            del self.sleepers[sleeper]
+            sleeper.set()
+        self.wake()
 
 
 class Watcher:
-    def __init__(self, viewer: Viewer, job: str) -> None:
-        self._viewer = viewer
-        self._job = job
-        self._queue: deque[tuple[float, Happening]] = deque(maxlen=_MOST_QUEUED)
-        self._dropped = 0
-        self._has_news = asyncio.Event()
-        self._is_over = False
+    def __init__(self, feed: _Feed) -> None:
+        self._feed = feed
+        self._seen = feed.count
 
-    def offer(self, news: Announce) -> None:
-        happening = news.happening
-        is_visible = (
-            self._viewer.sees(news.uids, happening.generation)
-            if happening.job
-            else self._viewer.uid is not None
-        )
-        if is_visible and self._job in ("", happening.job):
-            self._dropped += len(self._queue) == _MOST_QUEUED
-            self._queue.append((time.time(), happening))
-            self._has_news.set()
+    async def wait(self) -> bool:
+        """False once the daemon is stopping and every event has been taken."""
+        feed = self._feed
+        while self._seen == feed.count and not feed.driver.stopped.done():
+            feed.sleepers[has_news := asyncio.Event()] = feed.count
+            try:
+                await has_news.wait()
+            finally:
+                feed.sleepers.pop(has_news, None)
+        return self._seen < feed.count
 
-    def end(self) -> None:
-        self._is_over = True
-        self._has_news.set()
-
-    async def next(self) -> WatchEventsResponse | None:
-        """None once the daemon is stopping and every event has been taken."""
-        while not self._queue:
-            if self._is_over:
-                return None
-            self._has_news.clear()
-            await self._has_news.wait()
-        response = WatchEventsResponse(dropped=self._dropped)
-        self._dropped = 0
-        for _ in range(min(len(self._queue), _MOST_PER_RESPONSE)):
-            when, happening = self._queue.popleft()
+    def take(self) -> Steps[bytes]:
+        """A WatchEventsResponse."""
+        feed = self._feed
+        kept = min(feed.count - self._seen, len(feed.events))
+        response = WatchEventsResponse(dropped=feed.count - self._seen - kept)
+        self._seen, first, room = feed.count - kept, len(feed.events) - kept, _RESPONSE_CHARACTERS
+        for when, happening in list(islice(feed.events, first, first + _MOST_PER_RESPONSE)):
             response.events.add(time=when, **codec.encode(happening))
-        return response
+            self._seen += 1
+            room -= len(happening.message) + len(happening.job) + len(happening.channel)
+            if room <= 0:
+                break
+            yield
+        return response.SerializeToString()
 
 
 class Watchers:
     def __init__(self, driver: Driver, nics: Nics) -> None:
-        self._watchers: set[Watcher] = set()
+        self._driver = driver
+        self._feeds: dict[str, dict[Viewer, _Feed]] = {}
+        """By job, where no name means all."""
         driver.on(Announce, self._announce)
         nics.on_change(self._on_nics)
         driver.stopped.add_done_callback(lambda _: self._end())
 
     def _end(self) -> None:
-        for watcher in self._watchers:
-            watcher.end()
+        for feeds in self._feeds.values():
+            for feed in feeds.values():
+                feed.wake()
 
     def _on_nics(self, before: Inventory, after: Inventory) -> None:
         for happening in nic_news.between(before, after):
             self._announce(Announce(happening, frozenset()))
 
     def _announce(self, news: Announce) -> None:
-        for watcher in self._watchers:
-            watcher.offer(news)
+        event = time.time(), news.happening
+        for job in {"", news.happening.job} & self._feeds.keys():
+            for feed in self._feeds[job].values():
+                feed.offer(news, event)
 
     @contextmanager
     def watch(self, viewer: Viewer, job: str) -> Iterator[Watcher]:
-        watcher = Watcher(viewer, job)
-        self._watchers.add(watcher)
+        feeds = self._feeds.setdefault(job, {})
+        feed = feeds.setdefault(viewer, _Feed(viewer, self._driver))
+        feed.watchers += 1
         try:
-            yield watcher
+            yield Watcher(feed)
         finally:
-            self._watchers.remove(watcher)
+            feed.watchers -= 1
+            if not feed.watchers:
+                del feeds[viewer]
+            if not feeds:
+                del self._feeds[job]

@@ -1,26 +1,25 @@
 """A link's frames after the handshake: batches of messages, each batch with an HMAC."""
 
 import hmac
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import get_args
 
 from google.protobuf.message import DecodeError
 
-from ranklinkd import codec, rosters
+from ranklinkd import codec, pieces, rosters
 from ranklinkd.core.messages import Formed, Message
+from ranklinkd.core.work import Steps
+from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope
 
 # A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
+MAC_BYTES = sha256().digest_size
 
-# The daemon that gets a frame acts on all of it before it serves anyone else.
-_BATCH_BYTES = 8 << 10
-_MAC_BYTES = sha256().digest_size
+_HASHED_PER_STEP = 64 << 10
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
-# A root sends one roster to every node. By the id of each message that is still alive.
-_formed: dict[int, bytes] = {}
+_FIELDS = {kind: Envelope.DESCRIPTOR.fields_by_name[name] for name, kind in _KINDS.items()}
 
 
 class Framer:
@@ -32,57 +31,54 @@ class Framer:
         self._sent = 0
         self._received = 0
 
-    def pack(self, messages: Iterable[Message]) -> Iterator[bytes]:
-        batch = bytearray()
-        for message in messages:
-            batch += _encode(message)
-            if len(batch) >= _BATCH_BYTES:
-                yield self._seal(bytes(batch))
-                batch.clear()
-        if batch:
-            yield self._seal(bytes(batch))
-
-    def _seal(self, body: bytes) -> bytes:
+    def seal(self, body: list[bytes]) -> Steps[list[bytes]]:
         self._sent += 1
-        return _mac(self._sending_key, self._sent, body) + body
+        return [(yield from _mac(self._sending_key, self._sent, body)), *body]
 
-    def unpack(self, frame: bytes) -> tuple[Message, ...]:
+    def open(self, frame: memoryview) -> Steps[Sequence[Envelope]]:
         """Raises ValueError, after which the link must close."""
-        mac, body = frame[:_MAC_BYTES], frame[_MAC_BYTES:]
+        mac, body = frame[:MAC_BYTES], frame[MAC_BYTES:]
         self._received += 1
-        if not hmac.compare_digest(mac, _mac(self._receiving_key, self._received, body)):
+        parts = (body[at : at + _HASHED_PER_STEP] for at in range(0, len(body), _HASHED_PER_STEP))
+        expected = yield from _mac(self._receiving_key, self._received, parts)
+        if not hmac.compare_digest(mac, expected):
             raise ValueError("a frame is not authentic")
         try:
-            batch = Batch.FromString(body)
+            yield from pieces.merge(batch := Batch(), body)
         except DecodeError as error:
             raise ValueError("a frame is malformed") from error
-        return tuple(
-            _decode(kind, envelope)
-            for envelope in batch.messages[:]
-            if (kind := envelope.WhichOneof("kind"))
-        )
+        return batch.messages[:]
 
 
-def _decode(kind: str, envelope: Envelope) -> Message:
-    message = codec.decode(_KINDS[kind], getattr(envelope, kind))
+def encode(message: Message, lane: str) -> Steps[list[bytes]]:
+    """As a batch of one. Protobuf reads batches that are joined end to end as one."""
     if isinstance(message, Formed):
-        rosters.remember(message.roster, envelope.formed.roster)
+        roster = yield from rosters.pack(message.roster)
+        packed = pieces.enclose(peers_pb2.Formed.ROSTER_FIELD_NUMBER, roster)
+        packed.append(peers_pb2.Formed(owner=message.owner).SerializeToString())
+    else:
+        packed = yield from codec.pack(getattr(peers_pb2, type(message).__name__), message)
+    envelope = pieces.enclose(_FIELDS[type(message)].number, packed)
+    envelope += pieces.enclose(Envelope.LANE_FIELD_NUMBER, [lane.encode()])
+    return pieces.enclose(Batch.MESSAGES_FIELD_NUMBER, envelope)
+
+
+def decode(envelope: Envelope, *, is_large: bool) -> Steps[Message | None]:
+    """None for a kind from a later release. Raises ValueError."""
+    if (name := envelope.WhichOneof("kind")) is None:
+        return None
+    kind, given = _KINDS[name], getattr(envelope, name)
+    message = (yield from codec.unpack(kind, given)) if is_large else codec.decode(kind, given)
+    if isinstance(message, Formed):
+        rosters.remember(message.roster, [given.roster.SerializeToString()])
     return message
 
 
-def _encode(message: Message) -> bytes:
-    """As a batch of one. Protobuf reads batches that are joined end to end as one."""
-    batch = Batch()
-    if not isinstance(message, Formed):
-        batch.messages.add(**{type(message).__name__.lower(): codec.encode(message)})
-        return batch.SerializeToString()
-    if id(message) not in _formed:
-        formed = batch.messages.add(formed={"owner": message.owner}).formed
-        formed.roster.MergeFromString(rosters.packed(message.roster))
-        _formed[id(message)] = batch.SerializeToString()
-        weakref.finalize(message, _formed.pop, id(message))
-    return _formed[id(message)]
-
-
-def _mac(key: bytes, number: int, body: bytes) -> bytes:
-    return hmac.digest(key, number.to_bytes(8) + body, sha256)
+def _mac(key: bytes, number: int, body: Iterable[bytes | memoryview]) -> Steps[bytes]:
+    mac, hashed = hmac.new(key, number.to_bytes(8), sha256), 0
+    for part in body:
+        mac.update(part)
+        if (hashed := hashed + len(part)) >= _HASHED_PER_STEP:
+            hashed = 0
+            yield
+    return mac.digest()

@@ -16,8 +16,8 @@ from ranklinkd.settings.values import DEFAULT_PORT, Address, Network
 
 PREFIX = "RANKLINKD_"
 
-# gRPC's options are C ints.
 _LARGEST_LIMIT = (1 << 31) - 1
+_MOST_BYTES = 1 << 39
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["text", "json"]
@@ -113,6 +113,9 @@ class Settings(BaseSettings):
         "max_descriptors_per_user", "descriptors that the daemon holds for one user"
     )
     max_pending_per_user: _Limit = _limit("max_pending_per_user", "one user's calls in flight")
+    max_bytes_per_user: Annotated[int, _parsed_by(values.count(_MOST_BYTES)), Flag("N")] = _limit(
+        "max_bytes_per_user", "memory for one user's calls, unread packets or restored jobs"
+    )
     max_batch: _Limit = _limit("max_batch", "items in one call")
     max_message_bytes: _Limit = _limit("max_message_bytes", "the size of one gRPC request")
     max_unauthenticated: _Limit = _limit(

@@ -5,12 +5,14 @@ import time
 from functools import partial
 
 from ranklink.cli.output import print_table
-from ranklink.v1.job_pb2 import JoinResponse
-from ranklinkd import rosters
 from ranklinkd.core.messages import Formed
 from ranklinkd.core.model import Generation
+from ranklinkd.core.reports import Joined
 from ranklinkd.core.values import Endpoint, Interface, Member, Roster, Site, Subnet
+from ranklinkd.core.work import finish
+from ranklinkd.edges import answers
 from ranklinkd.peers.frames import Framer
+from tests.tools.frames import pack, unpack
 from tests.tools.root_load import RANKS_PER_NODE
 
 RANKS = 100_000
@@ -41,17 +43,15 @@ def timed(step):
 
 
 def answer(roster):
-    response = JoinResponse()
-    response.roster.MergeFromString(rosters.packed(roster))
-    return response.SerializeToString()
+    return b"".join(finish(answers.joined(Joined("lease", 0, roster))))
 
 
 def measure(addresses):
     formed = Formed(roster(addresses), "owner")
     link = partial(Framer, sending_key=b"key", receiving_key=b"key")
-    _, first = timed(lambda: list(link().pack([formed])))
-    (frame,), further = timed(lambda: list(link().pack([formed])))
-    learnt, learning = timed(lambda: Generation(link().unpack(frame)[0].roster, "owner"))
+    _, first = timed(lambda: pack(link(), formed))
+    frame, further = timed(lambda: pack(link(), formed))
+    learnt, learning = timed(lambda: Generation(unpack(link(), frame, True)[0].roster, "owner"))
     assert learnt.roster == formed.roster
     _, answering = timed(lambda: answer(learnt.roster))
     return [addresses, f"{len(frame) / 2**20:.1f}", first, further, learning, answering]

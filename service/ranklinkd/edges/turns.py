@@ -1,0 +1,88 @@
+"""Runs the edges' long work in slices, so that no caller keeps the event loop from another.
+
+Work waits in a lane, such as one rank's, and a lane has an owner, such as a user. Owners take
+turns, and so do the lanes of each. A lane's work runs in order.
+"""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from ranklinkd.core.work import Steps
+
+T = TypeVar("T")
+_Lane = deque[tuple[Steps[Any], asyncio.Future[Any]]]
+
+# A gRPC call takes about ten turns of the loop.
+_SECONDS_PER_TURN = 0.001
+_SLICE_SECONDS = _SECONDS_PER_TURN / 2
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._owners: OrderedDict[Hashable, OrderedDict[Hashable, _Lane]] = OrderedDict()
+        self._spent = 0.0
+        """In this turn of the loop, on work that did not wait."""
+        self._is_due = False
+
+    def start(self, owner: Hashable, lane: Hashable, steps: Steps[T]) -> asyncio.Future[T]:
+        """Short work is done on return, if the loop has time for it. Cancelling drops the rest."""
+        future: asyncio.Future[T] = self._loop.create_future()
+        lanes = self._owners.get(owner)
+        is_first = not lanes or lane not in lanes
+        queue = self._owners.setdefault(owner, OrderedDict()).setdefault(lane, deque())
+        queue.append((steps, future))
+        if is_first and self._spent < _SECONDS_PER_TURN:
+            began = perf_counter()
+            self._run(owner, lane, began + _SLICE_SECONDS)
+            self._spent += perf_counter() - began
+        self._come_back()
+        return future
+
+    def _come_back(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._is_due, self._spent = False, 0.0
+        end = perf_counter() + _SECONDS_PER_TURN
+        while self._owners and (now := perf_counter()) < end:
+            owner, lanes = next(iter(self._owners.items()))
+            lane = next(iter(lanes))
+            self._owners.move_to_end(owner)
+            lanes.move_to_end(lane)
+            self._run(owner, lane, now + _SLICE_SECONDS)
+        if self._owners:
+            self._come_back()
+
+    def _run(self, owner: Hashable, lane: Hashable, until: float) -> None:
+        lanes = self._owners[owner]
+        queue = lanes[lane]
+        while queue:
+            if _step(*queue[0]):
+                queue.popleft()
+            if perf_counter() >= until:
+                break
+        if not queue:
+            del lanes[lane]
+        if not lanes:
+            del self._owners[owner]
+
+
+def _step(steps: Steps[T], future: asyncio.Future[T]) -> bool:
+    """Returns whether the work is over."""
+    if future.cancelled():
+        return True
+    try:
+        next(steps)
+    except StopIteration as stop:
+        if not future.cancelled():
+            future.set_result(stop.value)
+    except Exception as error:
+        if not future.cancelled():
+            future.set_exception(error)
+    return future.done()

@@ -1,0 +1,16 @@
+"""A link's frames, made and read in one go."""
+
+from ranklinkd.core.messages import lane_of
+from ranklinkd.core.work import finish
+from ranklinkd.peers import frames
+
+
+def pack(framer, *messages):
+    body = [piece for each in messages for piece in finish(frames.encode(each, lane_of(each)))]
+    return b"".join(finish(framer.seal(body)))
+
+
+def unpack(framer, frame, is_large=False):
+    envelopes = finish(framer.open(memoryview(frame)))
+    decoded = (finish(frames.decode(each, is_large=is_large)) for each in envelopes)
+    return tuple(filter(None, decoded))
