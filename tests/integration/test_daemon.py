@@ -40,7 +40,12 @@ def test_stale_sockets_are_no_obstacle_and_the_node_keeps_its_name(make_daemon):
     daemon = make_daemon().start()
     name = daemon.status()["node"]
     daemon.stop(signal.SIGKILL)
-    assert {path.name for path in daemon.run_dir.iterdir()} == {"api.sock", "attach.sock", "lock"}
+    assert {path.name for path in daemon.run_dir.iterdir()} == {
+        "api.sock",
+        "attach.sock",
+        "goodbyes",
+        "lock",
+    }
     assert daemon.start().status()["node"] == name
     assert make_daemon().start().status()["node"] != name
 
