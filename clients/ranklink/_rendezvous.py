@@ -20,7 +20,7 @@ from ranklink import _place
 from ranklink._background import Background
 from ranklink._options import Options
 from ranklink._place import Place
-from ranklink._steps import Steps, pause, readable
+from ranklink._steps import Signal, Steps, pause, readable, until_set
 
 # If every rank that holds the listener is frozen, a newcomer goes by its own choice.
 _PATIENCE = 5.0
@@ -36,8 +36,7 @@ def place(options: Options, background: Background, deadline: float) -> Steps[Pl
     own = _place.find(options.run_dir)
     if not own.is_private or options.world_size == 1:
         return own
-    job = sha256(f"{options.job!a} {options.secret!a}".encode()).hexdigest()[:32]
-    name = f"\0ranklink-{os.geteuid()}-{job}"
+    name = _name(options.job, options.secret)
     deadline = min(deadline, time.monotonic() + _PATIENCE)
     # The name may be another user's, or a sandbox may forbid it.
     with suppress(OSError):
@@ -47,11 +46,17 @@ def place(options: Options, background: Background, deadline: float) -> Steps[Pl
                 listener, chosen = answer
             if listener:
                 _listeners.add(listener)
-                background.start(_answer_all(listener, chosen))
+                # A task that is cancelled before it starts would not close the listener.
+                background.start(_answer_all(listener, chosen, started := Signal()))
+                yield from until_set(started, deadline)
                 # A rank in a container may not have that directory.
                 return own if _place.obstacle(chosen) else chosen
             yield from pause(_RETRY_PAUSE)
     return own
+
+
+def _name(job: str, secret: str) -> str:
+    return f"\0ranklink-{os.geteuid()}-{sha256(ascii((job, secret)).encode()).hexdigest()[:32]}"
 
 
 def _new_socket() -> socket.socket:
@@ -92,9 +97,10 @@ def _ask(name: str, deadline: float) -> Steps[tuple[socket.socket, Place] | None
     return None
 
 
-def _answer_all(listener: socket.socket, chosen: Place) -> Steps[None]:
+def _answer_all(listener: socket.socket, chosen: Place, started: Signal) -> Steps[None]:
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))
     with listener:
+        started.set()
         while (yield from readable(listener.fileno(), math.inf)):
             try:
                 with listener.accept()[0] as connection:
