@@ -159,6 +159,7 @@ fuzz: build/native/fuzz_frames
 soak: torch fuzz
 	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
 		tests/system/test_huge_transfers.py tests/collectives tests/pytorch/test_failures.py
+	pytest --soak -n $(WORKERS) tests/chaos
 	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
 
 # The peers bind every address, so they run in a network namespace that has only loopback.

@@ -4,6 +4,7 @@ import asyncio
 import os
 import pickle
 import random
+import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Client
@@ -11,6 +12,7 @@ from multiprocessing.connection import Client
 import ranklink
 from tests.chaos.calls import Failure, Handle, Outcome, Style
 from tests.tools.inside import connections, reset
+from tests.tools.patience import PATIENCE
 
 _LONGEST_MOMENT = 0.002
 
@@ -88,20 +90,22 @@ class _Player:
                 return await self._poll(method(*args, **options, async_op=True).wait)
             case Style.TIMED_OUT:
                 return await self._poll(lambda timeout: method(*args, **options, timeout=timeout))
-        while True:
+        for _ in _attempts():
             task = asyncio.ensure_future(method(*args, **options))
             await asyncio.sleep(self._moment())
             task.cancel()
             await asyncio.wait([task])
             if not task.cancelled():
                 return task.result()
+        raise AssertionError(f"{call} has never ended")
 
     async def _poll(self, attempt):
-        while True:
+        for _ in _attempts():
             try:
                 return await _done(attempt(timeout=self._moment()))
             except ranklink.Timeout:
                 continue
+        raise AssertionError(f"{attempt} has never ended")
 
     async def _finish(self, work):
         """An operation ends once, so a second wait tells the same story."""
@@ -120,6 +124,12 @@ class _Player:
         if isinstance(value, list | tuple):
             return [self._resolve(each) for each in value]
         return self._handles[value.name] if isinstance(value, Handle) else value
+
+
+def _attempts():
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        yield
 
 
 async def _outcome(action):

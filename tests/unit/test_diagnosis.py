@@ -102,6 +102,23 @@ def test_a_wait_over_a_silent_connection_is_link_down():
     assert (error.cause, error.ranks) == ("link_down", [1])
 
 
+class CountedStates(dict):
+    looks = 0
+
+    def __getitem__(self, rank):
+        self.looks += 1
+        return super().__getitem__(rank)
+
+
+@pytest.mark.parametrize(
+    "wait", [recv(stalled=9), recv(stalled=0.01), Wait("barrier", collective=1, stalled=0.01)]
+)
+def test_the_cost_of_a_verdict_follows_the_number_of_ranks(wait):
+    ranks = CountedStates(states(None, *[wait] * 999))
+    WaitGraph(ranks).judge_job()
+    assert ranks.looks < 20 * len(ranks)
+
+
 waits = st.builds(
     Wait,
     st.just("recv"),

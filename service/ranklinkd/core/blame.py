@@ -6,7 +6,7 @@ A wait is a link in a chain only if there is evidence that it needs its peer to 
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.activity import JOINING, RUNNING, Activity, Culprit, RankState, Wait
@@ -61,6 +61,7 @@ class WaitGraph:
         self._silent = _silent_connections(states)
         self._lapsed_within = min(lapsed_within, _LAPSED_SECONDS)
         self._present = [rank for rank, s in states.items() if s.state not in _GONE]
+        self._halted = [rank for rank in self._present if states[rank].state != RUNNING]
         self._absent = tuple(r for r, s in states.items() if s.state == Cause.NEVER_JOINED)
         self._behind: dict[int, tuple[int, ...]] = {}
         self._waits = {rank: self._current_waits(state) for rank, state in states.items()}
@@ -83,7 +84,10 @@ class WaitGraph:
         # A collective that every rank has entered ends with no further call.
         needs_call = not wait.one_sided and bool(behind or not wait.collective)
         is_stuck = needs_call and not self._is_moving(wait)
-        for peer in behind or wait.peers or self._present:
+        peers = behind or wait.peers or self._present
+        if not is_stuck and peers is not wait.peers:
+            peers = self._halted  # The same answer, without a look at every rank.
+        for peer in peers:
             if peer == rank or peer not in self._states:
                 continue
             if self._states[peer].state != RUNNING or (
@@ -92,6 +96,11 @@ class WaitGraph:
                 and not self._is_matched(rank, wait, peer)
             ):
                 yield peer
+
+    def has_young_waits(self) -> bool:
+        """Whether some wait has not been still for long enough to count."""
+        activities = (state.activity for state in self._states.values() if state.activity)
+        return any(self._is_moving(wait) for activity in activities for wait in activity.waits)
 
     def _is_moving(self, wait: Wait) -> bool:
         return wait.stalled is not None and wait.stalled < self._stalled_for
@@ -135,6 +144,10 @@ class WaitGraph:
         """The ranks that hold one up, each with the call that waits for it."""
         return {peer: wait for wait in self._waits[rank] for peer in self._peers(rank, wait)}
 
+    def first_awaited(self, rank: int) -> tuple[int, ...]:
+        peers = (peer for wait in self._waits[rank] for peer in self._peers(rank, wait))
+        return tuple(dict.fromkeys(islice(peers, MOST_RANKS)))
+
     def _explore(self, starts: Iterable[int]) -> tuple[list[int], dict[int, int | None]]:
         """The ranks at the ends of chains, and for each rank reached the one before it."""
         came_from: dict[int, int | None] = dict.fromkeys(starts)
@@ -144,16 +157,20 @@ class WaitGraph:
             if not self._waits[rank] or not any(self._is_held(rank, w) for w in self._waits[rank]):
                 ends.append(rank)
             for wait in self._waits[rank]:
-                # Everyone in a collective waits for the same ranks.
-                if wait.collective in followed:
-                    continue
-                if wait.collective and self._ranks_behind(wait.collective):
+                if self._is_shared(wait):
+                    if wait.collective in followed:
+                        continue
                     followed.add(wait.collective)
                 for peer in self._peers(rank, wait):
                     if peer not in came_from:
                         came_from[peer] = rank
                         queue.append(peer)
         return ends, came_from
+
+    def _is_shared(self, wait: Wait) -> bool:
+        """All who are stuck in one collective, or receive from any rank, await the same ranks."""
+        is_wide = bool(self._ranks_behind(wait.collective)) if wait.collective else not wait.peers
+        return is_wide and not wait.one_sided and not self._is_moving(wait)
 
     def _is_held(self, rank: int, wait: Wait) -> bool:
         return next(iter(self._peers(rank, wait)), None) is not None

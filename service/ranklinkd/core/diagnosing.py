@@ -18,7 +18,7 @@ from ranklinkd.core.messages import Inspect, Inspected
 from ranklinkd.core.model import Generation, Lease
 from ranklinkd.core.reports import Diagnosis
 from ranklinkd.core.values import Target, Viewer
-from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.work import Steps, chunks
 
 _PATIENCE = 1.2
 # A shorter time-out is a poll, and not worth a question to every node.
@@ -29,6 +29,9 @@ _PROBE_AFTER = 0.25
 _PROBE_PATIENCE = 0.6
 # By then a wait that had only just begun has either stalled or moved.
 _SECOND_LOOK_AFTER = 1.2 * STALL_SECONDS
+# What judging and listing a rank cost, against the steps of work.py.
+_ITEMS_PER_VERDICT = 4
+_LISTED_PER_STEP = 4
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class _Inquiry:
     states: dict[int, RankState] = field(default_factory=dict)
     hosts_up: set[str] = field(default_factory=set)
     timer: Timer | None = None
+    is_concluding: bool = False
     failure: Error | None = None
     """For a call that has timed out: what it fails with if nothing better is found."""
 
@@ -145,22 +149,32 @@ class Diagnosing:
 
     def _conclude(self, number: int) -> None:
         inquiry = self._inquiries[number]
-        subject, wait = inquiry.subject, inquiry.command.wait
-        if isinstance(subject, Generation):
-            states = {rank: _state(inquiry, subject, rank) for rank in range(subject.size)}
-            job, generation_id, size = subject.roster.job, subject.id, subject.size
-        else:
+        if not inquiry.is_concluding:
+            inquiry.is_concluding = True
+            # In a queue of its own, since it must not wait for the job's other work.
+            self._context.work.add(f"diagnose {inquiry.question.generation}", self._weigh(inquiry))
+
+    def _weigh(self, inquiry: _Inquiry) -> Steps[None]:
+        subject, wait, number = inquiry.subject, inquiry.command.wait, inquiry.question.number
+        states: dict[int, RankState] = {}
+        if isinstance(subject, Joiner):
             states = dict(sorted(inquiry.states.items())) or self._without_a_root(subject)
-            job, generation_id, size = subject.job.name, "", subject.request.world_size
+        else:
+            for ranks in chunks(range(subject.size)):
+                states.update((rank, _state(inquiry, subject, rank)) for rank in ranks)
+                yield
+        if number not in self._inquiries:
+            return
         graph = WaitGraph(states, wait.seconds if wait else 0.0)
         lease = self._jobs.leases.get(inquiry.command.lease)
         verdict = _judge(graph, lease, wait)
-        if self._context.now < inquiry.last_look_by and _may_change(verdict, states, lease, wait):
-            inquiry.last_look_by = self._context.now
+        self._context.work.spend(len(states) * _ITEMS_PER_VERDICT)
+        can_look_again = self._context.now < inquiry.last_look_by and graph.has_young_waits()
+        if can_look_again and _may_change(verdict, states, lease, wait):
+            inquiry.last_look_by, inquiry.is_concluding = self._context.now, False
             self._context.stop(inquiry.timer)
             inquiry.timer = self._context.after(_SECOND_LOOK_AFTER, partial(self._ask, inquiry))
             return
-        self._forget(number)
         if wait and lease:
             shown = [peer for peer in wait.peers if peer in states]
             if (error := verdict.error) and not _is_question(wait):
@@ -170,17 +184,13 @@ class Diagnosing:
             shown = list(states)
             if isinstance(subject, Generation):
                 verdict = replace(verdict, culprits=_with_farewells(verdict.culprits, subject))
-        ranks = tuple(
-            replace(states[rank], waiting_for=tuple(graph.waiting_for(rank))[:MOST_RANKS])
-            for rank in shown
-        )
-        silent = tuple(sorted(inquiry.unanswered))
-        diagnosis = Diagnosis(
-            job, generation_id, size, verdict.culprits, verdict.cycle, silent, ranks, verdict.error
-        )
-        self._context.reply(
-            inquiry.call, (verdict.error or inquiry.failure) if inquiry.failure else diagnosis
-        )
+        listed: list[RankState] = []
+        for ranks in chunks(shown, _LISTED_PER_STEP):
+            listed += (replace(states[r], waiting_for=graph.first_awaited(r)) for r in ranks)
+            yield
+        if number in self._inquiries:
+            self._forget(number)
+            self._context.reply(inquiry.call, _answer(inquiry, verdict, tuple(listed)))
 
     def _without_a_root(self, joiner: Joiner) -> dict[int, RankState]:
         request, target = joiner.request, joiner.target
@@ -189,6 +199,19 @@ class Diagnosing:
         pid = request.caller.pid if request.caller else 0
         mine = RankState(request.rank, self._context.node, pid, JOINING)
         return {0: RankState(0, root, 0, str(cause))} | {request.rank: mine}
+
+
+def _answer(inquiry: _Inquiry, verdict: Verdict, ranks: tuple[RankState, ...]) -> Diagnosis | Error:
+    if inquiry.failure:
+        return verdict.error or inquiry.failure
+    if isinstance(subject := inquiry.subject, Generation):
+        job, generation, size = subject.roster.job, subject.id, subject.size
+    else:
+        job, generation, size = subject.job.name, "", subject.request.world_size
+    silent = tuple(sorted(inquiry.unanswered))
+    return Diagnosis(
+        job, generation, size, verdict.culprits, verdict.cycle, silent, ranks, verdict.error
+    )
 
 
 def _is_question(wait: Wait) -> bool:
