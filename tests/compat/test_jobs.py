@@ -46,9 +46,12 @@ class Job:
         goal = rounds() + count
         eventually(lambda: rounds() >= goal, JOB_PATIENCE)
 
-    def last_words(self):
+    def finish(self):
         for rank in self.ranks:
             rank.stdin.close()
+        return self.last_words()
+
+    def last_words(self):
         statuses = {rank.wait(JOB_PATIENCE) for rank in self.ranks}
         assert statuses <= {0, -signal.SIGKILL}, self._describe()
         return [lines[-1] for lines in self._lines()]
@@ -93,7 +96,7 @@ def start(make_daemon, key_file, scratch):
 def test_a_job_runs_to_its_end(start, ranks, daemons):
     job, _ = start(ranks, daemons)
     job.wait_for_rounds(2)
-    assert job.last_words() == ["shm tcp"] * 4
+    assert job.finish() == ["shm tcp"] * 4
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=MIXED[:2])
@@ -116,7 +119,7 @@ def test_daemons_are_upgraded_and_rolled_back_under_a_running_job(start):
             node.start()
             # The first of them may have begun before the restart.
             job.wait_for_rounds(2)
-    assert job.last_words() == ["shm tcp"] * 4
+    assert job.finish() == ["shm tcp"] * 4
 
 
 @pytest.mark.parametrize("commands", PYTHONS)
@@ -128,4 +131,4 @@ def test_commands_of_one_release_report_on_a_daemon_of_the_other(start, commands
     assert "default" in run(*command, "status")
     assert "kept" in run(*command, "channels")
     assert "healthy" in run(*command, "health")
-    assert job.last_words() == ["shm tcp"] * 4
+    assert job.finish() == ["shm tcp"] * 4
