@@ -114,12 +114,18 @@ sanitized: install
 		--no-cache --reinstall -C build-dir=build/sanitized/cmake -C cmake.build-type=Debug \
 		-C cmake.define.RANKLINK_SANITIZE=ON .
 
+SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/collectives/test_%.py,closing failures plans results) \
+	$(patsubst %,tests/faults/test_%.py,deaths restarts timeouts)
+# These measure the allocator, which the sanitizer replaces.
+MEMORY_TESTS := no_memory_behind or allocate_nothing or little_extra_memory
+
 # The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
 # C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
 test-sanitized: sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
-		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 tests/contract
+		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 -m 'not alone' \
+		-k 'not ($(MEMORY_TESTS))' $(SANITIZED_TESTS)
 
 # The core is all that needs neither Python nor a NIC. Its sources are compiled as one unit, as they
 # are in the library.
@@ -171,6 +177,7 @@ bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	$(ALONE) python -m tests.bench.scale
 	for transport in shm tcp; do for ranks in 2 4; do RANKLINK_TRANSPORT=$$transport \
 		ranklink run -n $$ranks -- python -m tests.bench.thresholds || exit; done; done
+	ranklink run -n 3 -- python -m tests.bench.matching
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails

@@ -37,14 +37,18 @@ def bytes_in_use():
 
 @pytest.mark.parametrize("is_used", [False, True])
 def test_closed_subgroups_leave_no_memory_behind(launch, flags, is_used):
-    count = 1500
+    count, at_once = 1000, 50
 
     def churn(job):
-        for _ in range(count):
-            with job.new_group([0, 1]) as group:
-                if is_used:
-                    group.send(b"never received", 1 - job.rank)
-                    group.all_reduce(np.ones(1))
+        for _ in range(count // at_once):
+            groups, works = [job.new_group([0, 1]) for _ in range(at_once)], []
+            for group in groups if is_used else ():
+                group.send(b"never received", 1 - job.rank)
+                works.append(group.all_reduce(np.ones(1), async_op=True))
+            for work in works:
+                work.wait()
+            for group in groups:
+                group.close()
 
     def rank(job):
         used = []

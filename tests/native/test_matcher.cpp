@@ -80,6 +80,24 @@ TEST_CASE("the matcher agrees with a search of two lists") {
   }
 }
 
+// A search through the other source's entries would take billions of steps.
+TEST_CASE("two sources can share a tag for very many receives or messages") {
+  constexpr uint64_t kEach = 50'000;
+  for (const bool is_posted : {true, false}) {
+    Matcher matcher;
+    uint64_t matched = 0;
+    const auto add = [&](int source, bool is_receive) {
+      for (uint64_t number = 0; number < kEach; ++number) {
+        matched += is_receive ? matcher.post(receive_from(source)).has_value()
+                              : arrive(matcher, source, number) != nullptr;
+      }
+    };
+    for (const int source : {1, 2}) add(source, is_posted);
+    for (const int source : {2, 1}) add(source, !is_posted);
+    CHECK(matched == 2 * kEach);
+  }
+}
+
 TEST_CASE("a seal fails its source's receives in its context, once what is held is used up") {
   Matcher matcher;
   matcher.open(kSubgroup, {1, 2});

@@ -2,8 +2,11 @@
 
 import pytest
 
+from tests.contract.test_cancellation import *  # noqa: F403
 from tests.contract.test_messages import *  # noqa: F403
 from tests.contract.test_one_sided import *  # noqa: F403
+from tests.contract.test_order import *  # noqa: F403
+from tests.contract.test_subgroups import *  # noqa: F403
 from tests.tools.ranks import Launcher
 
 
