@@ -93,8 +93,8 @@ def test_slurm_steps_and_what_nests_in_them(make_site):
         bash {ROOT / "deploy/slurm-job.sh"} {rank("step")}
         srun --mpi=pmi2 -N1 -n2 -r1 {rank("second")}
         srun -N1 -n1 {MPIRUN["mpich"][0]} -launcher fork -hosts localhost -n 3 {rank("mpi")}
-        RANK=0 WORLD_SIZE=2 srun --overlap -N1 -n1 {rank("steps")} &
-        RANK=1 WORLD_SIZE=2 srun --overlap -N1 -n1 {rank("steps")}
+        RANK=0 WORLD_SIZE=2 srun --overlap -N1 -n1 -r0 {rank("steps")} &
+        RANK=1 WORLD_SIZE=2 srun --overlap -N1 -n1 -r0 {rank("steps")}
         wait $!
         touch done
         """
