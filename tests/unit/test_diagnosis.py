@@ -167,6 +167,18 @@ def test_silent_nodes_give_a_partial_answer_that_tells_a_daemon_from_a_link():
     ]
 
 
+def test_a_wait_that_has_only_just_begun_gets_a_second_look():
+    cluster = Cluster(1)
+    asker, between, _ = cluster.start_job([0, 0, 0])
+    between.process.activity = Activity(waits=(recv(2, stalled=0.05),))
+    wait = recv(1, seconds=1)
+    call = asker.host.call(events.Diagnose(Viewer(1000), asker.lease, "", wait, False, 60))
+    cluster.run(0.1)
+    between.process.activity = Activity(waits=(recv(2, stalled=0.35),))
+    cluster.run(1)
+    assert [(c.rank, c.cause) for c in call.result().culprits] == [(2, "not_calling")]
+
+
 def test_a_dead_rank_s_page_is_kept_for_ten_minutes_and_for_its_own_user():
     cluster = Cluster(1)
     (rank,) = cluster.start_job([0])

@@ -234,7 +234,7 @@ def _may_change(
 ) -> bool:
     """Whether the verdict would differ if the waits that have only just begun were to last."""
     later = _judge(WaitGraph(states, wait.seconds if wait else 0.0, stalled_for=0.0), lease, wait)
-    return later.cycle != verdict.cycle if wait else later.culprits != verdict.culprits
+    return later.culprits != verdict.culprits
 
 
 def _with_farewells(culprits: tuple[Culprit, ...], generation: Generation) -> tuple[Culprit, ...]:
