@@ -8,7 +8,7 @@ _LONGEST_NAME = 253
 _BRACKETED = re.compile(r"\[([^\]]*)\]\s*(?::(.*))?")
 # Underscores are not legal in DNS host names, but container runtimes hand them out.
 _LABEL = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?")
-_ZONE = re.compile(r"[A-Za-z0-9_.@-]+")
+_ZONE = re.compile(r"[A-Za-z0-9_.@-]{1,128}")
 _DIGITS = re.compile(r"[0-9]{1,5}")
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import errno
+import os
 import secrets
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from hashlib import sha256
 from pathlib import Path
 from random import SystemRandom
@@ -19,14 +20,14 @@ from ranklinkd.core.context import Config
 from ranklinkd.core.events import NicsChanged
 from ranklinkd.core.node import Node
 from ranklinkd.core.values import Address
-from ranklinkd.edges import garbage, run_dir, shares, sockets
+from ranklinkd.edges import descriptors, garbage, run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.calls import Calls
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.goodbyes import Goodbyes
-from ranklinkd.edges.grpc_probes import serve_health
 from ranklinkd.edges.health import Health
+from ranklinkd.edges.health_port import serve_health
 from ranklinkd.edges.http_probes import HttpProbes
 from ranklinkd.edges.lobby import Lobby
 from ranklinkd.edges.metrics import Metrics
@@ -37,7 +38,8 @@ from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.ports import Ports
 from ranklinkd.edges.processes import Processes
 from ranklinkd.edges.roots import Roots
-from ranklinkd.edges.systemd import Systemd
+from ranklinkd.edges.self_check import watch_grpc
+from ranklinkd.edges.systemd import Systemd, watchdog_seconds
 from ranklinkd.edges.tasks import Tasks
 from ranklinkd.edges.wiring import Wiring
 from ranklinkd.logs import Log
@@ -70,6 +72,7 @@ async def run(
             settings.node_timeout,
             rosters.size,
             settings.limits,
+            has_shm=descriptors.can_share_memory(),
         )
         driver = Driver(Node(config, SystemRandom()))
         nics = Nics(served)
@@ -84,7 +87,7 @@ async def run(
 
         tasks = Tasks(driver.crash)
         stack.push_async_callback(tasks.close)
-        policy, lobby = Policy(identity, settings.allowed_networks), Lobby(driver)
+        policy, lobby = Policy(identity, settings.allowed_networks, served), Lobby(driver)
         Wiring(driver, tasks, policy)
         links = PeerLinks(driver, tasks, policy, lobby)
         stack.callback(Ports(driver, tasks, policy, lobby, links, listeners).close)
@@ -103,9 +106,12 @@ async def run(
         reloader = Reloader(settings, load, driver, policy, links, log)
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
+        if probes or watchdog_seconds():
+            # With neither, the only probe is a gRPC call itself.
+            stack.callback(tasks.spawn(watch_grpc(paths.api, calls, health)).cancel)
         tasks.spawn(nics.watch())
         tasks.spawn(goodbyes.sweep())
-        tasks.spawn(garbage.collect(driver.node))
+        tasks.spawn(garbage.collect(driver.node, calls))
         tasks.spawn(shares.sweep_api(driver, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())
@@ -128,14 +134,15 @@ async def _serve_probes(
 ) -> dict[str, str]:
     """Returns the addresses as bound, by setting."""
     bound = {}
+    tasks = Tasks(driver.crash)
+    stack.push_async_callback(tasks.close)
     if settings.metrics:
-        tasks = Tasks(driver.crash)
-        stack.push_async_callback(tasks.close)
         http = HttpProbes(Address(*settings.metrics), tasks, health, metrics)
         stack.callback(http.close)
         bound["metrics"] = str(http.address)
     if settings.health:
-        serving = serve_health(Address(*settings.health), health)
+        address, inner = Address(*settings.health), settings.run_dir / "health.sock"
+        serving = serve_health(address, inner, health, tasks, metrics.on_rejected_probe)
         bound["health"] = str(await stack.enter_async_context(serving))
     return bound
 
@@ -150,9 +157,12 @@ def node_name(settings: Settings) -> str:
     """The same after a restart, and different for two daemons on one machine."""
     if settings.node_name:
         return settings.node_name
-    machine = _MACHINE_ID.read_bytes() if _MACHINE_ID.exists() else b""
+    machine = b""
+    with suppress(OSError):
+        machine = _MACHINE_ID.read_bytes()
+    host = os.fsencode(socket.gethostname()).decode(errors="replace")
     place = repr((machine, str(settings.run_dir.resolve()), settings.addresses))
-    return f"{socket.gethostname()}-{sha256(place.encode()).hexdigest()[:6]}"
+    return f"{host}-{sha256(place.encode()).hexdigest()[:6]}"
 
 
 def _listen(settings: Settings) -> Iterator[socket.socket]:

@@ -4,13 +4,18 @@ import json
 import signal
 import socket
 
+import grpc
+import psutil
 import pytest
 
 import ranklink
+from ranklink.v1.node_pb2 import CheckPeersRequest
+from ranklink.v1.node_pb2_grpc import NodeServiceStub
 from tests.tools import clusters
-from tests.tools.daemons import cli, eventually, free_port, watching
+from tests.tools.daemons import PATIENCE, cli, eventually, free_port, watching
 from tests.tools.inside import exchange, raises
 from tests.tools.ranks import each
+from tests.tools.raw_rank import RawRank
 from tests.tools.wiring import loopback_rails, note_of, paths_of, write_table
 
 LARGE = 1 << 20
@@ -233,3 +238,35 @@ def test_a_root_may_name_its_node_and_several_addresses(nodes, launch):
     root = f"node0={nodes[1].address},127.0.0.9:{free_port()},{nodes[0].address}"
     assert launch(lambda group: group.size, on=nodes, RANKLINK_ROOT=root) == [2, 2]
     launch(refused, on=nodes, ranks=[1])
+
+
+def test_a_node_connects_only_from_the_addresses_that_it_was_given(rail_nodes, launch, rails):
+    def rank(group):
+        connect(group)
+        connections = (
+            psutil.Process(pid).net_connections("tcp") for pid in (None, pids[group.rank])
+        )
+        hosts = {c.laddr.ip for each in connections for c in each if c.raddr}
+        group.barrier()
+        return hosts
+
+    pids = [node.process.pid for node in rail_nodes]
+    seen = launch(rank, on=rail_nodes, RANK_TABLE_FILE=rails)
+    assert seen == [{f"127.0.{subnet}.{host}" for subnet in range(3)} for host in (2, 3)]
+
+
+def test_links_and_checks_leave_from_the_nearest_address_or_not_at_all(rail_nodes):
+    with socket.create_server(("127.0.2.9", 0)) as peer, RawRank(rail_nodes[0].run_dir) as rank:
+        rank.attach()
+        peer.settimeout(PATIENCE)
+        address, stub = f"127.0.2.9:{peer.getsockname()[1]}", NodeServiceStub(rank.api)
+        request = CheckPeersRequest(peers=[address, "[::1]:1"], timeout=0.2)
+        checks = stub.CheckPeers(request, metadata=rank.metadata).checks
+        assert [check.outcome for check in checks] == ["no_answer", "unreachable"]
+        assert "listens on no address that leads there" in checks[1].detail
+        with raises(grpc.RpcError, "cannot reach the root"):
+            rank.join("j", 1, 2, root=address, timeout=0.2)
+        for _ in ("check", "link"):
+            connection, (origin, _) = peer.accept()
+            connection.close()
+            assert origin == "127.0.2.2"

@@ -9,17 +9,22 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import grpc
 import psutil
 import pytest
 
-from ranklinkd.edges import grpc_probes, http_probes
+from ranklinkd.edges import health_port, http_probes
 from tests.tools.daemons import PATIENCE, Daemon, cli, eventually, free_port
 from tests.tools.probes import Probes, check, watch
 from tests.tools.raw_rank import RawRank
 
 _PIDFD_GETFD = 438
+_PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+_WAIT_FOR_THREADS = 0x40000000
+# With an empty SETTINGS frame.
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +53,8 @@ def told(manager, start):
 def kill_listener(daemon, is_wanted):
     """Shuts down the daemon's own listening socket, through a copy of its descriptor."""
     process = psutil.Process(daemon.process.pid)
-    (number,) = (c.fd for c in process.net_connections("all") if is_wanted(c))
+    # A Unix listener's connections have its address too, and later numbers.
+    number = min(c.fd for c in process.net_connections("all") if is_wanted(c))
     pidfd = os.pidfd_open(process.pid)
     copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, number, 0)
     os.close(pidfd)
@@ -111,7 +117,7 @@ def test_strays_cannot_use_up_descriptors(probed):
             for _ in range(count)
         ]
         assert probes.get("/healthz") == (200, "ok\n")
-        most = http_probes.MOST_CONNECTIONS + grpc_probes.MOST_CONNECTIONS
+        most = http_probes.MOST_CONNECTIONS + health_port.MOST_CONNECTIONS
         assert process.num_fds() <= before + most + 2
         for stray in strays:
             with suppress(ConnectionResetError):
@@ -121,6 +127,56 @@ def test_strays_cannot_use_up_descriptors(probed):
     assert probes.value("rejected_connections_total", reason="probe") >= 200
     with probes.grpc() as channel:
         assert check(channel) == "SERVING"
+
+
+@pytest.mark.parametrize("opening", [b"", _HTTP2_PREFACE], ids=["silent", "speaking"])
+def test_strays_cannot_crowd_a_probe_out(probed, opening):
+    _, probes = probed
+    with ExitStack() as stack, probes.grpc() as channel:
+        for port, data in ((probes.grpc_port, opening), (probes.http_port, opening[:3])):
+            for _ in range(health_port.MOST_CONNECTIONS + 40):
+                stray = socket.create_connection(("127.0.0.1", port), PATIENCE)
+                stack.enter_context(stray).sendall(data)
+        assert check(channel) == "SERVING"
+        assert probes.get("/healthz") == (200, "ok\n")
+
+
+@contextmanager
+def grpc_hung(daemon):
+    """Stops the threads that read gRPC's sockets, as a debugger would. The event loop runs on."""
+    libc, tasks = ctypes.CDLL(None), Path(f"/proc/{daemon.process.pid}/task").iterdir()
+    names = {int(task.name): (task / "comm").read_text().strip() for task in tasks}
+    threads = [number for number, name in names.items() if name in ("event_engine", "lifeguard")]
+    assert threads, names
+    with ExitStack() as stack:
+        for thread in threads:
+            assert libc.ptrace(_PTRACE_SEIZE, thread, None, None) == 0
+            stack.callback(libc.ptrace, _PTRACE_DETACH, thread, None, None)
+            assert libc.ptrace(_PTRACE_INTERRUPT, thread, None, None) == 0
+            os.waitpid(thread, _WAIT_FOR_THREADS)
+        yield
+
+
+def test_a_hung_grpc_server_turns_every_probe_red_until_it_answers(make_daemon, scratch):
+    probes, address = Probes(), f"@{scratch}"
+    environment = "env", f"NOTIFY_SOCKET={address}", "WATCHDOG_USEC=200000"
+    daemon = make_daemon(*probes.flags, prefix=environment)
+    problem = "the gRPC server does not answer"
+    with notifications(address) as manager, probes.grpc() as channel:
+        daemon.start()
+        assert check(channel) == "SERVING"
+        with grpc_hung(daemon):
+            eventually(lambda: probes.get("/healthz") == (503, f"{problem}\n"))
+            assert told(manager, "STATUS=unhealthy") == f"STATUS=unhealthy: {problem}"
+            with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+                check(channel, timeout=0.2)
+            assert cli("health", "--run-dir", daemon.run_dir, "--timeout=0.2").returncode == 1
+            manager.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                told(manager, "WATCHDOG=1")
+            manager.settimeout(PATIENCE)
+        told(manager, "WATCHDOG=1")
+        assert (probes.get("/healthz"), check(channel)) == ((200, "ok\n"), "SERVING")
 
 
 def test_a_stalled_daemon_fails_its_probes(probed):

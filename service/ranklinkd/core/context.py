@@ -31,6 +31,8 @@ class Config:
     roster_size: Callable[[Roster], int]
     """Its bytes on the wire, whose format the core does not know."""
     limits: Limits = field(default_factory=Limits)
+    has_shm: bool = True
+    """False if the daemon may not make the memory for such a channel."""
 
 
 @dataclass(order=True, slots=True)

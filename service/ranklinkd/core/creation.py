@@ -59,8 +59,7 @@ class Creation:
                 end = self._lease.find(key)
                 if end is None:
                     made.append(end := self._make(key, route, spec))
-                if self not in end.waiters:
-                    end.waiters.append(self)
+                end.waiters[self] = None
                 if end.state is not State.READY:
                     self._unready[end] = None
                 self._items.append((end, spec))
@@ -71,7 +70,7 @@ class Creation:
             timeout = deadline - self._context.now
             self._context.defer(self._call, timeout, self._time_out, self._undo)
         for end in made:
-            if self._is_undone and end.waiters == [self] and not end.key.automatic:
+            if self._is_undone and end.waiters.keys() == {self} and not end.key.automatic:
                 # A later call must not find an end that was never opened.
                 self._pairing.destroy(end)
             elif end.state is State.WAITING:
@@ -127,17 +126,13 @@ class Creation:
             for end, spec in chunk:
                 if spec.memory and (yield from self._pairing.publish(end, spec.memory)):
                     nodes.add(self._lease.generation.node_of(end.peer))
-                self._leave(end)
+                end.waiters.pop(self, None)
                 created.append(
                     Created(end.brief() if self._brief else end.report(), end.is_claimed)
                 )
                 end.is_claimed = True
             yield
         return created, nodes
-
-    def _leave(self, end: End) -> None:
-        if self in end.waiters:
-            end.waiters.remove(self)
 
     def _undo(self, reason: Error | None = None) -> None:
         if not self._is_undone:
@@ -146,7 +141,7 @@ class Creation:
 
     def _destroy_unclaimed(self, reason: Error | None) -> Steps[None]:
         for end, _ in self._items:
-            self._leave(end)
+            end.waiters.pop(self, None)
             if not (end.is_claimed or end.waiters or end.key.automatic):
                 self._pairing.destroy(end, reason)
             yield

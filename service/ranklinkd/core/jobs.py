@@ -87,8 +87,8 @@ class Jobs:
                 self.ask_again(lease, missed)
             else:
                 absent.append(rank)
-        for rank in absent:
-            self._await_return(generation, rank)
+        if absent:
+            self._context.work.add(generation.id, self._await_returns(generation, absent))
         self._review(generation)
         return generation
 
@@ -106,6 +106,12 @@ class Jobs:
     def _dial_contacts(self, generation: Generation) -> Steps[None]:
         for node in sorted(generation.contacts - {self._context.node}):
             self._links.dial(generation.targets[node])
+            yield
+
+    def _await_returns(self, generation: Generation, ranks: list[int]) -> Steps[None]:
+        for rank in ranks:
+            if rank in generation.returning:
+                self._await_return(generation, rank)
             yield
 
     def _await_return(self, generation: Generation, rank: int) -> None:

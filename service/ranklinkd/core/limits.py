@@ -18,8 +18,6 @@ REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
 # It must fit in a frame of the link, with the messages that share it.
 ROSTER_BYTES = 63 << 20
-# Of what a rank table says of one rank, counted as max_bytes_per_user is.
-PLACEMENT_BYTES = 64 << 10
 # What max_bytes_per_user counts for a region, a rank or any other item, besides its text.
 ITEM_BYTES = 256
 

@@ -37,6 +37,9 @@ class Published:
         if not add and not remove:
             return _NO_CHANGE
         held, wanted = self.regions, {region.name: region for region in add}
+        if wanted and not held:
+            self.regions, self.version, self._snapshot = wanted, version, tuple(wanted.values())
+            return Change((), self._snapshot)
         change = Change(
             tuple(dict.fromkeys(name for name in remove if name not in wanted and name in held)),
             tuple(r for name, r in wanted.items() if held.get(name) != r),

@@ -79,7 +79,7 @@ class End:
     """Whether a client end has heard that the server is ready."""
     is_claimed: bool = False
     """Whether a call has returned it, after which no other call's failure may undo it."""
-    waiters: list[Waiter] = field(default_factory=list)
+    waiters: dict[Waiter, None] = field(default_factory=dict)
     local: Published = field(default_factory=Published)
     remote: Published = field(default_factory=Published)
     trouble: Error | None = None

@@ -339,7 +339,8 @@ class Pairing:
             self._open_deal(end, rdma.paths, terms)
             self.restate(end)
         else:
-            transport = wish or (Transport.SHM if is_local else Transport.TCP)
+            can_share = is_local and self._context.config.has_shm
+            transport = wish or (Transport.SHM if can_share else Transport.TCP)
             self._offer(end, transport, over if transport is Transport.TCP else (), rdma.gaps)
 
     def _open_deal(self, end: End, paths: tuple[Path, ...], terms: Terms | None = None) -> None:

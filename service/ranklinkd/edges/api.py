@@ -31,6 +31,16 @@ from ranklinkd.edges.topology_service import TopologyService
 _LARGEST_OPTION = (1 << 31) - 1
 
 
+class _Arrivals(grpc.GenericRpcHandler):
+    """As the server's first handler it sees every call, and serves none."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> None:
+        self._calls.on_progress()
+
+
 @asynccontextmanager
 async def serve_api(
     path: Path,
@@ -53,7 +63,7 @@ async def serve_api(
         ("grpc.max_concurrent_streams", min(most_streams, _LARGEST_OPTION)),
         *queue_options(min(4 * most_streams, _LARGEST_OPTION)),
     ]
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(handlers=[_Arrivals(calls)], options=options)
     tables = Tables()
     for module, service in (
         (job_pb2, services.JobService(calls, attach, tables, roots)),

@@ -74,23 +74,30 @@ class Calls:
         self.driver = driver
         self.held: Counter[int | None] = Counter()
         """Bytes, by user."""
-        self._pending: Counter[int | None] = Counter()
+        self.pending: Counter[int | None] = Counter()
+        self.progress = 0
         self._lanes = Gates(1)
         self._uploads = Gates(_UPLOADS_PER_USER)
+
+    def on_progress(self) -> None:
+        """gRPC has brought a call, or sent an answer."""
+        self.progress += 1
+        self.driver.turns.give_way()
 
     def admit(self, call: Call, context: Context, *, is_counted: bool) -> None:
         """Until gRPC has sent the answer, which a caller can be slow to take."""
         if is_counted:
-            total = self._pending[call.user] + 1
+            total = self.pending[call.user] + 1
             self.driver.node.limits.check_quota(
                 "max_pending_per_user", call.name, total, "calls in flight for this user"
             )
 
         def end(_: object) -> None:
-            self._pending[call.user] -= is_counted
+            self.pending[call.user] -= is_counted
             call.release()
+            self.on_progress()
 
-        self._pending[call.user] += is_counted
+        self.pending[call.user] += is_counted
         context.add_done_callback(end)  # type: ignore[arg-type]
 
     @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import socket
 from contextlib import ExitStack
 
@@ -30,6 +31,12 @@ def gather(*parts: object) -> Descriptors:
     return Descriptors(
         *(n for part in parts if isinstance(part, Descriptors) for n in part.numbers)
     )
+
+
+def can_share_memory() -> bool:
+    """The limit on file size applies to a memfd too."""
+    most, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return most == resource.RLIM_INFINITY or most >= _SEGMENT_BYTES
 
 
 def shared_memory() -> tuple[Descriptors, Descriptors]:

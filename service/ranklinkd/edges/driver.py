@@ -119,7 +119,9 @@ class Driver:
             self._timer.cancel()
         self._timer_due = due
         left = due - time.monotonic()
-        if self.node.is_busy or left < 0:
+        if self.node.is_busy:
+            self._timer = self.turns.soon(self._tick)
+        elif left < 0:
             self._timer = self._loop.call_soon(self._tick)
         else:
             # The loop rounds to whole milliseconds, and an early tick would find nothing due.

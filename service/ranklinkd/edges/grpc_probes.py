@@ -1,14 +1,12 @@
 """grpc.health.v1, for api.sock and for a TCP port that serves nothing else."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ranklink.errors import Error
-from ranklinkd.core.values import Address
-from ranklinkd.edges import sockets, statuses
+from ranklinkd.edges import statuses
 from ranklinkd.edges.calls import Context, read_small
 from ranklinkd.edges.health import Health
 
@@ -16,21 +14,12 @@ HEALTH_SERVICE = "grpc.health.v1.Health"
 SERVICES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
 # Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
 STOP_GRACE = 0.5
-MOST_CONNECTIONS = 256
 
 _LONGEST_QUEUED = 24 * 3600
 # They travel in trailers, which clients cap at 8 KiB.
 _MOST_WARNINGS = 8
 _PROBLEM_KEY = "ranklink-problem-bin"
 _WARNING_KEY = "ranklink-warning-bin"
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", 1024),
-    ("grpc.max_concurrent_streams", 8),
-    ("grpc.max_allowed_incoming_connections", MOST_CONNECTIONS),
-    ("grpc.server_handshake_timeout_ms", 2000),
-    ("grpc.max_connection_idle_ms", 10_000),
-]
 
 
 def queue_options(most: int) -> list[tuple[str, int]]:
@@ -90,19 +79,3 @@ def add_health(server: grpc.aio.Server, health: Health) -> None:
         "Watch": grpc.stream_stream_rpc_method_handler(service.watch, *codecs),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)])
-
-
-@asynccontextmanager
-async def serve_health(address: Address, health: Health) -> AsyncIterator[Address]:
-    """Gives the address as bound. Raises Unavailable."""
-    # gRPC would not say why it cannot bind.
-    sockets.listen(address).close()
-    server = grpc.aio.server(options=_OPTIONS)
-    add_health(server, health)
-    with health.watching("the health port"):
-        port = server.add_insecure_port(str(address))
-    await server.start()
-    try:
-        yield Address(address.host, port)
-    finally:
-        await server.stop(grace=STOP_GRACE)

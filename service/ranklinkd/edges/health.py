@@ -13,11 +13,12 @@ from ranklinkd.edges import borrowed
 
 _PULSE = 0.25
 _MOST_FAULTS = 8
+_HUNG = "the gRPC server does not answer"
 _log = structlog.get_logger()
 
 
 class Health:
-    """A fault is for good: what has died comes back only with a restart."""
+    """A fault is for good: what has died comes back only with a restart. A hang may end."""
 
     def __init__(
         self, stopped: asyncio.Future[None], warnings: Callable[[], list[str]] = list
@@ -29,6 +30,7 @@ class Health:
         self._listeners: dict[int, str] = {}
         self._poller = select.poll()
         self._is_started = False
+        self._is_hung = False
         self._changed = asyncio.Event()
         stopped.add_done_callback(lambda _: self._announce())
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
@@ -40,7 +42,9 @@ class Health:
     @property
     def problems(self) -> list[str]:
         """Empty when healthy. Anyone may read them, so they quote nothing of a user's."""
-        return self._faults + ["the daemon is stopping"] * self.is_stopping
+        return (
+            self._faults + [_HUNG] * self._is_hung + ["the daemon is stopping"] * self.is_stopping
+        )
 
     @property
     def obstacles(self) -> list[str]:
@@ -71,6 +75,15 @@ class Health:
             _log.error("unhealthy", reason=fault, fix="restart the daemon", exc_info=error)
         if is_new and len(self._faults) < _MOST_FAULTS:
             self._faults.append(fault)
+            self._announce()
+
+    def set_hung(self, is_hung: bool) -> None:
+        if is_hung != self._is_hung:
+            self._is_hung = is_hung
+            if is_hung:
+                _log.error("unhealthy", reason=_HUNG, fix="restart the daemon")
+            else:
+                _log.info("the gRPC server answers again")
             self._announce()
 
     def _announce(self) -> None:

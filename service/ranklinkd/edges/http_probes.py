@@ -10,6 +10,7 @@ from ranklinkd.core.values import Address
 from ranklinkd.edges import metrics, sockets
 from ranklinkd.edges.health import Health
 from ranklinkd.edges.metrics import Metrics
+from ranklinkd.edges.slots import Slot, Slots
 from ranklinkd.edges.tasks import Tasks
 
 LARGEST_REQUEST = 8192
@@ -26,42 +27,27 @@ class HttpProbes:
 
     def __init__(self, address: Address, tasks: Tasks, health: Health, meter: Metrics) -> None:
         """Raises Unavailable."""
-        self._tasks = tasks
         self._health = health
         self._metrics = meter
-        self._serving: dict[asyncio.Task[None], None] = {}
+        slots = Slots(MOST_CONNECTIONS, tasks, self._serve, meter.on_rejected_probe)
         listener = sockets.listen(address)
         self.address = Address(*listener.getsockname()[:2])
-        self._acceptor = sockets.Acceptor(listener, self._on_connection)
+        self._acceptor = sockets.Acceptor(listener, slots.add)
 
     def close(self) -> None:
         self._acceptor.close()
 
-    def _on_connection(self, connection: socket.socket) -> None:
-        # The oldest makes way: a real probe is over at once, so strays cannot lock it out.
-        if len(self._serving) >= MOST_CONNECTIONS:
-            oldest = next(iter(self._serving))
-            del self._serving[oldest]
-            oldest.cancel()
-            self._metrics.rejected_probes += 1
-        task = self._tasks.spawn(self._serve(connection))
-        self._serving[task] = None
-        # Not in the task, which may be cancelled before its first step.
-        task.add_done_callback(lambda _: self._end(task, connection))
-
-    def _end(self, task: asyncio.Task[None], connection: socket.socket) -> None:
-        self._serving.pop(task, None)
-        connection.close()
-
-    async def _serve(self, connection: socket.socket) -> None:
+    async def _serve(self, slot: Slot) -> None:
+        connection = slot.connection
         try:
             async with asyncio.timeout(DEADLINE):
                 if head := await _read_head(connection):
+                    slot.has_spoken = True
                     response = await self._respond(head)
                     await asyncio.get_running_loop().sock_sendall(connection, response)
                     await _finish(connection)
         except OSError:
-            self._metrics.rejected_probes += 1
+            self._metrics.on_rejected_probe()
 
     async def _respond(self, head: bytes) -> bytes:
         if len(head) > LARGEST_REQUEST:
@@ -89,7 +75,7 @@ class HttpProbes:
         return status, _PLAIN, "".join(f"{line}\n" for line in lines).encode()
 
     def _refuse(self, status: HTTPStatus, text: str) -> bytes:
-        self._metrics.rejected_probes += 1
+        self._metrics.on_rejected_probe()
         body = f"{text}\n".encode()
         return _head(status, _PLAIN, body) + body
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -17,10 +17,12 @@ from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.stream import Stream
 from ranklinkd.peers import frames
 from ranklinkd.peers.frames import LARGEST_FRAME, MAC_BYTES, Framer
+from ranklinkd.peers.handshake import Handshake
 from ranklinkd.peers.v1.peers_pb2 import Envelope
 
 # A daemon of an earlier release acts on a whole frame before it serves anyone else.
 _BATCH_BYTES = 8 << 10
+_LARGE_BYTES = 64 << 10
 _STEPS_PER_FRAME = 64
 _MESSAGES_PER_STEP = 4
 # A job's work pauses while it has this many messages and regions to send, until half have gone.
@@ -30,6 +32,7 @@ _MOST_UNHANDLED_BYTES = 32 << 20
 # All links together get one user's share of the turns.
 _OWNER = "links"
 
+_Encoded = Generator[list[bytes] | None, None, None]
 _log = structlog.get_logger()
 
 
@@ -38,16 +41,17 @@ class _Outbox:
     waiting: deque[Message] = field(default_factory=deque)
     items: int = 0
     is_congested: bool = False
-    encoding: Steps[list[bytes]] | None = None
-    """The first message, once it is begun."""
+    encoded: _Encoded = field(init=False)
 
 
 class Link:
     def __init__(
-        self, driver: Driver, number: int, stream: Stream, framer: Framer, key: bytes
+        self, driver: Driver, number: int, stream: Stream, framer: Framer, handshake: Handshake
     ) -> None:
         self.stream = stream
-        self.key = key
+        self.key = handshake.key
+        self._takes_parts = handshake.peer.takes_parts
+        self._parts: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._driver = driver
         self._number = number
         self._framer = framer
@@ -59,7 +63,9 @@ class Link:
         self._fault: BaseException | None = None
 
     def send(self, message: Message, lane: str) -> None:
-        outbox = self._outboxes.get(lane) or self._outboxes.setdefault(lane, _Outbox())
+        if (outbox := self._outboxes.get(lane)) is None:
+            outbox = self._outboxes[lane] = _Outbox()
+            outbox.encoded = self._drain(lane, outbox)
         outbox.waiting.append(message)
         outbox.items += _items(message)
         self._has_mail.set()
@@ -95,34 +101,32 @@ class Link:
         for _ in range(_STEPS_PER_FRAME):
             if not self._outboxes or size >= _BATCH_BYTES:
                 break
-            lane, outbox = next(iter(self._outboxes.items()))
-            encoded = self._encode_some(lane, outbox)
+            encoded = next(next(iter(self._outboxes.values())).encoded) or []
             body, size = body + encoded, size + pieces.size(encoded)
             yield
         if self._outboxes:
             self._outboxes.move_to_end(next(iter(self._outboxes)))
         return (yield from self._framer.seal(body)) if body else []
 
-    def _encode_some(self, lane: str, outbox: _Outbox) -> list[bytes]:
-        """Nothing until the outbox's first message is whole."""
-        outbox.encoding = outbox.encoding or frames.encode(outbox.waiting[0], lane)
-        try:
-            next(outbox.encoding)
-        except StopIteration as stop:
-            encoded: list[bytes] = stop.value
-        else:
-            return []
-        message, outbox.encoding = outbox.waiting.popleft(), None
-        outbox.items -= _items(message)
-        if not outbox.waiting:
-            del self._outboxes[lane]
-        if outbox.items <= _CONGESTED_ITEMS // 2:
-            self._set_congested(lane, outbox, False)
-        if (size := pieces.size(encoded)) > LARGEST_FRAME - MAC_BYTES - _BATCH_BYTES:
-            # The peer would close the link, which other jobs share.
-            _log.warning("a message is too large to send", kind=type(message).__name__, size=size)
-            return []
-        return encoded
+    def _drain(self, lane: str, outbox: _Outbox) -> _Encoded:
+        """Each step gives what is ready to go, if anything."""
+        while outbox.waiting:
+            message = outbox.waiting[0]
+            encoded = yield from frames.encode(message, lane)
+            if (size := pieces.size(encoded)) > LARGEST_FRAME - MAC_BYTES - _BATCH_BYTES:
+                # The peer would close the link, which other jobs share.
+                _log.warning("a message is too large", kind=type(message).__name__, size=size)
+                encoded = []
+            elif size > _LARGE_BYTES and self._takes_parts:
+                yield from frames.in_parts(encoded, lane)
+                encoded = []
+            outbox.items -= _items(outbox.waiting.popleft())
+            if not outbox.waiting:
+                # It has a reference to the outbox.
+                del self._outboxes[lane], outbox.encoded
+            if outbox.items <= _CONGESTED_ITEMS // 2:
+                self._set_congested(lane, outbox, False)
+            yield encoded
 
     async def read(self) -> None:
         """Until the connection ends. Raises ValueError if the peer breaks the protocol."""
@@ -145,7 +149,7 @@ class Link:
         for envelope in envelopes:
             lanes[envelope.lane].append(envelope)
         for lane, listed in lanes.items():
-            steps = self._handle(listed, is_large=size > 4 * _BATCH_BYTES)
+            steps = self._handle(listed, is_large=size > _LARGE_BYTES)
             future = self._driver.turns.start(_OWNER, (self, "handle", lane), steps)
             if future.done():
                 future.result()
@@ -160,9 +164,22 @@ class Link:
                 yield
             decoded = []
             for envelope in chunk:
-                if message := (yield from frames.decode(envelope, is_large=is_large)):
-                    decoded.append(message)
-            self._driver.submit(Received(self._number, tuple(decoded)))
+                if envelope.HasField("part"):
+                    decoded += yield from self._add_part(envelope)
+                else:
+                    decoded.append((yield from frames.decode(envelope, is_large=is_large)))
+            self._driver.submit(Received(self._number, tuple(filter(None, decoded))))
+
+    def _add_part(self, envelope: Envelope) -> Steps[list[Message | None]]:
+        body, decoded = self._parts[envelope.lane], []
+        body += envelope.part.data
+        if len(body) > LARGEST_FRAME:
+            raise ValueError(f"a message in parts is past the limit of {LARGEST_FRAME} bytes")
+        if envelope.part.is_last:
+            del self._parts[envelope.lane]
+            for whole in (yield from frames.parse(memoryview(body))):
+                decoded.append((yield from frames.decode(whole, is_large=True)))
+        return decoded
 
     def _on_handled(self, future: asyncio.Future[None]) -> None:
         self._unhandled_bytes -= self._unhandled.pop(future)

@@ -49,7 +49,7 @@ class Metrics:
         self._nics = nics
         self._lost_ports = 0
         self._dropped_lines = dropped_lines
-        self.rejected_probes = 0
+        self._rejected_probes = 0
         self._answer, self._stale_at = b"", 0.0
         self._scraping = asyncio.Lock()
         self._channels: _Counts = collections.Counter()
@@ -115,6 +115,9 @@ class Metrics:
                 self._stale_at = time.monotonic() + cost
         return self._answer
 
+    def on_rejected_probe(self) -> None:
+        self._rejected_probes += 1
+
     def on_reload(self, worked: bool) -> None:
         self._last_reload_worked = worked
         self._reloads.labels("ok" if worked else "failed").inc()
@@ -163,7 +166,7 @@ class Metrics:
         ports["spare"] = len(nics) - sum(ports.values())
         yield _gauge("rdma_ports", "RDMA ports that the daemon serves.", "state", ports)
         rejected = {str(reason): self._driver.rejected[reason] for reason in Rejection}
-        rejected["probe"] = self.rejected_probes
+        rejected["probe"] = self._rejected_probes
         yield _total("rejected_connections", "Connections turned away.", "reason", rejected)
         traffic = TRAFFIC.total()
         moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}

@@ -68,7 +68,9 @@ class PeerChecks:
         if not self._policy.allows(address.host):
             return PeerCheck(outcome="not_allowed")
         try:
-            connection = await sockets.connect(address, deadline - time.monotonic())
+            connection = await sockets.connect_from(
+                self._policy.served, address, deadline - time.monotonic()
+            )
         except OSError as error:
             return _unconnected(error)
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:

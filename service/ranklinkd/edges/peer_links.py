@@ -62,7 +62,7 @@ class PeerLinks:
 
     async def _probe(self, probe: Probe, address: Address) -> None:
         try:
-            (await sockets.connect(address, probe.patience)).close()
+            (await sockets.connect_from(self._policy.served, address, probe.patience)).close()
         except OSError as error:
             if not isinstance(error, ConnectionError):
                 return
@@ -90,7 +90,7 @@ class PeerLinks:
         errors: dict[Address, Error] = {}
         while left:
             failures: dict[Address, OSError] = {}
-            reached = await sockets.connect_first(left, patience, failures)
+            reached = await sockets.connect_first(self._policy.served, left, patience, failures)
             errors |= {each: sockets.unreachable(each, why) for each, why in failures.items()}
             if reached:
                 try:
@@ -137,7 +137,7 @@ class PeerLinks:
         self, stream: Stream, framer: Framer, handshake: Handshake, target: Target | None
     ) -> None:
         number, peer = next(self._ids), handshake.peer
-        link = self._links[number] = Link(self._driver, number, stream, framer, handshake.key)
+        link = self._links[number] = Link(self._driver, number, stream, framer, handshake)
         if link.key not in self._policy.identity.keys:
             # A reload overtook the handshake.
             link.stream.close()

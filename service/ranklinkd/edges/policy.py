@@ -26,6 +26,8 @@ class Rejection(StrEnum):
 class Policy:
     identity: Identity
     allowed_networks: tuple[IPv4Network | IPv6Network, ...]
+    served: tuple[Address, ...]
+    """The node's own addresses, which are all that it connects from."""
 
     def allows(self, host: str) -> bool:
         """Loopback is always allowed: it carries this node's own TCP channels."""

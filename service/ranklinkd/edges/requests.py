@@ -13,7 +13,7 @@ from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.events import HeldChannel, MemoryUpdate, Restore
-from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS, PLACEMENT_BYTES
+from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
 from ranklinkd.core.rdma_routes import MOST_PATHS
 from ranklinkd.core.values import (
     Caller,
@@ -22,7 +22,6 @@ from ranklinkd.core.values import (
     Engine,
     Narrowing,
     Path,
-    Placement,
     Queues,
     Region,
     Roster,
@@ -30,7 +29,6 @@ from ranklinkd.core.values import (
 )
 from ranklinkd.core.wording import MOST_RANKS
 from ranklinkd.core.work import Steps, chunks
-from ranklinkd.topology import RankTable
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
@@ -125,25 +123,6 @@ def _check_roster(roster: Roster, most_mates: int) -> Steps[int]:
             yield
         yield
     return items * ITEM_BYTES
-
-
-def placement(table: RankTable, rank: int) -> Placement:
-    """It goes to the root, and from there to every node."""
-    if rank >= table.world_size:
-        return Placement()
-    server = table.server_of(rank)
-    device = table.device_of(rank)
-    count = len(device.wires or device.addresses) + len(device.backups)
-    if (size := count * ITEM_BYTES) <= PLACEMENT_BYTES:
-        interfaces, pod = table.interfaces(rank), server.pod or ""
-        size += len(pod) + sum(len(each.network) + len(each.plane) for each in interfaces)
-    if size > PLACEMENT_BYTES:
-        raise InvalidArgument(
-            f"join: the rank table's addresses and names for rank {rank} take {size} bytes, at "
-            f"{ITEM_BYTES} an address; expected at most {PLACEMENT_BYTES} for one rank"
-        )
-    hosts = tuple(filter(None, [server.host_ip]))
-    return Placement(interfaces, hosts, table.host_port(rank) or 0, pod=pod)
 
 
 def narrowing(request: job_pb2.JoinRequest) -> Narrowing:

@@ -7,11 +7,12 @@ from ipaddress import ip_address
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 from ranklinkd.addresses import canonical_ip, split_host_port
 from ranklinkd.core.listeners import covers
-from ranklinkd.core.values import Address
-from ranklinkd.edges import interfaces
+from ranklinkd.core.values import Address, HostAddress
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
+# Each is dialled.
+_MOST_ADDRESSES = 256
 
 
 class Roots:
@@ -20,17 +21,22 @@ class Roots:
         self._served = served
         self._has_key = has_key
 
-    async def locate(self, root: str, timeout: float) -> tuple[Address, ...]:
+    async def locate(
+        self, root: str, timeout: float, machine: tuple[HostAddress, ...]
+    ) -> tuple[Address, ...]:
         """The addresses to dial, or none if this daemon is the root."""
         if not root:
             return ()
         node, _, listed = root.rpartition("=")
         if node == self._node:
             return ()
-        here = tuple(each.address for each in interfaces.addresses())
+        here = tuple(each.address for each in machine)
         if node:
             # Hosts share some, such as a container bridge's.
-            offered = (self._literal(each) for each in listed.split(",") if each)
+            if len(texts := listed.split(",")) > _MOST_ADDRESSES:
+                expected = f"at most {_MOST_ADDRESSES} addresses"
+                raise InvalidArgument.of("join", "root", root, expected)
+            offered = map(self._literal, filter(None, texts))
             addresses = tuple(each for each in offered if not self._is_own(each, True, here))
         else:
             host, port = _parse(root)

@@ -65,8 +65,12 @@ class Service:
                 return b"".join(answer)
 
         async def stream(_: object, context: Context) -> Any:
+            async def write(response: bytes) -> None:
+                await context.write(response)
+                self._calls.on_progress()
+
             async with self._serving(method.name, context) as call:
-                await serve(await self._request(method, call, context), call, context.write)
+                await serve(await self._request(method, call, context), call, write)
 
         if method.server_streaming:
             return grpc.stream_stream_rpc_method_handler(stream)

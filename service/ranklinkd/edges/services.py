@@ -10,7 +10,8 @@ from ranklink.v1 import channel_pb2, job_pb2
 from ranklinkd import codec
 from ranklinkd.core import events, views
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.values import Placement
+from ranklinkd.core.values import HostAddress, Placement
+from ranklinkd.core.work import Steps
 from ranklinkd.edges import answers, interfaces, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.calls import Call, Calls
@@ -40,7 +41,9 @@ class JobService(Service):
         deadline = time.monotonic() + timeout
         ttl = requests.lease_ttl("join", request)
         seat = await self._seat(request, call)
-        root = await self._roots.locate(seat.root, timeout)
+        # The ranks that waited for one table must not all go on in one turn of the loop.
+        machine = await call.run(_addresses())
+        root = await self._roots.locate(seat.root, timeout, machine)
         join = events.Join(
             # Looked up after the waits above, during which the process may have died.
             caller=self._caller(call),
@@ -50,7 +53,7 @@ class JobService(Service):
             world_size=seat.world_size,
             table=seat.digest,
             root=root,
-            interfaces=interfaces.addresses(),
+            interfaces=machine,
             lease_ttl=ttl,
             timeout=deadline - time.monotonic(),
             request_id=request.request_id,
@@ -70,7 +73,7 @@ class JobService(Service):
         if request.world_size not in (0, table.world_size):
             expected = f"{table.world_size}, the number of ranks in the rank table"
             raise InvalidArgument.of("join", "world_size", request.world_size, expected)
-        placement = requests.placement(table, request.rank)
+        placement = _placement(table, request.rank)
         return _Seat(table.world_size, _root(request.root, table), table.digest, placement)
 
     async def Restore(self, request: job_pb2.RestoreRequest, call: Call) -> job_pb2.RestoreResponse:
@@ -89,6 +92,19 @@ class JobService(Service):
         error = requests.fault(request.fault) if request.HasField("fault") else None
         await self._driver.start_call(events.Leave(request.lease, error))
         return job_pb2.LeaveResponse()
+
+
+def _addresses() -> Steps[tuple[HostAddress, ...]]:
+    yield
+    return interfaces.addresses()
+
+
+def _placement(table: RankTable, rank: int) -> Placement:
+    if rank >= table.world_size:
+        return Placement()
+    hosts = tuple(filter(None, [table.host_ip(rank)]))
+    pod = table.server_of(rank).pod or ""
+    return Placement(table.interfaces(rank), hosts, table.host_port(rank) or 0, pod=pod)
 
 
 def _root(named: str, table: RankTable) -> str:

@@ -114,20 +114,24 @@ class Session:
             self._loop.add_reader(self._connection.fileno(), self._on_readable)
 
     def _read(self) -> Steps[None]:
-        while self._is_open:
-            try:
-                packet = self._receive()
-            except BlockingIOError:
-                return
-            except DecodeError:
-                packet = FromRank()
-            except OSError:
-                packet = None
-            if packet is None:
-                self.close()
-            else:
-                self._on_packet(self, packet)
+        while self._is_open and self._take_packet():
             yield
+
+    def _take_packet(self) -> bool:
+        """False if none is waiting."""
+        try:
+            packet = self._receive()
+        except BlockingIOError:
+            return False
+        except DecodeError:
+            packet = FromRank()
+        except OSError:
+            packet = None
+        if packet is None:
+            self.close()
+        else:
+            self._on_packet(self, packet)
+        return True
 
     def _receive(self) -> FromRank | None:
         data, numbers, _, _ = socket.recv_fds(self._connection, LARGEST_PACKET, 1)

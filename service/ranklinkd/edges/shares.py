@@ -1,6 +1,7 @@
 """Keeps one user from using up the daemon's descriptors."""
 
 import asyncio
+import os
 import resource
 import socket
 from collections import Counter
@@ -46,7 +47,9 @@ def _hang_up_surplus(driver: Driver, found: Iterator[socket.socket], api: str, m
     for connection in found:
         with suppress(OSError):
             if connection.getsockname() == api and connection.getpeername() is not None:
-                _, uid = credentials(connection)
+                pid, uid = credentials(connection)
+                if pid == os.getpid():
+                    continue
                 counts[uid] += 1
                 if counts[uid] > most:
                     connection.shutdown(socket.SHUT_RDWR)

@@ -6,6 +6,8 @@ import os
 import select
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,13 +35,20 @@ _log = structlog.get_logger()
 class Acceptor:
     """Owns a listening socket, and gives each connection to `on_connection`."""
 
-    def __init__(self, listener: socket.socket, on_connection: Callable[[socket.socket], None]):
+    def __init__(
+        self,
+        listener: socket.socket,
+        on_connection: Callable[[socket.socket], None],
+        name: str = "",
+    ) -> None:
         self._listener = listener
         self._on_connection = on_connection
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.TimerHandle | None = None
-        name = listener.getsockname()
-        self._name = Path(name).name if isinstance(name, str) else str(Address(*name[:2]))
+        bound = listener.getsockname()
+        self._name = name or str(
+            Path(bound).name if isinstance(bound, str) else Address(*bound[:2])
+        )
         listener.setblocking(False)
         self._resume()
 
@@ -112,7 +121,40 @@ def listen(address: Address) -> socket.socket:
         raise Unavailable(f"cannot listen on {address}: {reason}{fix}") from error
 
 
-async def connect(address: Address, patience: float, source: str | None = None) -> socket.socket:
+class NoSource(OSError):
+    """The node has no address to connect from."""
+
+
+def source_for(address: Address, served: Sequence[Address]) -> str | None:
+    """Which of the node's own addresses to connect from, or None for any. Raises NoSource."""
+    target = _ip(address.host)
+    own = {
+        _ip(each.host): each.host for each in served if _family(each.host) == _family(address.host)
+    }
+    if any(each.is_unspecified for each in own):
+        return None
+    usable = [each for each in own if target.is_loopback or not each.is_loopback]
+    if not usable:
+        raise NoSource("this node listens on no address that leads there")
+    # A datagram socket asks the routing table, and sends nothing.
+    with suppress(OSError), socket.socket(_family(address.host), socket.SOCK_DGRAM) as asker:
+        asker.connect(_resolved(*address))
+        if (routed := _ip(asker.getsockname()[0])) in usable:
+            return own[routed]
+    return own[min(usable, key=lambda each: (int(each) ^ int(target)).bit_length())]
+
+
+def _ip(host: str) -> IPv4Address | IPv6Address:
+    return ip_address(host.partition("%")[0])
+
+
+async def connect_from(
+    served: Sequence[Address], address: Address, patience: float
+) -> socket.socket:
+    return await connect(address, patience, source_for(address, served))
+
+
+async def connect(address: Address, patience: float, source: str | None) -> socket.socket:
     """Raises OSError, of which TimeoutError is one."""
     connection = socket.socket(_family(address.host))
     try:
@@ -148,7 +190,10 @@ async def _writable(connection: socket.socket, patience: float) -> None:
 
 
 async def connect_first(
-    addresses: Sequence[Address], patience: float, failures: dict[Address, OSError]
+    served: Sequence[Address],
+    addresses: Sequence[Address],
+    patience: float,
+    failures: dict[Address, OSError],
 ) -> tuple[Address, socket.socket] | None:
     """Races the addresses, the earlier ones with a head start. Each has half the time or more."""
     loop = asyncio.get_running_loop()
@@ -159,7 +204,7 @@ async def connect_first(
         while waiting or racing:
             if waiting:
                 address, left = waiting.pop(0), max(deadline - loop.time(), patience / 2)
-                racing[asyncio.create_task(connect(address, left))] = address
+                racing[asyncio.create_task(connect_from(served, address, left))] = address
             done, _ = await asyncio.wait(
                 racing, timeout=head_start if waiting else None, return_when=asyncio.FIRST_COMPLETED
             )
@@ -196,18 +241,23 @@ def unreachable(address: Address, error: OSError) -> Error:
     if isinstance(error, ConnectionError):
         message = f"no daemon is listening at {address}; start ranklinkd on that node"
         return Timeout(message, cause=Cause.DAEMON_DOWN)
-    message = f"{address} is out of reach ({errno_text(error)}); check the network and firewall"
+    fix = (
+        "add one to its --listen"
+        if isinstance(error, NoSource)
+        else "check the network and firewall"
+    )
+    message = f"{address} is out of reach ({errno_text(error)}); {fix}"
     return Timeout(message, cause=Cause.LINK_DOWN)
 
 
 def shortage(deed: str, error: OSError) -> Unavailable:
-    return Unavailable(
-        f"the daemon cannot {deed}: {errno_text(error)}; raise its limit on open files, "
-        "or destroy channels that are not needed"
-    )
+    fix = "raise its limit on open files, or destroy channels that are not needed"
+    if error.errno == errno.EFBIG:
+        fix = "raise its limit on file size (`ulimit -f`)"
+    return Unavailable(f"the daemon cannot {deed}: {errno_text(error)}; {fix}")
 
 
 def errno_text(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return "this host has no such interface"
-    return os.strerror(error.errno) if error.errno else "no answer"
+    return os.strerror(error.errno) if error.errno else str(error) or "no answer"

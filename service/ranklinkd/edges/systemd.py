@@ -53,14 +53,14 @@ class Systemd:
     async def report_faults(self) -> None:
         while True:
             await self._health.changed.wait()
-            if self._health.problems and not self._health.is_stopping:
+            if self._status and not self._health.is_stopping:
                 self._tell(self._status_line())
 
     async def feed_watchdog(self) -> None:
-        """Stops at the first fault, so that systemd restarts the daemon."""
-        timeout = _watchdog_seconds()
-        while timeout and not self._health.problems:
-            self._tell("WATCHDOG=1")
+        """Not while it is unhealthy, so that systemd restarts the daemon."""
+        while timeout := watchdog_seconds():
+            if not self._health.problems:
+                self._tell("WATCHDOG=1")
             await asyncio.sleep(timeout / _FEEDS_PER_TIMEOUT)
 
     def _status_line(self) -> str:
@@ -90,7 +90,7 @@ class Systemd:
             del self._unsent[0]
 
 
-def _watchdog_seconds() -> float:
+def watchdog_seconds() -> float:
     """0 unless systemd watches this very process."""
     microseconds, pid = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
     is_ours = microseconds.isdecimal() and os.environ.get("WATCHDOG_PID", pid) == pid

@@ -1,6 +1,7 @@
 """Parses each rank table once, however many ranks bring it, and off the event loop."""
 
 import asyncio
+import errno
 import gc
 import os
 import pickle
@@ -12,6 +13,7 @@ from hashlib import sha256
 
 from ranklink.errors import Error, Unavailable
 from ranklinkd.core.work import Steps
+from ranklinkd.edges import sockets
 from ranklinkd.edges.calls import Call
 from ranklinkd.edges.gates import Gates
 from ranklinkd.topology import RankTable, read_table
@@ -80,6 +82,8 @@ class Tables:
         except (OSError, subprocess.SubprocessError) as error:
             # No verdict on the table, so the next caller tries again.
             self._parses.pop(digest, None)
+            if isinstance(error, OSError) and error.errno == errno.EFBIG:
+                return sockets.shortage("pass the rank table to its parser", error)
             return Unavailable(
                 f"rank table: the daemon's parser did not finish ({error}); "
                 "check that the daemon may use ten times the table's size in memory"

@@ -6,7 +6,7 @@ turns, and so do the lanes of each. A lane's work runs in order.
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ _Lane = deque[tuple[Steps[Any], asyncio.Future[Any]]]
 # A gRPC call takes about ten turns of the loop.
 _SECONDS_PER_TURN = 0.001
 _SLICE_SECONDS = _SECONDS_PER_TURN / 2
+_PAUSE = 0.003
 
 
 class Turns:
@@ -27,6 +28,16 @@ class Turns:
         self._spent = 0.0
         """In this turn of the loop, on work that did not wait."""
         self._is_due = False
+        self._called_at = 0.0
+
+    def give_way(self) -> None:
+        """gRPC is at work. With a backlog it takes a step a turn, so turns must be short."""
+        self._called_at = perf_counter()
+
+    def soon(self, take_slice: Callable[[], None]) -> asyncio.Handle:
+        if perf_counter() - self._called_at < _PAUSE:
+            return self._loop.call_later(_PAUSE, take_slice)
+        return self._loop.call_soon(take_slice)
 
     def start(self, owner: Hashable, lane: Hashable, steps: Steps[T]) -> asyncio.Future[T]:
         """Short work is done on return, if the loop has time for it. Cancelling drops the rest."""
@@ -37,18 +48,23 @@ class Turns:
         queue.append((steps, future))
         if is_first and self._spent < _SECONDS_PER_TURN:
             began = perf_counter()
+            if not self._spent:
+                self._loop.call_soon(self._forget_spent)
             self._run(owner, lane, began + _SLICE_SECONDS)
             self._spent += perf_counter() - began
         self._come_back()
         return future
 
+    def _forget_spent(self) -> None:
+        self._spent = 0.0
+
     def _come_back(self) -> None:
-        if not self._is_due:
+        if self._owners and not self._is_due:
             self._is_due = True
-            self._loop.call_soon(self._take_turn)
+            self.soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        self._is_due, self._spent = False, 0.0
+        self._is_due = False
         end = perf_counter() + _SECONDS_PER_TURN
         while self._owners and (now := perf_counter()) < end:
             owner, lanes = next(iter(self._owners.items()))
@@ -56,8 +72,7 @@ class Turns:
             self._owners.move_to_end(owner)
             lanes.move_to_end(lane)
             self._run(owner, lane, now + _SLICE_SECONDS)
-        if self._owners:
-            self._come_back()
+        self._come_back()
 
     def _run(self, owner: Hashable, lane: Hashable, until: float) -> None:
         lanes = self._owners[owner]

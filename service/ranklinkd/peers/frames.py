@@ -1,7 +1,7 @@
 """A link's frames after the handshake: batches of messages, each batch with an HMAC."""
 
 import hmac
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import get_args
 
@@ -11,13 +11,14 @@ from ranklinkd import codec, pieces, rosters
 from ranklinkd.core.messages import Formed, Message
 from ranklinkd.core.work import Steps
 from ranklinkd.peers.v1 import peers_pb2
-from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope
+from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part
 
 # A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
 MAC_BYTES = sha256().digest_size
 
 _HASHED_PER_STEP = 64 << 10
+_PART_BYTES = 64 << 10
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 _FIELDS = {kind: Envelope.DESCRIPTOR.fields_by_name[name] for name, kind in _KINDS.items()}
 
@@ -43,11 +44,25 @@ class Framer:
         expected = yield from _mac(self._receiving_key, self._received, parts)
         if not hmac.compare_digest(mac, expected):
             raise ValueError("a frame is not authentic")
-        try:
-            yield from pieces.merge(batch := Batch(), body)
-        except DecodeError as error:
-            raise ValueError("a frame is malformed") from error
-        return batch.messages[:]
+        return (yield from parse(body))
+
+
+def parse(body: memoryview) -> Steps[Sequence[Envelope]]:
+    """Raises ValueError."""
+    try:
+        yield from pieces.merge(batch := Batch(), body)
+    except DecodeError as error:
+        raise ValueError("a frame is malformed") from error
+    return batch.messages[:]
+
+
+def in_parts(encoded: list[bytes], lane: str) -> Iterator[list[bytes]]:
+    left = pieces.size(encoded)
+    for piece in encoded:
+        for at in range(0, len(piece), _PART_BYTES):
+            left -= len(data := piece[at : at + _PART_BYTES])
+            envelope = Envelope(part=Part(data=data, is_last=not left), lane=lane)
+            yield [Batch(messages=[envelope]).SerializeToString()]
 
 
 def encode(message: Message, lane: str) -> Steps[list[bytes]]:
@@ -65,7 +80,7 @@ def encode(message: Message, lane: str) -> Steps[list[bytes]]:
 
 def decode(envelope: Envelope, *, is_large: bool) -> Steps[Message | None]:
     """None for a kind from a later release. Raises ValueError."""
-    if (name := envelope.WhichOneof("kind")) is None:
+    if (name := envelope.WhichOneof("kind") or "") not in _KINDS:
         return None
     kind, given = _KINDS[name], getattr(envelope, name)
     message = (yield from codec.unpack(kind, given)) if is_large else codec.decode(kind, given)

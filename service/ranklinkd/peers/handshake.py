@@ -81,6 +81,7 @@ class Handshake:
             nonce=secrets.token_bytes(_NONCE_BYTES),
             release=RELEASE,
             is_check=is_check,
+            takes_parts=True,
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""

@@ -10,6 +10,7 @@ from ranklinkd.topology.records import Parser, Record, T, is_blank
 _LARGEST_INTEGER = 2**32 - 1
 _DECIMAL = re.compile(r"[0-9]{1,20}")
 _is_plain_eid = re.compile(r"[0-9a-f]{32}").fullmatch
+_MOST_ADDRESSES = 64
 _EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
 
 
@@ -103,6 +104,9 @@ def address(value: object) -> str:
 
 def addresses(value: object) -> tuple[str, ...]:
     parts = value.split(",") if isinstance(value, str) else [value]
+    # Each is paired with each backup, and all go to every node.
+    if len(parts) > _MOST_ADDRESSES:
+        raise ValueError(f"at most {_MOST_ADDRESSES} addresses")
     try:
         return tuple(dict.fromkeys(address(part) for part in parts if not is_blank(part)))
     except ValueError as error:

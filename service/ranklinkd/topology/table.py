@@ -96,9 +96,6 @@ class RankTable:
     def server_of(self, rank: int) -> Server:
         return self._homes[rank][0]
 
-    def device_of(self, rank: int) -> Device:
-        return self._homes[rank][1]
-
     def host_ip(self, rank: int) -> str | None:
         return self.server_of(rank).host_ip
 

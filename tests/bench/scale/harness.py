@@ -15,13 +15,14 @@ PATIENCE = 100
 
 
 @contextmanager
-def daemons(count, *flags):
+def daemons(count, *flags, first_flags=()):
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rl", dir="/tmp")))
         write_key(directory / "key")
         port, started = free_port(), []
         for n in range(count):
             settings = f"--key-file={directory / 'key'}", f"--node-name=node{n}", *flags
+            settings += first_flags if n == 0 else ()
             daemon = Daemon(directory / f"node{n}", *settings, listen=[f"127.0.0.{n + 2}:{port}"])
             started.append(daemon.start(wait=False))
             stack.callback(daemon.stop)

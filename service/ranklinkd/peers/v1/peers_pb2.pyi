@@ -71,6 +71,7 @@ class Hello(_message.Message):
     NONCE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     IS_CHECK_FIELD_NUMBER: _builtins.int
+    TAKES_PARTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The newest and the oldest version of this protocol that the sender speaks."""
     oldest_version: _builtins.int
@@ -82,6 +83,8 @@ class Hello(_message.Message):
     """The ranklink release."""
     is_check: _builtins.bool
     """Whether this handshake is only a check. The proofs cover this, and not the preamble."""
+    takes_parts: _builtins.bool
+    """Whether the sender understands Part."""
     def __init__(
         self,
         *,
@@ -92,10 +95,11 @@ class Hello(_message.Message):
         nonce: _builtins.bytes = ...,
         release: _builtins.str = ...,
         is_check: _builtins.bool = ...,
+        takes_parts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -149,6 +153,7 @@ class Envelope(_message.Message):
     INSPECTED_FIELD_NUMBER: _builtins.int
     PROPOSE_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     LANE_FIELD_NUMBER: _builtins.int
     lane: _builtins.str
     """Messages with the same lane are handled in order. Others may overtake them."""
@@ -192,6 +197,8 @@ class Envelope(_message.Message):
     def propose(self) -> Global___Propose: ...
     @_builtins.property
     def answer(self) -> Global___Answer: ...
+    @_builtins.property
+    def part(self) -> Global___Part: ...
     def __init__(
         self,
         *,
@@ -215,17 +222,42 @@ class Envelope(_message.Message):
         inspected: Global___Inspected | None = ...,
         propose: Global___Propose | None = ...,
         answer: Global___Answer | None = ...,
+        part: Global___Part | None = ...,
         lane: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "lane", b"lane", "missed", b"missed", "offer", b"offer", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "lane", b"lane", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """Some bytes of a Batch that is large, so that other lanes' messages can pass it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    is_last: _builtins.bool
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        is_last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "is_last", b"is_last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class JobKey(_message.Message):

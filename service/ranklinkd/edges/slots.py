@@ -1,0 +1,60 @@
+"""The connections to a probe's port, which anyone may open."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ranklinkd.edges.tasks import Tasks
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    connection: socket.socket
+    origin: str
+    has_spoken: bool = False
+
+
+class Slots:
+    """When they are full, the busiest host's oldest connection goes, a silent one first.
+
+    A real probe is over at once, so strays cannot lock it out.
+    """
+
+    def __init__(
+        self,
+        most: int,
+        tasks: Tasks,
+        serve: Callable[[Slot], Coroutine[Any, Any, None]],
+        on_evicted: Callable[[], None],
+    ) -> None:
+        self._most = most
+        self._tasks = tasks
+        self._serve = serve
+        self._on_evicted = on_evicted
+        self.serving: dict[Slot, asyncio.Task[None]] = {}
+
+    def add(self, connection: socket.socket) -> None:
+        slot = Slot(connection, "")
+        with suppress(OSError):
+            slot.origin = connection.getpeername()[0]
+        if len(self.serving) >= self._most:
+            self._evict()
+        task = self.serving[slot] = self._tasks.spawn(self._serve(slot))
+        # Not in the task, which may be cancelled before its first step.
+        task.add_done_callback(lambda _: self._end(slot))
+
+    def _evict(self) -> None:
+        ((busiest, _),) = Counter([slot.origin for slot in self.serving]).most_common(1)
+        theirs = [slot for slot in self.serving if slot.origin == busiest]
+        # The newest have had no time to speak.
+        older = theirs[: len(theirs) // 2]
+        self.serving.pop(next((each for each in older if not each.has_spoken), theirs[0])).cancel()
+        self._on_evicted()
+
+    def _end(self, slot: Slot) -> None:
+        self.serving.pop(slot, None)
+        slot.connection.close()

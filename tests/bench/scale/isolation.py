@@ -1,0 +1,102 @@
+"""How another job and the probes fare while one job floods two daemons.
+
+python -m tests.bench.scale.isolation [FLOOD ...]
+"""
+
+import sys
+import time
+from functools import partial
+from itertools import count
+
+from ranklink.cli.output import print_table
+from ranklink.v1.channel_pb2 import MemoryUpdate
+from tests.bench.scale import harness
+from tests.bench.scale.books import peak_mebibytes
+from tests.bench.scale.harness import Team, daemons
+from tests.tools import floods
+from tests.tools.probes import Probes, check
+
+PAUSE = 0.02
+FLOODS = {
+    flood.__name__: flood
+    for flood in (
+        floods.empty_regions,
+        floods.regions_past_the_limit,
+        floods.many_channels,
+        floods.waiting_joins,
+        floods.event_streams,
+        floods.attach_packets,
+        floods.largest_job,
+        floods.largest_memory,
+        floods.long_names,
+        floods.largest_request,
+        floods.pending_calls,
+    )
+}
+
+
+def watch(ask, over):
+    times = []
+    while not over.exists():
+        started = time.monotonic()
+        ask()
+        times.append(time.monotonic() - started)
+        time.sleep(PAUSE)
+    return sorted(times)
+
+
+def bystander(nodes, probes, over):
+    """Its call crosses the link and comes back."""
+    with floods.job(nodes, attached=True) as (a, b), nodes[0].grpc() as channel:
+        (made,), numbers = floods.connect(a, b), count()
+
+        def update():
+            region = {"name": "r", "token": next(numbers)}
+            floods.update(a, MemoryUpdate(channel_id=made, add=[region]))
+            b.next("memory_changed")
+
+        def healthz():
+            assert probes.get("/healthz") == (200, "ok\n"), nodes[0].log()
+
+        def health():
+            assert check(channel, timeout=floods.PATIENCE) == "SERVING"
+
+        asks = healthz, health, update
+        yield floods.together(*asks)
+        yield floods.together(*(partial(watch, ask, over) for ask in asks))
+
+
+def flooder(flood, nodes, over):
+    yield
+    try:
+        flood(nodes)
+    finally:
+        over.touch()
+    yield
+
+
+def measure(name):
+    probes = Probes()
+    with daemons(2, first_flags=probes.flags) as nodes:
+        over = nodes[0].run_dir.with_name("over")
+        roles = bystander(nodes, probes, over), flooder(FLOODS[name], nodes, over)
+        with Team(roles.__getitem__, 2) as team:
+            team.step()
+            seconds, (times, _) = team.step()
+        peak = max(peak_mebibytes(node.process.pid) for node in nodes)
+        cuts = sum(node.log().count("link down") for node in nodes)
+    waits = [f"{1000 * each[len(each) // 2]:.0f} / {1000 * each[-1]:.0f}" for each in times]
+    return [name, f"{seconds:.1f}", *waits, f"{peak:.0f}", cuts]
+
+
+def main():
+    harness.PATIENCE = floods.PATIENCE
+    names = sys.argv[1:] or FLOODS
+    if unknown := set(names) - FLOODS.keys():
+        sys.exit(f"{', '.join(unknown)}: expected one of {', '.join(FLOODS)}")
+    waits = "/healthz ms: median / worst", "gRPC health", "another job's update"
+    print_table(("flood", "s", *waits, "peak MiB", "links cut"), list(map(measure, names)))
+
+
+if __name__ == "__main__":
+    main()
