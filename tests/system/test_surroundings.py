@@ -136,6 +136,16 @@ IRRELEVANT = {
         f"frozen /run/home; cd /run/home; export HOME=$PWD; freeze {shlex.quote(str(ROOT))} /",
         "",
     ),
+    "foreign": (
+        "own /run/home; cd /run/home; foreign .; export HOME=$PWD; own /run/etc;"
+        "cp /etc/ld.so.cache /run/etc; cd /run/etc; touch machine-id hosts passwd;"
+        "chmod 0 machine-id hosts passwd; mount --bind /run/etc /etc; cd /run/home",
+        "",
+    ),
+    "a host name that is not UTF-8": (
+        f"{sys.executable} -c 'import socket; socket.sethostname(bytes([99, 233]))'",
+        "",
+    ),
     "signals, umask and soft limits": (
         "umask 0; ulimit -Sn 64; ulimit -Sf 64",
         "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
@@ -197,6 +207,10 @@ def test_the_private_daemon_takes_nothing_that_was_meant_for_the_job():
         os.sched_getaffinity(0)
     )
     assert lines[-1] == "/"
+
+
+def test_under_a_limit_on_file_size_ranks_use_tcp():
+    assert started("ulimit -f 1024")[1] == "tcp"
 
 
 def test_a_limit_on_file_size_that_leaves_no_page_is_named():
