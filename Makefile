@@ -15,7 +15,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
-.PHONY: release test-compat test-native fuzz
+.PHONY: release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -162,10 +162,19 @@ fuzz: build/native/fuzz_frames
 		-artifact_prefix=build/native/ -verbosity=0 -print_final_stats=1
 
 # The scenarios with their full repeat counts. It needs root.
-soak: torch fuzz
-	pytest --soak tests/faults tests/contract tests/system/test_failures.py \
-		tests/system/test_huge_transfers.py tests/collectives tests/pytorch/test_failures.py
+soak: fuzz soak-scenarios soak-chaos soak-rdma
+
+SOAKED := $(addprefix tests/,faults contract collectives compat integration/test_floods.py \
+	unit/test_core_channels.py system/test_failures.py system/test_huge_transfers.py \
+	pytorch/test_failures.py)
+soak-scenarios: torch release
+	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
+	pytest --soak -m alone $(SOAKED)
+
+soak-chaos: install
 	pytest --soak -n $(WORKERS) tests/chaos
+
+soak-rdma:
 	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
