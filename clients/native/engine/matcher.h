@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "engine/context.h"
@@ -111,7 +110,7 @@ class Matcher {
   pool::Map<std::pair<Key, uint64_t>, Queues::iterator> heads_;
   bool serves_any_source_ = false;
   std::map<int, Failure> seals_;  // For every context.
-  std::unordered_map<uint64_t, Context> contexts_;
+  std::map<uint64_t, Context> contexts_;
 };
 
 }  // namespace ranklink

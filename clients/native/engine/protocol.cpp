@@ -26,7 +26,8 @@ void Protocol::post(RequestPtr request) {
     request->fail(*failure_);
   } else if (request->op == Op::kWait) {
     request->order = ++last_wait_;
-    slot_waits_.emplace(std::pair(request->slot, last_wait_), request);
+    const std::pair place(request->slot, last_wait_);
+    slot_waits_.emplace_hint(slot_waits_.end(), place, std::move(request));
   } else if (const Failure* why = any_seal(request->context)) {
     request->fail(*why);
   } else if (is_subgroup(request->context) && !is_collective(request->context) &&
