@@ -52,6 +52,9 @@ class Turns:
                 self._loop.call_soon(self._forget_spent)
             self._run(owner, lane, began + _SLICE_SECONDS)
             self._spent += perf_counter() - began
+        elif is_first:
+            # It has had no slice yet, and most work needs only one.
+            self._owners[owner].move_to_end(lane, last=False)
         self._come_back()
         return future
 
