@@ -36,6 +36,12 @@ def decode(kind: type[T], message: Message) -> T:
     return _decoder(kind)(message)  # type: ignore[arg-type, misc, no-any-return]
 
 
+def is_short(record: object) -> bool:
+    """Whether `encode` takes no more than a step."""
+    lists = _lists(type(record))  # type: ignore[arg-type]
+    return not lists or all(len(getattr(record, name)) <= size for name, size in lists.items())
+
+
 def pack(kind: type[Message], record: Any) -> Steps[list[bytes]]:
     """The message that mirrors a record, serialized in pieces."""
     lists = _lists(type(record))  # type: ignore[arg-type]

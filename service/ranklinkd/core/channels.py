@@ -29,7 +29,7 @@ from ranklinkd.core.work import Steps, chunks
 Batch = CreateChannels | UpdateMemory | DestroyChannels | CloseEndpointPair
 
 _AUTOMATIC_TAG = "default"
-_CHECKED_PER_STEP = 2
+_CHECKED_PER_STEP = 8
 
 
 class Channels:

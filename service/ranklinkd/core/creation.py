@@ -18,7 +18,7 @@ from ranklinkd.core.wording import MOST_RANKS
 from ranklinkd.core.work import Steps, chunks
 
 # Adding an end to the tables, or reporting it, costs a fraction of opening it.
-_ENDS_PER_STEP = 4
+_ENDS_PER_STEP = 8
 
 
 class Creation:

@@ -6,12 +6,12 @@ from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1 import job_pb2, types_pb2
 from ranklinkd import codec, pieces, rosters
 from ranklinkd.core.reports import ChannelReport, Created, Joined, PairReport
-from ranklinkd.core.work import Steps
+from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.calls import Call
 
 Answer = Steps[list[bytes]]
 
-_REUSED = pb.CreatedChannel(reused=True).SerializeToString()
+_CHANNELS_PER_STEP = 16
 # The fields of a map's entry.
 _KEY, _VALUE = 1, 2
 
@@ -31,12 +31,24 @@ def joined(outcome: Joined) -> Answer:
 
 def created(call: Call, batch: list[Created]) -> Answer:
     made = []
-    for channel, reused in batch:
-        packed = yield from codec.pack(types_pb2.Channel, channel)
-        item = [*pieces.enclose(pb.CreatedChannel.CHANNEL_FIELD_NUMBER, packed), _REUSED * reused]
-        made += held(call, pieces.enclose(pb.CreateChannelsResponse.CHANNELS_FIELD_NUMBER, item))
+    for chunk in chunks(batch, _CHANNELS_PER_STEP):
+        if all(codec.is_short(channel) for channel, _ in chunk):
+            response = pb.CreateChannelsResponse()
+            for channel, reused in chunk:
+                response.channels.add(channel=codec.encode(channel), reused=reused)
+            made += held(call, [response.SerializeToString()])
+        else:
+            for each in chunk:
+                made += held(call, (yield from _long_created(each)))
         yield
     return made
+
+
+def _long_created(created: Created) -> Answer:
+    packed = yield from codec.pack(types_pb2.Channel, created.channel)
+    item = pieces.enclose(pb.CreatedChannel.CHANNEL_FIELD_NUMBER, packed)
+    item.append(pb.CreatedChannel(reused=created.reused).SerializeToString())
+    return pieces.enclose(pb.CreateChannelsResponse.CHANNELS_FIELD_NUMBER, item)
 
 
 def channels(call: Call, reports: Iterable[Steps[ChannelReport]]) -> Answer:

@@ -1,6 +1,6 @@
 """Sizes up a request's bytes against the limits, and only then parses them."""
 
-from collections import Counter
+from collections import defaultdict
 from functools import cache
 from typing import NamedTuple, cast
 
@@ -41,6 +41,7 @@ _MOST_BYTES = {
     "Region.opaque": limits.OPAQUE_BYTES,
     "RestoreRequest.roster": limits.ROSTER_BYTES,
 }
+_TINY_BYTES = 64
 # Enough to name each rank of the largest job.
 _NUMBERS_BYTES = 4 * limits.WORLD_SIZE
 
@@ -88,8 +89,8 @@ class Intake:
 
     def _check(self, kind: Descriptor, data: memoryview) -> Steps[None]:
         rules = _rules(kind)
-        counts: Counter[str] = Counter()
-        sizes: Counter[str] = Counter()
+        counts: defaultdict[str, int] = defaultdict(int)
+        sizes: defaultdict[str, int] = defaultdict(int)
         for number, _, body, end in pieces.spans(data):
             self._fields += 1
             if self._fields % ITEMS_PER_STEP == 0:
@@ -112,7 +113,10 @@ class Intake:
                 raise InvalidArgument.of(
                     self._call.name, f"the size of {rule.name}", size, expected
                 )
-            if rule.inner and (rule.has_lists or size > limits.TEXT_BYTES):
+            if size <= _TINY_BYTES and rule.name in _BATCHES:
+                # Most are, and a guess at its items is much cheaper than a count.
+                self._items += size // 4
+            elif rule.inner and (rule.has_lists or size > limits.TEXT_BYTES):
                 yield from self._check(rule.inner, data[body:end])
 
     def _check_count(self, name: str, count: int) -> None:

@@ -24,7 +24,7 @@ from ranklinkd.peers.v1.peers_pb2 import Envelope
 _BATCH_BYTES = 8 << 10
 _LARGE_BYTES = 64 << 10
 _STEPS_PER_FRAME = 64
-_MESSAGES_PER_STEP = 4
+_MESSAGES_PER_STEP = 8
 # A job's work pauses while it has this many messages and regions to send, until half have gone.
 _CONGESTED_ITEMS = 1 << 14
 # Frames are read ahead, or one job's would keep another's waiting in the socket.

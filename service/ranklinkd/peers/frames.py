@@ -71,6 +71,10 @@ def encode(message: Message, lane: str) -> Steps[list[bytes]]:
         roster = yield from rosters.pack(message.roster)
         packed = pieces.enclose(peers_pb2.Formed.ROSTER_FIELD_NUMBER, roster)
         packed.append(peers_pb2.Formed(owner=message.owner).SerializeToString())
+    elif codec.is_short(message):
+        batch = Batch()
+        batch.messages.add(lane=lane, **{_FIELDS[type(message)].name: codec.encode(message)})
+        return [batch.SerializeToString()]
     else:
         packed = yield from codec.pack(getattr(peers_pb2, type(message).__name__), message)
     envelope = pieces.enclose(_FIELDS[type(message)].number, packed)
