@@ -14,6 +14,7 @@ from ranklinkd.core import events
 from ranklinkd.core.activity import Activity, Operation, RankState, Wait
 from ranklinkd.core.blame import WaitGraph
 from ranklinkd.core.values import ChannelSpec, Viewer
+from ranklinkd.core.work import ITEMS_PER_STEP, finish
 from ranklinkd.edges import page
 from tests.tools.simulation import NODE_TIMEOUT, Cluster
 
@@ -51,7 +52,7 @@ def states(*ranks):
     ],
 )
 def test_a_time_out_blames_the_end_of_its_chain(ranks, cause, culprits):
-    error = WaitGraph(states(*ranks), ranks[0].seconds).judge_call(0, ranks[0]).error
+    error = finish(WaitGraph(states(*ranks), ranks[0].seconds).judge_call(0, ranks[0])).error
     assert (error.cause, error.ranks, error.pid) == (cause, culprits, 100 + culprits[0])
 
 
@@ -63,11 +64,11 @@ def test_a_collective_waits_for_every_rank_that_is_behind():
         else RankState(rank, "n", 1, "running", Activity(collectives=640))
         for rank in range(8)
     }
-    assert [c.rank for c in WaitGraph(ranks).judge_job().culprits] == [1, 2, 3, 4, 6, 7]
+    assert [c.rank for c in finish(WaitGraph(ranks).judge_job()).culprits] == [1, 2, 3, 4, 6, 7]
 
 
 def blamed(ranks):
-    return [(c.rank, c.cause) for c in WaitGraph(ranks).judge_job().culprits]
+    return [(c.rank, c.cause) for c in finish(WaitGraph(ranks).judge_job()).culprits]
 
 
 def inside(operation, *peers, **fields):
@@ -98,7 +99,7 @@ def test_a_wait_over_a_silent_connection_is_link_down():
     ranks = states(recv(1, stalled=9), recv(0, stalled=9), None)
     ranks[1] = replace(ranks[1], activity=replace(ranks[1].activity, silent_peers=(0,)))
     assert blamed(ranks) == [(0, "link_down"), (1, "link_down")]
-    error = WaitGraph(ranks).judge_call(0, recv(1)).error
+    error = finish(WaitGraph(ranks).judge_call(0, recv(1))).error
     assert (error.cause, error.ranks) == ("link_down", [1])
 
 
@@ -115,8 +116,36 @@ class CountedStates(dict):
 )
 def test_the_cost_of_a_verdict_follows_the_number_of_ranks(wait):
     ranks = CountedStates(states(None, *[wait] * 999))
-    WaitGraph(ranks).judge_job()
+    finish(WaitGraph(ranks).judge_job())
     assert ranks.looks < 20 * len(ranks)
+
+
+@pytest.mark.parametrize("is_call", [False, True])
+@pytest.mark.parametrize(
+    ("others", "cause", "count"),
+    [
+        ([recv((rank + 1) % 3000) for rank in range(1, 3000)], "deadlock", 3000),
+        ([recv(rank + 1) for rank in range(1, 2999)] + [None], "not_calling", 1),
+        ([recv(), *["frozen"] * 2998], "frozen", 2998),
+    ],
+    ids=["ring", "chain", "star"],
+)
+def test_a_large_job_is_judged_in_short_steps(others, cause, count, is_call):
+    ranks = CountedStates(states(recv(1), *others))
+    graph = WaitGraph(ranks)
+    steps = graph.judge_call(0, recv(1)) if is_call else graph.judge_job()
+
+    def counted():
+        while True:
+            ranks.looks = 0
+            try:
+                yield next(steps)
+            except StopIteration as stop:
+                return stop.value
+            finally:
+                assert ranks.looks <= 2 * ITEMS_PER_STEP
+
+    assert [each.cause for each in finish(counted()).culprits] == [cause] * count
 
 
 waits = st.builds(
@@ -137,11 +166,12 @@ waits = st.builds(
 )
 def test_any_graph_gets_a_verdict(own, others):
     ranks = states(own, *others)
-    verdict = WaitGraph(ranks).judge_job()
+    graph = WaitGraph(ranks)
+    verdict = finish(graph.judge_job())
     for rank, peer in zip(verdict.cycle, (*verdict.cycle[1:], *verdict.cycle[:1]), strict=True):
-        assert peer in WaitGraph(ranks).waiting_for(rank)
+        assert peer in graph.first_awaited(rank)
     assert {r for r, s in ranks.items() if s.state == "died"} <= {c.rank for c in verdict.culprits}
-    if error := WaitGraph(ranks).judge_call(0, own).error:
+    if error := finish(WaitGraph(ranks).judge_call(0, own)).error:
         assert error.cause in TIMEOUT_CAUSES
         assert set(error.ranks) <= ranks.keys()
 
@@ -177,6 +207,27 @@ def test_a_wait_that_has_only_just_begun_gets_a_second_look():
     between.process.activity = Activity(waits=(recv(2, stalled=0.35),))
     cluster.run(1)
     assert [(c.rank, c.cause) for c in call.result().culprits] == [(2, "not_calling")]
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_judgement_can_be_cancelled_or_outlast_its_patience(monkeypatch, is_cancelled):
+    monkeypatch.setattr("ranklinkd.core.blame.ITEMS_PER_STEP", 1)
+    monkeypatch.setattr("ranklinkd.core.work.STEPS_PER_SLICE", 1)
+    for slices in range(20, 80, 4):
+        monkeypatch.setattr("ranklinkd.core.context.SLICE_PAUSE", 0.003)
+        cluster = Cluster(2)
+        asker, between, _ = cluster.start_job([0, 1, 1])
+        between.process.activity = Activity(waits=(recv(2, stalled=0.05),))
+        wait = recv(1, seconds=1)
+        call = asker.host.call(events.Diagnose(Viewer(1000), asker.lease, "", wait, False, 60))
+        cluster.run(slices * 0.003)
+        # A second look would now get no answer, and begin after the call's time-out.
+        cluster.hosts[1].kill()
+        monkeypatch.setattr("ranklinkd.core.context.SLICE_PAUSE", 1.5)
+        if is_cancelled:
+            call.cancel()
+        cluster.run(200)
+        assert is_cancelled or [each.rank for each in call.result().culprits] == [1]
 
 
 def test_a_dead_rank_s_page_is_kept_for_ten_minutes_and_for_its_own_user():

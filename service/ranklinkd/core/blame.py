@@ -4,13 +4,18 @@ A wait is a link in a chain only if there is evidence that it needs its peer to 
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from typing import TypeVar
 
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.activity import JOINING, RUNNING, Activity, Culprit, RankState, Wait
 from ranklinkd.core.wording import MOST_RANKS, name_ranks
+from ranklinkd.core.work import ITEMS_PER_STEP, Steps
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 STALL_SECONDS = 0.25
 """A wait in which a byte has moved more recently than this is making progress."""
@@ -18,6 +23,8 @@ STALL_SECONDS = 0.25
 # Ranks that wait for each other time out moments apart, and should all tell the same story.
 _LAPSED_SECONDS = 3.0
 _MOST_LINKS_TOLD = 8
+# Naming a culprit costs about as much as so many looks at a rank.
+_LOOKS_PER_CULPRIT = 4
 _CREATE = "create_channel"
 _MATCHING = {"send": "recv", "recv": "send", _CREATE: _CREATE}
 
@@ -37,7 +44,7 @@ _COLLECTIVES = (
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather"),
     *("reduce_scatter", "gather", "scatter", "all_to_all"),
 )
-_GRAVITY = {cause: order for order, cause in enumerate(_DEEDS)}
+_FAILURES = _DEEDS.keys() - {Cause.LEFT}
 # A rank that waits for one of these fails by itself. Until it acts on that, it is not calling.
 _GONE = (Cause.DIED, Cause.NODE_LOST, Cause.LEFT)
 
@@ -50,6 +57,8 @@ class Verdict:
 
 
 class WaitGraph:
+    """Judges in steps, since a job can have a million ranks. A small job takes only one."""
+
     def __init__(
         self,
         states: Mapping[int, RankState],
@@ -58,13 +67,56 @@ class WaitGraph:
     ) -> None:
         self._states = states
         self._stalled_for = stalled_for
-        self._silent = _silent_connections(states)
         self._lapsed_within = min(lapsed_within, _LAPSED_SECONDS)
-        self._present = [rank for rank, s in states.items() if s.state not in _GONE]
-        self._halted = [rank for rank in self._present if states[rank].state != RUNNING]
-        self._absent = tuple(r for r, s in states.items() if s.state == Cause.NEVER_JOINED)
+        self._silent: dict[int, set[int]] = {}
+        """Between running ranks, by either end. Only an end that has sent something may know."""
+        self._present: list[int] = []
+        self._halted: list[int] = []
+        self._absent: tuple[int, ...] = ()
         self._behind: dict[int, tuple[int, ...]] = {}
-        self._waits = {rank: self._current_waits(state) for rank, state in states.items()}
+        self._waits: dict[int, list[Wait]] = {}
+        self._looks = 0
+        self.has_young_waits = False
+        """Once judged: whether some wait has not been still for long enough to count."""
+
+    def _is_step_over(self) -> bool:
+        """Counts one look at a rank."""
+        self._looks += 1
+        if is_over := self._looks >= ITEMS_PER_STEP:
+            self._looks = 0
+        return is_over
+
+    def _gather(self, items: Iterable[T], pick: Callable[[T], U | None]) -> Steps[list[U]]:
+        """What `pick` makes of each item, unless that is None."""
+        picked = []
+        for item in items:
+            if (value := pick(item)) is not None:
+                picked.append(value)
+            if self._is_step_over():
+                yield
+        return picked
+
+    def _survey(self) -> Steps[None]:
+        states = self._states
+        absent = yield from self._gather(
+            states, lambda rank: rank if states[rank].state == Cause.NEVER_JOINED else None
+        )
+        self._absent = tuple(absent)
+        for rank, state in states.items():
+            self._waits[rank] = self._current_waits(state)
+            if state.state not in _GONE:
+                self._present.append(rank)
+                if state.state != RUNNING:
+                    self._halted.append(rank)
+            if activity := state.activity:
+                self.has_young_waits |= any(map(self._is_moving, activity.waits))
+                self._looks += len(activity.waits) + len(activity.silent_peers)
+                for peer in activity.silent_peers if state.state == RUNNING else ():
+                    if peer != rank and peer in states and states[peer].state == RUNNING:
+                        self._silent.setdefault(rank, set()).add(peer)
+                        self._silent.setdefault(peer, set()).add(rank)
+            if self._is_step_over():
+                yield
 
     def _current_waits(self, state: RankState) -> list[Wait]:
         if state.state == JOINING:
@@ -88,6 +140,7 @@ class WaitGraph:
         if not is_stuck and peers is not wait.peers:
             peers = self._halted  # The same answer, without a look at every rank.
         for peer in peers:
+            self._looks += 1
             if peer == rank or peer not in self._states:
                 continue
             if self._states[peer].state != RUNNING or (
@@ -96,11 +149,6 @@ class WaitGraph:
                 and not self._is_matched(rank, wait, peer)
             ):
                 yield peer
-
-    def has_young_waits(self) -> bool:
-        """Whether some wait has not been still for long enough to count."""
-        activities = (state.activity for state in self._states.values() if state.activity)
-        return any(self._is_moving(wait) for activity in activities for wait in activity.waits)
 
     def _is_moving(self, wait: Wait) -> bool:
         return wait.stalled is not None and wait.stalled < self._stalled_for
@@ -114,10 +162,10 @@ class WaitGraph:
             for theirs in self._waits[peer]
         )
 
-    def _cut_off(self, ranks: Iterable[int]) -> list[Culprit]:
+    def _cut_off(self, ranks: Iterable[int]) -> Steps[list[Culprit]]:
         """The ranks that these wait for over a silent connection."""
         culprits = {}
-        for rank in ranks:
+        for rank in ranks if self._silent else ():
             for wait in self._waits[rank]:
                 near = rank
                 if wait.collective and rank not in self._silent:
@@ -126,12 +174,21 @@ class WaitGraph:
                 for far in self._silent.get(near, ()):
                     if wait.collective or not wait.peers or far in wait.peers:
                         culprits[far] = near
+                    if self._is_step_over():
+                        yield
+            if self._is_step_over():
+                yield
         deed = "cannot be reached: its connection to rank {} carries no packets"
-        return [self._culprit(far, Cause.LINK_DOWN, deed.format(n)) for far, n in culprits.items()]
+        return (
+            yield from self._gather(
+                culprits, lambda r: self._culprit(r, Cause.LINK_DOWN, deed.format(culprits[r]))
+            )
+        )
 
     def _ranks_behind(self, collective: int) -> tuple[int, ...]:
         """Those that have not entered it, or cannot be shown to be taking part."""
         if collective not in self._behind:
+            self._looks += len(self._present)
             self._behind[collective] = tuple(
                 rank
                 for rank in self._present
@@ -140,15 +197,18 @@ class WaitGraph:
             )
         return self._behind[collective]
 
-    def waiting_for(self, rank: int) -> dict[int, Wait]:
-        """The ranks that hold one up, each with the call that waits for it."""
-        return {peer: wait for wait in self._waits[rank] for peer in self._peers(rank, wait)}
+    def wait_for(self, rank: int, peer: int) -> Wait:
+        """The rank's last call that the peer holds up. There must be one."""
+        waits = self._waits[rank]
+        if len(waits) == 1:
+            return waits[0]
+        return next(wait for wait in reversed(waits) if peer in self._peers(rank, wait))
 
     def first_awaited(self, rank: int) -> tuple[int, ...]:
         peers = (peer for wait in self._waits[rank] for peer in self._peers(rank, wait))
         return tuple(dict.fromkeys(islice(peers, MOST_RANKS)))
 
-    def _explore(self, starts: Iterable[int]) -> tuple[list[int], dict[int, int | None]]:
+    def _explore(self, starts: Iterable[int]) -> Steps[tuple[list[int], dict[int, int | None]]]:
         """The ranks at the ends of chains, and for each rank reached the one before it."""
         came_from: dict[int, int | None] = dict.fromkeys(starts)
         ends, queue, followed = [], deque(came_from), set()
@@ -165,6 +225,10 @@ class WaitGraph:
                     if peer not in came_from:
                         came_from[peer] = rank
                         queue.append(peer)
+                    if self._is_step_over():
+                        yield
+            if self._is_step_over():
+                yield
         return ends, came_from
 
     def _is_shared(self, wait: Wait) -> bool:
@@ -178,29 +242,55 @@ class WaitGraph:
     def _next(self, rank: int) -> int | None:
         return next((p for wait in self._waits[rank] for p in self._peers(rank, wait)), None)
 
-    def _cycle_from(self, start: int, cleared: set[int]) -> tuple[int, ...]:
+    def _cycle_from(self, start: int, cleared: set[int]) -> Steps[tuple[int, ...]]:
         path: dict[int, int] = {}
         rank: int | None = start
         while rank is not None and rank not in path and rank not in cleared:
             path[rank] = len(path)
             rank = self._next(rank)
+            if self._is_step_over():
+                yield
         cleared.update(path)
         return tuple(path)[path[rank] :] if rank is not None and rank in path else ()
 
-    def judge_job(self) -> Verdict:
-        waiting = [rank for rank in self._states if self._next(rank) is not None]
-        ends, came_from = self._explore(waiting)
-        ends = [end for end in ends if not self._is_busy(end, came_from[end])]
-        failed = [r for r, s in self._states.items() if s.state in _DEEDS and s.state != Cause.LEFT]
-        culprits = [self._culprit(rank) for rank in dict.fromkeys(ends + failed)]
-        if cut_off := self._cut_off(self._states):
-            culprits = [each for each in culprits if each.rank not in self._silent] + cut_off
+    def judge_job(self) -> Steps[Verdict]:
+        yield from self._survey()
+        states = self._states
+        waiting = yield from self._gather(states, lambda r: None if self._next(r) is None else r)
+        ends, came_from = yield from self._explore(waiting)
+        ends = yield from self._gather(
+            ends, lambda end: None if self._is_busy(end, came_from[end]) else end
+        )
+        failed = yield from self._gather(
+            states, lambda rank: rank if states[rank].state in _FAILURES else None
+        )
+        culprits = yield from self._cut_off(states)
+        explained = self._silent if culprits else {}
+        culprits += yield from self._gather(
+            dict.fromkeys(ends + failed), lambda r: None if r in explained else self._culprit(r)
+        )
+        cycle = yield from self._first_deadlock(waiting)
+        culprits += yield from self._deadlocked(cycle)
+        return Verdict((yield from self._gravest_first(culprits)), cycle)
+
+    def _first_deadlock(self, waiting: list[int]) -> Steps[tuple[int, ...]]:
         cleared: set[int] = set()
-        # A receive from any rank is not stuck while some rank is free to send.
-        cycles = (self._cycle_from(rank, cleared) for rank in waiting)
-        cycle = next((c for c in cycles if self._is_deadlock(c) and not self._explore(c)[0]), ())
-        culprits += [self._culprit(rank, Cause.DEADLOCK) for rank in cycle]
-        return Verdict(_gravest_first(culprits), cycle)
+        for rank in waiting:
+            cycle = yield from self._cycle_from(rank, cleared)
+            # A receive from any rank is not stuck while some rank is free to send.
+            if (yield from self._is_deadlock(cycle)) and not (yield from self._explore(cycle))[0]:
+                return cycle
+            if self._is_step_over():
+                yield
+        return ()
+
+    def _deadlocked(self, ranks: Iterable[int]) -> Steps[list[Culprit]]:
+        return self._gather(ranks, lambda rank: self._culprit(rank, Cause.DEADLOCK))
+
+    def _gravest_first(self, culprits: list[Culprit]) -> Steps[tuple[Culprit, ...]]:
+        by_cause: dict[str, dict[int, Culprit]] = {cause: {} for cause in _DEEDS}
+        yield from self._gather(culprits, lambda c: by_cause[c.cause].setdefault(c.rank, c))
+        return tuple(alike[rank] for alike in by_cause.values() for rank in sorted(alike))
 
     def _is_busy(self, rank: int, waiter: int | None) -> bool:
         """Whether a rank has been in one call, which needs nobody, since its waiter got stuck."""
@@ -209,16 +299,18 @@ class WaitGraph:
         stuck = max(wait.stalled or wait.seconds for wait in self._waits[waiter])
         return any(wait.seconds + STALL_SECONDS >= stuck for wait in self._waits[rank])
 
-    def _is_deadlock(self, cycle: tuple[int, ...]) -> bool:
+    def _is_deadlock(self, cycle: tuple[int, ...]) -> Steps[bool]:
         """Ranks that are all in collectives of one group only wait for each other's bytes."""
-        waits = [self.waiting_for(rank)[peer] for rank, peer in pairwise((*cycle, *cycle[:1]))]
+        links = pairwise((*cycle, *cycle[:1]))
+        waits = yield from self._gather(links, lambda link: self.wait_for(*link))
         is_one_group = len({wait.detail for wait in waits}) == 1
         return bool(cycle) and not (
             is_one_group and all(w.operation in _COLLECTIVES for w in waits)
         )
 
-    def judge_call(self, rank: int, wait: Wait) -> Verdict:
-        verdict = self._follow(rank, wait)
+    def judge_call(self, rank: int, wait: Wait) -> Steps[Verdict]:
+        yield from self._survey()
+        verdict = yield from self._follow(rank, wait)
         if not verdict.error or wait.operation != _CREATE:
             return verdict
         # The peer may have asked for a channel that differs, given up and moved on.
@@ -234,37 +326,39 @@ class WaitGraph:
                     story += f"; rank {peer} has asked for another channel ({theirs.detail})"
         return replace(verdict, error=verdict.error.reworded(story))
 
-    def _follow(self, rank: int, wait: Wait) -> Verdict:
+    def _follow(self, rank: int, wait: Wait) -> Steps[Verdict]:
         shown = (w for w in self._waits[rank] if w.operation == wait.operation)
         is_moving = any(map(self._is_moving, shown))
         self._waits[rank] = [replace(wait, stalled=None)]
-        ends, came_from = self._explore([rank])
-        if cut_off := self._cut_off(came_from):
-            culprits = _gravest_first(cut_off)
+        ends, came_from = yield from self._explore([rank])
+        if cut_off := (yield from self._cut_off(came_from)):
+            culprits = yield from self._gravest_first(cut_off)
             return Verdict(culprits, (), _timeout(culprits, ""))
         if self._next(rank) is None:
-            return self._unfinished(wait)
+            return (yield from self._unfinished(wait))
         if not ends:
-            cycle = self._cycle_from(rank, set())
-            if (is_moving and rank in cycle) or not self._is_deadlock(cycle):
-                return self._unfinished(wait)
+            cycle = yield from self._cycle_from(rank, set())
+            if (is_moving and rank in cycle) or not (yield from self._is_deadlock(cycle)):
+                return (yield from self._unfinished(wait))
             others_first = sorted(cycle, key=rank.__eq__)
-            culprits = tuple(self._culprit(each, Cause.DEADLOCK) for each in others_first)
+            culprits = tuple((yield from self._deadlocked(others_first)))
             story = f"deadlock: {self._tell([*cycle, cycle[0]])}"
             return Verdict(culprits, cycle, _timeout(culprits, story, told=True))
-        culprits = _gravest_first(self._standing_in(end, came_from, rank) for end in ends)
+        blamed = yield from self._gather(ends, lambda end: self._standing_in(end, came_from, rank))
+        culprits = yield from self._gravest_first(blamed)
         chain = [culprits[0].rank]
-        while (before := came_from[chain[0]]) is not None:
-            chain.insert(0, before)
+        while (before := came_from[chain[-1]]) is not None:
+            chain.append(before)
+        chain.reverse()
         return Verdict(
             culprits, (), _timeout(culprits, self._tell(chain if wait.detail else chain[1:]))
         )
 
-    def _unfinished(self, wait: Wait) -> Verdict:
+    def _unfinished(self, wait: Wait) -> Steps[Verdict]:
+        peers = (peer for peer in wait.peers if peer in self._states)
+        deed = "is alive, but has not finished it in time"
         culprits = tuple(
-            self._culprit(peer, Cause.NOT_CALLING, "is alive, but has not finished it in time")
-            for peer in wait.peers
-            if peer in self._states
+            (yield from self._gather(peers, lambda r: self._culprit(r, Cause.NOT_CALLING, deed)))
         )
         return Verdict(culprits, (), _timeout(culprits, "") if culprits else None)
 
@@ -279,12 +373,13 @@ class WaitGraph:
 
     def _tell(self, chain: list[int]) -> str:
         links = [
-            f"rank {rank} waits for rank {peer} in {describe(self.waiting_for(rank)[peer])}"
+            f"rank {rank} waits for rank {peer} in {describe(self.wait_for(rank, peer))}"
             for rank, peer in pairwise(chain[: _MOST_LINKS_TOLD + 1])
         ]
         return "; ".join(links + ["and so on"] * (len(chain) > _MOST_LINKS_TOLD + 1))
 
     def _culprit(self, rank: int, cause: str = "", deed: str = "") -> Culprit:
+        self._looks += _LOOKS_PER_CULPRIT
         state = self._states[rank]
         cause = cause or (state.state if state.state in _DEEDS else Cause.NOT_CALLING)
         deed = deed or _DEEDS[cause]
@@ -294,17 +389,6 @@ class WaitGraph:
             return Culprit(rank, "", 0, str(cause), f"rank {rank} {deed}")
         detail = str(Error.about(rank, state.node, state.pid, cause, deed))
         return Culprit(rank, state.node, state.pid, str(cause), detail)
-
-
-def _silent_connections(states: Mapping[int, RankState]) -> dict[int, set[int]]:
-    """Between running ranks, by either end. Only an end that has sent something may know."""
-    silent: dict[int, set[int]] = {}
-    for rank, state in states.items():
-        for peer in state.activity.silent_peers if state.activity else ():
-            if peer != rank and peer in states and state.state == states[peer].state == RUNNING:
-                silent.setdefault(rank, set()).add(peer)
-                silent.setdefault(peer, set()).add(rank)
-    return silent
 
 
 def describe(wait: Wait) -> str:
@@ -333,10 +417,6 @@ def _last_seen(state: RankState) -> str:
         peer += f" and tag {last.tag}" if peer else f" with tag {last.tag}"
     failed = ", which failed" if last.outcome == "failed" else ""
     return f"; its last operation was {what}{peer}, {last.seconds_ago:.1f} s ago{failed}"
-
-
-def _gravest_first(culprits: Iterable[Culprit]) -> tuple[Culprit, ...]:
-    return tuple(sorted(set(culprits), key=lambda each: (_GRAVITY[each.cause], each.rank)))
 
 
 def _timeout(culprits: tuple[Culprit, ...], story: str, *, told: bool = False) -> Timeout:

@@ -29,8 +29,7 @@ _PROBE_AFTER = 0.25
 _PROBE_PATIENCE = 0.6
 # By then a wait that had only just begun has either stalled or moved.
 _SECOND_LOOK_AFTER = 1.2 * STALL_SECONDS
-# What judging and listing a rank cost, against the steps of work.py.
-_ITEMS_PER_VERDICT = 4
+# What listing a rank costs, against the steps of work.py.
 _LISTED_PER_STEP = 4
 
 
@@ -167,10 +166,16 @@ class Diagnosing:
             return
         graph = WaitGraph(states, wait.seconds if wait else 0.0)
         lease = self._jobs.leases.get(inquiry.command.lease)
-        verdict = _judge(graph, lease, wait)
-        self._context.work.spend(len(states) * _ITEMS_PER_VERDICT)
-        can_look_again = self._context.now < inquiry.last_look_by and graph.has_young_waits()
-        if can_look_again and _may_change(verdict, states, lease, wait):
+        verdict = yield from _judge(graph, lease, wait)
+        is_unsure = (
+            self._context.now < inquiry.last_look_by
+            and graph.has_young_waits
+            and (yield from _may_change(verdict, states, lease, wait))
+        )
+        # The call may have been cancelled meanwhile, or its time have run out.
+        if number not in self._inquiries:
+            return
+        if is_unsure and self._context.now < inquiry.last_look_by:
             inquiry.last_look_by, inquiry.is_concluding = self._context.now, False
             self._context.stop(inquiry.timer)
             inquiry.timer = self._context.after(_SECOND_LOOK_AFTER, partial(self._ask, inquiry))
@@ -183,7 +188,8 @@ class Diagnosing:
         else:
             shown = list(states)
             if isinstance(subject, Generation):
-                verdict = replace(verdict, culprits=_with_farewells(verdict.culprits, subject))
+                culprits = yield from _with_farewells(verdict.culprits, subject)
+                verdict = replace(verdict, culprits=culprits)
         listed: list[RankState] = []
         for ranks in chunks(shown, _LISTED_PER_STEP):
             listed += (replace(states[r], waiting_for=graph.first_awaited(r)) for r in ranks)
@@ -225,22 +231,27 @@ def _concerned(generation: Generation, wait: Wait | None) -> Iterable[str]:
     return generation.targets
 
 
-def _judge(graph: WaitGraph, lease: Lease | None, wait: Wait | None) -> Verdict:
+def _judge(graph: WaitGraph, lease: Lease | None, wait: Wait | None) -> Steps[Verdict]:
     return graph.judge_call(lease.rank, wait) if wait and lease else graph.judge_job()
 
 
 def _may_change(
     verdict: Verdict, states: dict[int, RankState], lease: Lease | None, wait: Wait | None
-) -> bool:
+) -> Steps[bool]:
     """Whether the verdict would differ if the waits that have only just begun were to last."""
-    later = _judge(WaitGraph(states, wait.seconds if wait else 0.0, stalled_for=0.0), lease, wait)
+    graph = WaitGraph(states, wait.seconds if wait else 0.0, stalled_for=0.0)
+    later = yield from _judge(graph, lease, wait)
     return later.culprits != verdict.culprits
 
 
-def _with_farewells(culprits: tuple[Culprit, ...], generation: Generation) -> tuple[Culprit, ...]:
+def _with_farewells(
+    culprits: tuple[Culprit, ...], generation: Generation
+) -> Steps[tuple[Culprit, ...]]:
     """Adds the ranks that others blamed as they left, which is all that remains of a failed job."""
     by_rank = {culprit.rank: culprit for culprit in culprits}
-    for leaver, error in generation.gone.items():
+    for number, (leaver, error) in enumerate(generation.gone.copy().items(), 1):
+        if number % _LISTED_PER_STEP == 0:
+            yield
         if error.cause == Cause.LEFT:
             continue
         for rank in error.ranks or [leaver]:
