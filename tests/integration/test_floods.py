@@ -15,7 +15,7 @@ from h2.events import ResponseReceived, TrailersReceived
 from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1 import job_pb2, types_pb2
 from tests.tools import floods
-from tests.tools.daemons import PATIENCE, eventually
+from tests.tools.daemons import PATIENCE, eventually, peak_mebibytes
 from tests.tools.inside import raises
 from tests.tools.raw_rank import RawRank
 
@@ -38,6 +38,7 @@ def resident(daemon):
         (floods.attach_packets, {"sockets": 4}),
         (floods.largest_job, {"ranks": 512}),
         (floods.largest_request, {"size": 8 << 20}),
+        (floods.oversized_calls, {"size": 1 << 20}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -65,6 +66,17 @@ def test_joins_keep_no_rank_table_while_they_wait(make_daemon):
         assert resident(daemon) - before < count
         rank.join("j", count, 0, secret="s", rank_table=data)
         assert len({join.result().lease for join in joins}) == count
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_request_is_refused_without_being_inflated(make_daemon, compression):
+    daemon = make_daemon().start()
+    before, request = peak_mebibytes(daemon.process.pid), job_pb2.RenewRequest(lease="x" * 2**26)
+    with RawRank(daemon.run_dir) as rank:
+        with raises(grpc.RpcError, "UNIMPLEMENTED", "ompression"):
+            rank.jobs.Renew(request, compression=compression, timeout=PATIENCE)
+        rank.join("j", 0, 1, secret="s")
+    assert peak_mebibytes(daemon.process.pid) - before < 32
 
 
 def test_a_user_s_calls_share_its_memory_and_give_it_back(start_nodes):

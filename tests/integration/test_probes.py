@@ -17,14 +17,13 @@ import pytest
 
 from ranklinkd.edges import health_port, http_probes
 from tests.tools.daemons import PATIENCE, Daemon, cli, eventually, free_port
+from tests.tools.floods import HTTP2_PREFACE
 from tests.tools.probes import Probes, check, watch
 from tests.tools.raw_rank import RawRank
 
 _PIDFD_GETFD = 438
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 _WAIT_FOR_THREADS = 0x40000000
-# With an empty SETTINGS frame.
-_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +128,7 @@ def test_strays_cannot_use_up_descriptors(probed):
         assert check(channel) == "SERVING"
 
 
-@pytest.mark.parametrize("opening", [b"", _HTTP2_PREFACE], ids=["silent", "speaking"])
+@pytest.mark.parametrize("opening", [b"", HTTP2_PREFACE], ids=["silent", "speaking"])
 def test_strays_cannot_crowd_a_probe_out(probed, opening):
     _, probes = probed
     with ExitStack() as stack, probes.grpc() as channel:

@@ -34,6 +34,10 @@ def eventually(condition, patience=PATIENCE):
     return value
 
 
+def peak_mebibytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def free_port():
     """One that is free on every loopback address, and below those that the kernel hands out."""
     # Each pytest worker draws from its own share, since a port stays free until it is used.

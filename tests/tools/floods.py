@@ -4,7 +4,9 @@ Each flood checks what it is told. Tests then check the daemons, and a benchmark
 """
 
 import json
+import re
 import secrets
+import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,8 @@ from tests.tools.patience import JOB_PATIENCE
 from tests.tools.raw_rank import RawRank
 
 MOST_REGIONS = 65536
+# With an empty SETTINGS frame.
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 PATIENCE = 5 * JOB_PATIENCE
 
 
@@ -171,14 +175,24 @@ def largest_memory(nodes, count=MOST_REGIONS):
         assert list(listed(b)[0].remote_regions) == new
 
 
-def many_channels(nodes, count=60_000):
-    """In one batch. Their rank then ends."""
-    with job(nodes) as (a, b):
-        assert len(set(connect(a, b, count))) == len(listed(a)) == count
+@contextmanager
+def rank_with_channels(nodes, count=60_000):
+    """Makes them in one batch, and gives a function that ends their rank."""
+
+    def end():
         leave(a)
         # It takes its turn after the closing of the channels.
         while listed(b):
             b.channels.DestroyChannels(pb.DestroyChannelsRequest(lease=b.lease))
+
+    with job(nodes) as (a, b):
+        assert len(set(connect(a, b, count))) == len(listed(a)) == count
+        yield end
+
+
+def many_channels(nodes, count=60_000):
+    with rank_with_channels(nodes, count) as end:
+        end()
 
 
 def waiting_joins(nodes, count=200):
@@ -198,6 +212,26 @@ def largest_request(nodes, size=256 << 20):
         request = job_pb2.JoinRequest(job="j", secret="s", rank_table=table(1).ljust(size))
         rank.lease = rank.jobs.Join(request, timeout=PATIENCE).lease
         leave(rank)
+
+
+def oversized_calls(nodes, count=16, size=64 << 20):
+    """All at once, to a method whose requests are read without waiting for a turn."""
+    data = job_pb2.RenewRequest(lease="x" * size).SerializeToString()
+    with RawRank(nodes[0].run_dir) as rank:
+        renew = rank.api.unary_unary("/ranklink.v1.JobService/Renew")
+        for call in [renew.future(data, PATIENCE) for _ in range(count)]:
+            assert re.search("at most 65536 bytes|max_bytes_per_user|limit of 2 s", call.details())
+
+
+def strays(probes, rounds=10):
+    """Each round has more than either port's slots. Every other round's say something."""
+    for number in range(rounds):
+        with ExitStack() as stack:
+            for port, opening in ((probes.grpc_port, HTTP2_PREFACE), (probes.http_port, b"GET")):
+                for _ in range(400):
+                    stray = socket.create_connection(("127.0.0.1", port), PATIENCE)
+                    stack.enter_context(stray).sendall(opening * (number % 2))
+            assert probes.get("/healthz") == (200, "ok\n")
 
 
 def pending_calls(nodes, count=20_000, allowed=16_384):

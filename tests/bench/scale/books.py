@@ -10,13 +10,13 @@ import struct
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import grpc
 
 from ranklink.cli.output import print_table
 from ranklink.v1.channel_pb2 import CreateChannelsRequest
 from tests.bench.scale.harness import PATIENCE, Team, cpu_seconds, daemons
+from tests.tools.daemons import peak_mebibytes
 from tests.tools.probes import check
 from tests.tools.raw_rank import RawRank
 
@@ -74,10 +74,6 @@ def probe(nodes, _rank):
         asker.join()
         channel.close()
     yield times
-
-
-def peak_mebibytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def p99(times):
