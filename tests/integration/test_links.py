@@ -255,6 +255,28 @@ def test_a_node_connects_only_from_the_addresses_that_it_was_given(rail_nodes, l
     assert seen == [{f"127.0.{subnet}.{host}" for subnet in range(3)} for host in (2, 3)]
 
 
+def test_a_link_and_a_channel_with_no_rank_table_use_the_listen_addresses(
+    make_daemon, key_file, launch
+):
+    def rank(group):
+        connect(group)
+        # The daemon has the link, and the rank has the channel.
+        seen = [
+            {
+                (c.laddr.ip, c.raddr.ip)
+                for c in psutil.Process(pid).net_connections("tcp")
+                if c.raddr
+            }
+            for pid in (nodes[group.rank].process.pid, None)
+        ]
+        group.barrier()
+        return seen
+
+    port, hosts = free_port(), ("127.0.0.8", "127.0.0.9")
+    nodes = [make_daemon(f"--key-file={key_file}", listen=[f"{h}:{port}"]).start() for h in hosts]
+    assert launch(rank, on=nodes) == [[{hosts}] * 2, [{hosts[::-1]}] * 2]
+
+
 def test_links_and_checks_leave_from_the_nearest_address_or_not_at_all(rail_nodes):
     with socket.create_server(("127.0.2.9", 0)) as peer, RawRank(rail_nodes[0].run_dir) as rank:
         rank.attach()
