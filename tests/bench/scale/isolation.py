@@ -5,20 +5,32 @@ python -m tests.bench.scale.isolation [FLOOD ...]
 
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
 from ranklink.cli.output import print_table
 from ranklink.v1.channel_pb2 import MemoryUpdate
 from tests.bench.scale import harness
-from tests.bench.scale.books import peak_mebibytes
 from tests.bench.scale.harness import Team, daemons
 from tests.tools import floods
+from tests.tools.daemons import peak_mebibytes
 from tests.tools.probes import Probes, check
 
 PAUSE = 0.02
+
+
+def whole(flood):
+    return lambda nodes, probes: nullcontext(partial(flood, nodes))
+
+
+# Each is a context that prepares a flood, and gives the part of it that is timed.
 FLOODS = {
-    flood.__name__: flood
+    "none": lambda nodes, probes: nullcontext(partial(time.sleep, 3)),
+    "strays": lambda nodes, probes: nullcontext(partial(floods.strays, probes)),
+    "rank_ends": lambda nodes, probes: floods.rank_with_channels(nodes),
+} | {
+    flood.__name__: whole(flood)
     for flood in (
         floods.empty_regions,
         floods.regions_past_the_limit,
@@ -30,6 +42,7 @@ FLOODS = {
         floods.largest_memory,
         floods.long_names,
         floods.largest_request,
+        floods.oversized_calls,
         floods.pending_calls,
     )
 }
@@ -58,28 +71,33 @@ def bystander(nodes, probes, over):
         def healthz():
             assert probes.get("/healthz") == (200, "ok\n"), nodes[0].log()
 
+        def health_port():
+            with probes.grpc() as fresh:
+                assert check(fresh, timeout=floods.PATIENCE) == "SERVING"
+
         def health():
             assert check(channel, timeout=floods.PATIENCE) == "SERVING"
 
-        asks = healthz, health, update
+        asks = healthz, health_port, health, update
         yield floods.together(*asks)
         yield floods.together(*(partial(watch, ask, over) for ask in asks))
 
 
-def flooder(flood, nodes, over):
-    yield
-    try:
-        flood(nodes)
-    finally:
-        over.touch()
-    yield
+def flooder(prepared, over):
+    with prepared as flood:
+        yield
+        try:
+            flood()
+        finally:
+            over.touch()
+        yield
 
 
 def measure(name):
     probes = Probes()
     with daemons(2, first_flags=probes.flags) as nodes:
         over = nodes[0].run_dir.with_name("over")
-        roles = bystander(nodes, probes, over), flooder(FLOODS[name], nodes, over)
+        roles = bystander(nodes, probes, over), flooder(FLOODS[name](nodes, probes), over)
         with Team(roles.__getitem__, 2) as team:
             team.step()
             seconds, (times, _) = team.step()
@@ -94,7 +112,7 @@ def main():
     names = sys.argv[1:] or FLOODS
     if unknown := set(names) - FLOODS.keys():
         sys.exit(f"{', '.join(unknown)}: expected one of {', '.join(FLOODS)}")
-    waits = "/healthz ms: median / worst", "gRPC health", "another job's update"
+    waits = "/healthz ms: median / worst", "--health", "health on api.sock", "another job's update"
     print_table(("flood", "s", *waits, "peak MiB", "links cut"), list(map(measure, names)))
 
 
