@@ -93,6 +93,33 @@ def test_a_subgroup_s_time_out_names_the_absent_rank(spawn, flags, path):
     spawn(rank)
 
 
+def test_ctrl_c_after_the_arrival_leaves_the_message_for_the_next_recv(spawn, flags):
+    def interrupt(*_):
+        flags.set("interrupted")
+        # This comes after the messages, on the same lane.
+        ranklink.torch.group().recv(bytearray(1), 0, tag=1)
+        raise KeyboardInterrupt
+
+    def rank(rank):
+        dist.barrier()
+        if rank == 0:
+            flags.wait("interrupted")
+            for number in (1, 2, 3):
+                dist.send(torch.tensor(number), 1)
+            ranklink.torch.group().send(b"x", 1, tag=1)
+            return dist.barrier()
+        inbox = torch.tensor(0)
+        signal.signal(signal.SIGINT, interrupt)
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with raises(KeyboardInterrupt):
+            dist.recv(inbox, 0)
+        received = [dist.recv(inbox, 0) or inbox.item() for _ in range(2)]
+        dist.barrier()
+        return received
+
+    assert spawn(rank)[1] == [1, 2]
+
+
 def test_abort_ends_waits_here_and_at_the_peers(spawn, flags):
     def rank(rank):
         dist.barrier()

@@ -47,11 +47,24 @@ class Work(dist.Work):  # type: ignore[misc]
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else self._seconds)
         with _errors.translated:
             for transfer in self._transfers:
-                left = max(deadline - time.monotonic(), 0)
-                self._source = run(transfer.join(left) if timeout else transfer.finish(deadline))
+                if timeout:
+                    self._source = run(transfer.join(max(deadline - time.monotonic(), 0)))
+                else:
+                    self._source = self._finish(transfer, deadline)
         with self._settling:
             self._outputs.settle()
         return True
+
+    def _finish(self, transfer: Transfer | Queued, deadline: float) -> int | None:
+        """A receive that is interrupted as it ends leaves its message for the next."""
+        was_done = transfer.done()
+        try:
+            return run(transfer.finish(deadline))
+        except BaseException:
+            # Otherwise an earlier call, or the future, may have reported the message.
+            if not was_done and self._future is None and isinstance(transfer, Transfer):
+                transfer.pending.undo()
+            raise
 
     def get_future(self) -> Any:
         if self._future is None:
