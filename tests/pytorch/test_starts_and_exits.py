@@ -80,6 +80,28 @@ def test_a_table_that_only_another_node_names_is_ignored(start):
     assert start(rank).results() == [3, 3]
 
 
+def test_a_leftover_table_of_one_server_does_not_split_a_job_on_two(start, scratch, nodes):
+    (scratch / "table.json").write_text(table(2))
+    job = start(total, on=nodes, RANK_TABLE_FILE=scratch / "table.json")
+    assert job.results(quiet=False) == [3, 3]
+    assert "RANK_TABLE_FILE is ignored: at rank 1, it has one server" in job.ranks[0].output()
+
+
+@pytest.mark.parametrize("theirs", ["missing", "of another size", "different"])
+def test_a_leftover_table_that_not_every_rank_has_is_ignored(start, scratch, theirs):
+    def rank(rank, init):
+        if rank == 2:
+            os.environ["RANK_TABLE_FILE"] = str(scratch / theirs)
+        return total(rank, init)
+
+    (scratch / "ours").write_text(table(3))
+    (scratch / "of another size").write_text(table(8))
+    (scratch / "different").write_text(table(3).replace("127.0.9.", "127.0.8."))
+    job = start(rank, 3, RANK_TABLE_FILE=scratch / "ours")
+    assert job.results(quiet=False) == [6, 6, 6]
+    assert "RANK_TABLE_FILE is ignored" in job.ranks[0].output()
+
+
 def test_a_table_that_fits_is_used(start, scratch, rail_nodes):
     def rank(rank, init):
         init()

@@ -2,6 +2,9 @@
 
 A store may hold the keys of earlier groups and attempts. So each rank takes a number, and trusts
 only an offer that has seen it. Rank 0 keeps its offer up to date until the job has formed.
+
+A rank table that the job did not ask for is only tried. Any rank that it does not suit vetoes it in
+the store, and all then join without it, under another secret.
 """
 
 import json
@@ -12,25 +15,28 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from google.protobuf.message import Message
 
-from ranklink import _daemon, _membership, _options, _rendezvous, _table_files
+from ranklink import _daemon, _membership, _options, _place, _rendezvous, _table_files
 from ranklink._background import Background
 from ranklink._daemon import Response
 from ranklink._environment import variable
+from ranklink._member import Member
 from ranklink._place import Place
-from ranklink._steps import poll, run
-from ranklink.errors import Cause, Error, Timeout
+from ranklink._steps import Steps, poll, run
+from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
 from ranklink.group import Group, group_of
 from ranklink.v1.node_pb2 import DescribeHostRequest, DescribeHostResponse
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _NUMBER = "ranklink/number"
 _OFFER = "ranklink/offer"
+_VETO = "ranklink/veto/{secret}"
 _REFRESH_SECONDS = 0.002
+_VETO_SECONDS = 0.25
 
 # Rank 0 may still be offering a job that has formed, when a quick rank is back for the next.
 _joined: set[str] = set()
@@ -51,7 +57,10 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
         chosen = replace(
             options, job=offer["job"], secret=offer["secret"], root=root, rank_table=table
         )
-        member = run(_membership.join(chosen, deadline))
+        if offer.get("table") in ("one server", "several servers"):
+            member = _try_table(store, chosen, offer, deadline)
+        else:
+            member = run(_membership.join(chosen, deadline))
         _joined.add(chosen.secret)
         return group_of(member)
 
@@ -65,13 +74,7 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
         place = run(_rendezvous.place(options, background, deadline))
         root = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
         offer = {"job": options.job, "secret": options.secret, "root": root}
-        if problem := _misfit(options, place, deadline):
-            _log.warning(
-                "ranklink: RANK_TABLE_FILE is ignored: %s; set RANKLINK_RANK_TABLE to insist",
-                problem,
-            )
-        if problem or not options.rank_table:
-            offer["table"] = "unused"
+        offer["table"] = _table_use(options, place, deadline)
         with _offering(store, offer):
             return join_by(offer)
     finally:
@@ -87,21 +90,76 @@ def _ask(place: Place, request: Message, answer: type[Response], deadline: float
             raise _daemon.daemon_down(place, "stopped before it answered")
 
 
-def _misfit(options: _options.Options, place: Place, deadline: float) -> str:
-    """Why HCCL's table is not this job's. Images and profiles set it for other programs."""
-    if not options.rank_table or options.rank_table[0] != "RANK_TABLE_FILE":
-        return ""
+def _table_use(options: _options.Options, place: Place, deadline: float) -> str:
+    """HCCL's table may not be this job's: images and profiles set it for other programs."""
+    if not options.rank_table:
+        return "unused"
+    if options.rank_table[0] != "RANK_TABLE_FILE":
+        return "required"
     try:
         request = DescribeTableRequest(
             rank_table=_table_files.read("init", *options.rank_table),
             topology=_table_files.read_topology("init"),
         )
-        size = _ask(place, request, DescribeTableResponse, deadline).world_size
+        table = _ask(place, request, DescribeTableResponse, deadline)
     except Error as error:
         if error.cause not in (Cause.INVALID, Cause.INITIALIZING):
             raise
-        return str(error).removeprefix("init: ")
-    return "" if size == options.world_size else f"its world size is {size}"
+        problem = str(error).removeprefix("init: ")
+    else:
+        if table.world_size == options.world_size:
+            return "one server" if len(table.servers) == 1 else "several servers"
+        problem = f"its world size is {table.world_size}"
+    _warn_of_table(problem)
+    return "unused"
+
+
+def _warn_of_table(problem: str) -> None:
+    _log.warning(
+        "ranklink: RANK_TABLE_FILE is ignored: %s; set RANKLINK_RANK_TABLE to insist", problem
+    )
+
+
+def _try_table(
+    store: Any, options: _options.Options, offer: dict[str, str], deadline: float
+) -> Member:
+    veto = _VETO.format(secret=options.secret)
+    try:
+        if offer["table"] == "one server" and options.rank_table:
+            _check_same_node(options, offer["root"], deadline)
+        if member := run(_unless_vetoed(_membership.join(options, deadline), store, veto)):
+            return member
+    except (InvalidArgument, Mismatch) as error:
+        store.set(veto, f"at rank {options.rank}, {str(error).removeprefix('init: ')}")
+    if options.rank == 0:
+        _warn_of_table(store.get(veto).decode())
+    without = replace(options, secret=f"{options.secret}-", rank_table=None)
+    return run(_membership.join(without, deadline))
+
+
+def _check_same_node(options: _options.Options, root: str, deadline: float) -> None:
+    """A table of one server would make each node's daemon the root of a job of its own."""
+    place = _place.find(options.run_dir)
+    if not place.is_private:
+        own = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+        if own.rpartition("=")[0] != root.rpartition("=")[0]:
+            raise InvalidArgument("it has one server, but the job has several nodes")
+
+
+def _unless_vetoed(joining: Steps[Member], store: Any, veto: str) -> Steps[Member | None]:
+    next_look = time.monotonic() + _VETO_SECONDS
+    with closing(joining):
+        while True:
+            try:
+                yield next(joining)
+            except StopIteration as formed:
+                return cast(Member, formed.value)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _VETO_SECONDS
+                # Rank 0 may have joined, and taken the store away since.
+                with suppress(dist.DistError):
+                    if store.check([veto]):
+                        return None
 
 
 @contextmanager
