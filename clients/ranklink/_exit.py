@@ -38,15 +38,24 @@ def ending_failure() -> BaseException | None:
 def when_a_worker_ends(action: Callable[[], None]) -> None:
     """A forked multiprocessing worker skips atexit. As there, the last action runs first."""
     if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-        if not _worker.actions:
-            util.Finalize(None, _end_worker, exitpriority=0)
+        is_first = not _worker.actions
         _worker.actions.append(action)
+        if is_first:
+            end_once = util.Finalize(None, _end_worker, exitpriority=0)
+            # A thread may get here after the worker's finalizers have run.
+            if util.is_exiting() and not _is_main_thread():
+                end_once()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _end_worker() -> None:
     """Unlike atexit, this comes before Python waits for threads, which may be using a group."""
-    _worker.failure = ending_failure()
-    if _other_thread():
+    if _is_main_thread():
+        _worker.failure = ending_failure()
+    if _other_thread() or not _is_main_thread():
         threading.Thread(target=_act_after_other_threads, name="ranklink-exit").start()
     else:
         _act()

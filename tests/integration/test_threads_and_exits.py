@@ -160,6 +160,28 @@ def test_a_worker_s_group_outlives_the_threads_that_use_it(launch, runner, statu
     assert worker.results() == [status]
 
 
+def test_a_group_that_a_thread_joins_after_its_worker_has_returned_is_left_cleanly(launch, flags):
+    def send_late():
+        eventually(lambda: multiprocessing.util._exiting)
+        time.sleep(0.1)
+        ranklink.init().isend(np.ones(1 << 20), 1)
+        flags.set("sent")
+
+    def receiver(group):
+        flags.wait("sent")
+        group.recv(inbox := np.zeros(1 << 20), 0)
+        with raises(ranklink.PeerLost, cause="left"):
+            group.recv(inbox, 0)
+        return bool(inbox.all())
+
+    def work():
+        threading.Thread(target=send_late).start()
+
+    worker = launch.start(in_a_worker(work), ranks=[0])
+    assert launch(receiver, ranks=[1], job=worker.name) == [True]
+    assert worker.results() == [0]
+
+
 def test_a_failed_worker_leaves_though_its_thread_waits_for_the_peer(launch):
     def work():
         ranklink._exit._GRACE_AFTER_FAILURE = 0.1
