@@ -58,7 +58,7 @@ test-torch-suite: torch
 test-system: install torch wheel $(SYSTEM_TOOLS)
 	pytest -n $(WORKERS) tests/system
 
-test-compat: release
+test-compat: release torch
 	pytest -n 2 tests/compat
 
 release: install

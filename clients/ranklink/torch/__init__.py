@@ -29,13 +29,14 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
     with _errors.translated:
         if isinstance(dist.group.WORLD, ProcessGroup):
             made = group().new_group(options.global_ranks_in_group, options.group_id)
+            sends_indices = dist.group.WORLD.sends_indices
         else:
             label = options.group_id if dist.is_initialized() else ""
-            made = _meeting.join(
+            made, sends_indices = _meeting.join(
                 options.store, options.group_rank, options.group_size, seconds, label
             )
             _exit.when_a_worker_ends(_stop)
-    return ProcessGroup(made, seconds)
+    return ProcessGroup(made, seconds, sends_indices=sends_indices)
 
 
 @atexit.register

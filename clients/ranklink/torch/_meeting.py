@@ -35,6 +35,7 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 _NUMBER = "ranklink/number"
 _OFFER = "ranklink/offer"
 _VETO = "ranklink/veto/{secret}"
+_INDICES = "ranklink/indices/{secret}"
 _REFRESH_SECONDS = 0.002
 _VETO_SECONDS = 0.25
 
@@ -43,15 +44,19 @@ _joined: set[str] = set()
 _log = logging.getLogger("ranklink")
 
 
-def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
-    """`label` is empty for the default group."""
+def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[Group, bool]:
+    """`label` is empty for the default group.
+
+    Also returns whether every rank sends a sparse tensor's indices. The first release does not.
+    """
     deadline = time.monotonic() + seconds
     options = _options.resolve(rank=rank, world_size=size, timeout=seconds)
     if label:
         # A table describes the whole launch.
         options = replace(options, job=f"{options.job}/{label}", rank_table=None)
 
-    def join_by(offer: dict[str, str]) -> Group:
+    def join_by(offer: dict[str, str]) -> tuple[Group, bool]:
+        store.add(senders := _INDICES.format(secret=offer["secret"]), 1)
         root = options.root if variable("RANKLINK_ROOT") else offer["root"]
         table = None if offer.get("table") == "unused" else options.rank_table
         chosen = replace(
@@ -62,7 +67,11 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> Group:
         else:
             member = run(_membership.join(chosen, deadline))
         _joined.add(chosen.secret)
-        return group_of(member)
+        try:
+            return group_of(member), store.add(senders, 0) == size
+        except dist.DistError:
+            # Rank 0 has ended already, and taken the store away.
+            return group_of(member), True
 
     if rank > 0:
         return join_by(_await_offer(store, deadline, seconds))

@@ -88,9 +88,10 @@ def _in_elements(splits: Iterable[int], tensor: Tensor) -> list[int] | None:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, group: Group, seconds: float) -> None:
+    def __init__(self, group: Group, seconds: float, *, sends_indices: bool) -> None:
         super().__init__(group.rank, group.size)
         self.group = group
+        self.sends_indices = sends_indices
         self._seconds = seconds
         self._line = _futures.Line()
         self._name = self._description = ""
@@ -138,7 +139,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             if factor is not None:
                 tensor.detach().mul_(factor)
             yield self.group.all_reduce, call.write(tensor), op
-            if tensor.is_sparse:
+            if tensor.is_sparse and self.sends_indices:
                 # An optimizer treats an entry that sums to zero unlike one that no rank has.
                 yield self.group.all_reduce, call.write_indices(tensor), "max"
 
@@ -148,7 +149,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if call.root != self.group.rank:
             call.tensors.append(tensor)
         yield self._reduce(call, tensor, tensor, call.root)
-        if tensor.is_sparse:
+        if tensor.is_sparse and self.sends_indices:
             indices = call.write_indices if call.root == self.group.rank else read_indices
             yield self.group.reduce, indices(tensor), call.root, "max"
 
@@ -169,7 +170,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             yield self.group.broadcast, read(tensor), call.root
         else:
             yield self.group.broadcast, call.write(tensor), call.root
-        if tensor.is_sparse:
+        if tensor.is_sparse and self.sends_indices:
             indices = read_indices if call.root == self.group.rank else call.write_indices
             yield self.group.broadcast, indices(tensor), call.root
 
