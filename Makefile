@@ -107,24 +107,23 @@ torch: install .tools/torch/bin/torchrun
 	dpkg-deb --fsys-tarfile .tools/prometheus/*.deb | tar -xC .tools/bin --strip=3 ./usr/bin/promtool
 	rm -r .tools/prometheus
 
+SANITIZED_PYTHON := $(CURDIR)/build/sanitized/venv/bin/sanitized-python
+RUNTIMES = $(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))
 sanitized: install
 	UV_PROJECT_ENVIRONMENT=build/sanitized/venv $(UV) sync --quiet --locked --python $(PYTHON) \
 		--no-install-project
 	$(UV) pip install --quiet --python build/sanitized/venv --no-deps --no-build-isolation \
 		--no-cache --reinstall -C build-dir=build/sanitized/cmake -C cmake.build-type=Debug \
 		-C cmake.define.RANKLINK_SANITIZE=ON .
+	sed 's|@PRELOAD@|$(RUNTIMES)|' tests/tools/sanitized-python | install /dev/stdin $(SANITIZED_PYTHON)
 
 SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/collectives/test_%.py,closing failures plans results) \
 	$(patsubst %,tests/faults/test_%.py,deaths restarts timeouts)
 # These measure the allocator, which the sanitizer replaces.
 MEMORY_TESTS := no_memory_behind or allocate_nothing or little_extra_memory
 
-# The interpreter is not built with the sanitizers, so their runtime is preloaded, and with it the
-# C++ library whose exceptions it intercepts. Python never frees all it allocates: no leak check.
 test-sanitized: sanitized
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
-		build/sanitized/venv/bin/python -m pytest -n 2 --shrink=4 -m 'not alone' \
+	$(SANITIZED_PYTHON) -m pytest -n 2 --shrink=4 -m 'not alone' \
 		-k 'not ($(MEMORY_TESTS))' $(SANITIZED_TESTS)
 
 # The core is all that needs neither Python nor a NIC. Its sources are compiled as one unit, as they

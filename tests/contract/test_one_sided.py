@@ -7,6 +7,7 @@ import pytest
 import ranklink
 from tests.tools.daemons import eventually
 from tests.tools.inside import freeze, pattern, peer_pid, raises, thaw
+from tests.tools.patience import SLOWNESS
 
 SIZES = [0, 1, 16, 4096, 1 << 20, (1 << 20) + 1, (9 << 20) + 3]
 
@@ -280,7 +281,10 @@ def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path,
             time.sleep(0.005)
             freeze(pid)
             if not end.native.revoke(registration.token):
-                break
+                # Near the end of a get, the socket's buffer still takes the rest.
+                time.sleep(0.1 * SLOWNESS)
+                if not end.native.revoke(registration.token):
+                    break
             end.native.grant(registration.token, registration.memory)
             thaw(pid)
         with raises(ranklink.Timeout, "kept alive", cause="frozen", ranks=[0]):
