@@ -1,7 +1,10 @@
 """Long work goes in slices, between which the daemon serves others."""
 
 import asyncio
+import socket
 import time
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 from google.protobuf.message import DecodeError
@@ -15,6 +18,7 @@ from ranklinkd.core import events, messages
 from ranklinkd.core.context import SLICE_PAUSE
 from ranklinkd.core.values import ChannelSpec, Region
 from ranklinkd.core.work import STEPS_PER_SLICE, finish
+from ranklinkd.edges.slots import Slots
 from ranklinkd.edges.turns import Turns
 from tests.tools.inside import raises
 from tests.tools.messages import messages_of
@@ -137,3 +141,30 @@ async def test_owners_take_turns_however_many_lanes_each_has():
     before = len(taken)
     await asyncio.sleep(0.01)
     assert len(taken) == before
+
+
+async def test_a_probe_has_many_turns_before_the_strays_behind_it_push_it_out():
+    outcome = asyncio.get_running_loop().create_future()
+
+    async def serve(slot):
+        slot.has_spoken = True
+        if slot.connection.recv(5) == b"stray":
+            await asyncio.Event().wait()
+        try:
+            for _ in range(50):
+                await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            outcome.set_result("pushed out")
+            raise
+        outcome.set_result("answered")
+
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
+        for words in [b"probe"] + [b"stray"] * 100:
+            stack.enter_context(socket.create_connection(listener.getsockname())).sendall(words)
+        slots = Slots(64, SimpleNamespace(spawn=asyncio.create_task), serve, lambda: None)
+        with closing(slots.fill_from(listener)):
+            assert await outcome == "answered"
+        for task in slots.serving.values():
+            task.cancel()
+        await asyncio.gather(*slots.serving.values(), return_exceptions=True)

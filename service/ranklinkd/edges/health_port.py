@@ -50,7 +50,7 @@ async def serve_health(
         await server.start()
         slots = Slots(MOST_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
         try:
-            with closing(sockets.Acceptor(listener, slots.add, _NAME)):
+            with closing(slots.fill_from(listener, _NAME)):
                 yield Address(address.host, listener.getsockname()[1])
         finally:
             await server.stop(grace=STOP_GRACE)

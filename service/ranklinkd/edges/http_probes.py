@@ -32,7 +32,7 @@ class HttpProbes:
         slots = Slots(MOST_CONNECTIONS, tasks, self._serve, meter.on_rejected_probe)
         listener = sockets.listen(address)
         self.address = Address(*listener.getsockname()[:2])
-        self._acceptor = sockets.Acceptor(listener, slots.add)
+        self._acceptor = slots.fill_from(listener)
 
     def close(self) -> None:
         self._acceptor.close()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ranklinkd.edges.sockets import Acceptor
 from ranklinkd.edges.tasks import Tasks
 
 
@@ -37,7 +38,11 @@ class Slots:
         self._on_evicted = on_evicted
         self.serving: dict[Slot, asyncio.Task[None]] = {}
 
-    def add(self, connection: socket.socket) -> None:
+    def fill_from(self, listener: socket.socket, name: str = "") -> Acceptor:
+        # A gRPC probe takes dozens of turns of the loop, in which strays must not push it out.
+        return Acceptor(listener, self._add, name, per_turn=1)
+
+    def _add(self, connection: socket.socket) -> None:
         slot = Slot(connection, "")
         with suppress(OSError):
             slot.origin = connection.getpeername()[0]

@@ -40,7 +40,9 @@ class Acceptor:
         listener: socket.socket,
         on_connection: Callable[[socket.socket], None],
         name: str = "",
+        per_turn: int = _ACCEPTS_PER_TURN,
     ) -> None:
+        self._per_turn = per_turn
         self._listener = listener
         self._on_connection = on_connection
         self._loop = asyncio.get_running_loop()
@@ -56,7 +58,7 @@ class Acceptor:
         self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(self._per_turn):
             try:
                 connection, _ = self._listener.accept()
             except BlockingIOError:

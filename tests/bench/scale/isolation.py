@@ -9,6 +9,8 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
+import grpc
+
 from ranklink.cli.output import print_table
 from ranklink.v1.channel_pb2 import MemoryUpdate
 from tests.bench.scale import harness
@@ -61,7 +63,7 @@ def watch(ask, over):
 def bystander(nodes, probes, over):
     """Its call crosses the link and comes back."""
     with floods.job(nodes, attached=True) as (a, b), nodes[0].grpc() as channel:
-        (made,), numbers = floods.connect(a, b), count()
+        (made,), numbers, dropped = floods.connect(a, b), count(), []
 
         def update():
             region = {"name": "r", "token": next(numbers)}
@@ -73,14 +75,19 @@ def bystander(nodes, probes, over):
 
         def health_port():
             with probes.grpc() as fresh:
-                assert check(fresh, timeout=floods.PATIENCE) == "SERVING"
+                try:
+                    assert check(fresh, timeout=floods.PATIENCE) == "SERVING"
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.UNAVAILABLE:
+                        raise
+                    dropped.append(error)
 
         def health():
             assert check(channel, timeout=floods.PATIENCE) == "SERVING"
 
         asks = healthz, health_port, health, update
         yield floods.together(*asks)
-        yield floods.together(*(partial(watch, ask, over) for ask in asks))
+        yield floods.together(*(partial(watch, ask, over) for ask in asks)), len(dropped)
 
 
 def flooder(prepared, over):
@@ -100,11 +107,11 @@ def measure(name):
         roles = bystander(nodes, probes, over), flooder(FLOODS[name](nodes, probes), over)
         with Team(roles.__getitem__, 2) as team:
             team.step()
-            seconds, (times, _) = team.step()
+            seconds, ((times, dropped), _) = team.step()
         peak = max(peak_mebibytes(node.process.pid) for node in nodes)
         cuts = sum(node.log().count("link down") for node in nodes)
     waits = [f"{1000 * each[len(each) // 2]:.0f} / {1000 * each[-1]:.0f}" for each in times]
-    return [name, f"{seconds:.1f}", *waits, f"{peak:.0f}", cuts]
+    return [name, f"{seconds:.1f}", *waits, f"{peak:.0f}", cuts, dropped]
 
 
 def main():
@@ -113,7 +120,8 @@ def main():
     if unknown := set(names) - FLOODS.keys():
         sys.exit(f"{', '.join(unknown)}: expected one of {', '.join(FLOODS)}")
     waits = "/healthz ms: median / worst", "--health", "health on api.sock", "another job's update"
-    print_table(("flood", "s", *waits, "peak MiB", "links cut"), list(map(measure, names)))
+    heads = "flood", "s", *waits, "peak MiB", "links cut", "probes dropped"
+    print_table(heads, list(map(measure, names)))
 
 
 if __name__ == "__main__":
