@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 from contextlib import ExitStack, closing
+from functools import partial
 
 import grpc
 import psutil
@@ -69,13 +70,15 @@ def test_joins_keep_no_rank_table_while_they_wait(make_daemon):
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
-def test_a_compressed_request_is_refused_without_being_inflated(make_daemon, compression):
-    daemon = make_daemon().start()
-    before, request = peak_mebibytes(daemon.process.pid), job_pb2.RenewRequest(lease="x" * 2**26)
+def test_a_compressed_request_is_served_and_limited_by_its_inflated_size(make_daemon, compression):
+    daemon = make_daemon(f"--max-message-bytes={2**20}").start()
+    before = peak_mebibytes(daemon.process.pid)
     with RawRank(daemon.run_dir) as rank:
-        with raises(grpc.RpcError, "UNIMPLEMENTED", "ompression"):
-            rank.jobs.Renew(request, compression=compression, timeout=PATIENCE)
         rank.join("j", 0, 1, secret="s")
+        renew = partial(rank.jobs.Renew, compression=compression, timeout=PATIENCE)
+        assert renew(job_pb2.RenewRequest(lease=rank.lease)).lease_ttl == 60
+        with raises(grpc.RpcError, "RESOURCE_EXHAUSTED", "larger than max"):
+            renew(job_pb2.RenewRequest(lease="x" * 2**26))
     assert peak_mebibytes(daemon.process.pid) - before < 32
 
 

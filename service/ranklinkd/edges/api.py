@@ -60,8 +60,6 @@ async def serve_api(
         # Otherwise gRPC widens its window, and takes in megabytes of each request unasked.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", UNREAD_BYTES),
-        # None, since gRPC would inflate a few kilobytes into a huge request before any check.
-        ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression),
         ("grpc.max_concurrent_streams", min(most_streams, _LARGEST_OPTION)),
         *queue_options(min(4 * most_streams, _LARGEST_OPTION)),
     ]
