@@ -53,7 +53,9 @@ class _HealthService:
         answer = self._answer(request.service)
         if answer.status == HealthCheckResponse.SERVICE_UNKNOWN:
             known = ", ".join(SERVICES)
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}")
+            await statuses.end(
+                context, grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}"
+            )
         warnings = self._health.warnings()[:_MOST_WARNINGS]
         trailers = [(_PROBLEM_KEY, text.encode()) for text in self._health.problems]
         trailers += [(_WARNING_KEY, text.encode()) for text in warnings]

@@ -91,7 +91,7 @@ class Service:
             self._driver.on_error(failure)
             await statuses.abort(context, failure)
         # With no Fault, it looks to clients as a lost connection does.
-        await context.abort(grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
+        await statuses.end(context, grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     def _admit(self, name: str, context: Context) -> Call:
         token, caller = _metadata(context, _TOKEN_KEY), None

@@ -1,5 +1,6 @@
 """An Error as a gRPC status, in trailers that every client accepts."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import NoReturn
 from urllib.parse import quote
@@ -32,7 +33,17 @@ _CODES = {
 async def abort(context: Context, error: errors.Error) -> NoReturn:
     code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
     status = next(each for each in _statuses(code, error) if _size(each) <= _MOST_BYTES)
-    await context.abort(code, status.message, ((_DETAILS_KEY, status.SerializeToString()),))
+    await end(context, code, status.message, (_DETAILS_KEY, status.SerializeToString()))
+
+
+async def end(
+    context: Context, code: grpc.StatusCode, message: str, *trailers: tuple[str, bytes]
+) -> NoReturn:
+    try:
+        await context.abort(code, message, trailers)
+    except grpc.aio.InternalError:
+        # gRPC has ended the call itself, as it does when a request is too large.
+        raise asyncio.CancelledError from None
 
 
 def _statuses(code: grpc.StatusCode, error: errors.Error) -> Iterator[Status]:
