@@ -59,8 +59,8 @@ class Model:
         return self.random.choice([near, near + 1, self.random.randint(0, near)])
 
     def data(self, nbytes):
-        start = self.random.randrange(len(_POOL) - nbytes)
-        return _POOL[start : start + nbytes].copy()
+        start = self.random.randrange(max(len(_POOL) - nbytes, 1))
+        return np.resize(_POOL[start : start + nbytes], nbytes)
 
     def forget(self, rank):
         self.live.remove(rank)
