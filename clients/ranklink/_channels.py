@@ -26,7 +26,6 @@ _ENGINES = (*_DRIVEN, "cuda", "aicpu", "aicpu_ts", "aiv", "ccu")
 _ARRIVAL_GRACE = 0.5
 _FIRST_RETRY, _LONGEST_RETRY = 0.001, 0.25
 _MOST_PEERS_SHOWN = 128
-_WITH_REGIONS = "with regions"
 
 
 class _Ask(NamedTuple):
@@ -88,10 +87,10 @@ def _create(member: Member, asks: list[_Ask], deadline: float) -> Steps[list[tup
     are published afterwards.
     """
     likenesses = [likeness(ask.wire) for ask in asks]
+    offered: set[object] = set()
 
     def is_free() -> bool:
-        asking = member.asking
-        return not asking or not any((like, _WITH_REGIONS) in asking for like in likenesses)
+        return not member.offers or not any(like in member.offers for like in likenesses)
 
     while True:
         if not (yield from member.changes.until(is_free, deadline)):
@@ -106,16 +105,19 @@ def _create(member: Member, asks: list[_Ask], deadline: float) -> Steps[list[tup
                     wire.transport = wire.transport or member.options.transport
                     if regions and like not in member.asking:
                         wire.memory.extend(region.describe() for region in regions)
-                        claims[like, _WITH_REGIONS] = 1
+                        member.offers.setdefault(like, []).append(wire)
+                        offered.add(like)
                 member.asking.update(claims)
                 break
-    with _asking(member, claims):
+    with _asking(member, claims, offered):
         ends = yield from _obtain(member, [ask.wire for ask in asks], deadline)
         return (yield from _claim(member, ends, asks, deadline))
 
 
 @contextmanager
-def _asking(member: Member, claims: Counter[object]) -> Iterator[None]:
+def _asking(
+    member: Member, claims: Counter[object], offered: Iterable[object] = ()
+) -> Iterator[None]:
     try:
         yield
     finally:
@@ -123,6 +125,8 @@ def _asking(member: Member, claims: Counter[object]) -> Iterator[None]:
             for claim, count in claims.items():
                 if left := member.asking.pop(claim) - count:
                     member.asking[claim] = left
+            for like in offered:
+                del member.offers[like]
             member.discard()
         member.changes.announce()
 

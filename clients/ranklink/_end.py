@@ -55,6 +55,11 @@ def likeness(channel: ChannelSpec | types_pb2.Channel) -> tuple[object, ...]:
     return channel.peer, channel.engine, channel.tag, channel.reuse_index, channel.automatic
 
 
+def _names(asked: types_pb2.Endpoint, chosen: types_pb2.Endpoint) -> bool:
+    """An empty address or port stands for any."""
+    return asked.address in ("", chosen.address) and asked.port in (0, chosen.port)
+
+
 class End:
     def __init__(
         self,
@@ -78,6 +83,7 @@ class End:
         self.unannounced: set[Registration] = set()
         """Those of which the daemon may not have heard, or not with their keys."""
         self.remote: dict[str, RemoteRegion] = {}
+        self._offered: Sequence[types_pb2.Region] = ()
         self._weights = [path.weight for path in info.paths[:]] or [1]
         self._descriptors = descriptors
         self._rdma = rdma
@@ -113,9 +119,17 @@ class End:
             not self.is_confirmed or self.native.failure() is not None
         )
 
+    def note_offer(self, specs: Sequence[ChannelSpec]) -> None:
+        """The peer has the regions that were asked with, so a restart must not withdraw them."""
+        for spec in specs:
+            is_named = _names(spec.local, self.info.local) and _names(spec.remote, self.info.remote)
+            if is_named or len(specs) == 1:
+                self._offered = [*self._offered, *spec.memory]
+
     def describe(self) -> types_pb2.Channel:
         channel = types_pb2.Channel()
         channel.CopyFrom(self.info)
+        channel.local_regions.extend(self._offered)
         channel.local_regions.extend(map(self.describe_region, self.published.values()))
         for region in self.remote.values():
             channel.remote_regions.add(
@@ -136,7 +150,7 @@ class End:
 
     def open(self) -> None:
         """Starts the data path. Grant regions first: the peer may be writing to them already."""
-        self.is_open, info = True, self.info
+        self.is_open, self._offered, info = True, (), self.info
         is_whole = self.socket is not None
         descriptors, self._descriptors = self._descriptors, []
         rdma, self._rdma = self._rdma, []

@@ -96,6 +96,7 @@ class Listener:
         else:
             return
         member.ends.add(end := End(info, native, descriptors, rdma))
+        end.note_offer(member.offers.get(end.likeness, ()))
         self._liveness.watch(end, descriptors)
         if not (socket := end.socket):
             self._on_confirmed(end)

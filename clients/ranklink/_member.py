@@ -19,6 +19,7 @@ from ranklink._options import Options
 from ranklink._steps import Changes, Signal, Steps, poll
 from ranklink._waits import Waits
 from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
+from ranklink.v1.channel_pb2 import ChannelSpec
 from ranklink.v1.job_pb2 import JoinResponse
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class Member:
         self.watched: dict[int, Signal] = {}
         self.asking: Counter[object] = Counter()
         """The channels that calls in flight are asking for."""
+        self.offers: dict[object, list[ChannelSpec]] = {}
+        """Those of them that were asked for with regions."""
         self.is_closed = False
         self.farewell = b""
         """The fault that this rank's channels were closed with when it left."""

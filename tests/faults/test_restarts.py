@@ -1,5 +1,6 @@
 """Daemons that stop and start under running ranks. Random kills are in tests/system."""
 
+import asyncio
 import os
 import signal
 import time
@@ -152,3 +153,36 @@ def test_attach_ignores_what_a_later_version_may_add(daemon):
         rank.metadata = (("ranklink-token", attached.token),)
         rank.join("later", 0, 1)
         assert daemon.held()[0] == ("running", 0)
+
+
+def test_regions_outlive_a_restart_between_pairing_and_the_create_s_return(
+    make_daemon, launch, flags
+):
+    async def rank():
+        async with ranklink.aio.init() as group:
+            region = group.allocate(1, "r")
+            creating = asyncio.ensure_future(
+                group.create_channel(1 - group.rank, "t", memory=[region])
+            )
+            if group.rank == 0:
+                # The call is sent, and the blocked loop then keeps it from returning.
+                await asyncio.sleep(0.01)
+                flags.set("asked")
+                flags.wait("restored")
+                await (await creating).wait(0)
+                return region.array()[0]
+            flags.wait("asked")
+            channel = await creating
+            remote = await channel.remote("r")
+            flags.set("paired")
+            flags.wait("restored")
+            return await channel.put(b"\7", remote, notify=0)
+
+    daemon = make_daemon().start()
+    job = launch.start(lambda: asyncio.run(rank()), on=[daemon])
+    job.wait_for(flags, "paired")
+    daemon.stop(signal.SIGKILL)
+    daemon.start()
+    eventually(lambda: daemon.held() == dict.fromkeys(range(2), ("running", 1)))
+    flags.set("restored")
+    assert job.results() == [7, None]
