@@ -19,6 +19,7 @@ class Collective(Transfer):
     ) -> None:
         super().__init__(communicator.member, None, pending, timeout, communicator)
         self._communicator = communicator
+        communicator.show_while_running()
 
     def _description_lasts(self) -> float:
         return max(_REDESCRIBE_SECONDS, _SECONDS_PER_WAIT * len(self._member.watched))

@@ -8,7 +8,7 @@ from hashlib import blake2b
 
 from ranklink import _checks, _explain, _faults, _lanes, _native, _signature
 from ranklink._member import Member
-from ranklink._steps import Steps, poll
+from ranklink._steps import Steps, pause, poll
 from ranklink.collectives import planner, program, selection, wishes
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.schedule import Call, Operation
@@ -17,6 +17,8 @@ from ranklink.v1.diagnosis_pb2 import Wait
 
 # A rank that dies just after a collective has done its part, so the collective gets time to end.
 _GRACE_SECONDS = 0.5
+# Under the 0.25 s after which the daemon takes a wait for stuck.
+_SHOW_SECONDS = 0.1
 _MOST_PLANS = 256
 _MOST_PEERS_SHOWN = 128
 _LONGEST_NAME = 255
@@ -37,6 +39,7 @@ class Communicator:
         self._context = context
         self._children: Counter[int] = Counter()
         self._hears_of_closes = self.is_job
+        self._is_showing = False
         self._load = lru_cache(_MOST_PLANS)(self._load_program)
         with member.lock:
             member.groups[self.native.id] = self
@@ -129,6 +132,26 @@ class Communicator:
         elif operation != "run":
             wait.collective = max(number, running)
         return wait
+
+    def show_while_running(self) -> None:
+        """Without this, the daemon could not tell that this rank has made a subgroup's call."""
+        if not (self.is_job or self._is_showing):
+            self._is_showing = True
+            self.member.background.start(self._show_running())
+
+    def _show_running(self) -> Steps[None]:
+        waits = self.member.waits
+        while True:
+            yield from pause(_SHOW_SECONDS)
+            # Cleared first, so that a call which starts right now is not missed.
+            self._is_showing = False
+            if not self.native.is_busy():
+                waits.show_running(self.native.id, None)
+                return
+            self._is_showing = True
+            number, signature, *_ = self.native.status()
+            running = self.describe(_signature.operation_of(signature), number)
+            waits.show_running(self.native.id, running)
 
     def on_trouble(self) -> None:
         self.member.background.start(self._judge())

@@ -26,12 +26,21 @@ class Waits:
         self._waiting: dict[int, PageWait] = {}
         self._lapsed: list[PageWait] = []
         self._silent: list[int] = []
+        self._running: dict[int, Wait] = {}
         self._goodbye: Fault | None = None
 
     def show_silent(self, peers: list[int]) -> None:
         with self._lock:
             if peers != self._silent:
                 self._silent = peers
+                self._write()
+
+    def show_running(self, group: int, collective: Wait | None) -> None:
+        with self._lock:
+            if self._running.get(group) != collective:
+                self._running.pop(group, None)
+                if collective:
+                    self._running[group] = collective
                 self._write()
 
     def show_goodbye(self, goodbye: Fault) -> None:
@@ -67,7 +76,8 @@ class Waits:
     def _write(self) -> None:
         waits = [*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed]
         shown = PageWaits(waits=waits, silent_peers=self._silent, goodbye=self._goodbye)
+        shown.running.extend(islice(self._running.values(), _MOST_SHOWN))
         while shown.ByteSize() > _ROOM:
-            del shown.waits[-1]
+            del (shown.running or shown.waits)[-1]
         body = shown.SerializeToString()
         self._recorder.show_waits(_HEADER.pack(len(body), zlib.crc32(body)) + body)

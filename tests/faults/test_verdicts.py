@@ -8,6 +8,7 @@ import pytest
 import ranklink
 from tests.tools.daemons import eventually
 from tests.tools.inside import connections, die, exchange, freeze, raises, reset, thaw
+from tests.tools.patience import SLOWNESS
 from tests.tools.ranks import KILLED, each
 
 LARGE = 128 << 20
@@ -170,3 +171,29 @@ def test_a_death_is_seen_with_no_daemon_to_ask(start_nodes, launch, flags):
     job.wait_for(flags, "heard")
     recover()
     assert job.results() == [None, KILLED]
+
+
+@pytest.mark.parametrize("meanwhile", ["computes", "receives"])
+def test_a_rank_whose_subgroup_collective_runs_in_the_background_is_not_blamed(
+    nodes, launch, flags, meanwhile
+):
+    def rank(group):
+        subgroup, data = group.new_group(range(4)), np.zeros(4000)
+        subgroup.all_reduce(data, algorithm="hd")
+        # With halving and doubling, rank 3 waits for rank 0 only by way of rank 1 or 2.
+        if group.rank == 0:
+            flags.wait("blamed")
+        work = subgroup.all_reduce(data, algorithm="hd", async_op=True)
+        if group.rank == 3:
+            with raises(ranklink.Timeout, cause="not_calling", ranks=[0]):
+                work.wait(timeout=SLOWNESS)
+            flags.set("blamed")
+            for peer in (1, 2):
+                group.send(b"!", peer)
+        elif group.rank > 0:
+            if meanwhile == "computes":
+                flags.wait("blamed")
+            group.recv(bytearray(1), 3)
+        work.wait()
+
+    launch(rank, 4, on=nodes)

@@ -340,6 +340,7 @@ class PageWaits(_message.Message):
     WAITS_FIELD_NUMBER: _builtins.int
     SILENT_PEERS_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageWait]: ...
     @_builtins.property
@@ -350,16 +351,21 @@ class PageWaits(_message.Message):
     def goodbye(self) -> _types_pb2.Fault:
         """Set by a rank that is leaving. If it ends before its Leave is served, this stands in for that."""
 
+    @_builtins.property
+    def running(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Wait]:
+        """As in Activity."""
+
     def __init__(
         self,
         *,
         waits: _abc.Iterable[Global___PageWait] | None = ...,
         silent_peers: _abc.Iterable[_builtins.int] | None = ...,
         goodbye: _types_pb2.Fault | None = ...,
+        running: _abc.Iterable[_diagnosis_pb2.Wait] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["goodbye", b"goodbye", "running", b"running", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -136,6 +136,7 @@ class Activity(_message.Message):
     WAITS_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     SILENT_PEERS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     operations: _builtins.int
     failures: _builtins.int
     bytes_out: _builtins.int
@@ -153,6 +154,12 @@ class Activity(_message.Message):
     def silent_peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ranks to which it has a connection whose packets go unanswered."""
 
+    @_builtins.property
+    def running(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wait]:
+        """Its subgroups' asynchronous collectives that have run for a while, and whom each waits for.
+        They do not block the rank, but do hold up the same group's other members.
+        """
+
     def __init__(
         self,
         *,
@@ -164,10 +171,11 @@ class Activity(_message.Message):
         waits: _abc.Iterable[Global___Wait] | None = ...,
         history: _abc.Iterable[Global___Operation] | None = ...,
         silent_peers: _abc.Iterable[_builtins.int] | None = ...,
+        running: _abc.Iterable[Global___Wait] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "running", b"running", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

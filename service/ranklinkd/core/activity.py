@@ -40,6 +40,7 @@ class Activity:
     waits: tuple[Wait, ...] = ()
     history: tuple[Operation, ...] = ()
     silent_peers: tuple[int, ...] = ()
+    running: tuple[Wait, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ A wait is a link in a chain only if there is evidence that it needs its peer to 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import TypeVar
@@ -136,9 +136,11 @@ class WaitGraph:
         # A collective that every rank has entered ends with no further call.
         needs_call = not wait.one_sided and bool(behind or not wait.collective)
         is_stuck = needs_call and not self._is_moving(wait)
-        peers = behind or wait.peers or self._present
+        peers: Iterable[int] = behind or wait.peers or self._present
         if not is_stuck and peers is not wait.peers:
             peers = self._halted  # The same answer, without a look at every rank.
+        elif wait.operation in _COLLECTIVES and not wait.collective:
+            peers = self._past_running(wait.detail, peers)
         for peer in peers:
             self._looks += 1
             if peer == rank or peer not in self._states:
@@ -148,6 +150,21 @@ class WaitGraph:
                 and peer not in self._silent.get(rank, ())
                 and not self._is_matched(rank, wait, peer)
             ):
+                yield peer
+
+    def _past_running(self, group: str, peers: Iterable[int]) -> Iterator[int]:
+        """A peer that runs the group's collective in the background stands for those it awaits."""
+        seen, queue = set(), deque(peers)
+        while queue:
+            if (peer := queue.popleft()) in seen or peer not in self._states:
+                continue
+            seen.add(peer)
+            self._looks += 1
+            state = self._states[peer]
+            running = state.activity.running if state.activity and state.state == RUNNING else ()
+            if theirs := next((wait for wait in running if wait.detail == group), None):
+                queue += theirs.peers
+            else:
                 yield peer
 
     def _is_moving(self, wait: Wait) -> bool:

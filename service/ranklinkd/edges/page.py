@@ -99,7 +99,9 @@ def parse(data: bytes, now: float) -> Activity | None:
     listed, moved = _listed(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
     waits, history = _waits(listed, moved, operations, now), _history(data, operations, now)
     silent = tuple(listed.silent_peers[:_MOST_PEERS])
-    return Activity(operations, failures, bytes_out, bytes_in, collectives, waits, history, silent)
+    running = tuple(map(tidy, listed.running[:_MOST_WAITS]))
+    counts = operations, failures, bytes_out, bytes_in, collectives
+    return Activity(*counts, waits, history, silent, running)
 
 
 def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
