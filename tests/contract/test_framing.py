@@ -192,6 +192,7 @@ def random_frames(random, token):
     return after_greeting(*frames, Frame(raw.CLOSE, arg=3)) + random.randbytes(random.randrange(99))
 
 
+@pytest.mark.timeout(600)
 def test_random_frames_never_write_outside_a_buffer(against, repeats):
     count, random = repeats(150, 5000), Random(11)
     job, peer = against(guarded_victim(count))

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 
 import grpc
+import pytest
 from google.protobuf.message_factory import GetMessageClass
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -214,6 +215,7 @@ METHODS = [
 ]
 
 
+@pytest.mark.timeout(600)
 def test_arbitrary_requests_get_an_answer_or_a_typed_error(make_daemon, repeats):
     """It has no key, so no request can make it dial."""
     daemon = make_daemon().start()

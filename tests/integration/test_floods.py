@@ -46,7 +46,9 @@ def resident(daemon):
 def test_a_flood_leaves_the_link_and_another_job_alone(start_nodes, repeats, flood, quick):
     nodes = start_nodes(2)
     with floods.job(nodes) as other:
-        flood(nodes, **repeats(quick, {}))
+        # The other job has one of the user's ranks on each node.
+        full = {"ranks": 8190} if flood is floods.largest_job else {}
+        flood(nodes, **repeats(quick, full))
         assert len(floods.connect(*other, 20)) == 20
         assert not any("link down" in node.log() for node in nodes)
 
