@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import ranklink
+from ranklink.v1.types_pb2 import Fault
 from tests.tools.daemons import eventually, free_port, holdings
 from tests.tools.inside import die, exchange, raises
 from tests.tools.ranks import KILLED, each
@@ -199,8 +200,11 @@ def test_kills_during_set_up_leave_nothing_behind(make_daemon, launch, flags, re
             daemon.start()
         eventually(lambda: not daemon.held())
     assert {*Path("/dev/shm").iterdir()} <= files
-    kept = {path.name for path in daemon.run_dir.rglob("*")}
+    kept = {path.name for path in daemon.run_dir.iterdir()}
     assert kept == {"api.sock", "attach.sock", "goodbyes", "lock"}
+    # A rank that began to leave with no daemon has written one, which is kept for ten minutes.
+    for goodbye in (daemon.run_dir / "goodbyes").iterdir():
+        assert Fault.FromString(goodbye.read_bytes()).cause in ("died", "daemon_down", "link_down")
     eventually(lambda: holdings(daemon.process.pid)[2] == 0)
     descriptors = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
     assert not [path for path in descriptors if "memfd" in os.path.realpath(path)]
