@@ -28,11 +28,12 @@ install: $(UV)
 demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
-PROCESS_TESTS := tests $(addprefix --ignore tests/,unit system rdma pytorch compat)
+UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology)
+PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma library/torch compat))
 test: test-unit test-processes
 
 test-unit: install
-	pytest -n 2 tests/unit
+	pytest -n 2 $(UNIT_TESTS)
 
 test-processes: install
 	pytest -n $(WORKERS) -m 'not alone' $(PROCESS_TESTS)
@@ -48,11 +49,11 @@ beside-rdma: install
 		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests wheel release test-unit
 
 test-torch: torch
-	pytest -n 2 tests/pytorch
+	pytest -n 2 tests/library/torch
 
 # All of PyTorch's own tests that apply, of which test-torch runs a sample.
 test-torch-suite: torch
-	pytest --soak tests/pytorch/test_suite.py
+	pytest --soak tests/library/torch/test_suite.py
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
 test-system: install torch wheel $(SYSTEM_TOOLS)
@@ -117,7 +118,7 @@ sanitized: install
 		-C cmake.define.RANKLINK_SANITIZE=ON .
 	sed 's|@PRELOAD@|$(RUNTIMES)|' tests/tools/sanitized-python | install /dev/stdin $(SANITIZED_PYTHON)
 
-SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/collectives/test_%.py,closing failures plans results) \
+SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/library/collectives/test_%.py,closing failures plans results) \
 	$(patsubst %,tests/faults/test_%.py,deaths restarts timeouts)
 # These measure the allocator, which the sanitizer replaces.
 MEMORY_TESTS := no_memory_behind or allocate_nothing or little_extra_memory
@@ -163,9 +164,9 @@ fuzz: build/native/fuzz_frames
 # The scenarios with their full repeat counts. It needs root.
 soak: fuzz soak-scenarios soak-chaos soak-rdma
 
-SOAKED := $(addprefix tests/,faults contract collectives compat integration/test_floods.py \
-	unit/test_core_channels.py system/test_failures.py system/test_huge_transfers.py \
-	pytorch/test_failures.py)
+SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
+	daemon/edges/test_floods.py daemon/core/test_channels.py system/test_failures.py \
+	system/test_huge_transfers.py)
 soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
 	pytest --soak -m alone $(SOAKED)

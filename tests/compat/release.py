@@ -5,7 +5,8 @@ import shutil
 import subprocess
 import sys
 
-from tests.tools.wheels import ROOT, UNOPTIMISED, run
+from tests.tools.paths import ROOT
+from tests.tools.wheels import UNOPTIMISED, run
 
 COMMIT = "22c2794"
 _HOME = ROOT / ".tools" / f"release-{COMMIT}"

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.compat.release import PYTHONS, SOURCE
-from tests.tools.wheels import ROOT, run
+from tests.tools.paths import ROOT
+from tests.tools.wheels import run
 
 _SHOW_SETTINGS = """
 import json, sys

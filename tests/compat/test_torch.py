@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.compat.release import PYTHONS
+from tests.tools.paths import ROOT
 from tests.tools.patience import JOB_PATIENCE
-from tests.tools.wheels import ROOT
 
 _RANK = """
 import site, sys

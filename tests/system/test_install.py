@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
+from tests.tools.paths import ROOT
 from tests.tools.patience import PATIENCE
-from tests.tools.wheels import ROOT, SYSTEM_PYTHON, build_wheel, run
+from tests.tools.wheels import SYSTEM_PYTHON, build_wheel, run
 
 
 @pytest.mark.timeout(900)

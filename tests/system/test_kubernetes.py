@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -11,8 +10,8 @@ import yaml
 
 from ranklink.cli.keygen import write_key
 from tests.tools.daemons import PATIENCE
+from tests.tools.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 MANIFESTS = [
     manifest
     for file in sorted(ROOT.glob("deploy/kubernetes/*.yaml"))

@@ -6,8 +6,8 @@ import pytest
 
 from tests.tools import slurm
 from tests.tools.daemons import eventually
+from tests.tools.paths import ROOT
 from tests.tools.patience import JOB_PATIENCE
-from tests.tools.sites import ROOT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 MPIRUN = {

@@ -1,7 +1,6 @@
 import re
 import runpy
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +9,11 @@ import ranklink
 from ranklink.cli.keygen import write_key
 from tests.tools.daemons import eventually
 from tests.tools.inside import exchange, pattern, raises
+from tests.tools.paths import ROOT
 from tests.tools.ranks import each
 from tests.tools.reference import PRIME, check
 
-DEMO = str(Path(__file__).parents[2] / "clients/examples/demo.py")
+DEMO = str(ROOT / "clients/examples/demo.py")
 
 
 def test_the_demo_runs_across_two_hosts(start_hosts, launch):

@@ -1,9 +1,9 @@
 import subprocess
-from pathlib import Path
 
+from tests.tools.paths import ROOT
 from tests.tools.probes import Probes
 
-ALERTS = Path(__file__).parents[2] / "deploy/alerts.yml"
+ALERTS = ROOT / "deploy/alerts.yml"
 
 
 def promtool(*arguments, **options):

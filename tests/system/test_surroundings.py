@@ -12,8 +12,8 @@ import sys
 
 import pytest
 
+from tests.tools.paths import ROOT
 from tests.tools.patience import JOB_PATIENCE, PATIENCE
-from tests.tools.wheels import ROOT
 
 _NAMESPACES = ["--mount", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _MACHINE = f"""

@@ -10,8 +10,9 @@ import pytest
 from tests.tools import clusters
 from tests.tools.daemons import eventually
 from tests.tools.network import ip
+from tests.tools.paths import ROOT
 from tests.tools.systemd import AS_USER, SystemdHost
-from tests.tools.wheels import ROOT, build_wheel
+from tests.tools.wheels import build_wheel
 
 INSTALL = ROOT / "deploy/install.sh"
 CONFIG = "/etc/ranklink/ranklinkd.toml"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.tools.sites import ROOT
+from tests.tools.paths import ROOT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FORKING = [sys.executable, ROOT / "tests/tools/forking_torchrun.py"]

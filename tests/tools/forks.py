@@ -11,9 +11,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from tests.tools.paths import ROOT
 from tests.tools.patience import PATIENCE
 
-_ROOT = Path(__file__).parents[2]
 # These are read at start-up or by an import, so each set of values has a server of its own.
 _READ_EARLY = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "GRPC_", "OPENBLAS_", "OMP_", "TORCH_")
 
@@ -90,7 +90,7 @@ def _server(preload, env):
             process = subprocess.Popen(
                 [sys.executable, "-m", "tests.tools.fork_server", str(theirs.fileno()), *preload],
                 env=env,
-                cwd=_ROOT,
+                cwd=ROOT,
                 pass_fds=[theirs.fileno()],
             )
         ours.settimeout(PATIENCE)

@@ -7,14 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import cloudpickle
 
 from tests.tools.forks import Forked
+from tests.tools.paths import ROOT
 from tests.tools.patience import JOB_PATIENCE, SLOWNESS, TICK
 
-_ROOT = Path(__file__).parents[2]
 # What most ranks import. A test that needs more passes `preload`.
 PRELOAD = (
     "cloudpickle",
@@ -34,7 +33,7 @@ class Rank:
         self._log = path.with_suffix(".log")
         command = ["tests.tools.rank_main", program, self._outcome]
         with self._log.open("wb") as log:
-            options = {"env": os.environ | environment, "cwd": _ROOT, "stdout": log, "stderr": log}
+            options = {"env": os.environ | environment, "cwd": ROOT, "stdout": log, "stderr": log}
             if prefix:
                 command = [*prefix, sys.executable, "-m", *command]
                 self.process = subprocess.Popen(command, **options)

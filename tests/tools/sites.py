@@ -10,9 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.tools.paths import ROOT
 from tests.tools.patience import JOB_PATIENCE
-
-ROOT = Path(__file__).parents[2]
 
 
 class Site:

@@ -3,12 +3,12 @@
 import os
 import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from tests.tools.daemons import eventually
+from tests.tools.paths import ROOT
 from tests.tools.patience import PATIENCE
 
-_USR = Path(__file__).parents[2].joinpath(".tools/slurm/usr").resolve()
+_USR = ROOT.joinpath(".tools/slurm/usr").resolve()
 
 
 @contextmanager

@@ -5,7 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.tools.paths import ROOT
+
 # A service cannot use an interpreter in a home directory, as the tests' own may be.
 SYSTEM_PYTHON = "/usr/bin/python3"
 # Optimising takes most of a build's time, and every other test has an optimised one.

@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from ranklink.errors import InvalidArgument
 from ranklinkd.core.limits import Limits
 from ranklinkd.settings import Settings, load
+from tests.tools.paths import ROOT
 
-SAMPLE = Path(__file__).parents[2] / "deploy" / "ranklinkd.toml"
+SAMPLE = ROOT / "deploy" / "ranklinkd.toml"
 EVERYTHING = Settings(
     run_dir=Path("/srv/Run"),
     key_file=Path("/srv/key"),

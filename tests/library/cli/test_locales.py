@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.integration.test_cli import write_table
+from tests.library.cli.test_cli import write_table
 from tests.tools.daemons import cli
 from tests.tools.patience import PATIENCE
 

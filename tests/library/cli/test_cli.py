@@ -1,13 +1,13 @@
 import getpass
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.tools.daemons import cli, eventually
+from tests.tools.paths import ROOT
 
-DEMO = Path(__file__).parents[2] / "clients/examples/demo.py"
+DEMO = ROOT / "clients/examples/demo.py"
 
 
 def write_table(path, size):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.pytorch.conftest import FORKED
+from tests.library.torch.conftest import FORKED
 
 REFERENCES = {
     "sum": torch.add,

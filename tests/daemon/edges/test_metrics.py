@@ -3,7 +3,6 @@ import re
 import signal
 import socket
 import struct
-from pathlib import Path
 
 import grpc
 import pytest
@@ -13,11 +12,11 @@ import ranklink
 from ranklink.v1 import attach_pb2, job_pb2
 from tests.tools.daemons import Daemon, eventually, free_port
 from tests.tools.inside import raises
+from tests.tools.paths import ROOT
 from tests.tools.probes import Probes
 from tests.tools.ranks import each
 from tests.tools.raw_rank import RawRank
 
-ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy/alerts.yml"
 
 
