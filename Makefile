@@ -220,7 +220,7 @@ lint: install build/generated
 format: install
 	ruff check --fix-only
 	ruff format
-	clang-format -i $(NATIVE)
+	@clang-format -i $(NATIVE)
 
 generate: build/generated
 	cp build/generated/ranklink/v1/* clients/ranklink/v1/

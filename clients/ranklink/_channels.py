@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ranklink import _checks, _explain, _faults, _memory, endpoint
 from ranklink._end import End, Registration, likeness
 from ranklink._member import Member
-from ranklink._native import Deed
+from ranklink._native import OperationKind
 from ranklink._steps import Steps, pause, poll
 from ranklink.errors import Error, InvalidArgument, StaleHandle, Timeout, Unavailable
 from ranklink.region import open_registrations
@@ -42,7 +42,9 @@ def create(
     if not isinstance(specs, Iterable):
         raise InvalidArgument.of(_OPERATION, "specs", specs, "a list of ChannelSpec")
     asks = [_check(member, spec) for spec in specs]
-    with member.recording(Deed.CREATE_CHANNEL, asks[0].wire.peer if len(asks) == 1 else -1):
+    with member.recording(
+        OperationKind.CREATE_CHANNEL, asks[0].wire.peer if len(asks) == 1 else -1
+    ):
         try:
             claimed = yield from _create(member, asks, deadline)
         except Error as error:
@@ -222,7 +224,7 @@ def destroy_for_user(
     if member.is_closed:
         return
     peers = sorted({end.info.peer for end in ends})[:_MOST_PEERS_SHOWN]
-    with member.recording(Deed.DESTROY, peers[0] if len(peers) == 1 else -1):
+    with member.recording(OperationKind.DESTROY, peers[0] if len(peers) == 1 else -1):
         if hurried:
             _abandon(member, ends)
             return

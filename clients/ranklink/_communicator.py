@@ -182,7 +182,7 @@ class Communicator:
         # The caller wakes at the abort, and its next send must fail already.
         if not isinstance(error, PeerLost):
             if self.is_job:
-                self.member.worker.close_lanes(fault)
+                self.member.worker.close_default_channels(fault)
             else:
                 self.native.close(fault, fault, breaks=True)
         self.native.abort(fault)
@@ -191,7 +191,7 @@ class Communicator:
         if rank not in self.ranks:
             return
         member, fault = self.member, _faults.pack(error)
-        self.native.doom(fault)
+        self.native.fail_unstarted(fault)
         if error.cause != Cause.LEFT:
             background = member.background
             background.call(background.loop.call_later, _GRACE_SECONDS, self.fail, error)

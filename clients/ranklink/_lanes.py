@@ -50,5 +50,5 @@ def _on_failure(member: Member, peers: list[int], error: Error) -> None:
             member.background.start(_create(member, [peer]))
     # News of a lost peer comes by the attach socket too, after anything that it had sent.
     elif peers[0] not in member.lanes and not isinstance(error, PeerLost | Timeout):
-        member.worker.lane(peers[0]).close(_faults.pack(error))
+        member.worker.default_channel(peers[0]).close(_faults.pack(error))
         member.changes.announce()

@@ -92,7 +92,7 @@ class Listener:
         if not info.automatic:
             native = member.worker.make_channel(info.peer, threaded=info.engine == "cpu_ts")
         elif info.peer not in member.lanes:
-            native = member.worker.lane(info.peer)
+            native = member.worker.default_channel(info.peer)
         else:
             return
         member.ends.add(end := End(info, native, descriptors, rdma))
@@ -101,8 +101,8 @@ class Listener:
         if not (socket := end.socket):
             self._on_confirmed(end)
             return
-        socket.knock()
-        if socket.hear_knock():
+        socket.send_ready()
+        if socket.receive_ready():
             self._on_confirmed(end)
         else:
             self._knocking[end] = socket.fileno()
@@ -111,7 +111,7 @@ class Listener:
     def _hear_knock(self, end: End, *, last_chance: bool = False) -> None:
         if end not in self._knocking:
             return
-        has_knocked = end.socket.hear_knock() if end.socket else False
+        has_knocked = end.socket.receive_ready() if end.socket else False
         if has_knocked is None and not last_chance:
             return
         self._loop.remove_reader(self._knocking.pop(end))
@@ -160,9 +160,9 @@ class Listener:
             self._on_closed(end, error)
         fault = _faults.pack(error)
         if rank == member.rank:
-            member.worker.close_lanes(fault)
+            member.worker.close_default_channels(fault)
         elif is_news:
-            member.worker.lane(rank).close_after_reading(fault)
+            member.worker.default_channel(rank).close_after_reading(fault)
             for group in member.groups.values():
                 group.on_gone(rank, error)
 

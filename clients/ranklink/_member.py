@@ -126,7 +126,9 @@ class Member:
         return self._fatal
 
     @contextmanager
-    def recording(self, deed: _native.Deed, peer: int = -1, tag: int = 0) -> Iterator[None]:
+    def recording(
+        self, deed: _native.OperationKind, peer: int = -1, tag: int = 0
+    ) -> Iterator[None]:
         number, succeeded = self.recorder.begin(deed, peer, tag), False
         try:
             yield
@@ -189,7 +191,7 @@ class Member:
     def natives(self) -> list[_native.Channel]:
         """Every channel that may have transfers, the lanes that are not connected yet included."""
         with self.lock:
-            lanes = map(self.worker.lane, self.lanes_wanted)
+            lanes = map(self.worker.default_channel, self.lanes_wanted)
             return [*lanes, *(end.native for end in self.ends.values() if end.is_open)]
 
     def close_after_reading(self, end: End, error: Error) -> None:

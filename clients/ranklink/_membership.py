@@ -156,7 +156,7 @@ def _close_channels(member: Member, farewell: Error) -> list[End]:
         for end in ends:
             end.error = end.error or StaleHandle("the group is closed")
             end.native.close(member.farewell)
-        member.worker.close_lanes(member.farewell)
+        member.worker.close_default_channels(member.farewell)
         for group in member.groups.values():
             group.native.abort(member.farewell)
     member.changes.announce()

@@ -130,7 +130,9 @@ def _announce(
     member: Member, operation: str, ends: list[End], changes: list[MemoryUpdate], deadline: float
 ) -> Steps[None]:
     request = UpdateMemoryRequest(lease=member.lease, updates=changes)
-    with member.recording(_native.Deed.UPDATE_MEM, ends[0].info.peer if len(ends) == 1 else -1):
+    with member.recording(
+        _native.OperationKind.UPDATE_MEM, ends[0].info.peer if len(ends) == 1 else -1
+    ):
         response = yield from member.command(operation, request, UpdateMemoryResponse, deadline)
     with member.lock:
         for end, change, version in zip(ends, changes, response.versions, strict=True):

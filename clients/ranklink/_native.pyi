@@ -29,9 +29,9 @@ class Descriptor:
 
     def __init__(self, number: int) -> None: ...
     def fileno(self) -> int: ...
-    def knock(self) -> None:
+    def send_ready(self) -> None:
         """Tells the peer, on a channel's socket, that this rank has its end."""
-    def hear_knock(self) -> bool | None:
+    def receive_ready(self) -> bool | None:
         """Whether the peer has its end; None until that is known."""
 
 class Gid:
@@ -102,7 +102,7 @@ class RdmaPath:
     def connect(self, peer: QueueAddress) -> None:
         """It may wait for ARP. If it fails, the path counts as lost once its channel opens."""
 
-class Deed(enum.Enum):
+class OperationKind(enum.Enum):
     CREATE_CHANNEL = 7
     UPDATE_MEM = 8
     DESTROY = 9
@@ -112,7 +112,7 @@ class Recorder:
 
     @property
     def operations(self) -> int: ...
-    def begin(self, deed: Deed, peer: int, tag: int) -> int: ...
+    def begin(self, deed: OperationKind, peer: int, tag: int) -> int: ...
     def end(self, number: int, succeeded: bool) -> None: ...
     def show_waits(self, data: bytes) -> None: ...
     def fileno(self) -> int: ...
@@ -232,10 +232,10 @@ class Worker:
     def recorder(self) -> Recorder: ...
     def check(self) -> None:
         """Raises StaleHandle in a forked child, as every other call does."""
-    def lane(self, peer: int) -> Channel:
+    def default_channel(self, peer: int) -> Channel:
         """The channel that every group uses for a peer."""
     def make_channel(self, peer: int, threaded: bool) -> Channel: ...
-    def close_lanes(self, fault: bytes) -> None: ...
+    def close_default_channels(self, fault: bytes) -> None: ...
     def silent_channels(self, at_least: float) -> list[tuple[int, float, int]]:
         """Each TCP channel whose peer's kernel has not answered for that many seconds.
 
@@ -321,7 +321,7 @@ class Group:
         That is a peer, with a failure or its own signature. With neither, time has run out.
         The collective then waits for abort().
         """
-    def doom(self, fault: bytes) -> None:
+    def fail_unstarted(self, fault: bytes) -> None:
         """Makes trouble of any collective that has yet to start."""
     def abort(self, fault: bytes) -> None:
         """Fails the collectives that are running and to come, at every member."""

@@ -82,7 +82,9 @@ class BasePlan:
         def missing() -> list[int]:
             """A lane that has failed is left for run() to report."""
             return [
-                p for p in peers if p not in member.lanes and not member.worker.lane(p).failure()
+                p
+                for p in peers
+                if p not in member.lanes and not member.worker.default_channel(p).failure()
             ]
 
         deadline = member.setup_deadline("capture", None)

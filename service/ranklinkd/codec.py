@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 from google.protobuf.message import Message
 
 from ranklink.errors import Error
-from ranklinkd.core.values import Endpoint, Path
+from ranklinkd.core.records.values import Endpoint, Path
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 
 T = TypeVar("T")

@@ -17,9 +17,9 @@ import structlog
 from ranklink.errors import Unavailable
 from ranklinkd import rosters
 from ranklinkd.core.context import Config
-from ranklinkd.core.events import NicsChanged
 from ranklinkd.core.node import Node
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.events import NicsChanged
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import descriptors, garbage, run_dir, shares, sockets
 from ranklinkd.edges.api import serve_api
 from ranklinkd.edges.attach import Attach

@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 import structlog
 
 from ranklink.errors import Error
-from ranklinkd.core.events import LimitsChanged
 from ranklinkd.core.limits import Limits
+from ranklinkd.core.records.events import LimitsChanged
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.peer_links import PeerLinks
 from ranklinkd.edges.policy import Policy

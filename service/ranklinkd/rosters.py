@@ -4,7 +4,7 @@ import weakref
 
 from ranklink.v1 import types_pb2
 from ranklinkd import codec, pieces
-from ranklinkd.core.values import Roster
+from ranklinkd.core.records.values import Roster
 from ranklinkd.core.work import Steps, finish
 
 # By the id of each roster that is still alive. A hash would walk all its members.

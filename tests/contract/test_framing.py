@@ -219,7 +219,7 @@ def test_a_ring_record_with_a_bad_length_is_refused(against, length):
         with pytest.raises(PermissionError):
             os.ftruncate(memfd, 0)
         os.close(memfd)
-        raw.knock(notes)
+        raw.send_ready(notes)
         struct.pack_into("<Q", segment, SIDE_BYTES + FIRST_SLOT, length << 32 | 1)
         notes.send(bytes(32))
         assert job.results() == [None]

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from ranklink.v1.node_pb2 import CheckPeersRequest
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
-from ranklinkd.core.messages import Sync
+from ranklinkd.core.records.messages import Sync
 from ranklinkd.keyfile import read_keys
 from ranklinkd.peers import preamble
 from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Identity, Refused

@@ -69,7 +69,7 @@ class Job {
   static constexpr Duration kPatience = 60s;
 
   Channel* lane_of(int rank, const Request& request) {
-    return request.peer == kAnySource ? nullptr : &workers_[rank].lane(request.peer);
+    return request.peer == kAnySource ? nullptr : &workers_[rank].default_channel(request.peer);
   }
 
   void connect(int lower, int higher, Path path) {
@@ -77,9 +77,10 @@ class Job {
     const Fd memfd = create_memfd("test", sizeof(Segment));
     const auto open = [&](int rank, int peer, Fd socket) {
       Worker& worker = workers_[rank];
-      worker.lane(peer).connect(path == Path::kShm ? open_shm(memfd, std::move(socket), rank > peer,
-                                                              worker.presence(), nullptr)
-                                                   : open_tcp(std::move(socket)));
+      worker.default_channel(peer).connect(
+          path == Path::kShm
+              ? open_shm(memfd, std::move(socket), rank > peer, worker.presence(), nullptr)
+              : open_tcp(std::move(socket)));
     };
     open(lower, higher, std::move(sockets.first));
     open(higher, lower, std::move(sockets.second));

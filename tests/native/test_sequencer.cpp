@@ -106,7 +106,7 @@ TEST_CASE("subgroups that are aborted or closed at any moment leave the lanes wo
         Sum sum(rank, round % 2 ? 1 : 40'000);
         CHECK((job.finish(rank, sum.post(*whole), whole.get()) && sum.is_right()));
       }
-      Channel& lane = job[rank].lane((rank + 1) % kRanks);
+      Channel& lane = job[rank].default_channel((rank + 1) % kRanks);
       CHECK(Job::eventually([&] { return !lane.is_sending(); }));
     });
   }

@@ -1,6 +1,6 @@
 """A link's frames, made and read in one go."""
 
-from ranklinkd.core.messages import lane_of
+from ranklinkd.core.records.messages import lane_of
 from ranklinkd.core.work import finish
 from ranklinkd.peers import frames
 

@@ -37,7 +37,7 @@ class Frame(NamedTuple):
 GREETING = Frame(HELLO, arg=1, key=MAGIC, value=1)
 
 
-def knock(stream):
+def send_ready(stream):
     stream.sendall(b"\1")
     assert stream.recv(1) == b"\1"
 
@@ -100,5 +100,5 @@ class RawRank:
         _, (descriptor,) = self.next("channel_ready")
         stream = socket.socket(fileno=descriptor)
         stream.setblocking(True)
-        knock(stream)
+        send_ready(stream)
         return channel, stream

@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ranklinkd.core import effects, events
-from ranklinkd.core.messages import Ping
-from ranklinkd.core.values import ChannelSpec
+from ranklinkd.core.records import effects, events
+from ranklinkd.core.records.messages import Ping
+from ranklinkd.core.records.values import ChannelSpec
 from ranklinkd.peers.frames import Framer
 from tests.tools.frames import pack, unpack
 from tests.tools.simulation import Cluster

@@ -8,11 +8,12 @@ from random import Random
 
 from ranklink.errors import Error, Timeout, Unavailable
 from ranklinkd import rosters
-from ranklinkd.core import effects, events, tickets
-from ranklinkd.core.activity import Activity, Observation
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
-from ranklinkd.core.values import Address, Caller, ChannelSpec, Gid, Nic, Queues, Transport
+from ranklinkd.core.pairing import tickets
+from ranklinkd.core.records import effects, events
+from ranklinkd.core.records.activity import Activity, Observation
+from ranklinkd.core.records.values import Address, Caller, ChannelSpec, Gid, Nic, Queues, Transport
 
 PORT = 16600
 NODE_TIMEOUT = 10.0

@@ -62,7 +62,7 @@ Time deadline_of(const GroupHandle& self, const char* operation, nb::handle time
                            : Clock::now() + std::chrono::duration_cast<Duration>(limit);
 }
 
-nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, Deed deed,
+nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, OperationKind deed,
                  uint64_t collectives, uint64_t bytes) {
   run.has_caller = !manner.async;
   if (manner.async) run.deadline = deadline_of(self, manner.operation, manner.timeout);
@@ -148,9 +148,10 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
     ++plan->collectives;
     return nb::bool_(true);
   }
-  const Deed deed = operation == Operation::kBarrier
-                        ? Deed::kBarrier
-                        : Deed(uint8_t(Deed::kAllReduce) + uint8_t(operation) - 1);
+  const OperationKind deed =
+      operation == Operation::kBarrier
+          ? OperationKind::kBarrier
+          : OperationKind(uint8_t(OperationKind::kAllReduce) + uint8_t(operation) - 1);
   const uint64_t bytes = std::max(out.size(), in.size());
   return start(self, {.task = std::move(task)}, std::move(pin),
                {form.name, timeout, is_true(async)}, deed, 1, bytes);
@@ -159,7 +160,7 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
 nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb::handle async) {
   const PlanHandle& plan = nb::cast<PlanHandle&>(recorded);
   return start(self, {.recording = plan.recording}, {.memory = nb::borrow(recorded)},
-               {"run", timeout, is_true(async)}, Deed::kPlan, plan.collectives, 0);
+               {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0);
 }
 
 template <size_t... index>

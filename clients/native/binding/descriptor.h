@@ -19,10 +19,10 @@ class Descriptor {
 
   // A daemon can die having handed over only one end of a channel. So each rank sends one byte,
   // and counts on the channel only once it has the other's.
-  void knock() const { send(fd(), "\1", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+  void send_ready() const { send(fd(), "\1", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
   // Nothing while the peer may yet knock.
-  std::optional<bool> hear_knock() const {
+  std::optional<bool> receive_ready() const {
     char byte;
     const ssize_t got = recv(fd(), &byte, 1, MSG_DONTWAIT);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;

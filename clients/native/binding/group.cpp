@@ -153,7 +153,7 @@ void bind_group(nb::module_& module) {
       .def(
           "is_busy", [](GroupHandle& self) { return self.get().is_busy(); }, NoGil())
       .def("status", &status_of)
-      .def("doom", with_fault<GroupHandle>(&Sequencer::doom))
+      .def("fail_unstarted", with_fault<GroupHandle>(&Sequencer::fail_unstarted))
       .def("abort", with_fault<GroupHandle>(&Sequencer::abort))
       .def("fail_any_source", &fail_any_source)
       .def("close", &close_group, "own"_a, "told"_a, "breaks"_a);

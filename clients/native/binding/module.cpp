@@ -51,13 +51,13 @@ void bind_memory(nb::module_& module) {
 }
 
 void bind_recorder(nb::module_& module) {
-  nb::enum_<Deed>(module, "Deed")
-      .value("CREATE_CHANNEL", Deed::kCreateChannel)
-      .value("UPDATE_MEM", Deed::kUpdateMem)
-      .value("DESTROY", Deed::kDestroy);
+  nb::enum_<OperationKind>(module, "OperationKind")
+      .value("CREATE_CHANNEL", OperationKind::kCreateChannel)
+      .value("UPDATE_MEM", OperationKind::kUpdateMem)
+      .value("DESTROY", OperationKind::kDestroy);
   nb::class_<Recorder>(module, "Recorder")
       .def_prop_ro("operations", &Recorder::operations)
-      .def("begin", [](Recorder& self, Deed deed, int peer,
+      .def("begin", [](Recorder& self, OperationKind deed, int peer,
                        uint64_t tag) { return self.begin(deed, peer, tag, 0); })
       .def("end", &Recorder::end)
       .def("show_waits",
@@ -142,9 +142,10 @@ void bind_worker(nb::module_& module) {
                           int rank) { new (self) WorkerHandle{std::make_shared<Runtime>(rank)}; })
       .def_prop_ro("recorder", [](WorkerHandle& self) { return &self.runtime->recorder(); })
       .def("check", [](WorkerHandle& self) { self.get(); })
-      .def("lane",
+      .def("default_channel",
            [](WorkerHandle& self, int peer) {
-             return ChannelHandle{self.runtime, self.get().lane(peer).shared_from_this()};
+             return ChannelHandle{self.runtime,
+                                  self.get().default_channel(peer).shared_from_this()};
            })
       .def(
           "make_channel",
@@ -153,7 +154,7 @@ void bind_worker(nb::module_& module) {
             return ChannelHandle{self.runtime, self.get().make_channel(peer, engine)};
           },
           "peer"_a, "threaded"_a)
-      .def("close_lanes", with_fault<WorkerHandle>(&Worker::close_lanes))
+      .def("close_default_channels", with_fault<WorkerHandle>(&Worker::close_default_channels))
       .def(
           "silent_channels",
           [](WorkerHandle& self, double at_least) {
@@ -197,8 +198,8 @@ NB_MODULE(_native, module) {
   nb::class_<Descriptor>(module, "Descriptor")
       .def(nb::init<int>())
       .def("fileno", &Descriptor::fd)
-      .def("knock", &Descriptor::knock)
-      .def("hear_knock", &Descriptor::hear_knock);
+      .def("send_ready", &Descriptor::send_ready)
+      .def("receive_ready", &Descriptor::receive_ready);
   module.def(
       "describe",
       [](nb::handle object) {

@@ -18,7 +18,8 @@ uint64_t begin_record(Recorder& recorder, const Request& request) {
   // A put's key is a token, which is not for the daemon's reports.
   const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
   const uint64_t tag = is_message ? request.key : std::max(request.slot, 0);
-  return recorder.begin(static_cast<Deed>(request.op), request.peer, tag, request.whole.length);
+  return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag,
+                        request.whole.length);
 }
 
 }  // namespace
@@ -65,7 +66,8 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
 
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, Pin pin, Manner manner, Deed deed) {
+                                        Sequencer::Run run, Pin pin, Manner manner,
+                                        OperationKind deed) {
   Worker& worker = runtime->worker();
   const Duration limit = patience(manner.operation, manner.timeout);
   const RequestPtr request = run.request;

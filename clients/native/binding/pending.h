@@ -58,7 +58,8 @@ class Pending {
                                         const RequestPtr& request, Pin pin, Manner manner);
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, Pin pin, Manner manner, Deed deed);
+                                        Sequencer::Run run, Pin pin, Manner manner,
+                                        OperationKind deed);
   static std::unique_ptr<Pending> failed(const std::shared_ptr<Runtime>& runtime,
                                          const RequestPtr& request, const char* operation);
   ~Pending();

@@ -16,7 +16,7 @@
 namespace ranklink {
 
 // The first six are numbered as in Op.
-enum class Deed : uint8_t {
+enum class OperationKind : uint8_t {
   kSend,
   kRecv,
   kPut,
@@ -38,13 +38,13 @@ class Recorder {
   Recorder() { page().version = 1; }
 
   // Returns the operation's number.
-  uint64_t begin(Deed deed, int peer, uint64_t tag, uint64_t bytes) {
+  uint64_t begin(OperationKind deed, int peer, uint64_t tag, uint64_t bytes) {
     Page& page = this->page();
     timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    if (deed == Deed::kSend || deed == Deed::kPut) page.bytes_out += bytes;
-    if (deed == Deed::kRecv || deed == Deed::kGet) page.bytes_in += bytes;
-    if (deed >= Deed::kAllReduce) page.bytes_out += bytes;
+    if (deed == OperationKind::kSend || deed == OperationKind::kPut) page.bytes_out += bytes;
+    if (deed == OperationKind::kRecv || deed == OperationKind::kGet) page.bytes_in += bytes;
+    if (deed >= OperationKind::kAllReduce) page.bytes_out += bytes;
     const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
     ++operations_;
     page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, deed};
@@ -78,7 +78,7 @@ class Recorder {
     uint64_t tag;
     uint64_t bytes;
     int32_t peer;
-    Deed deed;
+    OperationKind deed;
     Outcome outcome;
   };
   struct Page {

@@ -69,7 +69,7 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
     record_message(*self.capturing, *request, std::move(pin), is_true(async));
     return nb::bool_(true);
   }
-  Channel* lane = peer == kAnySource ? nullptr : &self.runtime->worker().lane(peer);
+  Channel* lane = peer == kAnySource ? nullptr : &self.runtime->worker().default_channel(peer);
   auto pending =
       Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, is_true(async)});
   if (op == Op::kSend) return to_python(std::move(pending));

@@ -139,7 +139,7 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
     request->reduction = {task.kernel, at(step.left), element_bytes(task.dtype)};
   }
   Channel*& known = lanes_[step.peer];
-  Channel& lane = known ? *known : *(known = &worker_.lane(step.peer));
+  Channel& lane = known ? *known : *(known = &worker_.default_channel(step.peer));
   // Messages to one peer leave together, in one system call.
   const Step* next = at_.step + 1 < pass.steps.size() ? &step + 1 : nullptr;
   if (is_send && next && next->kind == step.kind && next->peer == step.peer &&
@@ -228,7 +228,7 @@ void Sequencer::look_into_stall(Time now) {
     probe->context = context_ + 1;
     probe->key = signature_.tag;
     probe->detail = signature_.detail;
-    worker_.lane(next).post(probe);
+    worker_.default_channel(next).post(probe);
   }
   const auto probe = matcher.probe(context_ + 1);
   if (probe && (probe->tag ^ signature_.tag) >> Signature::kNumberShift == 0 &&
@@ -253,7 +253,7 @@ Sequencer::Status Sequencer::status() {
   return status;
 }
 
-void Sequencer::doom(const Failure& why) {
+void Sequencer::fail_unstarted(const Failure& why) {
   std::lock_guard lock(mutex_);
   if (!doom_) doom_ = why;
 }
@@ -297,7 +297,7 @@ void Sequencer::close(const Failure& own, const Protocol::Seal& seal) {
 void Sequencer::close_context(uint64_t context, const Protocol::Seal& seal) {
   if (worker_.are_lanes_closed()) return;
   for (const int peer : ranks_) {
-    if (peer != worker_.rank()) worker_.lane(peer).close_context(context, seal);
+    if (peer != worker_.rank()) worker_.default_channel(peer).close_context(context, seal);
   }
   worker_.lane_matcher().forget(context);
 }

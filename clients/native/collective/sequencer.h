@@ -51,7 +51,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   bool is_busy();
   Status status();
   // A member has gone, so a collective that has not started can never end.
-  void doom(const Failure& why);
+  void fail_unstarted(const Failure& why);
   // Fails what is running and all that follows, here and at every other member.
   void abort(const Failure& why);
   // For a subgroup: aborts, and ends its messages too. This rank's waiting receives fail with

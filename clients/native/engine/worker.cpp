@@ -40,7 +40,7 @@ void Worker::stop() {
   if (stopping_.exchange(true)) return;
   wake();
   thread_.join();
-  close_lanes(group_is_closed());
+  close_default_channels(group_is_closed());
   std::unique_lock lock(mutex_);
   const auto connected = connected_;
   lock.unlock();
@@ -68,7 +68,7 @@ std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
   return std::make_shared<Channel>(*this, peer, engine);
 }
 
-Channel& Worker::lane(int peer) {
+Channel& Worker::default_channel(int peer) {
   std::lock_guard lock(mutex_);
   auto& lane = lanes_[peer];
   if (!lane) {
@@ -79,7 +79,7 @@ Channel& Worker::lane(int peer) {
   return *lane;
 }
 
-void Worker::close_lanes(const Failure& why) {
+void Worker::close_default_channels(const Failure& why) {
   std::unique_lock lock(mutex_);
   if (!lanes_closed_) lanes_closed_ = why;
   const auto lanes = lanes_;
@@ -97,7 +97,7 @@ void Worker::post(Channel* channel, const RequestPtr& request) {
   if (request->op != Op::kRecv) return channel->post(request);
   Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
   if (auto message = matcher.post(request)) {
-    (channel ? *channel : lane(message->source)).deliver(request, *message);
+    (channel ? *channel : default_channel(message->source)).deliver(request, *message);
   }
 }
 
@@ -106,14 +106,14 @@ bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure&
     Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
     if (matcher.withdraw(request, why) || request->done()) return false;
   }
-  return (channel ? *channel : lane(request->peer)).abandon(request, why);
+  return (channel ? *channel : default_channel(request->peer)).abandon(request, why);
 }
 
 void Worker::undo(Channel* channel, const RequestPtr& request, const Failure& why) {
   abandon(channel, request, why);
   if (request->failure) return;
   request->failure = why;
-  (channel ? *channel : lane(request->peer)).give_back(*request);
+  (channel ? *channel : default_channel(request->peer)).give_back(*request);
 }
 
 bool Worker::glance(Activity& own, Request& request, Time since) {

@@ -41,9 +41,9 @@ class Worker {
   std::shared_ptr<Channel> make_channel(int peer, Engine engine);
   // The channel that carries the group's messages to `peer`. It lasts as long as the worker.
   // Lanes share a matcher, so that a receive can take any source.
-  Channel& lane(int peer);
+  Channel& default_channel(int peer);
   // Closes every lane, those not yet made included.
-  void close_lanes(const Failure& why);
+  void close_default_channels(const Failure& why);
   bool are_lanes_closed();
   Matcher& lane_matcher() { return *lane_matcher_; }
 

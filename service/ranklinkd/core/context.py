@@ -8,10 +8,10 @@ from random import Random
 from typing import Literal
 
 from ranklink.errors import Error
-from ranklinkd.core.effects import Announce, Effect, Log, Reply
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.reports import Happening
-from ranklinkd.core.values import Address, Roster
+from ranklinkd.core.records.effects import Announce, Effect, Log, Reply
+from ranklinkd.core.records.reports import Happening
+from ranklinkd.core.records.values import Address, Roster
 from ranklinkd.core.work import Steps, Work
 
 Action = Callable[[], None]

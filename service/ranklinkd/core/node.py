@@ -4,25 +4,26 @@ from random import Random
 from typing import assert_never
 
 from ranklink.errors import Error
-from ranklinkd.core import events, messages, rdma_routes
-from ranklinkd.core.agreement import Agreement
-from ranklinkd.core.channels import Channels
+from ranklinkd.core.channels.commands import Channels
+from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Config, Context
-from ranklinkd.core.diagnosing import Diagnosing
-from ranklinkd.core.effects import Effect
-from ranklinkd.core.inspection import Inspection
-from ranklinkd.core.jobs import Jobs
-from ranklinkd.core.joining import Joining
+from ranklinkd.core.diagnosis.inquiries import Diagnosing
+from ranklinkd.core.diagnosis.inspection import Inspection
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.links import Links
-from ranklinkd.core.listeners import Listeners
-from ranklinkd.core.model import End
-from ranklinkd.core.pairing import Pairing
-from ranklinkd.core.quotas import Quotas
-from ranklinkd.core.rendezvous import Rendezvous
-from ranklinkd.core.restoring import Restoring
-from ranklinkd.core.syncs import Syncs
-from ranklinkd.core.values import Target
+from ranklinkd.core.membership.agreement import Agreement
+from ranklinkd.core.membership.gathering import Rendezvous
+from ranklinkd.core.membership.jobs import Jobs
+from ranklinkd.core.membership.joining import Joining
+from ranklinkd.core.membership.quotas import Quotas
+from ranklinkd.core.membership.restoring import Restoring
+from ranklinkd.core.network.links import Links
+from ranklinkd.core.network.listeners import Listeners
+from ranklinkd.core.pairing.ends import Pairing
+from ranklinkd.core.records import events, messages
+from ranklinkd.core.records.effects import Effect
+from ranklinkd.core.records.values import Target
+from ranklinkd.core.routing import rdma_ports
+from ranklinkd.core.state.tables import End
 
 
 class Node:
@@ -121,7 +122,7 @@ class Node:
                 if lease := self.jobs.by_session.get(event.session):
                     self._pairing.on_queues_made(lease, event)
             case events.NicsChanged():
-                self.listeners.rdma = rdma_routes.addresses(event.nics, self._context.config.served)
+                self.listeners.rdma = rdma_ports.addresses(event.nics, self._context.config.served)
             case events.LinkUp():
                 self.links.on_up(event)
             case events.LinkDown():

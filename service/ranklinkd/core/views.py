@@ -4,11 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ranklink.errors import Cause
-from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
-from ranklinkd.core.joining import Joiner
-from ranklinkd.core.model import End, Generation, Lease, State
+from ranklinkd.core.membership.joining import Joiner
 from ranklinkd.core.node import Node
-from ranklinkd.core.reports import (
+from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
+from ranklinkd.core.records.reports import (
     ChannelReport,
     JobStatus,
     PairReport,
@@ -16,7 +15,8 @@ from ranklinkd.core.reports import (
     Status,
     Totals,
 )
-from ranklinkd.core.values import JobKey, Region, Transport, Viewer
+from ranklinkd.core.records.values import JobKey, Region, Transport, Viewer
+from ranklinkd.core.state.tables import End, Generation, Lease, State
 from ranklinkd.core.work import Steps, chunks
 
 _MOST_NOTES = 8

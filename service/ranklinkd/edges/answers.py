@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1 import job_pb2, types_pb2
 from ranklinkd import codec, pieces, rosters
-from ranklinkd.core.reports import ChannelReport, Created, Joined, PairReport
+from ranklinkd.core.records.reports import ChannelReport, Created, Joined, PairReport
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.calls import Call
 

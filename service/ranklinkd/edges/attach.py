@@ -14,11 +14,11 @@ import structlog
 from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied
 from ranklink.v1 import attach_pb2 as pb
 from ranklink.v1.types_pb2 import Fault
-from ranklinkd.core import effects
-from ranklinkd.core.activity import Activity
-from ranklinkd.core.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
-from ranklinkd.core.values import Caller
+from ranklinkd.core.records import effects
+from ranklinkd.core.records.activity import Activity
+from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
+from ranklinkd.core.records.values import Caller
 from ranklinkd.edges import descriptors, packets, requests, shares, sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.policy import Rejection

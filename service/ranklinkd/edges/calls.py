@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.core.limits import over_quota
-from ranklinkd.core.values import Caller, user_of
+from ranklinkd.core.records.values import Caller, user_of
 from ranklinkd.core.work import Steps
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.gates import Gates

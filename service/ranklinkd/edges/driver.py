@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import structlog
 
 from ranklink.errors import Error
-from ranklinkd.core.effects import Effect, Log, Reply
-from ranklinkd.core.events import Called, Cancelled, Command, Event, Tick
 from ranklinkd.core.node import Node
+from ranklinkd.core.records.effects import Effect, Log, Reply
+from ranklinkd.core.records.events import Called, Cancelled, Command, Event, Tick
 from ranklinkd.edges.policy import Rejection
 from ranklinkd.edges.turns import Turns
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import grpc
 
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import sockets
 from ranklinkd.edges.grpc_probes import STOP_GRACE, add_health, queue_options
 from ranklinkd.edges.health import Health

@@ -8,8 +8,8 @@ from ipaddress import ip_address
 import psutil
 
 from ranklink.v1.node_pb2 import DescribeHostResponse, Interface
-from ranklinkd.core.listeners import covers, is_implied
-from ranklinkd.core.values import Address
+from ranklinkd.core.network.listeners import covers, is_implied
+from ranklinkd.core.records.values import Address
 
 
 def describe(node: str, served: Sequence[Address], *, has_key: bool) -> DescribeHostResponse:

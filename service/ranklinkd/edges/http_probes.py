@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from http import HTTPStatus
 
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import metrics, sockets
 from ranklinkd.edges.health import Health
 from ranklinkd.edges.metrics import Metrics

@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_interface
 
 import psutil
 
-from ranklinkd.core.values import Address, HostAddress, Subnet
+from ranklinkd.core.records.values import Address, HostAddress, Subnet
 
 
 def addresses() -> tuple[HostAddress, ...]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import structlog
 
 from ranklinkd import pieces
-from ranklinkd.core import messages
-from ranklinkd.core.events import Congested, Received
-from ranklinkd.core.messages import Message
+from ranklinkd.core.records import messages
+from ranklinkd.core.records.events import Congested, Received
+from ranklinkd.core.records.messages import Message
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.stream import Stream

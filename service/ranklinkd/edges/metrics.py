@@ -13,13 +13,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ranklink.errors import Cause, Timeout
-from ranklinkd.core import events, nic_news
-from ranklinkd.core.activity import JOINING, RECONNECTING, RUNNING
-from ranklinkd.core.effects import Announce
-from ranklinkd.core.model import State
+from ranklinkd.core.network import nic_news
 from ranklinkd.core.node import Node
-from ranklinkd.core.reports import Created, Diagnosis
-from ranklinkd.core.values import Inventory, Transport
+from ranklinkd.core.records import events
+from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
+from ranklinkd.core.records.effects import Announce
+from ranklinkd.core.records.reports import Created, Diagnosis
+from ranklinkd.core.records.values import Inventory, Transport
+from ranklinkd.core.state.tables import State
 from ranklinkd.core.views import count_channels
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.health import Health

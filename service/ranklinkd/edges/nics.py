@@ -10,9 +10,9 @@ import structlog
 
 from ranklink import nics as binding
 from ranklink.errors import Unavailable
-from ranklinkd.core import nic_news
-from ranklinkd.core.listeners import covers
-from ranklinkd.core.values import Address, Gid, Inventory, Nic
+from ranklinkd.core.network import nic_news
+from ranklinkd.core.network.listeners import covers
+from ranklinkd.core.records.values import Address, Gid, Inventory, Nic
 from ranklinkd.edges import interfaces
 
 # Verbs have no event for a new device.

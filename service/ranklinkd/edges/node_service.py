@@ -10,8 +10,9 @@ from dataclasses import replace
 from ranklink.errors import PermissionDenied
 from ranklink.v1 import node_pb2
 from ranklinkd import codec, pieces
-from ranklinkd.core import events, views
-from ranklinkd.core.values import Address, Caller, Viewer
+from ranklinkd.core import views
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import Address, Caller, Viewer
 from ranklinkd.edges import answers, host, page, requests
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.calls import Call, Calls

@@ -7,9 +7,9 @@ from typing import Any, assert_never
 
 from ranklink.v1.attach_pb2 import ToRank
 from ranklinkd import codec
-from ranklinkd.core import effects
 from ranklinkd.core.limits import ITEM_BYTES, OPAQUE_BYTES, REGION_NAME_BYTES
-from ranklinkd.core.values import Region
+from ranklinkd.core.records import effects
+from ranklinkd.core.records.values import Region
 from ranklinkd.core.work import chunks
 
 # So many of the largest regions still fit in a packet.

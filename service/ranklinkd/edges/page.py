@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from ranklink.errors import Error
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
-from ranklinkd.core.activity import Activity, Operation, Wait
+from ranklinkd.core.records.activity import Activity, Operation, Wait
 from ranklinkd.edges.traffic import TRAFFIC, Counts
 
 SIZE = 8192

@@ -11,7 +11,7 @@ from contextlib import closing
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.v1.node_pb2 import PeerCheck
 from ranklinkd.addresses import canonical_ip, split_host_port
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import sockets
 from ranklinkd.edges.policy import Policy
 from ranklinkd.edges.stream import Stream

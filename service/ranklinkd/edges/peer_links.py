@@ -8,9 +8,9 @@ from itertools import count
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout
-from ranklinkd.core.effects import Dial, HangUp, Probe, Send
-from ranklinkd.core.events import DialFailed, LinkDown, LinkUp, Probed
-from ranklinkd.core.values import Address, Target
+from ranklinkd.core.records.effects import Dial, HangUp, Probe, Send
+from ranklinkd.core.records.events import DialFailed, LinkDown, LinkUp, Probed
+from ranklinkd.core.records.values import Address, Target
 from ranklinkd.edges import interfaces, sockets
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.link import Link

@@ -5,7 +5,7 @@ from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from ranklink.errors import PermissionDenied
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.values import Address
 from ranklinkd.peers.handshake import Identity
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ranklink.errors import Unavailable
-from ranklinkd.core.effects import CloseListener, OpenListener
-from ranklinkd.core.events import ListenerOpened, TicketShown
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.effects import CloseListener, OpenListener
+from ranklinkd.core.records.events import ListenerOpened, TicketShown
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver

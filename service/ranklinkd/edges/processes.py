@@ -3,9 +3,9 @@
 import asyncio
 import os
 
-from ranklinkd.core.activity import Observation
-from ranklinkd.core.effects import Examine, Unwatch, Watch
-from ranklinkd.core.events import Examined, ProcessEnded
+from ranklinkd.core.records.activity import Observation
+from ranklinkd.core.records.effects import Examine, Unwatch, Watch
+from ranklinkd.core.records.events import Examined, ProcessEnded
 from ranklinkd.edges import cgroups, proc
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.driver import Driver

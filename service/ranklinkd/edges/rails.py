@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import structlog
 
 from ranklink.errors import PermissionDenied
-from ranklinkd.core import tickets
-from ranklinkd.core.effects import Rail, Wire
-from ranklinkd.core.values import Address
+from ranklinkd.core.pairing import tickets
+from ranklinkd.core.records.effects import Rail, Wire
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import sockets
 from ranklinkd.edges.policy import Policy
 from ranklinkd.peers import preamble

@@ -12,10 +12,9 @@ from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd import codec
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.core.events import HeldChannel, MemoryUpdate, Restore
 from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
-from ranklinkd.core.rdma_routes import MOST_PATHS
-from ranklinkd.core.values import (
+from ranklinkd.core.records.events import HeldChannel, MemoryUpdate, Restore
+from ranklinkd.core.records.values import (
     Caller,
     ChannelSpec,
     Endpoint,
@@ -27,6 +26,7 @@ from ranklinkd.core.values import (
     Roster,
     Transport,
 )
+from ranklinkd.core.routing.rdma_ports import MOST_PATHS
 from ranklinkd.core.wording import MOST_RANKS
 from ranklinkd.core.work import Steps, chunks
 

@@ -6,8 +6,8 @@ from ipaddress import ip_address
 
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 from ranklinkd.addresses import canonical_ip, split_host_port
-from ranklinkd.core.listeners import covers
-from ranklinkd.core.values import Address, HostAddress
+from ranklinkd.core.network.listeners import covers
+from ranklinkd.core.records.values import Address, HostAddress
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5

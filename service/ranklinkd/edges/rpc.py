@@ -17,7 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 from ranklink import errors
 from ranklinkd import pieces
 from ranklinkd.core.limits import ID_BYTES
-from ranklinkd.core.values import Caller, Viewer
+from ranklinkd.core.records.values import Caller, Viewer
 from ranklinkd.edges import calls, statuses
 from ranklinkd.edges.attach import Attach
 from ranklinkd.edges.calls import Call, Calls, Context

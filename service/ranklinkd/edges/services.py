@@ -8,9 +8,10 @@ from typing import NamedTuple
 from ranklink.errors import InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2
 from ranklinkd import codec
-from ranklinkd.core import events, views
+from ranklinkd.core import views
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.values import HostAddress, Placement
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import HostAddress, Placement
 from ranklinkd.core.work import Steps
 from ranklinkd.edges import answers, interfaces, requests
 from ranklinkd.edges.attach import Attach

@@ -17,7 +17,7 @@ from itertools import islice
 from google.protobuf.message import DecodeError
 
 from ranklink.v1.attach_pb2 import FromRank, ToRank
-from ranklinkd.core.values import Caller
+from ranklinkd.core.records.values import Caller
 from ranklinkd.core.work import Steps
 from ranklinkd.edges import proc
 from ranklinkd.edges.descriptors import Descriptors

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout, Unavailable
-from ranklinkd.core.values import Address
+from ranklinkd.core.records.values import Address
 from ranklinkd.edges import interfaces
 from ranklinkd.edges.health import ListenerDied
 

@@ -7,9 +7,9 @@ from functools import partial
 
 from ranklink.v1 import topology_pb2, types_pb2
 from ranklinkd import codec
-from ranklinkd.core import selection
-from ranklinkd.core.fabric import Fabric, Link, Place
-from ranklinkd.core.values import Endpoint, Engine, Interface
+from ranklinkd.core.records.values import Endpoint, Engine, Interface
+from ranklinkd.core.routing import selection
+from ranklinkd.core.routing.table_links import Fabric, Link, Place
 from ranklinkd.core.work import Steps
 from ranklinkd.edges import answers, requests
 from ranklinkd.edges.attach import Attach

@@ -9,10 +9,10 @@ from itertools import islice
 
 from ranklink.v1.node_pb2 import WatchEventsResponse
 from ranklinkd import codec
-from ranklinkd.core import nic_news
-from ranklinkd.core.effects import Announce
-from ranklinkd.core.reports import Happening
-from ranklinkd.core.values import Inventory, Viewer
+from ranklinkd.core.network import nic_news
+from ranklinkd.core.records.effects import Announce
+from ranklinkd.core.records.reports import Happening
+from ranklinkd.core.records.values import Inventory, Viewer
 from ranklinkd.core.work import Steps
 from ranklinkd.edges.driver import Driver
 from ranklinkd.edges.nics import Nics

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
 
 from ranklink.errors import PermissionDenied
-from ranklinkd.core import tickets
-from ranklinkd.core.effects import Release, Wire
-from ranklinkd.core.events import TicketShown, Wired, WiringFailed
-from ranklinkd.core.values import Address, Transport
+from ranklinkd.core.pairing import tickets
+from ranklinkd.core.records.effects import Release, Wire
+from ranklinkd.core.records.events import TicketShown, Wired, WiringFailed
+from ranklinkd.core.records.values import Address, Transport
 from ranklinkd.edges import descriptors, sockets
 from ranklinkd.edges.descriptors import Descriptors
 from ranklinkd.edges.driver import Driver

@@ -8,7 +8,7 @@ from typing import get_args
 from google.protobuf.message import DecodeError
 
 from ranklinkd import codec, pieces, rosters
-from ranklinkd.core.messages import Formed, Message
+from ranklinkd.core.records.messages import Formed, Message
 from ranklinkd.core.work import Steps
 from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part

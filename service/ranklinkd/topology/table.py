@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.core.values import Endpoint, Interface
+from ranklinkd.core.records.values import Endpoint, Interface
 
 
 class Wire(NamedTuple):

@@ -5,10 +5,10 @@ import time
 from functools import partial
 
 from ranklink.cli.output import print_table
-from ranklinkd.core.messages import Formed
-from ranklinkd.core.model import Generation
-from ranklinkd.core.reports import Joined
-from ranklinkd.core.values import Endpoint, Interface, Member, Roster, Site, Subnet
+from ranklinkd.core.records.messages import Formed
+from ranklinkd.core.records.reports import Joined
+from ranklinkd.core.records.values import Endpoint, Interface, Member, Roster, Site, Subnet
+from ranklinkd.core.state.tables import Generation
 from ranklinkd.core.work import finish
 from ranklinkd.edges import answers
 from ranklinkd.peers.frames import Framer

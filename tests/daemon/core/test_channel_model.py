@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from ranklink.errors import PeerLost, StaleHandle
-from ranklinkd.core import events
-from ranklinkd.core.values import ChannelSpec, Engine, Region
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import ChannelSpec, Engine, Region
 from tests.tools.simulation import Cluster
 
 # Ranks 0 and 1 share a node, so both local and linked pairs are covered.

@@ -1,8 +1,8 @@
 import pytest
 
 from ranklink import errors
-from ranklinkd.core import events
-from ranklinkd.core.values import Address, ChannelSpec, Endpoint, Region, Transport
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import Address, ChannelSpec, Endpoint, Region, Transport
 from tests.tools.simulation import Cluster
 
 

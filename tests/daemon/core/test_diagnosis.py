@@ -10,10 +10,10 @@ from ranklink import errors
 from ranklink.v1.attach_pb2 import PageWait, PageWaits
 from ranklink.v1.node_pb2 import DiagnoseResponse
 from ranklinkd import codec
-from ranklinkd.core import events
-from ranklinkd.core.activity import Activity, Operation, RankState, Wait
-from ranklinkd.core.blame import WaitGraph
-from ranklinkd.core.values import ChannelSpec, Viewer
+from ranklinkd.core.diagnosis.blame import WaitGraph
+from ranklinkd.core.records import events
+from ranklinkd.core.records.activity import Activity, Operation, RankState, Wait
+from ranklinkd.core.records.values import ChannelSpec, Viewer
 from ranklinkd.core.work import ITEMS_PER_STEP, finish
 from ranklinkd.edges import page
 from tests.tools.simulation import NODE_TIMEOUT, Cluster
@@ -211,7 +211,7 @@ def test_a_wait_that_has_only_just_begun_gets_a_second_look():
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_judgement_can_be_cancelled_or_outlast_its_patience(monkeypatch, is_cancelled):
-    monkeypatch.setattr("ranklinkd.core.blame.ITEMS_PER_STEP", 1)
+    monkeypatch.setattr("ranklinkd.core.diagnosis.blame.ITEMS_PER_STEP", 1)
     monkeypatch.setattr("ranklinkd.core.work.STEPS_PER_SLICE", 1)
     for slices in range(20, 80, 4):
         monkeypatch.setattr("ranklinkd.core.context.SLICE_PAUSE", 0.003)

@@ -1,8 +1,9 @@
 import pytest
 
 from ranklink import errors
-from ranklinkd.core import events, views
-from ranklinkd.core.values import ChannelSpec, Region, Viewer
+from ranklinkd.core import views
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import ChannelSpec, Region, Viewer
 from ranklinkd.core.work import finish
 from tests.tools.simulation import Cluster
 

@@ -4,11 +4,11 @@ import pytest
 
 from ranklink.errors import InvalidArgument
 from ranklinkd import codec, rosters
-from ranklinkd.core import rendezvous
-from ranklinkd.core.fabric import representatives
-from ranklinkd.core.messages import Formed
-from ranklinkd.core.routes import Routes
-from ranklinkd.core.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
+from ranklinkd.core.membership import gathering
+from ranklinkd.core.records.messages import Formed
+from ranklinkd.core.records.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
+from ranklinkd.core.routing.routes import Routes
+from ranklinkd.core.routing.table_links import representatives
 from ranklinkd.peers import frames
 from tests.tools.frames import pack, unpack
 from tests.tools.simulation import Cluster
@@ -49,7 +49,7 @@ def test_a_roster_is_encoded_once_for_all_links_and_then_forgotten(monkeypatch):
 
 
 def test_a_roster_too_large_for_the_link_fails_each_join_and_says_what_to_do(monkeypatch):
-    monkeypatch.setattr(rendezvous, "ROSTER_BYTES", 50)
+    monkeypatch.setattr(gathering, "ROSTER_BYTES", 50)
     cluster = Cluster(2)
     joins = [cluster.join(host.attach(), rank, 2) for rank, host in enumerate(cluster.hosts)]
     cluster.run()

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from ranklinkd.core import nic_news
-from ranklinkd.core.values import Inventory, Nic
+from ranklinkd.core.network import nic_news
+from ranklinkd.core.records.values import Inventory, Nic
 
 UP = Nic("mlx5_0", 1, "active", "infiniband", 4096, 200_000)
 DOWN, ARMED = replace(UP, state="down"), replace(UP, state="armed")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from ranklink import errors
-from ranklinkd.core import events, rdma_routes
-from ranklinkd.core.values import (
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import (
     Address,
     ChannelSpec,
     Endpoint,
@@ -20,6 +20,7 @@ from ranklinkd.core.values import (
     Subnet,
     Transport,
 )
+from ranklinkd.core.routing import rdma_ports
 from tests.tools.simulation import PORT, Cluster, Rank, roce
 
 SUBNETS = range(4)
@@ -103,7 +104,7 @@ def test_only_an_active_ports_served_roce_v2_addresses_count():
         roce("link_local", "fe80::1"),
         roce("named", "fe80::2"),
     ]
-    found = rdma_routes.addresses(nics, [Address("::", PORT), Address("fe80::2", PORT)])
+    found = rdma_ports.addresses(nics, [Address("::", PORT), Address("fe80::2", PORT)])
     assert {each.address: each.nic for each in found} == {
         "10.0.0.1": GidSlot("holes", 1, 7),
         "fe80::2": GidSlot("named", 1, 1),

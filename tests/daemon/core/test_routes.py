@@ -5,7 +5,7 @@ from ipaddress import ip_interface
 import pytest
 
 from ranklink import errors
-from ranklinkd.core.values import (
+from ranklinkd.core.records.values import (
     Address,
     ChannelSpec,
     Endpoint,

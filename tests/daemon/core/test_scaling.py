@@ -1,7 +1,7 @@
 """What large jobs and large batches cost a daemon."""
 
 from ranklinkd.core.context import SLICE_PAUSE
-from ranklinkd.core.values import ChannelSpec
+from ranklinkd.core.records.values import ChannelSpec
 from tests.tools.root_load import life
 from tests.tools.simulation import Cluster
 

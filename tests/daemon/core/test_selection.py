@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.rules import Registry
-from ranklinkd.core.fabric import Fabric, Place
-from ranklinkd.core.selection import plan
-from ranklinkd.core.values import Endpoint, Engine, Interface, Transport
+from ranklinkd.core.records.values import Endpoint, Engine, Interface, Transport
+from ranklinkd.core.routing.selection import plan
+from ranklinkd.core.routing.table_links import Fabric, Place
 from ranklinkd.edges.topology_service import fabric_of
 from ranklinkd.topology import read_table
 from tests.tools import clusters

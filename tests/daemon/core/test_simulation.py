@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 
 from ranklink.errors import Error
-from ranklinkd.core import context, events, work
-from ranklinkd.core.values import ChannelSpec, Region
+from ranklinkd.core import context, work
+from ranklinkd.core.records import events
+from ranklinkd.core.records.values import ChannelSpec, Region
 from tests.tools.simulation import DISCONNECTED, NODE_TIMEOUT, Cluster, Rank, roce
 
 SEEDS = 500

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from ranklink.v1.channel_pb2 import UpdateMemoryRequest
 from ranklink.v1.job_pb2 import RestoreRequest
 from ranklinkd import pieces
-from ranklinkd.core import events, messages
 from ranklinkd.core.context import SLICE_PAUSE
-from ranklinkd.core.values import ChannelSpec, Region
+from ranklinkd.core.records import events, messages
+from ranklinkd.core.records.values import ChannelSpec, Region
 from ranklinkd.core.work import STEPS_PER_SLICE, finish
 from ranklinkd.edges.slots import Slots
 from ranklinkd.edges.turns import Turns

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ranklink import errors
 from ranklinkd import codec
-from ranklinkd.core import messages
+from ranklinkd.core.records import messages
 from ranklinkd.core.work import finish
 from ranklinkd.peers import handshake, preamble
 from ranklinkd.peers.frames import Framer

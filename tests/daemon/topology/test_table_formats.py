@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ranklink.errors import InvalidArgument
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.core.values import Endpoint, Interface
+from ranklinkd.core.records.values import Endpoint, Interface
 from ranklinkd.topology import fields, read_table
 from tests.tools import clusters
 from tests.tools.documents import ABSENT, edit, paths, sample

@@ -1,0 +1,1 @@
+"""The commands that ranks give about channels: create or reuse, update memory, destroy."""

@@ -1,0 +1,1 @@
+"""Finds out which rank holds the others up."""

@@ -1,0 +1,1 @@
+"""Who is in a job: joining, leases, departures, and restoring them after a restart."""

@@ -1,0 +1,92 @@
+"""Which addresses a rank that is joining may use, of its rank table's and its node's."""
+
+from ipaddress import ip_address
+
+from ranklink.errors import InvalidArgument, Unavailable
+from ranklinkd.core.context import Context
+from ranklinkd.core.network.listeners import Listeners
+from ranklinkd.core.records.events import Join
+from ranklinkd.core.records.values import Interface, Narrowing, Placement
+
+
+def place(context: Context, listeners: Listeners, request: Join) -> Placement:
+    offered = {endpoint.address: endpoint.port for endpoint in listeners.offered()}
+    low, high = context.config.port_range
+    refused: set[int] = set()
+
+    def allowed(port: int) -> int:
+        if not port or low <= port <= high:
+            return port
+        refused.add(port)
+        return 0
+
+    def resolve(interface: Interface) -> Interface:
+        endpoint = interface.endpoint
+        if endpoint.address not in offered:
+            return interface._replace(is_absent=True)
+        port = allowed(endpoint.port) or offered[endpoint.address]
+        return interface._replace(endpoint=endpoint._replace(port=port))
+
+    table = request.placement
+    hosts = _narrow(context, listeners, request.narrowing)
+    hosts = hosts or tuple(host for host in table.hosts if host in offered)
+    interfaces, host_port = tuple(map(resolve, table.interfaces)), allowed(table.host_port)
+    note = ", and ".join(
+        f"port {port} is outside the port_range of {low}-{high}" for port in sorted(refused)
+    )
+    if note:
+        context.log("warning", "using the daemon's own port", job=request.job, reason=note)
+    return Placement(interfaces, hosts, host_port, note, pod=table.pod)
+
+
+def _narrow(context: Context, listeners: Listeners, narrowing: Narrowing) -> tuple[str, ...]:
+    if narrowing == Narrowing():
+        return ()
+    nics = {host: listeners.subnet(host).nic for host in listeners.addresses()}
+    matches = _matching(nics, narrowing)
+    if served := tuple(filter(listeners.serves, matches)):
+        return served
+    # Settings that were meant for a cluster must not stop a job on a private daemon.
+    if matches and all(ip_address(each.host).is_loopback for each in context.config.served):
+        return ()
+    asked = (
+        f"the address {narrowing.host_address} (HCCL_IF_IP)"
+        if narrowing.host_address
+        else " and ".join(
+            f"the {what} {value!r} ({setting})"
+            for what, value, setting in (
+                ("interfaces", narrowing.interfaces, "HCCL_SOCKET_IFNAME"),
+                ("family", narrowing.family, "HCCL_SOCKET_FAMILY"),
+            )
+            if value
+        )
+    )
+    has = ", ".join(f"{host} on {nic}" for host, nic in nics.items() if listeners.serves(host))
+    raise Unavailable(
+        f"join: no address that node {context.node} serves matches {asked}; it serves {has}; "
+        "change that setting, or the daemon's --listen",
+        node=context.node,
+    )
+
+
+def _matching(nics: dict[str, str], narrowing: Narrowing) -> list[str]:
+    """Of addresses, given with their NICs' names. Those that an earlier name matches lead."""
+    if narrowing.host_address:
+        return [host for host in nics if host == narrowing.host_address]
+    if narrowing.family not in ("", "ipv4", "ipv6"):
+        raise InvalidArgument.of("join", "family", narrowing.family, "'ipv4' or 'ipv6'")
+    hosts = [host for host in nics if narrowing.family in ("", "ipv6" if ":" in host else "ipv4")]
+    if not (text := narrowing.interfaces):
+        return hosts
+    is_exact = text.removeprefix("^").startswith("=")
+    names = [name.strip() for name in text.removeprefix("^").removeprefix("=").split(",")]
+    if not any(names):
+        expected = "names of interfaces, as in 'eth', '=eth0,eth1' or '^docker'"
+        raise InvalidArgument.of("join", "interfaces", text, expected)
+    named = dict.fromkeys(
+        host
+        for name in filter(None, dict.fromkeys(names))
+        for host in hosts
+        if (nics[host] == name if is_exact else nics[host].startswith(name))
+    )
+    return [host for host in hosts if host not in named] if text.startswith("^") else list(named)

@@ -1,0 +1,165 @@
+"""Keeps nodes in agreement about a generation, across broken links and restarts."""
+
+from ranklink.errors import Cause
+from ranklinkd.core.context import Context
+from ranklinkd.core.membership.jobs import Jobs
+from ranklinkd.core.network.links import Links
+from ranklinkd.core.pairing.ends import Pairing
+from ranklinkd.core.records.messages import ChannelMessage, Formed, Gone, Missed, Running
+from ranklinkd.core.records.values import Target
+from ranklinkd.core.state.tables import Generation, State
+from ranklinkd.core.work import Steps
+
+
+class Agreement:
+    def __init__(self, context: Context, links: Links, jobs: Jobs, pairing: Pairing) -> None:
+        self._context = context
+        self._links = links
+        self._jobs = jobs
+        self._pairing = pairing
+        self._asked: set[tuple[str, str]] = set()
+        """Rosters that are on their way, by node and generation."""
+
+    def _find(self, node: str, generation_id: str) -> Generation | None:
+        generation = self._jobs.known(generation_id)
+        if generation is None and (node, generation_id) not in self._asked:
+            self._asked.add((node, generation_id))
+            self._links.send(node, Missed(generation_id, None))
+        return generation
+
+    def on_formed(self, node: str, formed: Formed) -> None:
+        self._asked.discard((node, formed.roster.generation))
+        is_new = self._jobs.known(formed.roster.generation) is None
+        generation = self._jobs.on_formed(formed)
+        # What the root has heard of other nodes' ranks is lost if this daemon has restarted.
+        if is_new and node != generation.roster.root:
+            self.catch_up(generation)
+
+    def catch_up(self, generation: Generation) -> None:
+        """For a generation that was not learnt from its root."""
+
+        def ask() -> Steps[None]:
+            for node in generation.needed():
+                if node != self._context.node:
+                    self._links.send(node, Running(generation.id))
+                yield
+
+        self._context.work.add(generation.id, ask())
+
+    def on_running(self, node: str, message: Running) -> None:
+        if (generation := self._find(node, message.generation)) and node in generation.targets:
+            generation.contacts.add(node)
+            self._restate_gone(generation, node)
+
+    def on_gone(self, node: str, message: Gone) -> None:
+        generation, rank = self._jobs.known(message.generation), message.rank
+        if generation is None or rank >= generation.size or node in generation.lost:
+            return
+        is_mine = generation.node_of(rank) == self._context.node
+        if is_mine and message.error.cause == Cause.NODE_LOST and message.error.ranks == [rank]:
+            # That node has given up on this one, so nothing more will come from it.
+            self._jobs.lose(generation, node)
+        elif rank not in generation.leases:
+            self._jobs.depart(generation, rank, message.error)
+
+    def on_channel_message(self, node: str, message: ChannelMessage) -> None:
+        key, sender = message.key, message.rank
+        generation = self._find(node, key.generation)
+        if generation is None:
+            return
+        is_sound = key.lower < key.higher < generation.size and sender in (key.lower, key.higher)
+        if not is_sound or generation.node_of(sender) != node:
+            self._context.log("warning", "a node spoke for a rank that is not its own", node=node)
+            return
+        generation.contacts.add(node)
+        rank = key.other(sender)
+        if gone := [each for each in (sender, rank) if each in generation.gone]:
+            self._tell_gone(generation, node, gone)
+        elif rank in generation.returning:
+            generation.returning[rank].missed.add(node)
+        elif rank in generation.leases:
+            self._pairing.on_message(generation.leases[rank], message)
+
+    def on_missed(self, node: str, message: Missed) -> None:
+        generation = self._jobs.known(message.generation)
+        if generation is None or node not in generation.targets:
+            return
+        if message.rank is None:
+            self._links.send(node, Formed(generation.roster, generation.owner))
+            self._restate_gone(generation, node)
+        if message.rank is None or message.rank in generation.ranks_by_node[node]:
+            self._restate(generation, node, self._ends(generation, node, message.rank))
+
+    def on_link_up(self, node: str) -> None:
+        self._asked = {asked for asked in self._asked if asked[0] != node}
+        for generation in self._jobs.ended.values():
+            if node in generation.contacts:
+                self._restate_gone(generation, node)
+        for generation in self._jobs.running.values():
+            if node in generation.targets:
+                self._links.send(node, Running(generation.id))
+                self._forget_wants(generation, node)
+                self._restate(generation, node, self._ends(generation, node, None))
+
+    def _forget_wants(self, generation: Generation, node: str) -> None:
+        """An Unwant may have been lost. Those that still stand are about to be repeated."""
+        for lease in generation.leases.values():
+            if lease.wants:
+                steps = self._pairing.forget_wants(lease, lambda r: generation.node_of(r) == node)
+                self._context.work.add(generation.id, steps)
+
+    def _restate(self, generation: Generation, node: str, steps: Steps[None]) -> None:
+        """It stops if the link breaks, since the next link starts again."""
+        connection = self._links.connection(node)
+
+        def while_linked() -> Steps[None]:
+            while self._links.connection(node) == connection and next(steps, True) is None:
+                yield
+
+        self._context.work.add(generation.id, while_linked())
+
+    def _restate_gone(self, generation: Generation, node: str) -> None:
+        if generation.gone:
+            self._restate(generation, node, self._departures(generation, node))
+
+    def _departures(self, generation: Generation, node: str) -> Steps[None]:
+        here, gone = self._context.node, list(generation.gone)
+        # Its own come first: if it is out of the job, it must not believe the rest.
+        for is_theirs in (True, False):
+            for rank in gone:
+                source = generation.node_of(rank)
+                if (source == node) == is_theirs and (
+                    is_theirs or here in (source, generation.roster.root)
+                ):
+                    self._tell_gone(generation, node, [rank])
+                yield
+
+    def _tell_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
+        for rank in ranks:
+            self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+
+    def _ends(self, generation: Generation, node: str, rank: int | None) -> Steps[None]:
+        """Restates those that lead to a node, or to one of its ranks."""
+        for lease in list(generation.leases.values()):
+            for end in lease.ends() if rank is None else lease.ends_to(rank):
+                if end.state is not State.CLOSED and generation.node_of(end.peer) == node:
+                    self._pairing.restate(end)
+                yield
+            yield
+
+    def _needing(self, node: str | None) -> list[Generation]:
+        return [g for g in self._jobs.running.values() if node and g.needs(node)]
+
+    def wants(self, target: Target) -> bool:
+        return any(g.targets[target.node or ""] == target for g in self._needing(target.node))
+
+    def on_link_down(self, node: str) -> None:
+        for generation in self._needing(node):
+            self._links.dial(generation.targets[node])
+
+    def on_node_lost(self, target: Target) -> None:
+        node = target.node or ""
+        if generations := [g for g in self._needing(node) if g.targets[node] == target]:
+            self._context.announce_node("node_lost", node, f"node {node} has stopped answering")
+        for generation in generations:
+            self._jobs.lose(generation, node)

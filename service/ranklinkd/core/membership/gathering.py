@@ -1,0 +1,239 @@
+"""The root's side of joining: gathers a job's ranks, then tells each node where the others are."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
+from ranklinkd.core.context import Context, Timer
+from ranklinkd.core.limits import ROSTER_BYTES
+from ranklinkd.core.network.links import Links
+from ranklinkd.core.network.listeners import Listeners
+from ranklinkd.core.records.activity import JOINING, RankState
+from ranklinkd.core.records.messages import Enrol, Formed, Rejected, Withdraw
+from ranklinkd.core.records.values import JobKey, Member, Roster, Site
+from ranklinkd.core.wording import MOST_RANKS, name_ranks
+
+# Long enough for a killed predecessor to be noticed on another node.
+_RIVAL_PATIENCE = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    node: str
+    enrol: Enrol
+    timer: Timer | None = None
+
+
+@dataclass(slots=True)
+class _Forming:
+    seated: dict[int, _Entry] = field(default_factory=dict)
+    rivals: list[_Entry] = field(default_factory=list)
+    """Those who asked for a rank that is taken."""
+    gave_up: set[int] = field(default_factory=set)
+
+
+class Rendezvous:
+    def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
+        self._context = context
+        self._links = links
+        self._listeners = listeners
+        self._forming: dict[JobKey, _Forming] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._by_node: dict[str, dict[_Entry, None]] = {}
+
+    def enrol(self, node: str, enrol: Enrol) -> Formed | None:
+        """Returns the generation if this rank completes it."""
+        if enrol.ticket in self._entries:
+            return None
+        forming = self._forming.setdefault(enrol.job, _Forming())
+        entry = self._entries[enrol.ticket] = _Entry(node, enrol)
+        self._by_node.setdefault(node, {})[entry] = None
+        first = next(iter(forming.seated.values()), entry)
+        if mismatch := _disagreement(first, entry):
+            forming.rivals.append(entry)
+            for refused in (*forming.rivals, *forming.seated.values()):
+                self._reject(refused, mismatch)
+        elif enrol.rank in forming.seated:
+            forming.rivals.append(entry)
+            entry.timer = self._context.after(_RIVAL_PATIENCE, lambda: self._reject_rival(entry))
+        else:
+            forming.seated[enrol.rank] = entry
+            if len(forming.seated) == enrol.world_size:
+                return self._form(forming, enrol.job)
+        return None
+
+    def withdraw(self, message: Withdraw) -> None:
+        entry = self._entries.get(message.ticket)
+        if entry is None:
+            return
+        if not message.timed_out:
+            self._remove(entry)
+            return
+        enrol = entry.enrol
+        forming = self._forming[enrol.job]
+        absent = _absent(forming, enrol.world_size)
+        came = len(forming.seated.keys() | forming.gave_up)
+        error = Timeout(
+            f"{name_ranks(absent)} of job {enrol.job.name!r} never joined "
+            f"({came} of {enrol.world_size} came to the root, {self._context.node}); "
+            "check that every rank was started, with the same job name, root, and secret or user",
+            cause=Cause.NEVER_JOINED,
+            ranks=absent,
+        )
+        forming.gave_up.add(enrol.rank)
+        self._reject(entry, error)
+
+    def on_formed(self, formed: Formed) -> None:
+        """A root that has restarted may be gathering ranks whose generation had formed already."""
+        nodes = set()
+        for member in formed.roster.members if self._entries else ():
+            if entry := self._entries.get(member.ticket):
+                self._remove(entry)
+                nodes.add(entry.node)
+        for node in sorted(nodes):
+            self._links.send(node, formed)
+
+    def roll_call(self, ticket: str) -> tuple[RankState, ...]:
+        """Who is there, and who is not, in the job that a ticket is joining."""
+        entry = self._entries.get(ticket)
+        if entry is None:
+            return ()
+        forming = self._forming[entry.enrol.job]
+        absent = _absent(forming, entry.enrol.world_size)
+        return (
+            *(RankState(rank, e.node, e.enrol.pid, JOINING) for rank, e in forming.seated.items()),
+            *(RankState(rank, "", 0, Cause.NEVER_JOINED) for rank in absent),
+        )
+
+    def forget_node(self, node: str) -> None:
+        """Those of its ranks that still want to join will enrol again."""
+        for entry in list(self._by_node.get(node, ())):
+            self._remove(entry)
+
+    def _remove(self, entry: _Entry) -> None:
+        enrol = entry.enrol
+        forming = self._forming[enrol.job]
+        del self._entries[enrol.ticket], self._by_node[entry.node][entry]
+        if not self._by_node[entry.node]:
+            del self._by_node[entry.node]
+        self._context.stop(entry.timer)
+        if entry in forming.rivals:
+            forming.rivals.remove(entry)
+        elif heir := next((r for r in forming.rivals if r.enrol.rank == enrol.rank), None):
+            forming.rivals.remove(heir)
+            self._context.stop(heir.timer)
+            forming.seated[enrol.rank] = heir
+        else:
+            del forming.seated[enrol.rank]
+        if not forming.seated:
+            del self._forming[enrol.job]
+
+    def _reject(self, entry: _Entry, error: Error) -> None:
+        self._remove(entry)
+        self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
+
+    def _reject_rival(self, rival: _Entry) -> None:
+        enrol = rival.enrol
+        holder = self._forming[enrol.job].seated[enrol.rank]
+        message = (
+            f"join: rank {enrol.rank} of job {enrol.job.name!r} is taken by pid "
+            f"{holder.enrol.pid} on node {holder.node}; expected each process to have its own "
+            "rank, and each job its own name"
+        )
+        error = InvalidArgument(
+            message, ranks=[enrol.rank], node=holder.node, pid=holder.enrol.pid or None
+        )
+        self._reject(rival, error)
+
+    def _form(self, forming: _Forming, job: JobKey) -> Formed | None:
+        for rival in list(forming.rivals):
+            self._reject_rival(rival)
+        entries = [entry for _, entry in sorted(forming.seated.items())]
+        for entry in entries:
+            self._remove(entry)
+        here = self._context.node
+        enrols = {entry.node: entry.enrol for entry in entries}
+        facing = {node: self._links.local_host(node) or "" for node in enrols}
+        sites = {
+            node: Site(node, e.endpoints, e.subnets, facing[node], e.rdma)
+            for node, e in enrols.items()
+        }
+        # Only now is it known which addresses the other nodes reach this one at.
+        sites[here] = self._listeners.site(*dict.fromkeys(filter(None, facing.values())))
+        roster = Roster(
+            generation=self._context.new_id(),
+            job=job.name,
+            root=here,
+            sites=tuple(sites.values()),
+            members=_members(entries, {node: number for number, node in enumerate(sites)}),
+        )
+        if len(sites) > 1 and (size := self._context.config.roster_size(roster)) > ROSTER_BYTES:
+            error = _too_large(roster, size)
+            for entry in entries:
+                self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
+            return None
+        formed = Formed(roster, job.owner)
+        for node in sorted(sites.keys() - {here}):
+            self._links.send(node, formed)
+        return formed
+
+
+def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]:
+    nodes: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for entry in entries:
+        for each in entry.enrol.placement.interfaces:
+            nodes[each.layer, each.network].add(entry.node)
+
+    def member(node: str, enrol: Enrol) -> Member:
+        placement = enrol.placement
+        # Most of a large table is each server's inner wiring, which no daemon has a use for.
+        useful = tuple(
+            each
+            for each in placement.interfaces
+            if not each.is_absent or len(nodes[each.layer, each.network]) > 1
+        )
+        # One stays, to show that the rank has a table.
+        interfaces = useful or placement.interfaces[:1]
+        process = enrol.pid, enrol.ticket, enrol.started
+        hosts = placement.hosts, placement.host_port
+        return Member(sites[node], *process, interfaces, *hosts, placement.note, pod=placement.pod)
+
+    return tuple(member(entry.node, entry.enrol) for entry in entries)
+
+
+def _too_large(roster: Roster, size: int) -> Error:
+    return InvalidArgument(
+        f"join: the roster of job {roster.job!r} takes {size} bytes for {len(roster.members)} "
+        f"ranks; expected at most {ROSTER_BYTES}: use fewer ranks, or a rank table with fewer "
+        "addresses that lead to other nodes"
+    )
+
+
+def _absent(forming: _Forming, world_size: int) -> list[int]:
+    """Ranks that came and timed out are to blame only if no other rank is missing."""
+    never_seen = (
+        rank
+        for rank in range(world_size)
+        if rank not in forming.seated and rank not in forming.gave_up
+    )
+    return (
+        list(islice(never_seen, MOST_RANKS))
+        or sorted(forming.gave_up - forming.seated.keys())[:MOST_RANKS]
+    )
+
+
+def _disagreement(first: _Entry, later: _Entry) -> Mismatch | None:
+    a, b = first.enrol, later.enrol
+    if a.world_size != b.world_size:
+        what, values = "world_size", (str(a.world_size), str(b.world_size))
+    elif a.table and b.table and a.table != b.table:
+        what, values = "rank table", (f"digest {a.table[:12]}", f"digest {b.table[:12]}")
+    else:
+        return None
+    return Mismatch(
+        f"join: {what} differs in job {a.job.name!r}: rank {a.rank} on {first.node} has "
+        f"{values[0]} and rank {b.rank} on {later.node} has {values[1]}",
+        ranks=[b.rank, a.rank],
+        node=later.node,
+    )

@@ -1,0 +1,335 @@
+"""Generations and leases: who is in a job, and spreading the news when a rank goes.
+
+A node tells the root and the nodes that it has channels with; the root tells every node.
+"""
+
+from collections.abc import Iterable
+
+from ranklink.errors import Cause, Error, InvalidArgument, PeerLost, StaleHandle
+from ranklinkd.core.context import Context
+from ranklinkd.core.membership.joining import Joining
+from ranklinkd.core.network.links import Links
+from ranklinkd.core.network.listeners import Listeners
+from ranklinkd.core.pairing.ends import Pairing
+from ranklinkd.core.records.effects import RankGone, Tell, Unwatch, Watch
+from ranklinkd.core.records.events import Adopted, Detached, Leave, ProcessEnded
+from ranklinkd.core.records.messages import Formed, Gone, Missed, Running
+from ranklinkd.core.records.reports import Joined
+from ranklinkd.core.records.values import Caller
+from ranklinkd.core.state.tables import Generation, Lease, Returning
+from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
+
+_LEASE_BYTES = 16
+# An ended generation is remembered, for diagnosis and to tell late messages what became of it.
+_REMEMBERED_SECONDS = 600.0
+_MOST_REMEMBERED = 128
+_ORPHAN_CHECK_SECONDS = 60.0
+# How long a rank whose process cannot be watched has to come back after a restart.
+_RETURN_SECONDS = 60.0
+_RELAY_SECONDS_PER_NODE = 0.001
+_RELAYED_PER_STEP = 8
+
+
+class Jobs:
+    def __init__(
+        self,
+        context: Context,
+        links: Links,
+        listeners: Listeners,
+        joining: Joining,
+        pairing: Pairing,
+    ) -> None:
+        self._context = context
+        self._links = links
+        self._listeners = listeners
+        self._joining = joining
+        self._pairing = pairing
+        self.running: dict[str, Generation] = {}
+        self.ended: dict[str, Generation] = {}
+        self.leases: dict[str, Lease] = {}
+        self.by_session: dict[int, Lease] = {}
+        """A lease that has ended stays here until its session does."""
+
+    def lease(self, lease_id: str) -> Lease:
+        if lease := self.leases.get(lease_id):
+            return lease
+        raise StaleHandle(
+            "this node has no such lease: the rank has left or stopped renewing, and must join "
+            "again; or the daemon has restarted, and the rank must call Restore"
+        )
+
+    def known(self, generation_id: str) -> Generation | None:
+        return self.running.get(generation_id) or self.ended.get(generation_id)
+
+    def check_unused(self, operation: str, caller: Caller | None) -> None:
+        if caller and (
+            caller.session in self.by_session or self._joining.of_session(caller.session)
+        ):
+            raise InvalidArgument(
+                f"{operation}: this token's attach socket has served a rank already; "
+                "expected a socket of its own for each"
+            )
+
+    def on_formed(self, formed: Formed) -> Generation:
+        """Seats the ranks that are waiting here. The others joined before a restart."""
+        generation = self.known(formed.roster.generation) or self._learn(formed)
+        absent = []
+        for rank in list(generation.returning):
+            member = generation.roster.members[rank]
+            if joiner := self._joining.take(member.ticket):
+                request = joiner.request
+                lease_id = self._context.new_id(_LEASE_BYTES)
+                lease = Lease(lease_id, generation, rank, request.caller, request.lease_ttl)
+                missed = self.seat(lease, "joined")
+                self._context.reply(
+                    joiner.call, Joined(lease.id, self.renew(lease), generation.roster)
+                )
+                self.ask_again(lease, missed)
+            else:
+                absent.append(rank)
+        if absent:
+            self._context.work.add(generation.id, self._await_returns(generation, absent))
+        self._review(generation)
+        return generation
+
+    def _learn(self, formed: Formed) -> Generation:
+        roster, here = formed.roster, self._context.node
+        generation = self.running[roster.generation] = Generation(roster, formed.owner)
+        generation.returning = {rank: Returning() for rank in generation.living(here)}
+        generation.contacts.update(generation.targets if roster.root == here else [roster.root])
+        self._context.log(
+            "info", "job running", job=roster.job, generation=generation.id, ranks=generation.size
+        )
+        self._context.work.add(generation.id, self._dial_contacts(generation))
+        return generation
+
+    def _dial_contacts(self, generation: Generation) -> Steps[None]:
+        for node in sorted(generation.contacts - {self._context.node}):
+            self._links.dial(generation.targets[node])
+            yield
+
+    def _await_returns(self, generation: Generation, ranks: list[int]) -> Steps[None]:
+        for rank in ranks:
+            if rank in generation.returning:
+                self._await_return(generation, rank)
+            yield
+
+    def _await_return(self, generation: Generation, rank: int) -> None:
+        member, returning = generation.roster.members[rank], generation.returning[rank]
+        if cause := self._joining.withdrawn.pop(member.ticket, None):
+            self.end(generation, rank, cause, f"{cause} just as the job formed")
+        elif not returning.is_awaited:
+            self._context.emit(Watch(generation.id, rank, member))
+            if not member.pid:
+                deed = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
+                returning.expiry = self._context.after(
+                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, deed)
+                )
+        returning.is_awaited = True
+
+    def _stop_awaiting(self, generation: Generation, rank: int) -> set[str]:
+        returning = generation.returning.pop(rank, None) or Returning()
+        self._context.stop(returning.expiry)
+        if returning.is_awaited:
+            self._context.emit(Unwatch(generation.id, rank))
+        return returning.missed
+
+    def formed_with(self, rank: int, ticket: str) -> Formed | None:
+        """The generation that a join is part of already, if its answer was lost."""
+        for generation in self.running.values():
+            if rank < generation.size and generation.roster.members[rank].ticket == ticket:
+                return Formed(generation.roster, generation.owner)
+        return None
+
+    def seat(self, lease: Lease, how: str) -> set[str]:
+        """Returns the nodes whose messages for the rank were dropped while it was away."""
+        generation = lease.generation
+        self.leases[lease.id] = generation.leases[lease.rank] = lease
+        if lease.caller:
+            self._attach(lease, lease.caller)
+        self._context.emit(generation.news(how, lease.rank, f"one of {generation.size} ranks"))
+        return self._stop_awaiting(generation, lease.rank)
+
+    def ask_again(self, lease: Lease, nodes: set[str]) -> None:
+        for node in sorted(nodes):
+            self._links.send(node, Missed(lease.generation.id, lease.rank))
+
+    def _attach(self, lease: Lease, caller: Caller) -> None:
+        lease.caller = caller
+        self.by_session[caller.session] = lease
+        lease.generation.uids |= {caller.uid}
+        if gone := lease.generation.gone.copy():
+            self._context.work.add(lease.generation.id, self._tell_departures(caller, gone))
+
+    def _tell_departures(self, caller: Caller, gone: dict[int, Error]) -> Steps[None]:
+        for rank, error in gone.items():
+            self._context.emit(Tell(caller.session, RankGone(rank, error)))
+            yield
+
+    def renew(self, lease: Lease) -> float:
+        """Returns how long the lease now lasts, or 0 if it lasts as long as its process."""
+        self._context.stop(lease.expiry)
+        if lease.caller:
+            return 0.0
+        deed = f"did not renew its lease within {lease.ttl:g} s"
+        lease.expiry = self._context.after(
+            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, deed)
+        )
+        return lease.ttl
+
+    def unattached(self, lease_id: str) -> Lease:
+        lease = self.lease(lease_id)
+        if lease.caller:
+            raise InvalidArgument("attach: the lease is attached already; expected one that is not")
+        return lease
+
+    def on_adopted(self, event: Adopted) -> None:
+        lease = self.unattached(event.lease)
+        self._attach(lease, event.caller)
+        self.renew(lease)
+
+    def leave(self, command: Leave) -> None:
+        lease = self.leases.get(command.lease)
+        if lease and command.error:
+            self.depart(lease.generation, lease.rank, command.error)
+        elif lease:
+            self.end(lease.generation, lease.rank, Cause.LEFT, "has left the job")
+
+    def on_detached(self, event: Detached) -> None:
+        if lease := self.by_session.pop(event.session, None):
+            generation = lease.generation
+            death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.deed)
+            self.depart(generation, lease.rank, event.goodbye or death)
+            if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
+                generation.remains[lease.rank] = event.activity, self._context.now
+
+    def on_process_ended(self, event: ProcessEnded) -> None:
+        generation = self.running.get(event.generation)
+        if generation and event.rank in generation.returning:
+            deed = "ended while its daemon was down"
+            death = generation.blame(PeerLost, Cause.DIED, event.rank, deed)
+            self.depart(generation, event.rank, event.goodbye or death)
+
+    def lose(self, generation: Generation, node: str) -> None:
+        generation.lost.add(node)
+        deed = "is cut off: its node has stopped answering"
+        errors = (
+            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, deed))
+            for rank in generation.living(node)
+        )
+        self._context.work.add(generation.id, self.depart_all(generation, errors))
+
+    def depart_all(
+        self, generation: Generation, errors: Iterable[tuple[int, Error]]
+    ) -> Steps[None]:
+        """For ranks that have no lease here."""
+        for rank, error in errors:
+            if rank not in generation.gone and rank not in generation.leases:
+                yield from self._record_departure(generation, rank, error)
+            yield
+
+    def end(self, generation: Generation, rank: int, cause: Cause, deed: str) -> None:
+        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, deed))
+
+    def depart(self, generation: Generation, rank: int, error: Error) -> None:
+        if rank not in generation.gone:
+            self._context.work.add(generation.id, self._record_departure(generation, rank, error))
+
+    def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
+        """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
+        generation.gone[rank] = error
+        here, source, fate = self._context.node, generation.node_of(rank), generation.fate(rank)
+        self._context.emit(generation.news("rank_gone", rank, str(error), cause=fate))
+        if source == here and fate != Cause.LEFT:
+            job = generation.roster.job
+            self._context.log("warning", "rank lost", job=job, rank=rank, reason=str(error))
+        audience = self._stop_awaiting(generation, rank)
+        if lease := generation.leases.pop(rank, None):
+            self._free(lease)
+        if here == generation.roster.root != source and fate == Cause.LEFT:
+            self._relay_later(generation, rank)
+        elif here in (source, generation.roster.root):
+            audience.update(generation.needed())
+            audience.discard(source)
+        if fate == Cause.NODE_LOST:
+            # If it can still hear, it must learn that it is out of the job.
+            generation.lost.add(source)
+            audience.add(source)
+        for node in sorted(audience - {here}):
+            self._links.send(node, Gone(generation.id, rank, error))
+        self._context.work.spend(len(audience) * ITEMS_PER_STEP)
+        self._review(generation)
+        # The survivors come first, since they are waiting for the news.
+        leases = [*generation.leases.values(), *filter(None, [lease])]
+        return self._close_channels(leases, rank, error)
+
+    def _close_channels(self, leases: list[Lease], rank: int, error: Error) -> Steps[None]:
+        for lease in leases:
+            yield from self._pairing.on_rank_gone(lease, rank, error)
+            if lease.caller:
+                self._context.emit(Tell(lease.caller.session, RankGone(rank, error)))
+            yield
+
+    def _relay_later(self, generation: Generation, rank: int) -> None:
+        """When a job ends, most nodes have no rank left to tell by then.
+
+        Relaying at once would cost the root a message for each rank and node. Nodes that have
+        channels with the rank hear from its own.
+        """
+        if not generation.unrelayed:
+            delay = _RELAY_SECONDS_PER_NODE * len(generation.targets)
+            self._context.after(
+                delay, lambda: self._context.work.add(generation.id, self._relay(generation))
+            )
+        generation.unrelayed.append(rank)
+
+    def _relay(self, generation: Generation) -> Steps[None]:
+        ranks, generation.unrelayed = generation.unrelayed, []
+        for node in generation.needed():
+            for chunk in chunks(ranks, _RELAYED_PER_STEP):
+                for rank in chunk:
+                    if node not in (self._context.node, generation.node_of(rank)):
+                        self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+                yield
+
+    def _free(self, lease: Lease) -> None:
+        del self.leases[lease.id]
+        self._context.stop(lease.expiry)
+        for address in lease.listening:
+            self._listeners.release(address, lease)
+
+    def _review(self, generation: Generation) -> None:
+        """Ends a generation that has no rank here, unless it is the root of others that do."""
+        if generation.id not in self.running or generation.has_living(self._context.node):
+            return
+        self._context.stop(generation.timer)
+        if generation.roster.root != self._context.node or len(generation.gone) == generation.size:
+            self._remember(generation)
+        else:
+            generation.timer = self._context.after(
+                _ORPHAN_CHECK_SECONDS, lambda: self._review_orphan(generation)
+            )
+
+    def _review_orphan(self, generation: Generation) -> None:
+        linked = [
+            n for n in generation.targets if self._links.is_up(n) and generation.has_living(n)
+        ]
+        if not linked:
+            self._remember(generation)
+            return
+        # One that has restarted may not know that it had ranks to account for.
+        for node in linked:
+            self._links.send(node, Running(generation.id))
+        self._review(generation)
+
+    def _remember(self, generation: Generation) -> None:
+        self._context.log("info", "job ended", job=generation.roster.job, generation=generation.id)
+        self.ended[generation.id] = self.running.pop(generation.id)
+        generation.timer = self._context.after(_REMEMBERED_SECONDS, lambda: self.forget(generation))
+        if len(self.ended) > _MOST_REMEMBERED:
+            # Those that ended well go first, since nobody will ask why.
+            self.forget(min(self.ended.values(), key=lambda ended: bool(ended.remains)))
+
+    def forget(self, generation: Generation) -> None:
+        self._context.stop(generation.timer)
+        del self.ended[generation.id]

@@ -1,0 +1,1 @@
+"""This node's listeners and NICs, and its links to other daemons."""

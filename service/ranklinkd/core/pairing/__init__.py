@@ -1,0 +1,1 @@
+"""Pairs two ranks' requests into a channel, over any transport."""

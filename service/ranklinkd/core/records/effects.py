@@ -1,0 +1,195 @@
+"""What a node asks its edges to do, in order."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ranklink.errors import Error
+from ranklinkd.core.records.messages import Message
+from ranklinkd.core.records.reports import ChannelReport, Happening
+from ranklinkd.core.records.values import Address, Member, Path, Queues, Region, Target, Transport
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    call: int
+    outcome: object
+    """The command's result, or an Error."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelReady:
+    channel: ChannelReport
+    queues: tuple[Queues, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class MakeQueues:
+    """Answered by QueuesMade."""
+
+    channel_id: str
+    paths: tuple[Path, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FreeQueues:
+    channel_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelClosed:
+    channel_id: str
+    fault: Error
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryChanged:
+    channel_id: str
+    remove: tuple[str, ...]
+    add: tuple[Region, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RankGone:
+    rank: int
+    fault: Error
+
+
+Notice = ChannelReady | MakeQueues | FreeQueues | ChannelClosed | MemoryChanged | RankGone
+
+
+@dataclass(frozen=True, slots=True)
+class Tell:
+    """Pushes a notice to an attached rank. The edge closes its copy of the descriptors."""
+
+    session: int
+    notice: Notice
+    descriptors: object = None
+    rails: tuple[object, ...] = ()
+    """More descriptors, to follow those."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Closes descriptors that no channel wants."""
+
+    descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
+class Rail:
+    """A path other than the primary one, which is left out unless it leads to `node`."""
+
+    index: int
+    client: Address
+    server: Address
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """Makes a channel's descriptors: WiringFailed, or Wired here and TicketShown at the server."""
+
+    channel_id: str
+    transport: Transport
+    client: Address
+    server: Address
+    ticket: bytes
+    rails: tuple[Rail, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Dial:
+    """Answered by LinkUp or DialFailed. `patience` is for connecting, to all addresses in turn."""
+
+    target: Target
+    patience: float
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Tries a bare connection to a node. Answered by Probed if its host is there."""
+
+    number: int
+    target: Target
+    patience: float
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Asks for ProcessEnded when a rank that has not come back ends or leaves, or if it has."""
+
+    generation: str
+    rank: int
+    member: Member
+
+
+@dataclass(frozen=True, slots=True)
+class Unwatch:
+    generation: str
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Examine:
+    """Answered by Examined. Each rank comes with its pid, and its session if it has one."""
+
+    number: int
+    ranks: dict[int, tuple[int, int | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """For those who watch events. With no uids, and no job, it is about the node."""
+
+    happening: Happening
+    uids: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    connection: int
+    message: Message
+    lane: str
+
+
+@dataclass(frozen=True, slots=True)
+class HangUp:
+    connection: int
+
+
+@dataclass(frozen=True, slots=True)
+class OpenListener:
+    """Answered by ListenerOpened."""
+
+    address: Address
+
+
+@dataclass(frozen=True, slots=True)
+class CloseListener:
+    address: Address
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    level: Literal["debug", "info", "warning"]
+    event: str
+    fields: dict[str, object]
+
+
+Effect = (
+    Reply
+    | Tell
+    | Release
+    | Wire
+    | Dial
+    | Probe
+    | Watch
+    | Unwatch
+    | Examine
+    | Announce
+    | Send
+    | HangUp
+    | OpenListener
+    | CloseListener
+    | Log
+)

@@ -1,0 +1,345 @@
+"""What can happen to a node."""
+
+from dataclasses import dataclass, field
+
+from ranklink.errors import Error
+from ranklinkd.core.limits import Limits
+from ranklinkd.core.records.activity import Activity, Observation, Wait
+from ranklinkd.core.records.messages import Message
+from ranklinkd.core.records.values import (
+    Address,
+    Caller,
+    ChannelSpec,
+    Endpoint,
+    HostAddress,
+    Narrowing,
+    Nic,
+    Path,
+    Placement,
+    Queues,
+    Region,
+    Roster,
+    Target,
+    Transport,
+    Viewer,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    caller: Caller | None
+    job: str
+    secret: str
+    rank: int
+    world_size: int
+    table: str
+    """The rank table's digest, or empty."""
+    root: tuple[Address, ...]
+    """Empty if this node is the root."""
+    interfaces: tuple[HostAddress, ...]
+    """The machine's addresses now, which a wildcard listener stands for."""
+    lease_ttl: float
+    timeout: float
+    request_id: str = ""
+    placement: Placement = field(default_factory=Placement)
+    """As the rank table has it."""
+    narrowing: Narrowing = field(default_factory=Narrowing)
+
+
+@dataclass(frozen=True, slots=True)
+class HeldChannel:
+    """A ready channel, as its rank remembers it. `spec.memory` is what the rank publishes."""
+
+    id: str
+    spec: ChannelSpec
+    transport: Transport
+    local: Endpoint
+    remote: Endpoint
+    local_version: int
+    remote_regions: tuple[Region, ...]
+    data_path: bool
+    note: str
+    paths: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Restore:
+    caller: Caller | None
+    lease: str
+    roster: Roster
+    rank: int
+    secret: str
+    channels: tuple[HeldChannel, ...]
+    departures: tuple[tuple[int, Error], ...]
+    lease_ttl: float
+    roster_bytes: int = 0
+    """The memory that the roster takes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnose:
+    viewer: Viewer
+    lease: str
+    job: str
+    wait: Wait | None
+    history: bool
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    lease: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    lease: str
+    error: Error | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Listen:
+    lease: str
+    endpoint: Endpoint
+    release: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CreateChannels:
+    lease: str
+    specs: tuple[ChannelSpec, ...]
+    timeout: float
+    brief: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DestroyChannels:
+    lease: str
+    ids: tuple[str, ...]
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryUpdate:
+    channel_id: str
+    add: tuple[Region, ...] = ()
+    remove: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateMemory:
+    lease: str
+    updates: tuple[MemoryUpdate, ...]
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class CloseEndpointPair:
+    lease: str
+    peer: int
+    local: Endpoint | None
+    remote: Endpoint | None
+    timeout: float
+
+
+Command = (
+    Join
+    | Restore
+    | Diagnose
+    | Renew
+    | Leave
+    | Listen
+    | CreateChannels
+    | DestroyChannels
+    | UpdateMemory
+    | CloseEndpointPair
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Called:
+    """Gets exactly one Reply, unless it is cancelled first."""
+
+    call: int
+    command: Command
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    call: int
+
+
+@dataclass(frozen=True, slots=True)
+class Adopted:
+    """A rank that joined over gRPC alone has attached."""
+
+    lease: str
+    caller: Caller
+
+
+@dataclass(frozen=True, slots=True)
+class Detached:
+    """An attached process has ended, or has closed its socket."""
+
+    session: int
+    activity: Activity | None = None
+    deed: str = "has died"
+    goodbye: Error | None = None
+    """What the rank meant to leave with, if it did."""
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessEnded:
+    generation: str
+    rank: int
+    goodbye: Error | None = None
+    """What the rank left with while the daemon was down. Its process may then still run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    number: int
+    observations: dict[int, Observation]
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    """A node's host has answered, even if only to refuse."""
+
+    number: int
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class PathNoted:
+    session: int
+    channel_id: str
+    note: str
+    lost_paths: int = 0
+    """A bit for each."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueuesMade:
+    session: int
+    channel_id: str
+    queues: tuple[Queues, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelCut:
+    session: int
+    channel_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class NicsChanged:
+    nics: tuple[Nic, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    """A connection has passed the handshake. `target` is None if the other node dialled."""
+
+    connection: int
+    node: str
+    boot: str
+    local_host: str
+    target: Target | None
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    connection: int
+
+
+@dataclass(frozen=True, slots=True)
+class DialFailed:
+    """The cause is daemon_down if the host answered, and link_down if nothing did."""
+
+    target: Target
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    connection: int
+    messages: tuple[Message, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Congested:
+    """A job has so much waiting to cross a link that its work must pause, or no longer has."""
+
+    connection: int
+    generation: str
+    is_congested: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ListenerOpened:
+    address: Address
+    error: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Wired:
+    """The client end's descriptors are ready. The core passes them on unseen, or releases them."""
+
+    channel_id: str
+    descriptors: object
+    rails: tuple[int, ...] = ()
+    """The indexes of the paths that are connected besides the primary one."""
+
+
+@dataclass(frozen=True, slots=True)
+class WiringFailed:
+    """A Timeout means that the server was out of reach, which is worth another try."""
+
+    channel_id: str
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class TicketShown:
+    """The server end's descriptors are ready."""
+
+    ticket: bytes
+    descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
+class LimitsChanged:
+    limits: Limits
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """The deadline that the node asked for has come."""
+
+
+Event = (
+    Called
+    | Cancelled
+    | Adopted
+    | Detached
+    | ProcessEnded
+    | Examined
+    | Probed
+    | PathNoted
+    | QueuesMade
+    | ChannelCut
+    | NicsChanged
+    | LinkUp
+    | LinkDown
+    | DialFailed
+    | Received
+    | Congested
+    | ListenerOpened
+    | Wired
+    | WiringFailed
+    | TicketShown
+    | LimitsChanged
+    | Tick
+)

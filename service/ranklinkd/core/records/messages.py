@@ -1,0 +1,231 @@
+"""What daemons say to each other, and a daemon to itself when both ranks are on its node.
+
+A link keeps each job's messages in order, but loses any that are in flight when it breaks. So
+nothing is sent twice for being lost: when a link comes up, each side states again all that it
+holds, and every message is safe to receive twice.
+"""
+
+from dataclasses import dataclass
+
+from ranklink.errors import Error
+from ranklinkd.core.records.activity import RankState
+from ranklinkd.core.records.values import (
+    ChannelKey,
+    Endpoint,
+    JobKey,
+    Path,
+    Placement,
+    Queues,
+    RdmaAddress,
+    Region,
+    Roster,
+    Subnet,
+    Transport,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    """Keeps a quiet link from being taken for dead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sync:
+    """Asks to be told when all that was sent before it for the same job has been applied."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Synced:
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Enrol:
+    """To the root: a rank on the sender's node wants to join."""
+
+    ticket: str
+    job: JobKey
+    rank: int
+    world_size: int
+    table: str
+    pid: int
+    endpoints: tuple[Endpoint, ...]
+    started: int
+    subnets: tuple[Subnet, ...]
+    placement: Placement
+    rdma: tuple[RdmaAddress, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw:
+    """To the root. A join that has timed out is answered, with the ranks that are absent."""
+
+    ticket: str
+    timed_out: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    ticket: str
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Formed:
+    """From the root, or from any node in answer to Missed."""
+
+    roster: Roster
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class Missed:
+    """Asks to hear again all that concerns one of the sender's ranks, which has just come back.
+
+    With no rank, the sender does not know the generation at all, and needs its roster too.
+    """
+
+    generation: str
+    rank: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    """Makes a node that has restarted, and forgotten this generation, answer Missed."""
+
+    generation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """Asks about a generation's ranks or, of a root, about the job that a ticket is joining."""
+
+    number: int
+    generation: str
+    ticket: str
+    history: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    number: int
+    ranks: tuple[RankState, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gone:
+    generation: str
+    rank: int
+    error: Error
+
+
+@dataclass(frozen=True, slots=True)
+class AboutChannel:
+    """From the end of `key` that belongs to `rank`."""
+
+    key: ChannelKey
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Want(AboutChannel):
+    """From a waiting client end. A server end sends it only to invite an automatic channel."""
+
+    ask: str
+    transport: Transport | None
+    attached: bool
+    regions: tuple[Region, ...]
+    names_endpoints: bool
+    drives_rdma: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Unwant(AboutChannel):
+    """Takes back a Want. With an error, it also fails the other end if that is waiting."""
+
+    error: Error | None
+
+
+@dataclass(frozen=True, slots=True)
+class Propose(AboutChannel):
+    """From a server end that would use RDMA, ahead of its Offer."""
+
+    ask: str
+    id: str
+    paths: tuple[Path, ...]
+    """As the server sees them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(AboutChannel):
+    """From the client end: what its rank has made for each proposed path."""
+
+    id: str
+    queues: tuple[Queues, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(AboutChannel):
+    """From the server end, once both have asked. With no ticket there is no data path to wire."""
+
+    ask: str
+    id: str
+    transport: Transport
+    ticket: bytes
+    paths: tuple[Path, ...]
+    """As the server sees them."""
+    queues: tuple[Queues, ...] = ()
+    """The server's, for each RDMA path."""
+    shortfall: str = ""
+    """Why it has less RDMA than the nodes do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hold(AboutChannel):
+    """This end has the channel. From the server, it means that the channel is ready."""
+
+    id: str
+    version: int
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Publish(AboutChannel):
+    id: str
+    version: int
+    add: tuple[Region, ...]
+    remove: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Drop(AboutChannel):
+    """This end does not have the channel. An other end that is not ready yet goes back to waiting,
+    unless there is an error.
+    """
+
+    id: str
+    error: Error | None
+
+
+JoinMessage = Enrol | Withdraw | Rejected | Formed
+ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop
+JobMessage = Running | Missed | Gone | Inspect | Inspected
+Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage
+
+
+def lane_of(message: Message) -> str:
+    """Those in one lane stay in order. A generation's id names its lane."""
+    match message:
+        case AboutChannel():
+            return message.key.generation
+        case Running() | Missed() | Gone() | Inspect():
+            return message.generation
+        case Formed():
+            return message.roster.generation
+        case Inspected():
+            # It can be large, and it must not wait behind the job that it describes.
+            return "inspected"
+        case _:
+            return ""

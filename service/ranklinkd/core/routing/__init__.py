@@ -1,0 +1,1 @@
+"""Which addresses and rails two ranks use, as pure functions of the roster."""

@@ -1,0 +1,96 @@
+"""Applies the link rules to a running job. Every node has one roster, and so the same answers."""
+
+from functools import cache, partial
+
+from ranklink.errors import Unavailable
+from ranklinkd.core.records.values import (
+    Endpoint,
+    Engine,
+    Interface,
+    Path,
+    Roster,
+    Route,
+    Site,
+    Transport,
+)
+from ranklinkd.core.routing.selection import plan
+from ranklinkd.core.routing.table_links import Fabric, Place, representatives
+
+
+class Routes:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._fabrics: dict[str, Fabric] = {}
+        """By the address that leads the root's."""
+        self._sample = cache(lambda: representatives(roster.members))
+
+    def interfaces(self, rank: int) -> list[Interface]:
+        """Those that a rank can be reached at, the preferred one first."""
+        place = self._place("", rank)
+        present = [each for each in place.interfaces if not each.is_absent]
+        present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
+        return [*present, *place.hosts]
+
+    def between(self, rank: int, peer: int, engine: Engine) -> Route:
+        """The paths that TCP would take: a channel's key does not depend on its transport."""
+        roster = self._roster
+        mine, theirs = roster.site_of(rank), roster.site_of(peer)
+        facing = ""
+        if roster.root in (mine.node, theirs.node):
+            facing = mine.root_address or theirs.root_address
+        if facing not in self._fabrics:
+            place = partial(self._place, facing)
+            self._fabrics[facing] = Fabric(len(roster.members), place, self._sample)
+        try:
+            chosen = plan(
+                self._fabrics[facing], "create_channel", rank, peer, engine, Transport.TCP
+            )
+        except Unavailable:
+            for each in (rank, peer):
+                self._check_has_hosts(each)
+            raise
+        links = chosen.links[:1] if mine is theirs else chosen.links
+        paths = (Path(k.local.endpoint, k.remote.endpoint, k.bandwidth) for k in links)
+        notes = (
+            f"rank {each} uses its daemon's own port: the rank table's {note}"
+            for each in sorted((rank, peer))
+            if (note := roster.members[each].note)
+        )
+        k = chosen.routed
+        routed = Path(_served(mine, k.local), _served(theirs, k.remote)) if k else None
+        return Route(tuple(paths), "; ".join(filter(None, (chosen.downgrade, *notes))), routed)
+
+    def _check_has_hosts(self, rank: int) -> None:
+        if not self._place("", rank).hosts:
+            raise Unavailable(
+                f"create_channel: rank {rank} may use only "
+                f"{', '.join(self._roster.members[rank].hosts)}, which other nodes cannot reach; "
+                "change its HCCL_IF_IP, HCCL_SOCKET_IFNAME or HCCL_SOCKET_FAMILY",
+                ranks=[rank],
+            )
+
+    def _place(self, facing: str, rank: int) -> Place:
+        member, site = self._roster.members[rank], self._roster.site_of(rank)
+        lead = facing if facing and site.node == self._roster.root else site.endpoints[0].address
+        order = member.hosts or [endpoint.address for endpoint in site.endpoints]
+        own = sorted(
+            (
+                each
+                for each in zip(site.endpoints, site.subnets, strict=True)
+                if each[0].address in order
+            ),
+            key=lambda each: (each[0].address != lead, order.index(each[0].address)),
+        )
+        hosts, nics = [], set()
+        for endpoint, subnet in own:
+            # A second address on one NIC would add no bandwidth.
+            network = "" if subnet.nic in nics else subnet.network
+            nics.add(subnet.nic)
+            port = member.host_port or endpoint.port
+            hosts.append(Interface(endpoint._replace(port=port), network=network))
+        return Place(site.node, member.interfaces, tuple(hosts))
+
+
+def _served(site: Site, host: Interface) -> Endpoint:
+    """With the daemon's own port, which needs no listener to be opened."""
+    return next(each for each in site.endpoints if each.address == host.endpoint.address)

@@ -1,0 +1,153 @@
+"""Which links exist between ranks. They are worked out for one pair at a time, never stored."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from ranklinkd.core.records.values import Endpoint, Engine, Interface, Member
+
+# Host engines drive IP addresses. Ascend's drive device NICs, and these two only its UnifiedBus,
+# whose endpoints have the protocol "ub" and an EID for an address.
+_HOST_ENGINES = (Engine.CPU, Engine.CPU_TS, Engine.CUDA)
+_BUS_ENGINES = (Engine.AIV, Engine.CCU)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a rank is."""
+
+    node: str
+    interfaces: tuple[Interface, ...]
+    """What the rank table gives it."""
+    hosts: tuple[Interface, ...]
+    """Its node's own addresses, led by the one that routes to the job's root."""
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    local: Interface
+    remote: Interface
+    obstacle: str = ""
+    """Why it cannot be used."""
+
+    @property
+    def layer(self) -> int:
+        return self.local.layer
+
+    @property
+    def die(self) -> int:
+        return self.local.endpoint.die
+
+    @property
+    def bandwidth(self) -> int:
+        return min(self.local.endpoint.bandwidth, self.remote.endpoint.bandwidth)
+
+    def reversed(self) -> Self:
+        return replace(self, local=self.remote, remote=self.local)
+
+
+def links(mine: Iterable[Interface], theirs: Iterable[Interface], engine: Engine) -> list[Link]:
+    """From the outermost layer in, and the widest first. An interface is in one link at most."""
+    free: dict[object, list[Interface]] = defaultdict(list)
+    for interface in theirs:
+        free[_switch(interface)].append(interface)
+    found = []
+    for local in mine:
+        if partners := free.get(_switch(local)):
+            remote = partners.pop(0)
+            found.append(Link(local, remote, _obstacle(local, engine) or _obstacle(remote, engine)))
+    return sorted(found, key=lambda link: (-link.layer, -link.bandwidth))
+
+
+def outermost(candidates: list[Link]) -> list[Link]:
+    """The usable links of the first layer that has any."""
+    usable = [link for link in candidates if not link.obstacle]
+    return [link for link in usable if link.layer == usable[0].layer]
+
+
+def _switch(interface: Interface) -> tuple[object, ...]:
+    endpoint = interface.endpoint
+    return interface.layer, interface.network, interface.plane, endpoint.protocol, endpoint.is_ipv6
+
+
+def _wiring(interface: Interface) -> tuple[object, ...]:
+    """All that decides its links, which its address does not."""
+    return _switch(interface), interface.endpoint.location, interface.is_absent
+
+
+def representatives(members: Iterable[Member]) -> list[int]:
+    """Ranks of a job that stand for all: two, on different nodes, of each way to be wired."""
+    kinds: dict[object, dict[int, int]] = defaultdict(dict)
+    for rank, member in enumerate(members):
+        if len(kind := kinds[tuple(map(_wiring, member.interfaces))]) < 2:
+            kind.setdefault(member.site, rank)
+    return [rank for kind in kinds.values() for rank in kind.values()]
+
+
+def _obstacle(interface: Interface, engine: Engine) -> str:
+    endpoint = interface.endpoint
+    if not _drives(engine, endpoint):
+        kind = "an EID" if endpoint.protocol == "ub" else f"a {endpoint.location} NIC"
+        return f"the {engine} engine cannot drive {endpoint.address}, which is {kind}"
+    if interface.is_absent:
+        return f"the {endpoint.location} address {endpoint.address} is not on its node"
+    return ""
+
+
+def _drives(engine: Engine, endpoint: Endpoint) -> bool:
+    if engine in _HOST_ENGINES:
+        return endpoint.protocol != "ub"
+    return endpoint.location == "device" and (
+        endpoint.protocol == "ub" or engine not in _BUS_ENGINES
+    )
+
+
+class Fabric:
+    """The ranks of a rank table, or of a running job."""
+
+    def __init__(
+        self, size: int, place: Callable[[int], Place], sample: Callable[[], Iterable[int]]
+    ) -> None:
+        """`sample` names ranks that stand for all, which spares a look at every place."""
+        self.size = size
+        self.place = place
+        self._sample = sample
+        self._has_two_dies: dict[tuple[int, Engine], bool] = {}
+
+    def has_two_dies(self, rank: int, engine: Engine) -> bool:
+        """Whether a rank has links on two dies to every rank of another node."""
+        if (rank, engine) not in self._has_two_dies:
+            mine = self.place(rank)
+            self._has_two_dies[rank, engine] = all(
+                len({k.die for k in outermost(links(mine.interfaces, peer.interfaces, engine))}) > 1
+                for peer in self._specimens
+                if peer.node != mine.node
+            )
+        return self._has_two_dies[rank, engine]
+
+    @cached_property
+    def _specimens(self) -> list[Place]:
+        """Ranks that differ only in their addresses have the same links, so few stand for all.
+
+        Each kind has two, on different nodes, so that one is a peer of any rank.
+        """
+        places = list(map(self.place, self._sample()))
+        first_node: dict[tuple[int, str], str] = {}
+        between_nodes = {
+            (each.layer, each.network)
+            for place in places
+            for each in place.interfaces
+            if first_node.setdefault((each.layer, each.network), place.node) != place.node
+        }
+        kinds: dict[object, dict[str, Place]] = defaultdict(dict)
+        for place in places:
+            kind = tuple(
+                _wiring(each)
+                for each in place.interfaces
+                if (each.layer, each.network) in between_nodes
+            )
+            if len(kinds[kind]) < 2:
+                kinds[kind].setdefault(place.node, place)
+        return [place for by_node in kinds.values() for place in by_node.values()]

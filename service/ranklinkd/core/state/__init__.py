@@ -1,0 +1,1 @@
+"""The node's tables: generations, leases, endpoint pairs, channel ends and their regions."""

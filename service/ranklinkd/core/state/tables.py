@@ -1,0 +1,342 @@
+"""The node's tables. Each level owns the next, so a rank's end frees all that it held:
+
+Generation > Lease > EndpointPair > End
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+from ranklink.errors import Cause, Error, PeerLost
+from ranklinkd.core.context import Timer
+from ranklinkd.core.records.activity import Activity, Wait
+from ranklinkd.core.records.effects import Announce
+from ranklinkd.core.records.messages import Want
+from ranklinkd.core.records.reports import ChannelBrief, ChannelReport, Happening
+from ranklinkd.core.records.values import (
+    Address,
+    Caller,
+    ChannelKey,
+    Endpoint,
+    Engine,
+    Path,
+    Roster,
+    Route,
+    Target,
+    Transport,
+    user_of,
+)
+from ranklinkd.core.routing.routes import Routes
+from ranklinkd.core.state.regions import Published
+from ranklinkd.core.transports.negotiation import Deal
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    CONNECTING = "connecting"
+    READY = "ready"
+    CLOSED = "closed"
+
+
+class Waiter(Protocol):
+    """A call that has asked for an end, and has not been answered."""
+
+    def on_ready(self, end: End) -> None: ...
+
+    def on_failed(self, end: End, error: Error) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class End:
+    """One rank's end of a channel, from the moment that it is asked for."""
+
+    lease: Lease
+    key: ChannelKey
+    wish: Transport | None
+    route: Route
+    state: State = State.WAITING
+    ask: str = ""
+    """Names the request that an Offer answers. A server end keeps the client's here."""
+    is_announced: bool = False
+    """Whether it may pair: its listener is open, and it is not pausing between tries."""
+    id: str = ""
+    transport: Transport | None = None
+    ticket: bytes = b""
+    data_path: bool = False
+    paths: tuple[Path, ...] = ()
+    """Those that were offered and, once it is wired, those that are connected."""
+    deal: Deal | None = None
+    shortfall: str = ""
+    """Why it has less RDMA than the nodes do."""
+    descriptors: object = None
+    rails: dict[int, object] = field(default_factory=dict)
+    """The descriptors of the other paths, by index, while a server end awaits the primary."""
+    is_confirmed: bool = False
+    """Whether a client end has heard that the server is ready."""
+    is_claimed: bool = False
+    """Whether a call has returned it, after which no other call's failure may undo it."""
+    waiters: dict[Waiter, None] = field(default_factory=dict)
+    local: Published = field(default_factory=Published)
+    remote: Published = field(default_factory=Published)
+    trouble: Error | None = None
+    note: str = ""
+    asked_at: float = 0.0
+    names_endpoints: bool = False
+
+    @property
+    def peer(self) -> int:
+        return self.key.other(self.lease.rank)
+
+    @property
+    def is_server(self) -> bool:
+        return self.lease.rank == self.key.lower
+
+    @property
+    def open_deal(self) -> Deal | None:
+        return self.deal if self.deal and not self.deal.is_settled else None
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, Endpoint]:
+        return self.key.endpoints(self.lease.rank)
+
+    @property
+    def listening(self) -> list[Address]:
+        """The addresses whose listeners it holds, the primary one first."""
+        paths = self.route.paths if self.is_server else self.route.paths[:1]
+        return [path.local.socket_address for path in paths]
+
+    def keep(self, rails: tuple[int, ...]) -> None:
+        """Leaves out the other paths but the primary one, and notes what the channel lacks."""
+        notes = [self.route.downgrade] if self.paths and self.route.downgrade else []
+        notes += filter(None, [self.shortfall])
+        if len(self.paths) > 1 and self.transport is not Transport.RDMA:
+            offered, kept = list(enumerate(self.paths)), (0, *rails)
+            notes += [
+                f"the rail from {path.local.address} to {path.remote.address} is left out: "
+                "it does not reach the peer's daemon"
+                for index, path in offered
+                if index not in kept
+            ]
+            self.paths = tuple(path for index, path in offered if index in kept)
+        self.note = "; ".join(notes)
+
+    def wait(self, now: float) -> Wait:
+        """The request, with all that the other end must match."""
+        key = self.key
+        detail = f"tag {key.tag!r}, engine {key.engine}, reuse_index {key.reuse_index}"
+        if self.names_endpoints:
+            detail += f", endpoints {key.server.socket_address} and {key.client.socket_address}"
+        waited = now - self.asked_at
+        return Wait("create_channel", (self.peer,), detail, seconds=waited, stalled=waited)
+
+    def brief(self) -> ChannelBrief:
+        return ChannelBrief(self.id, self.transport or "")
+
+    def report(self) -> ChannelReport:
+        key, rank = self.key, self.lease.rank
+        mine, theirs = key.endpoints(rank)
+        return ChannelReport(
+            id=self.id,
+            name=key.name,
+            job=self.lease.generation.roster.job,
+            generation=key.generation,
+            rank=rank,
+            peer=self.peer,
+            role=key.role(rank),
+            engine=key.engine,
+            tag=key.tag,
+            reuse_index=key.reuse_index,
+            automatic=key.automatic,
+            transport=self.transport or "",
+            state=self.state,
+            local=mine,
+            remote=theirs,
+            local_regions=self.local.snapshot(),
+            local_version=self.local.version,
+            remote_regions=self.remote.snapshot(),
+            remote_version=self.remote.version,
+            data_path=self.data_path,
+            note=self.note,
+            paths=self.paths,
+        )
+
+
+@dataclass(slots=True)
+class EndpointPair:
+    """A local and a remote endpoint. It exists while it has channels."""
+
+    local: Endpoint
+    remote: Endpoint
+    channels: dict[Engine, dict[ChannelKey, End]] = field(default_factory=dict)
+
+    def ends(self) -> list[End]:
+        return [end for ends in self.channels.values() for end in ends.values()]
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    id: str
+    generation: Generation
+    rank: int
+    caller: Caller | None
+    ttl: float
+    expiry: Timer | None = None
+    pairs: dict[int, dict[tuple[Endpoint, Endpoint], EndpointPair]] = field(default_factory=dict)
+    """By peer, then by local and remote endpoint."""
+    by_key: dict[ChannelKey, End] = field(default_factory=dict)
+    ready: dict[str, End] = field(default_factory=dict)
+    """By channel id."""
+    wants: dict[ChannelKey, Want] = field(default_factory=dict)
+    """What peers have asked for and this rank has not, yet."""
+    cut: dict[str, Error] = field(default_factory=dict)
+    """What to tell the peers of the latest channels that the network cut, by channel id."""
+    routes: dict[tuple[int, Engine], Route] = field(default_factory=dict)
+    listening: set[Address] = field(default_factory=set)
+    lapsed: tuple[Wait, float] | None = None
+    """The last create, if it timed out, and when it did."""
+    region_count: int = 0
+    promised: tuple[int, int] = (0, 0)
+    """The channels and regions that it will hold after the command that is under way."""
+
+    @property
+    def channel_count(self) -> int:
+        return len(self.by_key)
+
+    @property
+    def user(self) -> int | None:
+        return user_of(self.caller)
+
+    @property
+    def drives_rdma(self) -> bool:
+        return bool(self.caller and self.caller.drives_rdma)
+
+    def route_to(self, peer: int, engine: Engine) -> Route:
+        """Raises Unavailable if the two have no link."""
+        if (peer, engine) not in self.routes:
+            self.routes[peer, engine] = self.generation.routes.between(self.rank, peer, engine)
+        return self.routes[peer, engine]
+
+    def find(self, key: ChannelKey) -> End | None:
+        return self.by_key.get(key)
+
+    def add(self, end: End) -> None:
+        pairs = self.pairs.setdefault(end.peer, {})
+        if (endpoints := end.endpoints) not in pairs:
+            pairs[endpoints] = EndpointPair(*endpoints)
+        pairs[endpoints].channels.setdefault(end.key.engine, {})[end.key] = end
+        self.by_key[end.key] = end
+        self.region_count += len(end.local.regions)
+
+    def remove(self, end: End) -> None:
+        self.ready.pop(end.id, None)
+        del self.by_key[end.key]
+        self.region_count -= len(end.local.regions)
+        pairs = self.pairs[end.peer]
+        channels = pairs[end.endpoints].channels
+        del channels[end.key.engine][end.key]
+        if not channels[end.key.engine]:
+            del channels[end.key.engine]
+        if not channels:
+            del pairs[end.endpoints]
+        if not pairs:
+            del self.pairs[end.peer]
+
+    def ends_to(self, peer: int) -> list[End]:
+        return [end for pair in self.pairs.get(peer, {}).values() for end in pair.ends()]
+
+    def ends(self) -> list[End]:
+        return list(self.by_key.values())
+
+
+@dataclass(slots=True)
+class Returning:
+    is_awaited: bool = False
+    expiry: Timer | None = None
+    missed: set[str] = field(default_factory=set)
+    """The nodes whose messages for the rank had to be dropped."""
+
+
+@dataclass(eq=False, slots=True)
+class Generation:
+    roster: Roster
+    owner: str
+    leases: dict[int, Lease] = field(default_factory=dict)
+    """The ranks that are on this node and still there."""
+    gone: dict[int, Error] = field(default_factory=dict)
+    """What calls that depend on each departed rank fail with, in the order heard."""
+    unrelayed: list[int] = field(default_factory=list)
+    """At the root, the ranks that have left and that it has yet to tell the other nodes of."""
+    contacts: set[str] = field(default_factory=set)
+    """The nodes that this one keeps a link to for the job's sake."""
+    returning: dict[int, Returning] = field(default_factory=dict)
+    """The ranks on this node that have not been heard from since the daemon restarted."""
+    lost: set[str] = field(default_factory=set)
+    """Nodes that were cut off. They stay out of the job even if they come back."""
+    remains: dict[int, tuple[Activity, float]] = field(default_factory=dict)
+    """What this node's failed ranks were last doing, and when that was read."""
+    uids: frozenset[int] = frozenset()
+    restored_bytes: Counter[int | None] = field(default_factory=Counter)
+    """By user, the memory for what Restore calls have said of other ranks."""
+    timer: Timer | None = None
+    routes: Routes = field(init=False)
+    targets: dict[str, Target] = field(init=False)
+    ranks_by_node: dict[str, list[int]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        sites = self.roster.sites
+        self.routes = Routes(self.roster)
+        self.targets = {
+            site.node: Target(tuple(e.socket_address for e in site.endpoints), site.node)
+            for site in sites
+        }
+        self.ranks_by_node = {site.node: [] for site in sites}
+        for rank, member in enumerate(self.roster.members):
+            self.ranks_by_node[sites[member.site].node].append(rank)
+
+    @property
+    def id(self) -> str:
+        return self.roster.generation
+
+    @property
+    def size(self) -> int:
+        return len(self.roster.members)
+
+    def node_of(self, rank: int) -> str:
+        return self.roster.site_of(rank).node
+
+    def target_of(self, rank: int) -> Target:
+        return self.targets[self.node_of(rank)]
+
+    def living(self, node: str) -> Iterator[int]:
+        return (rank for rank in self.ranks_by_node.get(node, ()) if rank not in self.gone)
+
+    def has_living(self, node: str) -> bool:
+        return next(self.living(node), None) is not None
+
+    def needs(self, node: str) -> bool:
+        """Whether the job depends on a link to that node."""
+        is_needed = node == self.roster.root or self.has_living(node)
+        return is_needed and node in self.contacts and node not in self.lost
+
+    def needed(self) -> list[str]:
+        return sorted(filter(self.needs, self.contacts))
+
+    def fate(self, rank: int) -> str:
+        """How a rank went. One that passed on another's failure has merely left."""
+        error = self.gone[rank]
+        is_own = isinstance(error, PeerLost) and error.ranks[:1] == [rank]
+        return str(error.cause if is_own else Cause.LEFT)
+
+    def news(
+        self, kind: str, rank: int, message: str, channel: str = "", cause: str = ""
+    ) -> Announce:
+        happening = Happening(kind, message, self.roster.job, self.id, rank, channel, str(cause))
+        return Announce(happening, self.uids)
+
+    def blame(self, kind: type[Error], cause: str, rank: int, deed: str) -> Error:
+        """An error that names a rank, with its node and pid."""
+        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, deed)

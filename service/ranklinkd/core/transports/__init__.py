@@ -1,0 +1,1 @@
+"""Chooses a channel's transport. Each transport has one driver here."""
