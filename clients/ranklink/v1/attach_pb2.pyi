@@ -125,6 +125,7 @@ class Attach(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
+    TRANSPORTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the rank speaks: 1."""
     lease: _builtins.str
@@ -133,16 +134,21 @@ class Attach(_message.Message):
     """
     drives_rdma: _builtins.bool
     """Whether the rank answers MakeQueues. If not, none of its channels is "rdma"."""
+    @_builtins.property
+    def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Any other transports for which it answers MakeQueues."""
+
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         lease: _builtins.str = ...,
         drives_rdma: _builtins.bool = ...,
+        transports: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "lease", b"lease", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "lease", b"lease", "transports", b"transports", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -247,7 +253,10 @@ class MakeQueues(_message.Message):
 
     CHANNEL_ID_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
     channel_id: _builtins.str
+    transport: _builtins.str
+    """The transport that they are for. Empty means "rdma"."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
     def __init__(
@@ -255,10 +264,11 @@ class MakeQueues(_message.Message):
         *,
         channel_id: _builtins.str = ...,
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
+        transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "paths", b"paths", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -246,6 +246,7 @@ class Queues(_message.Message):
     FIRST_PACKET_FIELD_NUMBER: _builtins.int
     READS_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    OPAQUE_FIELD_NUMBER: _builtins.int
     gid: _builtins.bytes
     """16 bytes."""
     lid: _builtins.int
@@ -257,6 +258,8 @@ class Queues(_message.Message):
     """How many RDMA reads it can serve at once."""
     refusal: _builtins.str
     """Up to 512 characters. If this is set, the rest is not."""
+    opaque: _builtins.bytes
+    """For a transport other than "rdma": up to 256 bytes in place of the fields 1 to 6."""
     @_builtins.property
     def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """1 to 32 queue pair numbers. The two ends use as many as both have."""
@@ -271,10 +274,11 @@ class Queues(_message.Message):
         first_packet: _builtins.int = ...,
         reads: _builtins.int = ...,
         refusal: _builtins.str = ...,
+        opaque: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_packet", b"first_packet", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "numbers", b"numbers", "reads", b"reads", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_packet", b"first_packet", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "numbers", b"numbers", "opaque", b"opaque", "reads", b"reads", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
