@@ -159,11 +159,13 @@ class End:
             failure = Unavailable(f"the channel has no data path: {message}", ranks=[info.peer])
             self.native.close(_faults.pack(failure))
         elif is_whole and info.transport == "shm":
-            self.native.connect_shm(*descriptors)
+            self.native.connect(_native.open_shm(*descriptors))
         elif is_whole and self.is_rdma:
-            self.native.connect_rdma(rdma, *descriptors)
+            self.native.connect(_native.open_rdma(rdma, *descriptors))
         elif is_whole:
-            self.native.connect_tcp(list(zip(descriptors, self._weights, strict=True)))
+            self.native.connect(
+                _native.open_tcp(list(zip(descriptors, self._weights, strict=True)))
+            )
         else:
             raise Unavailable(
                 f"rank {info.rank} has too many open files to take channel {info.name!r}; "

@@ -102,6 +102,16 @@ class RdmaPath:
     def connect(self, peer: QueueAddress) -> None:
         """It may wait for ARP. If it fails, the path counts as lost once its channel opens."""
 
+class Transport:
+    """What an `open_*` function returns. It owns the descriptors, and connects one channel."""
+
+def open_tcp(rails: list[tuple[Descriptor, int]]) -> Transport:
+    """Takes each path's socket and weight."""
+
+def open_shm(memfd: Descriptor, socket: Descriptor) -> Transport: ...
+def open_rdma(paths: list[tuple[RdmaPath, int]], socket: Descriptor) -> Transport:
+    """Takes up to 16 connected paths with their weights: the rails, then backups with 0."""
+
 class OperationKind(enum.Enum):
     CREATE_CHANNEL = 7
     UPDATE_MEM = 8
@@ -112,7 +122,7 @@ class Recorder:
 
     @property
     def operations(self) -> int: ...
-    def begin(self, deed: OperationKind, peer: int, tag: int) -> int: ...
+    def begin(self, kind: OperationKind, peer: int, tag: int) -> int: ...
     def end(self, number: int, succeeded: bool) -> None: ...
     def show_waits(self, data: bytes) -> None: ...
     def fileno(self) -> int: ...
@@ -163,13 +173,8 @@ class Channel:
 
     @property
     def id(self) -> int: ...
-    def connect_tcp(self, rails: list[tuple[Descriptor, int]]) -> None:
-        """Takes each path's socket and weight."""
-
-    def connect_rdma(self, paths: list[tuple[RdmaPath, int]], socket: Descriptor) -> None:
-        """Takes up to 16 connected paths with their weights: the rails, then backups with 0."""
-
-    def connect_shm(self, memfd: Descriptor, socket: Descriptor) -> None: ...
+    def connect(self, transport: Transport) -> None:
+        """Starts the data path. Raises Unavailable if the transport cannot be set up."""
     def send(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
     def recv(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
     def put(

@@ -12,6 +12,7 @@
 #include "binding/memory.h"
 #include "binding/rdma.h"
 #include "binding/transfers.h"
+#include "binding/transports.h"
 #include "transport/rails.h"
 #include "transport/shm.h"
 
@@ -89,28 +90,35 @@ void bind_pending(nb::module_& module) {
 }
 
 void bind_channel(nb::module_& module) {
+  nb::class_<TransportFactory>(module, "Transport");
+  module.def("open_tcp", [](std::vector<std::pair<Descriptor*, uint32_t>> weighted) {
+    std::vector<Rail> rails;
+    for (auto& [socket, weight] : weighted) rails.push_back({socket->take(), weight});
+    return TransportFactory([rails = std::move(rails)](const ChannelContext&) mutable {
+      return open_rails(std::move(rails));
+    });
+  });
+  module.def("open_shm", [](Descriptor& memfd, Descriptor& socket) {
+    return TransportFactory(
+        [memfd = memfd.take(), socket = socket.take()](const ChannelContext& context) mutable {
+          return open_shm(memfd, std::move(socket), context.rank > context.peer, context.presence,
+                          [report = context.report_slowdown](std::string why) { report(why, 0); });
+        });
+  });
   nb::class_<ChannelHandle> channel(module, "Channel");
   bind_channel_transfers(channel);
   bind_rdma(module, channel);
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
       .def(
-          "connect_tcp",
-          [](ChannelHandle& self, std::vector<std::pair<Descriptor*, uint32_t>> weighted) {
-            std::vector<Rail> rails;
-            for (auto& [socket, weight] : weighted) rails.push_back({socket->take(), weight});
-            self.get().connect(open_rails(std::move(rails)));
-          },
-          NoGil())
-      .def(
-          "connect_shm",
-          [](ChannelHandle& self, Descriptor& memfd, Descriptor& socket) {
+          "connect",
+          [](ChannelHandle& self, TransportFactory& factory) {
             Worker& worker = self.runtime->worker();
-            const auto report = [&worker, id = self.channel->id()](std::string reason) {
-              worker.mailbox().post({id, std::move(reason)});
+            const auto report = [&worker, id = self.channel->id()](std::string reason,
+                                                                   uint32_t lost_paths) {
+              worker.mailbox().post({id, std::move(reason), lost_paths});
             };
-            const int side = worker.rank() < self.channel->peer() ? 0 : 1;
             self.get().connect(
-                open_shm(memfd.take(), socket.take(), side, worker.presence(), report));
+                factory.make({worker.rank(), self.channel->peer(), worker.presence(), report}));
           },
           NoGil())
       .def(

@@ -8,6 +8,7 @@
 
 #include "binding/descriptor.h"
 #include "binding/faults.h"
+#include "binding/transports.h"
 #include "verbs/verbs.h"
 
 namespace ranklink {
@@ -69,15 +70,15 @@ void bind_path(nb::module_& module) {
           NoGil());
 }
 
-void connect_rdma(ChannelHandle& self, std::vector<std::pair<PathHandle*, uint32_t>> weighted,
-                  Descriptor& socket) {
+TransportFactory rdma_factory(std::vector<std::pair<PathHandle*, uint32_t>> weighted,
+                              Descriptor& socket) {
   std::vector<WeightedPath> paths;
   for (auto& [handle, weight] : weighted) paths.push_back({handle->path, weight});
-  Mailbox& mailbox = self.runtime->worker().mailbox();
-  const auto on_loss = [&mailbox, id = self.channel->id()](uint32_t lost, std::string reason) {
-    mailbox.post({id, std::move(reason), lost});
-  };
-  self.get().connect(open_rdma(std::move(paths), socket.take(), on_loss));
+  return TransportFactory([paths, socket = socket.take()](const ChannelContext& context) mutable {
+    return open_rdma(
+        std::move(paths), std::move(socket),
+        [report = context.report_slowdown](uint32_t lost, std::string why) { report(why, lost); });
+  });
 }
 
 }  // namespace
@@ -85,7 +86,8 @@ void connect_rdma(ChannelHandle& self, std::vector<std::pair<PathHandle*, uint32
 void bind_rdma(nb::module_& module, nb::class_<ChannelHandle>& channel) {
   bind_inventory(module);
   bind_path(module);
-  channel.def("connect_rdma", &connect_rdma, NoGil())
+  module.def("open_rdma", &rdma_factory);
+  channel
       .def("expose",
            [](ChannelHandle& self, uint64_t token) {
              Channel& target = self.get();
