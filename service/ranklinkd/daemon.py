@@ -15,37 +15,41 @@ from random import SystemRandom
 import structlog
 
 from ranklink.errors import Unavailable
-from ranklinkd import rosters
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.core.records.events import NicsChanged
 from ranklinkd.core.records.values import Address
-from ranklinkd.edges import descriptors, garbage, run_dir, shares, sockets
-from ranklinkd.edges.api import serve_api
-from ranklinkd.edges.attach import Attach
-from ranklinkd.edges.calls import Calls
-from ranklinkd.edges.driver import Driver
-from ranklinkd.edges.goodbyes import Goodbyes
-from ranklinkd.edges.health import Health
-from ranklinkd.edges.health_port import serve_health
-from ranklinkd.edges.http_probes import HttpProbes
-from ranklinkd.edges.lobby import Lobby
-from ranklinkd.edges.metrics import Metrics
-from ranklinkd.edges.nics import Nics
-from ranklinkd.edges.peer_checks import PeerChecks
-from ranklinkd.edges.peer_links import PeerLinks
-from ranklinkd.edges.policy import Policy
-from ranklinkd.edges.ports import Ports
-from ranklinkd.edges.processes import Processes
-from ranklinkd.edges.roots import Roots
-from ranklinkd.edges.self_check import watch_grpc
-from ranklinkd.edges.systemd import Systemd, watchdog_seconds
-from ranklinkd.edges.tasks import Tasks
-from ranklinkd.edges.wiring import Wiring
-from ranklinkd.logs import Log
+from ranklinkd.edges.api.server import serve_api
+from ranklinkd.edges.channels import descriptors
+from ranklinkd.edges.channels.connector import Connector
+from ranklinkd.edges.host import run_dir
+from ranklinkd.edges.host.rdma_nics import RdmaNics
+from ranklinkd.edges.monitoring.health import Health
+from ranklinkd.edges.monitoring.health_port import serve_health
+from ranklinkd.edges.monitoring.http_probes import HttpProbes
+from ranklinkd.edges.monitoring.logs import Log
+from ranklinkd.edges.monitoring.metrics import Metrics
+from ranklinkd.edges.monitoring.self_check import watch_grpc
+from ranklinkd.edges.monitoring.systemd import Systemd, watchdog_seconds
+from ranklinkd.edges.network import sockets
+from ranklinkd.edges.network.peer_checks import PeerChecks
+from ranklinkd.edges.network.peer_links import PeerLinks
+from ranklinkd.edges.network.policy import Policy
+from ranklinkd.edges.network.ports import Ports
+from ranklinkd.edges.network.roots import Roots
+from ranklinkd.edges.network.unauthenticated import Unauthenticated
+from ranklinkd.edges.ranks import descriptor_quota
+from ranklinkd.edges.ranks.attach import Attach
+from ranklinkd.edges.ranks.goodbyes import Goodbyes
+from ranklinkd.edges.ranks.liveness import Liveness
+from ranklinkd.edges.rpc.calls import Calls
+from ranklinkd.edges.runtime import garbage
+from ranklinkd.edges.runtime.runner import Runner
+from ranklinkd.edges.runtime.tasks import Tasks
 from ranklinkd.peers.handshake import Identity
 from ranklinkd.reloading import Reloader
 from ranklinkd.settings import Settings
+from ranklinkd.wire import rosters
 
 _MACHINE_ID = Path("/etc/machine-id")
 _IDLE_CHECKS = 10
@@ -74,36 +78,40 @@ async def run(
             settings.limits,
             has_shm=descriptors.can_share_memory(),
         )
-        driver = Driver(Node(config, SystemRandom()))
-        nics = Nics(served)
-        driver.submit(NicsChanged(nics.inventory.nics))
-        nics.on_change(lambda _, now: driver.submit(NicsChanged(now.nics)))
+        runner = Runner(Node(config, SystemRandom()))
+        nics = RdmaNics(served)
+        runner.submit(NicsChanged(nics.inventory.nics))
+        nics.on_change(lambda _, now: runner.submit(NicsChanged(now.nics)))
 
-        health = Health(driver.stopped, nics.warnings)
-        metrics = Metrics(driver, health, nics, lambda: log.limiter.total_dropped)
+        health = Health(runner.stopped, nics.warnings)
+        metrics = Metrics(runner, health, nics, lambda: log.limiter.total_dropped)
         systemd = stack.enter_context(closing(Systemd(health)))
         # They open first and close last, so as to report the start and the stop.
-        probes = await _serve_probes(stack, settings, driver, health, metrics)
+        probes = await _serve_probes(stack, settings, runner, health, metrics)
 
-        tasks = Tasks(driver.crash)
+        tasks = Tasks(runner.crash)
         stack.push_async_callback(tasks.close)
-        policy, lobby = Policy(identity, settings.allowed_networks, served), Lobby(driver)
-        Wiring(driver, tasks, policy)
-        links = PeerLinks(driver, tasks, policy, lobby)
-        stack.callback(Ports(driver, tasks, policy, lobby, links, listeners).close)
-        attach = Attach(driver, paths.attach)
+        policy, unauthenticated = (
+            Policy(identity, settings.allowed_networks, served),
+            Unauthenticated(runner),
+        )
+        connector = Connector(runner, tasks, policy)
+        links = PeerLinks(runner, tasks, policy, unauthenticated)
+        ports = Ports(runner, tasks, policy, unauthenticated, links, connector.accept, listeners)
+        stack.callback(ports.close)
+        attach = Attach(runner, paths.attach)
         stack.callback(attach.close)
         goodbyes = Goodbyes(settings.run_dir)
-        stack.callback(Processes(driver, attach, goodbyes).close)
-        roots = Roots(driver.node.name, served, has_key=bool(keys))
-        calls = Calls(driver)
+        stack.callback(Liveness(runner, attach.activity, goodbyes).close)
+        roots = Roots(runner.node.name, served, has_key=bool(keys))
+        calls = Calls(runner)
         api = serve_api(paths.api, calls, attach, roots, PeerChecks(policy), health, nics)
         await stack.enter_async_context(api)
 
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, driver.stop)
-        reloader = Reloader(settings, load, driver, policy, links, log)
+            loop.add_signal_handler(number, runner.stop)
+        reloader = Reloader(settings, load, runner, policy, links, log)
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
         tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
         if probes or watchdog_seconds():
@@ -111,12 +119,12 @@ async def run(
             stack.callback(tasks.spawn(watch_grpc(paths.api, calls, health)).cancel)
         tasks.spawn(nics.watch())
         tasks.spawn(goodbyes.sweep())
-        tasks.spawn(garbage.collect(driver.node, calls))
-        tasks.spawn(shares.sweep_api(driver, paths.api))
+        tasks.spawn(garbage.collect(runner.node, calls.pending.total, calls.held.total))
+        tasks.spawn(descriptor_quota.sweep_api(runner, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())
         if settings.idle_exit:
-            tasks.spawn(_stop_when_idle(driver, attach, settings.idle_exit))
+            tasks.spawn(_stop_when_idle(runner, attach, settings.idle_exit))
         listen = ", ".join(map(str, served))
         health.start()
         _log.info(
@@ -125,16 +133,16 @@ async def run(
         systemd.ready(f"serving as {identity.node} on {listen}")
         stack.callback(systemd.stopping)
         on_ready()
-        await driver.stopped
+        await runner.stopped
         _log.info("stopping")
 
 
 async def _serve_probes(
-    stack: AsyncExitStack, settings: Settings, driver: Driver, health: Health, metrics: Metrics
+    stack: AsyncExitStack, settings: Settings, runner: Runner, health: Health, metrics: Metrics
 ) -> dict[str, str]:
     """Returns the addresses as bound, by setting."""
     bound = {}
-    tasks = Tasks(driver.crash)
+    tasks = Tasks(runner.crash)
     stack.push_async_callback(tasks.close)
     if settings.metrics:
         http = HttpProbes(Address(*settings.metrics), tasks, health, metrics)
@@ -177,11 +185,11 @@ def _listen(settings: Settings) -> Iterator[socket.socket]:
             _log.info("serving IPv4 alone", reason=str(error))
 
 
-async def _stop_when_idle(driver: Driver, attach: Attach, seconds: float) -> None:
+async def _stop_when_idle(runner: Runner, attach: Attach, seconds: float) -> None:
     idle_checks = 0
     while idle_checks <= _IDLE_CHECKS:
         await asyncio.sleep(seconds / _IDLE_CHECKS)
-        node = driver.node
+        node = runner.node
         is_idle = attach.is_idle and not node.jobs.running and not node.joining.joiners
         idle_checks = idle_checks + 1 if is_idle else 0
-    driver.stop()
+    runner.stop()

@@ -15,7 +15,8 @@ import uvloop
 
 from ranklink import console
 from ranklink.errors import Error, InvalidArgument, Unavailable
-from ranklinkd import daemon, logs
+from ranklinkd import daemon
+from ranklinkd.edges.monitoring import logs
 from ranklinkd.reloading import keys_of
 from ranklinkd.settings import Settings, load
 

@@ -8,12 +8,12 @@ import structlog
 from ranklink.errors import Error
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.records.events import LimitsChanged
-from ranklinkd.edges.driver import Driver
-from ranklinkd.edges.peer_links import PeerLinks
-from ranklinkd.edges.policy import Policy
-from ranklinkd.keyfile import read_keys
-from ranklinkd.logs import Log
+from ranklinkd.edges.monitoring.logs import Log
+from ranklinkd.edges.network.peer_links import PeerLinks
+from ranklinkd.edges.network.policy import Policy
+from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.settings import Settings
+from ranklinkd.settings.keyfile import read_keys
 
 _RELOADABLE = {
     *("key_file", "allowed_networks", "log_level", "log_format"),
@@ -33,14 +33,14 @@ class Reloader:
         self,
         settings: Settings,
         load: Callable[[], Settings],
-        driver: Driver,
+        runner: Runner,
         policy: Policy,
         links: PeerLinks,
         log: Log,
     ) -> None:
         self._settings = settings
         self._load = load
-        self._driver = driver
+        self._runner = runner
         self._policy = policy
         self._links = links
         self._log = log
@@ -63,7 +63,7 @@ class Reloader:
         self._policy.identity = replace(self._policy.identity, keys=keys)
         self._policy.allowed_networks = settings.allowed_networks
         self._links.close_revoked()
-        self._driver.submit(LimitsChanged(settings.limits))
+        self._runner.submit(LimitsChanged(settings.limits))
         self._log.configure(settings)
         if ignored := changed - applied:
             _log.warning("these settings change only at a restart", settings=sorted(ignored))

@@ -12,14 +12,14 @@ import pytest
 
 from ranklink.cli.keygen import write_key
 from ranklink.v1 import job_pb2, node_pb2, node_pb2_grpc
-from ranklinkd import logs
+from ranklinkd.edges.monitoring import logs
 from tests.tools.daemons import PATIENCE, cli, eventually, free_port
 from tests.tools.probes import Probes
 from tests.tools.raw_rank import RawRank
 
 _PROGRAM = """
 import logging, sys, types, structlog
-from ranklinkd import logs
+from ranklinkd.edges.monitoring import logs
 log = structlog.get_logger()
 logs.PERIOD = float(sys.argv[2])
 with logs.writing(types.SimpleNamespace(log_level="info", log_format=sys.argv[1])) as written:

@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 from ranklink.v1.node_pb2 import CheckPeersRequest
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
 from ranklinkd.core.records.messages import Sync
-from ranklinkd.keyfile import read_keys
 from ranklinkd.peers import preamble
 from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Identity, Refused
 from ranklinkd.peers.v1.peers_pb2 import Greeting
+from ranklinkd.settings.keyfile import read_keys
 from tests.tools.daemons import PATIENCE, eventually, holdings
 from tests.tools.frames import pack, unpack
 from tests.tools.raw_rank import RawRank

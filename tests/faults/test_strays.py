@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import ranklink
 from ranklink.v1 import attach_pb2, channel_pb2, job_pb2, node_pb2, topology_pb2
-from ranklinkd.keyfile import read_keys
 from ranklinkd.peers import preamble
 from ranklinkd.peers.handshake import Handshake, Identity
 from ranklinkd.peers.v1.peers_pb2 import Greeting
+from ranklinkd.settings.keyfile import read_keys
 from tests.tools.daemons import PATIENCE, eventually, holdings
 from tests.tools.inside import exchange, raises
 from tests.tools.messages import messages_of

@@ -17,7 +17,7 @@ import grpc
 from ranklink.v1 import attach_pb2, job_pb2, node_pb2, types_pb2
 from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
-from ranklinkd.pieces import enclose
+from ranklinkd.wire.pieces import enclose
 from tests.tools.inside import raises
 from tests.tools.patience import JOB_PATIENCE
 from tests.tools.raw_rank import RawRank

@@ -1,12 +1,12 @@
 """A link's frames, made and read in one go."""
 
-from ranklinkd.core.records.messages import lane_of
+from ranklinkd.core.records.messages import queue_of
 from ranklinkd.core.work import finish
 from ranklinkd.peers import frames
 
 
 def pack(framer, *messages):
-    body = [piece for each in messages for piece in finish(frames.encode(each, lane_of(each)))]
+    body = [piece for each in messages for piece in finish(frames.encode(each, queue_of(each)))]
     return b"".join(finish(framer.seal(body)))
 
 

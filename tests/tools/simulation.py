@@ -7,13 +7,13 @@ from itertools import count
 from random import Random
 
 from ranklink.errors import Error, Timeout, Unavailable
-from ranklinkd import rosters
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.records import effects, events
 from ranklinkd.core.records.activity import Activity, Observation
 from ranklinkd.core.records.values import Address, Caller, ChannelSpec, Gid, Nic, Queues, Transport
+from ranklinkd.wire import rosters
 
 PORT = 16600
 NODE_TIMEOUT = 10.0
@@ -135,7 +135,7 @@ class Connection:
     number: int
     other: "Connection" = None
     last_arrivals: dict = field(default_factory=dict)
-    """By lane."""
+    """By queue."""
     held: list = field(default_factory=list)
     """What a partition keeps from arriving. TCP delivers it later, if this end is still open."""
 
@@ -226,11 +226,11 @@ class Host:
     def _carry_out(self, effect):
         cluster = self.cluster
         match effect:
-            case effects.Send(number, message, lane):
+            case effects.Send(number, message, queue):
                 cluster.messages += 1
                 if connection := self.connections.get(number):
                     received = events.Received(connection.other.number, (message,))
-                    cluster.transmit(connection, received, lane)
+                    cluster.transmit(connection, received, queue)
             case effects.Announce():
                 pass
             case effects.Reply(number, outcome):
@@ -360,14 +360,14 @@ class Cluster:
     def delay(self):
         return self.random.random() * self.latency
 
-    def transmit(self, sender, event, lane=None):
+    def transmit(self, sender, event, queue=None):
         """Lanes overtake each other, but not the link's start or its end."""
         receiver, arrivals = sender.other, sender.other.last_arrivals
         ahead = (
-            arrivals.values() if lane is None else [arrivals.get(lane, 0), arrivals.get(None, 0)]
+            arrivals.values() if queue is None else [arrivals.get(queue, 0), arrivals.get(None, 0)]
         )
-        arrivals[lane] = max([*ahead, self.now + self.delay()])
-        self.at(arrivals[lane], partial(receiver.host.receive, receiver, event))
+        arrivals[queue] = max([*ahead, self.now + self.delay()])
+        self.at(arrivals[queue], partial(receiver.host.receive, receiver, event))
 
     def run(self, seconds=0.5):
         end = self.now + seconds

@@ -10,7 +10,7 @@ from typing import Literal
 from ranklink.errors import Error
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.records.effects import Announce, Effect, Log, Reply
-from ranklinkd.core.records.reports import Happening
+from ranklinkd.core.records.reports import UserEvent
 from ranklinkd.core.records.values import Address, Roster
 from ranklinkd.core.work import Steps, Work
 
@@ -73,7 +73,7 @@ class Context:
 
     def announce_node(self, kind: str, node: str, message: str) -> None:
         self.log("info" if kind == "link_up" else "warning", kind.replace("_", " "), node=node)
-        self.emit(Announce(Happening(kind, message), frozenset()))
+        self.emit(Announce(UserEvent(kind, message), frozenset()))
 
     def new_id(self, nbytes: int = 8) -> str:
         return self.random.randbytes(nbytes).hex()

@@ -11,7 +11,7 @@ from ranklinkd.core.diagnosis.inquiries import Diagnosing
 from ranklinkd.core.diagnosis.inspection import Inspection
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.membership.agreement import Agreement
-from ranklinkd.core.membership.gathering import Rendezvous
+from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import Joining
 from ranklinkd.core.membership.quotas import Quotas
@@ -34,16 +34,16 @@ class Node:
         self.links = links = Links(context, self)
         self.listeners = listeners = Listeners(context)
         self.joining = Joining(context, links, listeners)
-        self._rendezvous = Rendezvous(context, links, listeners)
+        self._gathering = Gathering(context, links, listeners)
         self._syncs = Syncs(context, links)
         self._pairing = Pairing(context, links, listeners)
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
         self._agreement = Agreement(context, links, jobs, self._pairing)
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
         self._restoring = Restoring(
-            context, jobs, self._agreement, self._pairing, self._rendezvous, quotas
+            context, jobs, self._agreement, self._pairing, self._gathering, quotas
         )
-        self._inspection = Inspection(context, links, jobs, self._rendezvous)
+        self._inspection = Inspection(context, links, jobs, self._gathering)
         self._diagnosing = Diagnosing(context, links, jobs, self.joining)
         self._channels = Channels(
             context, links, listeners, self._pairing, self._syncs, self._diagnosing, quotas
@@ -186,15 +186,15 @@ class Node:
             case messages.Enrol():
                 if formed := self.jobs.formed_with(message.rank, message.ticket):
                     self.links.send(node, formed)
-                elif formed := self._rendezvous.enrol(node, message):
+                elif formed := self._gathering.enrol(node, message):
                     self.jobs.on_formed(formed)
             case messages.Withdraw():
-                self._rendezvous.withdraw(message)
+                self._gathering.withdraw(message)
             case messages.Rejected():
                 self.joining.on_rejected(message)
             case messages.Formed():
                 self._agreement.on_formed(node, message)
-                self._rendezvous.on_formed(message)
+                self._gathering.on_formed(message)
             case messages.Running():
                 self._agreement.on_running(node, message)
             case messages.Missed():
@@ -216,14 +216,14 @@ class Node:
         return self._agreement.wants(target) if target.node else self.joining.wants(target)
 
     def on_link_up(self, node: str) -> None:
-        self._rendezvous.forget_node(node)
+        self._gathering.forget_node(node)
         self.joining.restate(node)
         self._agreement.on_link_up(node)
         self._diagnosing.on_link_up(node)
         self._syncs.restate(node)
 
     def on_link_down(self, node: str) -> None:
-        self._rendezvous.forget_node(node)
+        self._gathering.forget_node(node)
         self.joining.on_link_down(node)
         self._agreement.on_link_down(node)
 

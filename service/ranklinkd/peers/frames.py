@@ -7,11 +7,11 @@ from typing import get_args
 
 from google.protobuf.message import DecodeError
 
-from ranklinkd import codec, pieces, rosters
 from ranklinkd.core.records.messages import Formed, Message
 from ranklinkd.core.work import Steps
 from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part
+from ranklinkd.wire import codec, pieces, rosters
 
 # A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
@@ -56,16 +56,16 @@ def parse(body: memoryview) -> Steps[Sequence[Envelope]]:
     return batch.messages[:]
 
 
-def in_parts(encoded: list[bytes], lane: str) -> Iterator[list[bytes]]:
+def in_parts(encoded: list[bytes], queue: str) -> Iterator[list[bytes]]:
     left = pieces.size(encoded)
     for piece in encoded:
         for at in range(0, len(piece), _PART_BYTES):
             left -= len(data := piece[at : at + _PART_BYTES])
-            envelope = Envelope(part=Part(data=data, is_last=not left), lane=lane)
+            envelope = Envelope(part=Part(data=data, is_last=not left), queue=queue)
             yield [Batch(messages=[envelope]).SerializeToString()]
 
 
-def encode(message: Message, lane: str) -> Steps[list[bytes]]:
+def encode(message: Message, queue: str) -> Steps[list[bytes]]:
     """As a batch of one. Protobuf reads batches that are joined end to end as one."""
     if isinstance(message, Formed):
         roster = yield from rosters.pack(message.roster)
@@ -73,12 +73,12 @@ def encode(message: Message, lane: str) -> Steps[list[bytes]]:
         packed.append(peers_pb2.Formed(owner=message.owner).SerializeToString())
     elif codec.is_short(message):
         batch = Batch()
-        batch.messages.add(lane=lane, **{_FIELDS[type(message)].name: codec.encode(message)})
+        batch.messages.add(queue=queue, **{_FIELDS[type(message)].name: codec.encode(message)})
         return [batch.SerializeToString()]
     else:
         packed = yield from codec.pack(getattr(peers_pb2, type(message).__name__), message)
     envelope = pieces.enclose(_FIELDS[type(message)].number, packed)
-    envelope += pieces.enclose(Envelope.LANE_FIELD_NUMBER, [lane.encode()])
+    envelope += pieces.enclose(Envelope.QUEUE_FIELD_NUMBER, [queue.encode()])
     return pieces.enclose(Batch.MESSAGES_FIELD_NUMBER, envelope)
 
 

@@ -1,7 +1,7 @@
 """Recognises a rank table's format and hands it to that format's reader."""
 
 from ranklink.errors import Cause, InvalidArgument, Unavailable
-from ranklinkd.topology import fields, groups, syntax, v1, v2, wiring
+from ranklinkd.topology import fields, groups, syntax, topology_file, v1, v2
 from ranklinkd.topology.records import Record
 from ranklinkd.topology.table import RankTable
 
@@ -32,7 +32,7 @@ def read_table(data: bytes | memoryview, topology: bytes | memoryview = b"") -> 
     _refuse_look_alike(document)
     version = fields.version(document.values.get("version"))
     if version == 2.0:
-        peers = wiring.read(_document(topology, "topology file")) if topology else None
+        peers = topology_file.read(_document(topology, "topology file")) if topology else None
         return v2.read(document, peers)
     is_group = "group_list" in document.values and "version" not in document.values
     if not is_group and version not in (1.0, 1.2):

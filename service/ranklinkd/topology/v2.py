@@ -7,11 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import call
 
-from ranklinkd.topology import fields, wiring
+from ranklinkd.topology import fields, topology_file
 from ranklinkd.topology.folding import KEY, Folded, Folder
 from ranklinkd.topology.records import Parser, Record
 from ranklinkd.topology.table import Device, RankTable, Server, Wire
-from ranklinkd.topology.wiring import SPARE, Nic, Outlets
+from ranklinkd.topology.topology_file import SPARE, Nic, Outlets
 
 _MOST_RANKS = 65536
 _MOST_ADDRESSES = 24
@@ -61,7 +61,7 @@ def read(document: Record, topology: dict[int, Outlets] | None) -> RankTable:
     entries = list(listed)
     fields.check_count(document, "rank_count", len(entries), "the length of rank_list")
     ranks = fields.check_ranks(entries)
-    local_ids = [entry.required("local_id", wiring.local_id) for entry in entries]
+    local_ids = [entry.required("local_id", topology_file.local_id) for entry in entries]
     _check_spare(entries, local_ids)
     reader = _Reader(topology)
     homes: dict[str | int, list[tuple[Device, Record]]] = defaultdict(list)
@@ -183,7 +183,7 @@ class _Reader:
                 raise entry.invalid("local_id", "a local_id of the topology file's peer_list")
         if (wires := self._wires.get(key := (local_id, *shapes))) is None:
             nics = [(layer, nic) for layer, shape in shapes for nic in shape.nics]
-            wires = self._wires[key] = wiring.wires(nics, outlets)
+            wires = self._wires[key] = topology_file.wires(nics, outlets)
         return wires
 
 

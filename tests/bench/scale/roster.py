@@ -10,7 +10,7 @@ from ranklinkd.core.records.reports import Joined
 from ranklinkd.core.records.values import Endpoint, Interface, Member, Roster, Site, Subnet
 from ranklinkd.core.state.tables import Generation
 from ranklinkd.core.work import finish
-from ranklinkd.edges import answers
+from ranklinkd.edges.api import responses
 from ranklinkd.peers.frames import Framer
 from tests.tools.frames import pack, unpack
 from tests.tools.root_load import RANKS_PER_NODE
@@ -43,7 +43,7 @@ def timed(step):
 
 
 def answer(roster):
-    return b"".join(finish(answers.joined(Joined("lease", 0, roster))))
+    return b"".join(finish(responses.joined(Joined("lease", 0, roster))))
 
 
 def measure(addresses):

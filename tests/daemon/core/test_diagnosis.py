@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from ranklink import errors
 from ranklink.v1.attach_pb2 import PageWait, PageWaits
 from ranklink.v1.node_pb2 import DiagnoseResponse
-from ranklinkd import codec
 from ranklinkd.core.diagnosis.blame import WaitGraph
 from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import Activity, Operation, RankState, Wait
 from ranklinkd.core.records.values import ChannelSpec, Viewer
 from ranklinkd.core.work import ITEMS_PER_STEP, finish
-from ranklinkd.edges import page
+from ranklinkd.edges.ranks import page
+from ranklinkd.wire import codec
 from tests.tools.simulation import NODE_TIMEOUT, Cluster
 
 TIMEOUT_CAUSES = {"not_calling", "frozen", "deadlock", "daemon_down", "link_down"}

@@ -3,13 +3,13 @@
 import pytest
 
 from ranklink.errors import InvalidArgument
-from ranklinkd import codec, rosters
 from ranklinkd.core.membership import gathering
 from ranklinkd.core.records.messages import Formed
 from ranklinkd.core.records.values import Endpoint, Engine, Interface, Member, Roster, Site, Subnet
 from ranklinkd.core.routing.routes import Routes
 from ranklinkd.core.routing.table_links import representatives
 from ranklinkd.peers import frames
+from ranklinkd.wire import codec, rosters
 from tests.tools.frames import pack, unpack
 from tests.tools.simulation import Cluster
 

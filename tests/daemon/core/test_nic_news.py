@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ranklinkd.core.network import nic_news
+from ranklinkd.core.network import nic_events
 from ranklinkd.core.records.values import Inventory, Nic
 
 UP = Nic("mlx5_0", 1, "active", "infiniband", 4096, 200_000)
@@ -21,5 +21,5 @@ DOWN, ARMED = replace(UP, state="down"), replace(UP, state="armed")
     ],
 )
 def test_only_the_loss_of_an_active_port_has_a_cause(before, after, expected):
-    news = nic_news.between(Inventory(tuple(before)), Inventory(tuple(after)))
+    news = nic_events.between(Inventory(tuple(before)), Inventory(tuple(after)))
     assert [(each.kind, each.cause) for each in news] == expected

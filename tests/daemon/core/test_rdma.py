@@ -8,13 +8,13 @@ from ranklink import errors
 from ranklinkd.core.records import events
 from ranklinkd.core.records.values import (
     Address,
+    AddressFilter,
     ChannelSpec,
     Endpoint,
     Gid,
     GidSlot,
     HostAddress,
     Interface,
-    Narrowing,
     Nic,
     Placement,
     Subnet,
@@ -174,8 +174,8 @@ def test_a_port_that_has_gone_down_since_the_join_is_left_out_until_it_is_back(n
 
 
 def test_a_narrowed_rank_keeps_to_its_ports():
-    narrowing = Narrowing(interfaces="=eth2")
-    channel = Pair(rails(0, 1, 2), rails(1, 1, 2), narrowing=narrowing).connect()
+    address_filter = AddressFilter(interfaces="=eth2")
+    channel = Pair(rails(0, 1, 2), rails(1, 1, 2), address_filter=address_filter).connect()
     assert (devices(channel), channel.note) == ("roce2", "")
 
 

@@ -7,11 +7,11 @@ import pytest
 from ranklink import errors
 from ranklinkd.core.records.values import (
     Address,
+    AddressFilter,
     ChannelSpec,
     Endpoint,
     HostAddress,
     Interface,
-    Narrowing,
     Placement,
     Subnet,
 )
@@ -67,33 +67,37 @@ def test_rails_are_weighed_by_speed_and_an_unknown_one_counts_as_the_fastest():
 
 
 @pytest.mark.parametrize(
-    ("narrowing", "subnets"),
+    ("address_filter", "subnets"),
     [
-        (Narrowing(interfaces="eth"), [0, 1]),
-        (Narrowing(interfaces="ib, eth1"), [2, 1]),
-        (Narrowing(interfaces="=eth,ib0"), [2]),
-        (Narrowing(interfaces="^eth,docker"), [2]),
-        (Narrowing(interfaces="^=eth,eth1"), [0, 2]),
-        (Narrowing(family="ipv4"), [0, 1, 2]),
+        (AddressFilter(interfaces="eth"), [0, 1]),
+        (AddressFilter(interfaces="ib, eth1"), [2, 1]),
+        (AddressFilter(interfaces="=eth,ib0"), [2]),
+        (AddressFilter(interfaces="^eth,docker"), [2]),
+        (AddressFilter(interfaces="^=eth,eth1"), [0, 2]),
+        (AddressFilter(family="ipv4"), [0, 1, 2]),
     ],
 )
-def test_narrowing(narrowing, subnets):
-    paths = connect(*start(narrowing=narrowing)).paths
+def test_address_filters(address_filter, subnets):
+    paths = connect(*start(address_filter=address_filter)).paths
     assert [path.local.address for path in paths] == [f"10.0.{n}.1" for n in subnets]
 
 
 @pytest.mark.parametrize(
-    ("narrowing", "kind", "phrase"),
+    ("address_filter", "kind", "phrase"),
     [
-        (Narrowing(host_address="10.9.9.9"), errors.Unavailable, "10.9.9.9 .*10.0.1.1 on eth1"),
-        (Narrowing(interfaces="eth", family="ipv6"), errors.Unavailable, "'eth' .* and .*'ipv6'"),
-        (Narrowing(interfaces="^="), errors.InvalidArgument, "names of interfaces"),
-        (Narrowing(family="inet"), errors.InvalidArgument, "'ipv4' or 'ipv6'"),
+        (AddressFilter(host_address="10.9.9.9"), errors.Unavailable, "10.9.9.9 .*10.0.1.1 on eth1"),
+        (
+            AddressFilter(interfaces="eth", family="ipv6"),
+            errors.Unavailable,
+            "'eth' .* and .*'ipv6'",
+        ),
+        (AddressFilter(interfaces="^="), errors.InvalidArgument, "names of interfaces"),
+        (AddressFilter(family="inet"), errors.InvalidArgument, "'ipv4' or 'ipv6'"),
     ],
 )
-def test_a_narrowing_that_leaves_nothing_is_refused(narrowing, kind, phrase):
+def test_an_address_filter_that_leaves_nothing_is_refused(address_filter, kind, phrase):
     with pytest.raises(kind, match=phrase):
-        start(narrowing=narrowing)
+        start(address_filter=address_filter)
 
 
 def test_a_rail_that_only_the_server_saw_is_left_out_at_both_ends():

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.rules import Registry
 from ranklinkd.core.records.values import Endpoint, Engine, Interface, Transport
-from ranklinkd.core.routing.selection import plan
-from ranklinkd.core.routing.table_links import Fabric, Place
-from ranklinkd.edges.topology_service import fabric_of
+from ranklinkd.core.routing.selection import select
+from ranklinkd.core.routing.table_links import RankAddresses, RankLayout
+from ranklinkd.edges.api.topology_service import layout_of
 from ranklinkd.topology import read_table
 from tests.tools import clusters
 from tests.tools.clusters import level, nic
@@ -18,8 +18,8 @@ from tests.tools.documents import edit, sample
 NARROW, WIDE, HOST = ("a", "0/0"), ("b", "1/0", "1/1"), ("a", "d2h")
 
 
-def fabric(document):
-    return fabric_of(read_table(edit(document, {})))
+def layout(document):
+    return layout_of(read_table(edit(document, {})))
 
 
 def flat(*ranks):
@@ -29,19 +29,19 @@ def flat(*ranks):
         listed = [nic(f"198.18.{n}.{rank}", *k[1:], plane=k[0]) for n, k in enumerate(nics)]
         return [level(0, f"s{rank}"), level(1, "hall", *listed)]
 
-    return fabric(clusters.table(*(levels(*each) for each in enumerate(ranks))))
+    return layout(clusters.table(*(levels(*each) for each in enumerate(ranks))))
 
 
-def choose(ranks, rank=0, peer=1, engine=Engine.CPU, wish=None):
-    return plan(ranks, "create_channel", rank, peer, engine, wish)
+def choose(ranks, rank=0, peer=1, engine=Engine.CPU, requested=None):
+    return select(ranks, "create_channel", rank, peer, engine, requested)
 
 
 def rails(chosen):
     return [(link.layer, link.die, link.bandwidth) for link in chosen.links]
 
 
-def placed(*places):
-    return Fabric(len(places), places.__getitem__, lambda: range(len(places)))
+def placed(*ends):
+    return RankLayout(len(ends), ends.__getitem__, lambda: range(len(ends)))
 
 
 def host(address, subnet="", speed=1):
@@ -64,22 +64,22 @@ def test_the_smallest_priority_that_matches_wins():
 
 
 def test_one_node_shares_memory_unless_told_otherwise():
-    ranks = fabric(clusters.cluster(2))
+    ranks = layout(clusters.cluster(2))
     chosen = choose(ranks)
     assert (chosen.transport, chosen.rule, chosen.links) == (Transport.SHM, "same_node", ())
-    assert rails(choose(ranks, wish=Transport.TCP)) == [(2, 0, 1)]
+    assert rails(choose(ranks, requested=Transport.TCP)) == [(2, 0, 1)]
 
 
 @pytest.mark.parametrize("engine", Engine)
 def test_the_outermost_layer_that_the_engine_drives_wins(engine):
     on_host = engine in (Engine.CPU, Engine.CPU_TS, Engine.CUDA)
-    chosen = choose(fabric(clusters.cluster(16)), 0, 8, engine)
+    chosen = choose(layout(clusters.cluster(16)), 0, 8, engine)
     assert rails(chosen) == ([(2, 0, 1)] if on_host else [(1, 1, 4), (1, 0, 2)])
     assert not chosen.downgrade
 
 
 def test_bus_engines_cannot_drive_a_device_nic():
-    ranks = fabric(sample("super_pods"))
+    ranks = layout(sample("super_pods"))
     assert choose(ranks, 0, 2, Engine.AICPU).links[0].remote.endpoint.address == "198.51.100.3"
     chosen = choose(ranks, 0, 2, Engine.AIV)
     assert chosen.links[0].remote.endpoint.address == "192.0.2.2"
@@ -125,10 +125,10 @@ def test_an_absent_address_is_left_out_visibly():
     table = flat([NARROW, WIDE], [NARROW, WIDE])
 
     def lacking(count):
-        places = [replace(table.place(n), hosts=(host(f"192.0.2.{n}"),)) for n in range(2)]
-        own = places[1].interfaces
+        ends = [replace(table.addresses_of(n), hosts=(host(f"192.0.2.{n}"),)) for n in range(2)]
+        own = ends[1].interfaces
         own = tuple(each._replace(is_absent=n < count) for n, each in enumerate(own))
-        return choose(placed(places[0], replace(places[1], interfaces=own)))
+        return choose(placed(ends[0], replace(ends[1], interfaces=own)))
 
     assert rails(lacking(1)) == [(1, 1, 2)]
     assert "198.18.0.1 is not on its node" in lacking(1).downgrade
@@ -140,13 +140,15 @@ def test_with_no_table_nics_pair_by_subnet_and_weigh_by_speed():
     bridge = host("172.17.0.1", "bridge")
     mine = host("192.0.2.1", "x", 10), bridge, host("198.18.0.1", "y", 100), host("::1", "z")
     theirs = host("192.0.2.2", "x", 10), host("198.18.0.2", "y", 25), bridge
-    chosen = choose(placed(Place("a", (), mine), Place("b", (), theirs)))
+    chosen = choose(placed(RankAddresses("a", (), mine), RankAddresses("b", (), theirs)))
     found = [(k.remote.endpoint.address, k.bandwidth) for k in chosen.links]
     assert found == [("192.0.2.2", 10), ("198.18.0.2", 25)]
 
 
 def test_nodes_need_a_common_address_family():
-    ranks = placed(Place("a", (), (host("192.0.2.1"),)), Place("b", (), (host("2001:db8::1"),)))
+    ranks = placed(
+        RankAddresses("a", (), (host("192.0.2.1"),)), RankAddresses("b", (), (host("2001:db8::1"),))
+    )
     with pytest.raises(Unavailable, match="no address family in common"):
         choose(ranks)
 
@@ -156,7 +158,7 @@ def test_nodes_need_a_common_address_family():
 )
 def test_bad_questions_are_refused(operation, rank, peer):
     with pytest.raises(InvalidArgument):
-        plan(flat([HOST], [HOST]), operation, rank, peer, Engine.CPU)
+        select(flat([HOST], [HOST]), operation, rank, peer, Engine.CPU)
 
 
 NICS = st.builds(
@@ -172,7 +174,7 @@ NICS = st.builds(
 )
 def test_both_ends_agree_and_a_sample_stands_for_every_peer(ranks, engine):
     sampled = flat(*ranks)
-    whole = Fabric(sampled.size, sampled.place, lambda: range(sampled.size))
+    whole = RankLayout(sampled.size, sampled.addresses_of, lambda: range(sampled.size))
     try:
         forth = choose(sampled, 0, 1, engine)
     except Unavailable:

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from ranklink.v1.channel_pb2 import UpdateMemoryRequest
 from ranklink.v1.job_pb2 import RestoreRequest
-from ranklinkd import pieces
 from ranklinkd.core.context import SLICE_PAUSE
 from ranklinkd.core.records import events, messages
 from ranklinkd.core.records.values import ChannelSpec, Region
 from ranklinkd.core.work import STEPS_PER_SLICE, finish
-from ranklinkd.edges.slots import Slots
-from ranklinkd.edges.turns import Turns
+from ranklinkd.edges.monitoring.probe_connections import ProbeConnections
+from ranklinkd.edges.runtime.scheduler import Scheduler
+from ranklinkd.wire import pieces
 from tests.tools.inside import raises
 from tests.tools.messages import messages_of
 from tests.tools.simulation import Cluster
@@ -66,9 +66,9 @@ def test_a_large_update_crosses_the_link_in_small_messages_and_as_one_version(mo
     (channel,) = connect(cluster, a, b, 1)
     sizes, transmit = [], cluster.transmit
 
-    def count(sender, event, lane):
+    def count(sender, event, queue):
         sizes.extend(len(m.add) for m in event.messages if isinstance(m, messages.Publish))
-        transmit(sender, event, lane)
+        transmit(sender, event, queue)
 
     monkeypatch.setattr(cluster, "transmit", count)
     update = a.update(channel, [Region(str(n), 1) for n in range(5000)])
@@ -129,9 +129,9 @@ async def test_owners_take_turns_however_many_lanes_each_has():
             yield
         return name
 
-    turns = Turns()
-    flood = [turns.start("greedy", lane, work("greedy", 100)) for lane in range(50)]
-    first, second = (turns.start("modest", 0, work(name, 2)) for name in ("first", "second"))
+    scheduler = Scheduler()
+    flood = [scheduler.start("greedy", queue, work("greedy", 100)) for queue in range(50)]
+    first, second = (scheduler.start("modest", 0, work(name, 2)) for name in ("first", "second"))
     assert await second == "second"
     assert first.done()
     assert taken.count("greedy") < 10
@@ -162,7 +162,9 @@ async def test_a_probe_has_many_turns_before_the_strays_behind_it_push_it_out():
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
         for words in [b"probe"] + [b"stray"] * 100:
             stack.enter_context(socket.create_connection(listener.getsockname())).sendall(words)
-        slots = Slots(64, SimpleNamespace(spawn=asyncio.create_task), serve, lambda: None)
+        slots = ProbeConnections(
+            64, SimpleNamespace(spawn=asyncio.create_task), serve, lambda: None
+        )
         with closing(slots.fill_from(listener)):
             assert await outcome == "answered"
         for task in slots.serving.values():

@@ -3,12 +3,12 @@ from random import Random
 
 from structlog.testing import capture_logs
 
-from ranklinkd import rosters
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
-from ranklinkd.edges.driver import Driver
-from ranklinkd.edges.health import Health
-from ranklinkd.edges.tasks import Tasks
+from ranklinkd.edges.monitoring.health import Health
+from ranklinkd.edges.runtime.runner import Runner
+from ranklinkd.edges.runtime.tasks import Tasks
+from ranklinkd.wire import rosters
 
 
 async def test_an_exception_in_a_callback_is_a_fault():
@@ -28,9 +28,9 @@ async def test_a_task_that_dies_stops_the_daemon():
     async def faulty():
         raise KeyError
 
-    driver = Driver(Node(Config("node", (), (1, 2), 10, rosters.size), Random(0)))
-    health = Health(driver.stopped)
-    Tasks(driver.crash).spawn(faulty())
+    runner = Runner(Node(Config("node", (), (1, 2), 10, rosters.size), Random(0)))
+    health = Health(runner.stopped)
+    Tasks(runner.crash).spawn(faulty())
     await asyncio.wait_for(health.changed.wait(), 30)
     assert health.problems == ["the daemon is stopping"]
-    assert isinstance(driver.stopped.exception(), KeyError)
+    assert isinstance(runner.stopped.exception(), KeyError)

@@ -15,7 +15,7 @@ import grpc
 import psutil
 import pytest
 
-from ranklinkd.edges import health_port, http_probes
+from ranklinkd.edges.monitoring import health_port, http_probes
 from tests.tools.daemons import PATIENCE, Daemon, cli, eventually, free_port
 from tests.tools.floods import HTTP2_PREFACE
 from tests.tools.probes import Probes, check, watch

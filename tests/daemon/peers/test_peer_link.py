@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranklink import errors
-from ranklinkd import codec
 from ranklinkd.core.records import messages
 from ranklinkd.core.work import finish
 from ranklinkd.peers import handshake, preamble
 from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.handshake import Handshake, Identity, Refused
 from ranklinkd.peers.v1.peers_pb2 import Batch, Greeting, Hello
+from ranklinkd.wire import codec
 from tests.tools.frames import pack, unpack
 
 KEY = bytes(range(32))

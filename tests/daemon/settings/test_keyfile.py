@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ranklink.cli.keygen import write_key
 from ranklink.errors import InvalidArgument, PermissionDenied
-from ranklinkd.keyfile import read_keys
+from ranklinkd.settings.keyfile import read_keys
 
 KEY = bytes(range(0xA0, 0xC0))
 HEX = KEY.hex()

@@ -8,7 +8,7 @@ from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.v1.topology_pb2 import DescribeTableRequest, PlanLinksRequest
 from ranklink.v1.topology_pb2_grpc import TopologyServiceStub
 from ranklinkd.core.work import finish
-from ranklinkd.edges import tables
+from ranklinkd.edges.api import rank_tables
 from tests.tools import clusters
 from tests.tools.daemons import PATIENCE, cli, eventually
 from tests.tools.documents import TABLES, edit, sample
@@ -94,7 +94,7 @@ def test_a_daemon_parses_once_and_answers_meanwhile(daemon):
 
 
 async def test_a_failed_parser_is_tried_again_and_a_refusal_comes_back(monkeypatch):
-    reader, data = tables.Tables(), edit(clusters.cluster(300), {"rank_count": 1})
+    reader, data = rank_tables.Tables(), edit(clusters.cluster(300), {"rank_count": 1})
 
     async def run(steps):
         return finish(steps)
@@ -102,7 +102,7 @@ async def test_a_failed_parser_is_tried_again_and_a_refusal_comes_back(monkeypat
     files = {"rank_table": memoryview(data)}
     call = SimpleNamespace(user=None, files=files, run=run, drop_files=lambda: None)
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "_PARSER", ("false",))
+        patch.setattr(rank_tables, "_PARSER", ("false",))
         with pytest.raises(Unavailable, match="parser did not finish"):
             await reader.read(call)
     with pytest.raises(InvalidArgument, match="rank_count is 1; expected 300"):

@@ -5,7 +5,7 @@ from itertools import count, islice
 
 from ranklink.errors import Cause
 from ranklinkd.core.context import Context
-from ranklinkd.core.membership.gathering import Rendezvous
+from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.records.activity import (
@@ -25,18 +25,18 @@ _MOST_WAITS = 16
 
 
 class Inspection:
-    def __init__(self, context: Context, links: Links, jobs: Jobs, rendezvous: Rendezvous) -> None:
+    def __init__(self, context: Context, links: Links, jobs: Jobs, gathering: Gathering) -> None:
         self._context = context
         self._links = links
         self._jobs = jobs
-        self._rendezvous = rendezvous
+        self._gathering = gathering
         self._examining: dict[int, tuple[str, Inspect, Generation]] = {}
         self._numbers = count()
 
     def on_inspect(self, node: str, message: Inspect) -> None:
         generation = self._jobs.known(message.generation)
         if generation is None:
-            roll = self._rendezvous.roll_call(message.ticket)
+            roll = self._gathering.roll_call(message.ticket)
             self._links.send(node, Inspected(message.number, roll))
             return
         members = generation.roster.members

@@ -6,7 +6,7 @@ from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.core.context import Context
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.events import Join
-from ranklinkd.core.records.values import Interface, Narrowing, Placement
+from ranklinkd.core.records.values import AddressFilter, Interface, Placement
 
 
 def place(context: Context, listeners: Listeners, request: Join) -> Placement:
@@ -28,7 +28,7 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
         return interface._replace(endpoint=endpoint._replace(port=port))
 
     table = request.placement
-    hosts = _narrow(context, listeners, request.narrowing)
+    hosts = _narrow(context, listeners, request.address_filter)
     hosts = hosts or tuple(host for host in table.hosts if host in offered)
     interfaces, host_port = tuple(map(resolve, table.interfaces)), allowed(table.host_port)
     note = ", and ".join(
@@ -39,24 +39,26 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
     return Placement(interfaces, hosts, host_port, note, pod=table.pod)
 
 
-def _narrow(context: Context, listeners: Listeners, narrowing: Narrowing) -> tuple[str, ...]:
-    if narrowing == Narrowing():
+def _narrow(
+    context: Context, listeners: Listeners, address_filter: AddressFilter
+) -> tuple[str, ...]:
+    if address_filter == AddressFilter():
         return ()
     nics = {host: listeners.subnet(host).nic for host in listeners.addresses()}
-    matches = _matching(nics, narrowing)
+    matches = _matching(nics, address_filter)
     if served := tuple(filter(listeners.serves, matches)):
         return served
     # Settings that were meant for a cluster must not stop a job on a private daemon.
     if matches and all(ip_address(each.host).is_loopback for each in context.config.served):
         return ()
     asked = (
-        f"the address {narrowing.host_address} (HCCL_IF_IP)"
-        if narrowing.host_address
+        f"the address {address_filter.host_address} (HCCL_IF_IP)"
+        if address_filter.host_address
         else " and ".join(
             f"the {what} {value!r} ({setting})"
             for what, value, setting in (
-                ("interfaces", narrowing.interfaces, "HCCL_SOCKET_IFNAME"),
-                ("family", narrowing.family, "HCCL_SOCKET_FAMILY"),
+                ("interfaces", address_filter.interfaces, "HCCL_SOCKET_IFNAME"),
+                ("family", address_filter.family, "HCCL_SOCKET_FAMILY"),
             )
             if value
         )
@@ -69,14 +71,16 @@ def _narrow(context: Context, listeners: Listeners, narrowing: Narrowing) -> tup
     )
 
 
-def _matching(nics: dict[str, str], narrowing: Narrowing) -> list[str]:
+def _matching(nics: dict[str, str], address_filter: AddressFilter) -> list[str]:
     """Of addresses, given with their NICs' names. Those that an earlier name matches lead."""
-    if narrowing.host_address:
-        return [host for host in nics if host == narrowing.host_address]
-    if narrowing.family not in ("", "ipv4", "ipv6"):
-        raise InvalidArgument.of("join", "family", narrowing.family, "'ipv4' or 'ipv6'")
-    hosts = [host for host in nics if narrowing.family in ("", "ipv6" if ":" in host else "ipv4")]
-    if not (text := narrowing.interfaces):
+    if address_filter.host_address:
+        return [host for host in nics if host == address_filter.host_address]
+    if address_filter.family not in ("", "ipv4", "ipv6"):
+        raise InvalidArgument.of("join", "family", address_filter.family, "'ipv4' or 'ipv6'")
+    hosts = [
+        host for host in nics if address_filter.family in ("", "ipv6" if ":" in host else "ipv4")
+    ]
+    if not (text := address_filter.interfaces):
         return hosts
     is_exact = text.removeprefix("^").startswith("=")
     names = [name.strip() for name in text.removeprefix("^").removeprefix("=").split(",")]

@@ -33,7 +33,7 @@ class _Forming:
     gave_up: set[int] = field(default_factory=set)
 
 
-class Rendezvous:
+class Gathering:
     def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
         self._context = context
         self._links = links

@@ -12,7 +12,7 @@ from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.events import Join
 from ranklinkd.core.records.messages import Enrol, Rejected, Withdraw
-from ranklinkd.core.records.reports import Happening
+from ranklinkd.core.records.reports import UserEvent
 from ranklinkd.core.records.values import Caller, JobKey, Placement, Target
 
 # How long a join that has timed out waits for the root to say who is absent.
@@ -115,10 +115,10 @@ class Joining:
 
     def _refuse(self, joiner: Joiner, error: Error) -> None:
         request = joiner.request
-        happening = Happening(
+        event = UserEvent(
             "join_failed", str(error), request.job, "", request.rank, "", str(error.cause)
         )
-        self._context.emit(Announce(happening, joiner.uids))
+        self._context.emit(Announce(event, joiner.uids))
         self._context.reply(joiner.call, error)
 
     def _fail(self, joiner: Joiner, error: Error) -> None:

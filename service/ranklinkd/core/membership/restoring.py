@@ -6,7 +6,7 @@ from ranklink.errors import InvalidArgument, PermissionDenied, StaleHandle
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
 from ranklinkd.core.membership.agreement import Agreement
-from ranklinkd.core.membership.gathering import Rendezvous
+from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import job_key
 from ranklinkd.core.membership.quotas import Quotas
@@ -32,7 +32,7 @@ class Restoring:
         jobs: Jobs,
         agreement: Agreement,
         pairing: Pairing,
-        rendezvous: Rendezvous,
+        gathering: Gathering,
         quotas: Quotas,
     ) -> None:
         self._quotas = quotas
@@ -40,7 +40,7 @@ class Restoring:
         self._jobs = jobs
         self._agreement = agreement
         self._pairing = pairing
-        self._rendezvous = rendezvous
+        self._gathering = gathering
         self._calls: dict[int, int] = {}
         """By session, the latest call of each. It may be over."""
 
@@ -128,7 +128,7 @@ class Restoring:
         generation = self._jobs.on_formed(formed)
         generation.uids |= {command.caller.uid} if command.caller else set()
         generation.restored_bytes[user] += command.roster_bytes
-        self._rendezvous.on_formed(formed)
+        self._gathering.on_formed(formed)
         self._agreement.catch_up(generation)
         self._context.work.spend(len(roster.members))
         return generation

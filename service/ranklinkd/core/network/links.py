@@ -8,7 +8,7 @@ from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.records.effects import Dial, HangUp, Send
 from ranklinkd.core.records.events import DialFailed, LinkUp
-from ranklinkd.core.records.messages import Message, Ping, lane_of
+from ranklinkd.core.records.messages import Message, Ping, queue_of
 from ranklinkd.core.records.reports import LinkStatus
 from ranklinkd.core.records.values import Target
 
@@ -86,12 +86,12 @@ class Links:
         link = self._links.get(node)
         return link.connection if link else None
 
-    def send(self, node: str, message: Message, lane: str = "") -> None:
+    def send(self, node: str, message: Message, queue: str = "") -> None:
         """Drops the message if there is no link: `on_link_up` is the time to say it again."""
         if node == self._context.node:
             self.to_self.append(message)
         elif link := self._links.get(node):
-            self._context.emit(Send(link.connection, message, lane or lane_of(message)))
+            self._context.emit(Send(link.connection, message, queue or queue_of(message)))
 
     def dial(self, target: Target) -> None:
         if target not in self._attempts and not (target.node and self.is_up(target.node)):

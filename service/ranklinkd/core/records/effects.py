@@ -5,7 +5,7 @@ from typing import Literal
 
 from ranklink.errors import Error
 from ranklinkd.core.records.messages import Message
-from ranklinkd.core.records.reports import ChannelReport, Happening
+from ranklinkd.core.records.reports import ChannelReport, UserEvent
 from ranklinkd.core.records.values import Address, Member, Path, Queues, Region, Target, Transport
 
 
@@ -141,7 +141,7 @@ class Examine:
 class Announce:
     """For those who watch events. With no uids, and no job, it is about the node."""
 
-    happening: Happening
+    event: UserEvent
     uids: frozenset[int]
 
 
@@ -149,7 +149,7 @@ class Announce:
 class Send:
     connection: int
     message: Message
-    lane: str
+    queue: str
 
 
 @dataclass(frozen=True, slots=True)

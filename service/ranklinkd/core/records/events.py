@@ -8,11 +8,11 @@ from ranklinkd.core.records.activity import Activity, Observation, Wait
 from ranklinkd.core.records.messages import Message
 from ranklinkd.core.records.values import (
     Address,
+    AddressFilter,
     Caller,
     ChannelSpec,
     Endpoint,
     HostAddress,
-    Narrowing,
     Nic,
     Path,
     Placement,
@@ -43,7 +43,7 @@ class Join:
     request_id: str = ""
     placement: Placement = field(default_factory=Placement)
     """As the rank table has it."""
-    narrowing: Narrowing = field(default_factory=Narrowing)
+    address_filter: AddressFilter = field(default_factory=AddressFilter)
 
 
 @dataclass(frozen=True, slots=True)

@@ -215,7 +215,7 @@ JobMessage = Running | Missed | Gone | Inspect | Inspected
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage
 
 
-def lane_of(message: Message) -> str:
+def queue_of(message: Message) -> str:
     """Those in one lane stay in order. A generation's id names its lane."""
     match message:
         case AboutChannel():

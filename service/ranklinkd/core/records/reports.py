@@ -133,7 +133,7 @@ class Diagnosis:
     fault: Error | None
 
 
-class Happening(NamedTuple):
+class UserEvent(NamedTuple):
     """An Event of the API, less its time."""
 
     kind: str

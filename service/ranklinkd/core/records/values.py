@@ -145,7 +145,7 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Narrowing:
+class AddressFilter:
     """Which of its node's addresses a rank asks for. job.proto gives the grammar."""
 
     host_address: str = ""

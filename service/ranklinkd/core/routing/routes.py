@@ -13,23 +13,23 @@ from ranklinkd.core.records.values import (
     Site,
     Transport,
 )
-from ranklinkd.core.routing.selection import plan
-from ranklinkd.core.routing.table_links import Fabric, Place, representatives
+from ranklinkd.core.routing.selection import select
+from ranklinkd.core.routing.table_links import RankAddresses, RankLayout, representatives
 
 
 class Routes:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._fabrics: dict[str, Fabric] = {}
+        self._layouts: dict[str, RankLayout] = {}
         """By the address that leads the root's."""
         self._sample = cache(lambda: representatives(roster.members))
 
     def interfaces(self, rank: int) -> list[Interface]:
         """Those that a rank can be reached at, the preferred one first."""
-        place = self._place("", rank)
-        present = [each for each in place.interfaces if not each.is_absent]
+        end = self._addresses_of("", rank)
+        present = [each for each in end.interfaces if not each.is_absent]
         present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
-        return [*present, *place.hosts]
+        return [*present, *end.hosts]
 
     def between(self, rank: int, peer: int, engine: Engine) -> Route:
         """The paths that TCP would take: a channel's key does not depend on its transport."""
@@ -38,12 +38,12 @@ class Routes:
         facing = ""
         if roster.root in (mine.node, theirs.node):
             facing = mine.root_address or theirs.root_address
-        if facing not in self._fabrics:
-            place = partial(self._place, facing)
-            self._fabrics[facing] = Fabric(len(roster.members), place, self._sample)
+        if facing not in self._layouts:
+            addresses_of = partial(self._addresses_of, facing)
+            self._layouts[facing] = RankLayout(len(roster.members), addresses_of, self._sample)
         try:
-            chosen = plan(
-                self._fabrics[facing], "create_channel", rank, peer, engine, Transport.TCP
+            chosen = select(
+                self._layouts[facing], "create_channel", rank, peer, engine, Transport.TCP
             )
         except Unavailable:
             for each in (rank, peer):
@@ -61,7 +61,7 @@ class Routes:
         return Route(tuple(paths), "; ".join(filter(None, (chosen.downgrade, *notes))), routed)
 
     def _check_has_hosts(self, rank: int) -> None:
-        if not self._place("", rank).hosts:
+        if not self._addresses_of("", rank).hosts:
             raise Unavailable(
                 f"create_channel: rank {rank} may use only "
                 f"{', '.join(self._roster.members[rank].hosts)}, which other nodes cannot reach; "
@@ -69,7 +69,7 @@ class Routes:
                 ranks=[rank],
             )
 
-    def _place(self, facing: str, rank: int) -> Place:
+    def _addresses_of(self, facing: str, rank: int) -> RankAddresses:
         member, site = self._roster.members[rank], self._roster.site_of(rank)
         lead = facing if facing and site.node == self._roster.root else site.endpoints[0].address
         order = member.hosts or [endpoint.address for endpoint in site.endpoints]
@@ -88,7 +88,7 @@ class Routes:
             nics.add(subnet.nic)
             port = member.host_port or endpoint.port
             hosts.append(Interface(endpoint._replace(port=port), network=network))
-        return Place(site.node, member.interfaces, tuple(hosts))
+        return RankAddresses(site.node, member.interfaces, tuple(hosts))
 
 
 def _served(site: Site, host: Interface) -> Endpoint:

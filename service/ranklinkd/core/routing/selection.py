@@ -7,24 +7,30 @@ from functools import cached_property
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.rules import Match, Registry
 from ranklinkd.core.records.values import Engine, Transport
-from ranklinkd.core.routing.table_links import Fabric, Link, Place, links, outermost
+from ranklinkd.core.routing.table_links import (
+    RankAddresses,
+    RankLayout,
+    TableLink,
+    links,
+    outermost,
+)
 
 MOST_RAILS = 8
 OPERATIONS = ("create_channel", "send", "recv")
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Selection:
     transport: Transport
-    links: tuple[Link, ...]
+    links: tuple[TableLink, ...]
     """In order of use. Shared memory needs none."""
-    candidates: tuple[Link, ...]
+    candidates: tuple[TableLink, ...]
     """All that the rank table offers the pair, usable or not."""
     rule: str
     reason: str
     downgrade: str
     """Why some link of the rank table is not used, if it would be but for an obstacle."""
-    routed: Link | None
+    routed: TableLink | None
     """Between the nodes' own addresses, chosen or not."""
 
 
@@ -32,64 +38,64 @@ class Plan:
 class _Pair:
     """Always put by the lower rank, so that both ends reach the same choice."""
 
-    fabric: Fabric
+    layout: RankLayout
     lower: int
     higher: int
     engine: Engine
-    wish: Transport | None
+    requested: Transport | None
 
     @cached_property
-    def places(self) -> tuple[Place, Place]:
-        return self.fabric.place(self.lower), self.fabric.place(self.higher)
+    def ends(self) -> tuple[RankAddresses, RankAddresses]:
+        return self.layout.addresses_of(self.lower), self.layout.addresses_of(self.higher)
 
     @cached_property
-    def candidates(self) -> list[Link]:
-        return links(self.places[0].interfaces, self.places[1].interfaces, self.engine)
+    def candidates(self) -> list[TableLink]:
+        return links(self.ends[0].interfaces, self.ends[1].interfaces, self.engine)
 
     @property
     def is_local(self) -> bool:
-        return self.places[0].node == self.places[1].node
+        return self.ends[0].node == self.ends[1].node
 
     @property
     def may_use_hosts(self) -> bool:
         """A table that puts two ranks in no common network means them to be apart."""
-        has_no_table = not all(place.interfaces for place in self.places)
+        has_no_table = not all(end.interfaces for end in self.ends)
         return has_no_table or self.is_local or bool(self.candidates)
 
     @cached_property
-    def routed(self) -> Link | None:
+    def routed(self) -> TableLink | None:
         """The first two host addresses of one family."""
-        pairs = (Link(a, b) for a in self.places[0].hosts for b in self.places[1].hosts)
+        pairs = (TableLink(a, b) for a in self.ends[0].hosts for b in self.ends[1].hosts)
         return next(
             (k for k in pairs if k.local.endpoint.is_ipv6 == k.remote.endpoint.is_ipv6), None
         )
 
 
-_rules = Registry[_Pair, list[Link]]()
+_rules = Registry[_Pair, list[TableLink]]()
 
 
 @_rules.rule(10, *OPERATIONS)
-def _same_node(pair: _Pair) -> Match[list[Link]]:
-    if pair.is_local and pair.wish in (None, Transport.SHM):
-        return [], f"both ranks are on {pair.places[0].node}, so they share memory"
+def _same_node(pair: _Pair) -> Match[list[TableLink]]:
+    if pair.is_local and pair.requested in (None, Transport.SHM):
+        return [], f"both ranks are on {pair.ends[0].node}, so they share memory"
     return None
 
 
 @_rules.rule(20, *OPERATIONS)
-def _two_dies(pair: _Pair) -> Match[list[Link]]:
+def _two_dies(pair: _Pair) -> Match[list[TableLink]]:
     by_die = _by_die(outermost(pair.candidates))
     if len(by_die) < 2:
         return None
     chosen = [link for die in by_die for link in die]
     for rank, end in ((pair.lower, 0), (pair.higher, 1)):
         spans_dies = len({_dies(link)[end] for link in chosen}) > 1
-        if spans_dies and not pair.fabric.has_two_dies(rank, pair.engine):
+        if spans_dies and not pair.layout.has_two_dies(rank, pair.engine):
             return None
     return chosen, f"{_layer(chosen)}, and every peer has a link on both dies; the wider die leads"
 
 
 @_rules.rule(30, *OPERATIONS)
-def _widest_die(pair: _Pair) -> Match[list[Link]]:
+def _widest_die(pair: _Pair) -> Match[list[TableLink]]:
     if not (by_die := _by_die(outermost(pair.candidates))):
         return None
     why = "some peer lacks a link on one die, so only the wider is used"
@@ -97,14 +103,14 @@ def _widest_die(pair: _Pair) -> Match[list[Link]]:
 
 
 @_rules.rule(40, *OPERATIONS)
-def _host_subnets(pair: _Pair) -> Match[list[Link]]:
+def _host_subnets(pair: _Pair) -> Match[list[TableLink]]:
     if pair.is_local or not pair.may_use_hosts or not (routed := pair.routed):
         return None
     # An address that both nodes have, such as a container bridge's, leads to neither.
-    seen = Counter(host.endpoint.address for place in pair.places for host in place.hosts)
+    seen = Counter(host.endpoint.address for end in pair.ends for host in end.hosts)
     mine, theirs = (
-        [h for h in place.hosts if h.network and h != taken and seen[h.endpoint.address] == 1]
-        for place, taken in zip(pair.places, (routed.local, routed.remote), strict=True)
+        [h for h in end.hosts if h.network and h != taken and seen[h.endpoint.address] == 1]
+        for end, taken in zip(pair.ends, (routed.local, routed.remote), strict=True)
     )
     if not (others := links(mine, theirs, Engine.CPU)):
         return None
@@ -112,44 +118,44 @@ def _host_subnets(pair: _Pair) -> Match[list[Link]]:
 
 
 @_rules.rule(50, *OPERATIONS)
-def _host_route(pair: _Pair) -> Match[list[Link]]:
+def _host_route(pair: _Pair) -> Match[list[TableLink]]:
     if pair.may_use_hosts and pair.routed:
         return [pair.routed], "the nodes' host addresses"
     return None
 
 
-def _by_die(usable: list[Link]) -> list[list[Link]]:
+def _by_die(usable: list[TableLink]) -> list[list[TableLink]]:
     """Grouped by the dies at both ends, the wider group first."""
     dies = [[k for k in usable if _dies(k) == each] for each in sorted(set(map(_dies, usable)))]
     return sorted(dies, key=lambda die: -sum(link.bandwidth for link in die))
 
 
-def _dies(link: Link) -> tuple[int, int]:
+def _dies(link: TableLink) -> tuple[int, int]:
     return link.local.endpoint.die, link.remote.endpoint.die
 
 
-def _layer(chosen: list[Link]) -> str:
+def _layer(chosen: list[TableLink]) -> str:
     return f"layer {chosen[0].layer} is the outermost with a link that can be driven"
 
 
-def plan(
-    fabric: Fabric,
+def select(
+    layout: RankLayout,
     operation: str,
     rank: int,
     peer: int,
     engine: Engine,
-    wish: Transport | None = None,
-) -> Plan:
+    requested: Transport | None = None,
+) -> Selection:
     """As `rank` sees it. Raises InvalidArgument, or Unavailable if the two have no link."""
     if operation not in OPERATIONS:
         raise InvalidArgument.of("plan", "operation", operation, f"one of {', '.join(OPERATIONS)}")
     for parameter, value in (("rank", rank), ("peer", peer)):
-        if not 0 <= value < fabric.size:
-            expected = f"a rank from 0 to {fabric.size - 1}"
+        if not 0 <= value < layout.size:
+            expected = f"a rank from 0 to {layout.size - 1}"
             raise InvalidArgument.of(operation, parameter, value, expected)
     if peer == rank:
         raise InvalidArgument.of(operation, "peer", peer, "a rank other than the caller's own")
-    pair = _Pair(fabric, min(rank, peer), max(rank, peer), engine, wish)
+    pair = _Pair(layout, min(rank, peer), max(rank, peer), engine, requested)
     decision = _rules.decide(operation, pair)
     if decision is None:
         message = (
@@ -163,10 +169,10 @@ def plan(
     transport = Transport.TCP if chosen else Transport.SHM
     routed = pair.routed.reversed() if pair.routed and rank > peer else pair.routed
     why = decision.rule, decision.reason
-    return Plan(transport, tuple(chosen), tuple(candidates), *why, downgrade, routed)
+    return Selection(transport, tuple(chosen), tuple(candidates), *why, downgrade, routed)
 
 
-def _downgrade(candidates: list[Link]) -> str:
+def _downgrade(candidates: list[TableLink]) -> str:
     if not (usable := outermost(candidates)):
         return f"falls back to the host address: {candidates[0].obstacle}" if candidates else ""
     for link in candidates:
@@ -182,9 +188,9 @@ def _why_not(pair: _Pair) -> str:
             "ports; give them one in the rank table"
         )
     obstacle = f"{pair.candidates[0].obstacle}, and " if pair.candidates else ""
-    if not all(place.hosts for place in pair.places):
+    if not all(end.hosts for end in pair.ends):
         return f"{obstacle}the rank table gives no host address for both"
-    mine, theirs = (", ".join(h.endpoint.address for h in place.hosts) for place in pair.places)
+    mine, theirs = (", ".join(h.endpoint.address for h in end.hosts) for end in pair.ends)
     return (
         f"{obstacle}their nodes ({mine}; {theirs}) have no address family in common; "
         "give both daemons a --listen address of one family"

@@ -15,7 +15,7 @@ _BUS_ENGINES = (Engine.AIV, Engine.CCU)
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RankAddresses:
     """Where a rank is."""
 
     node: str
@@ -26,7 +26,7 @@ class Place:
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class TableLink:
     local: Interface
     remote: Interface
     obstacle: str = ""
@@ -48,7 +48,9 @@ class Link:
         return replace(self, local=self.remote, remote=self.local)
 
 
-def links(mine: Iterable[Interface], theirs: Iterable[Interface], engine: Engine) -> list[Link]:
+def links(
+    mine: Iterable[Interface], theirs: Iterable[Interface], engine: Engine
+) -> list[TableLink]:
     """From the outermost layer in, and the widest first. An interface is in one link at most."""
     free: dict[object, list[Interface]] = defaultdict(list)
     for interface in theirs:
@@ -57,11 +59,13 @@ def links(mine: Iterable[Interface], theirs: Iterable[Interface], engine: Engine
     for local in mine:
         if partners := free.get(_switch(local)):
             remote = partners.pop(0)
-            found.append(Link(local, remote, _obstacle(local, engine) or _obstacle(remote, engine)))
+            found.append(
+                TableLink(local, remote, _obstacle(local, engine) or _obstacle(remote, engine))
+            )
     return sorted(found, key=lambda link: (-link.layer, -link.bandwidth))
 
 
-def outermost(candidates: list[Link]) -> list[Link]:
+def outermost(candidates: list[TableLink]) -> list[TableLink]:
     """The usable links of the first layer that has any."""
     usable = [link for link in candidates if not link.obstacle]
     return [link for link in usable if link.layer == usable[0].layer]
@@ -104,22 +108,25 @@ def _drives(engine: Engine, endpoint: Endpoint) -> bool:
     )
 
 
-class Fabric:
+class RankLayout:
     """The ranks of a rank table, or of a running job."""
 
     def __init__(
-        self, size: int, place: Callable[[int], Place], sample: Callable[[], Iterable[int]]
+        self,
+        size: int,
+        addresses_of: Callable[[int], RankAddresses],
+        sample: Callable[[], Iterable[int]],
     ) -> None:
         """`sample` names ranks that stand for all, which spares a look at every place."""
         self.size = size
-        self.place = place
+        self.addresses_of = addresses_of
         self._sample = sample
         self._has_two_dies: dict[tuple[int, Engine], bool] = {}
 
     def has_two_dies(self, rank: int, engine: Engine) -> bool:
         """Whether a rank has links on two dies to every rank of another node."""
         if (rank, engine) not in self._has_two_dies:
-            mine = self.place(rank)
+            mine = self.addresses_of(rank)
             self._has_two_dies[rank, engine] = all(
                 len({k.die for k in outermost(links(mine.interfaces, peer.interfaces, engine))}) > 1
                 for peer in self._specimens
@@ -128,26 +135,26 @@ class Fabric:
         return self._has_two_dies[rank, engine]
 
     @cached_property
-    def _specimens(self) -> list[Place]:
+    def _specimens(self) -> list[RankAddresses]:
         """Ranks that differ only in their addresses have the same links, so few stand for all.
 
         Each kind has two, on different nodes, so that one is a peer of any rank.
         """
-        places = list(map(self.place, self._sample()))
+        ranks = list(map(self.addresses_of, self._sample()))
         first_node: dict[tuple[int, str], str] = {}
         between_nodes = {
             (each.layer, each.network)
-            for place in places
-            for each in place.interfaces
-            if first_node.setdefault((each.layer, each.network), place.node) != place.node
+            for rank in ranks
+            for each in rank.interfaces
+            if first_node.setdefault((each.layer, each.network), rank.node) != rank.node
         }
-        kinds: dict[object, dict[str, Place]] = defaultdict(dict)
-        for place in places:
+        kinds: dict[object, dict[str, RankAddresses]] = defaultdict(dict)
+        for rank in ranks:
             kind = tuple(
                 _wiring(each)
-                for each in place.interfaces
+                for each in rank.interfaces
                 if (each.layer, each.network) in between_nodes
             )
             if len(kinds[kind]) < 2:
-                kinds[kind].setdefault(place.node, place)
-        return [place for by_node in kinds.values() for place in by_node.values()]
+                kinds[kind].setdefault(rank.node, rank)
+        return [rank for by_node in kinds.values() for rank in by_node.values()]

@@ -16,7 +16,7 @@ from ranklinkd.core.context import Timer
 from ranklinkd.core.records.activity import Activity, Wait
 from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.messages import Want
-from ranklinkd.core.records.reports import ChannelBrief, ChannelReport, Happening
+from ranklinkd.core.records.reports import ChannelBrief, ChannelReport, UserEvent
 from ranklinkd.core.records.values import (
     Address,
     Caller,
@@ -334,7 +334,7 @@ class Generation:
     def news(
         self, kind: str, rank: int, message: str, channel: str = "", cause: str = ""
     ) -> Announce:
-        happening = Happening(kind, message, self.roster.job, self.id, rank, channel, str(cause))
+        happening = UserEvent(kind, message, self.roster.job, self.id, rank, channel, str(cause))
         return Announce(happening, self.uids)
 
     def blame(self, kind: type[Error], cause: str, rank: int, deed: str) -> Error:

@@ -154,9 +154,9 @@ class Envelope(_message.Message):
     PROPOSE_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
-    LANE_FIELD_NUMBER: _builtins.int
-    lane: _builtins.str
-    """Messages with the same lane are handled in order. Others may overtake them."""
+    QUEUE_FIELD_NUMBER: _builtins.int
+    queue: _builtins.str
+    """Messages in the same queue are handled in order. Others may overtake them."""
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     @_builtins.property
@@ -223,11 +223,11 @@ class Envelope(_message.Message):
         propose: Global___Propose | None = ...,
         answer: Global___Answer | None = ...,
         part: Global___Part | None = ...,
-        lane: _builtins.str = ...,
+        queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "lane", b"lane", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "queue", b"queue", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -237,7 +237,7 @@ Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
-    """Some bytes of a Batch that is large, so that other lanes' messages can pass it."""
+    """Some bytes of a Batch that is large, so that other queues' messages can pass it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

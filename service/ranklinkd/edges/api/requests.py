@@ -1,0 +1,249 @@
+"""Turns the loosely typed parts of API requests into the core's values."""
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+from functools import lru_cache
+from typing import Literal, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+from ranklink.errors import Error, InvalidArgument
+from ranklink.v1 import channel_pb2, job_pb2, types_pb2
+from ranklinkd.addresses import canonical_ip
+from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
+from ranklinkd.core.records.events import HeldChannel, MemoryUpdate, Restore
+from ranklinkd.core.records.values import (
+    AddressFilter,
+    Caller,
+    ChannelSpec,
+    Endpoint,
+    Engine,
+    Path,
+    Queues,
+    Region,
+    Roster,
+    Transport,
+)
+from ranklinkd.core.routing.rdma_ports import MOST_PATHS
+from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.work import Steps, chunks
+from ranklinkd.wire import codec
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+_DEFAULT_TIMEOUT = 120.0
+_LONGEST_TIMEOUT = 365 * 24 * 3600.0
+_DEFAULT_LEASE_TTL = 60.0
+_LONGEST_LEASE_TTL = 3600
+_HIGHEST_PORT = 65535
+_GID_BYTES = 16
+_MOST_QUEUE_PAIRS = 32
+_SPECS_PER_STEP = 16
+
+
+class Timed(Protocol):
+    timeout: float
+
+    def HasField(self, field_name: Literal["timeout"]) -> bool: ...  # noqa: N802
+
+
+def timeout(operation: str, request: Timed) -> float:
+    if not request.HasField("timeout"):
+        return _DEFAULT_TIMEOUT
+    if not request.timeout >= 0:
+        expected = "a number of seconds, 0 or more"
+        raise InvalidArgument.of(operation, "timeout", request.timeout, expected)
+    return min(request.timeout, _LONGEST_TIMEOUT)
+
+
+def lease_ttl(operation: str, request: job_pb2.JoinRequest | job_pb2.RestoreRequest) -> float:
+    if not request.HasField("lease_ttl"):
+        return _DEFAULT_LEASE_TTL
+    if not 1 <= request.lease_ttl <= _LONGEST_LEASE_TTL:
+        expected = f"1 to {_LONGEST_LEASE_TTL} seconds"
+        raise InvalidArgument.of(operation, "lease_ttl", request.lease_ttl, expected)
+    return request.lease_ttl
+
+
+def fault(given: types_pb2.Fault) -> Error:
+    del given.ranks[MOST_RANKS:]
+    return Error.from_fault(given)
+
+
+def restore(
+    request: job_pb2.RestoreRequest, caller: Caller | None, most_mates: int
+) -> Steps[Restore]:
+    ttl = lease_ttl("restore", request)
+    roster = yield from codec.unpack(Roster, request.roster)
+    nbytes = yield from _check_roster(roster, most_mates)
+    # Its text is held once as values, and once for other nodes.
+    nbytes += 2 * (yield from _size(request.roster.sites))
+    nbytes += 2 * (yield from _size(request.roster.members))
+    channels, departures = [], []
+    for channel in request.channels:
+        channels.append((yield from _held_channel(channel)))
+        yield
+    for gone in request.departures:
+        departures.append((gone.rank, fault(gone.fault)))
+        yield
+    names = request.lease, roster, request.rank, request.secret
+    return Restore(caller, *names, tuple(channels), tuple(departures), ttl, nbytes)
+
+
+def _size(messages: Sequence[Message]) -> Steps[int]:
+    size = 0
+    for chunk in chunks(messages):
+        size += sum(message.ByteSize() for message in chunk)
+        yield
+    return size
+
+
+def _check_roster(roster: Roster, most_mates: int) -> Steps[int]:
+    """Returns the memory for its items. Other nodes take it on trust, and watch their ranks."""
+    items, mates = 0, Counter[int]()
+    for site in roster.sites:
+        items += 1 + len(site.endpoints) + len(site.subnets) + len(site.rdma)
+        for each in site.endpoints:
+            _address("restore", "an endpoint", each)
+            yield
+        yield
+    for member in roster.members:
+        items += 1 + len(member.hosts)
+        mates[member.site] += 1
+        if mates[member.site] > most_mates:
+            expected = f"at most {most_mates}, which is the daemon's max_ranks_per_user"
+            raise InvalidArgument.of("restore", "a node's ranks", mates[member.site], expected)
+        if member.host_port > _HIGHEST_PORT:
+            raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
+        for interface in member.interfaces:
+            items += 2 + len(interface.backups)
+            if not interface.is_absent:
+                _address("restore", "an endpoint", interface.endpoint)
+            yield
+        yield
+    return items * ITEM_BYTES
+
+
+def address_filter(request: job_pb2.JoinRequest) -> AddressFilter:
+    text = request.host_address.strip()
+    address = canonical_ip(text) if text else ""
+    if address is None:
+        raise InvalidArgument.of("join", "host_address", request.host_address, "an IP address")
+    return AddressFilter(
+        address.partition("%")[0], request.interfaces.strip(), request.family.strip().lower()
+    )
+
+
+def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:
+    return endpoint("restore", parameter, given)._replace(die=given.die, bandwidth=given.bandwidth)
+
+
+def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
+    engine = choice("create_channel", "engine", Engine, given.engine) or Engine.CPU
+    memory = yield from codec.unpack_all(Region, given.local_regions)
+    remote_regions = yield from codec.unpack_all(Region, given.remote_regions)
+    paths = given.paths[: MOST_PATHS + 1]
+    if (size := max((path.ByteSize() for path in paths), default=0)) > ID_BYTES:
+        raise InvalidArgument.of("restore", "a path's size", size, f"at most {ID_BYTES} bytes")
+    return HeldChannel(
+        id=given.id,
+        spec=ChannelSpec(
+            given.peer, given.tag, given.reuse_index, engine, memory, automatic=given.automatic
+        ),
+        transport=choice("create_channel", "transport", Transport, given.transport)
+        or Transport.TCP,
+        local=_held_endpoint("local", given.local),
+        remote=_held_endpoint("remote", given.remote),
+        local_version=given.local_version,
+        remote_regions=remote_regions,
+        data_path=given.data_path,
+        note=given.note[:NOTE_CHARACTERS],
+        paths=tuple(codec.decode(Path, path) for path in paths),
+    )
+
+
+def queues(given: Sequence[types_pb2.Queues]) -> tuple[Queues, ...]:
+    """What a peer's rank could not take becomes a refusal."""
+    return tuple(map(_queues, given[:MOST_PATHS]))
+
+
+def _queues(given: types_pb2.Queues) -> Queues:
+    if given.refusal:
+        return Queues(refusal=given.refusal[:NOTE_CHARACTERS])
+    is_sound = (
+        len(given.gid) == _GID_BYTES
+        and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
+        and max(given.lid, given.mtu, given.reads) < 1 << 16
+    )
+    return codec.decode(Queues, given) if is_sound else Queues(refusal="its answer is malformed")
+
+
+def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Choice | None:
+    try:
+        return kind(text.strip().lower()) if text else None
+    except ValueError:
+        expected = f"one of {', '.join(kind)}"
+        raise InvalidArgument.of(operation, parameter, text, expected) from None
+
+
+def endpoint(operation: str, parameter: str, given: types_pb2.Endpoint) -> Endpoint:
+    protocol, location = given.protocol.lower() or "tcp", given.location.lower() or "host"
+    return Endpoint(_address(operation, parameter, given), given.port, protocol, location)
+
+
+def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoint) -> str:
+    """Checks the whole endpoint."""
+    if (size := len(given.address) + len(given.protocol) + len(given.location)) > ID_BYTES:
+        expected = f"at most {ID_BYTES} bytes"
+        raise InvalidArgument.of(operation, f"the size of {parameter}", size, expected)
+    address = _canonical_ip(given.address.strip())
+    if address is None:
+        raise InvalidArgument.of(operation, parameter, given.address, "an IP address")
+    if given.port > _HIGHEST_PORT:
+        expected = f"at most {_HIGHEST_PORT}"
+        raise InvalidArgument.of(operation, f"the port of {parameter}", given.port, expected)
+    return address
+
+
+# The channels of a rank mostly have the same few.
+_canonical_ip = lru_cache(64)(canonical_ip)
+
+
+def endpoint_pair(
+    operation: str, request: channel_pb2.ChannelSpec | channel_pb2.CloseEndpointPairRequest
+) -> tuple[Endpoint | None, Endpoint | None]:
+    return (
+        endpoint(operation, "local", request.local) if request.HasField("local") else None,
+        endpoint(operation, "remote", request.remote) if request.HasField("remote") else None,
+    )
+
+
+def specs(batch: Sequence[channel_pb2.ChannelSpec]) -> Steps[tuple[ChannelSpec, ...]]:
+    made = []
+    for chunk in chunks(batch, _SPECS_PER_STEP):
+        for given in chunk:
+            engine, transport = _choices(given.engine, given.transport)
+            local, remote = endpoint_pair("create_channel", given)
+            memory = (yield from codec.unpack_all(Region, given.memory)) if given.memory else ()
+            names = given.peer, given.tag, given.reuse_index, engine
+            made.append(ChannelSpec(*names, memory, transport, local, remote, given.automatic))
+        yield
+    return tuple(made)
+
+
+def updates(batch: Sequence[channel_pb2.MemoryUpdate]) -> Steps[tuple[MemoryUpdate, ...]]:
+    made = []
+    for given in batch:
+        made.append((yield from codec.unpack(MemoryUpdate, given)))
+        yield
+    return tuple(made)
+
+
+# The specs of a batch mostly make the same ones.
+@lru_cache(1)
+def _choices(engine: str, transport: str) -> tuple[Engine, Transport | None]:
+    return (
+        choice("create_channel", "engine", Engine, engine) or Engine.CPU,
+        choice("create_channel", "transport", Transport, transport),
+    )

@@ -1,0 +1,1 @@
+"""This machine: its addresses, RDMA NICs and processes, and the run directory."""

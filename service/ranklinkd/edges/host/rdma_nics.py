@@ -1,0 +1,173 @@
+"""The RDMA NICs that this daemon serves, kept up to date."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address
+from pathlib import Path
+
+import structlog
+
+from ranklink import nics as binding
+from ranklink.errors import Unavailable
+from ranklinkd.core.network import nic_events
+from ranklinkd.core.network.listeners import covers
+from ranklinkd.core.records.values import Address, Gid, Inventory, Nic
+from ranklinkd.edges.host import interfaces
+
+# Verbs have no event for a new device.
+_LOOK_INTERVAL = 1.0
+_MOST_NAMED = 16
+_NO_DEVICE = "its host has no RDMA device"
+_log = structlog.get_logger()
+
+
+class RdmaNics:
+    def __init__(self, served: Sequence[Address]) -> None:
+        self._served = served
+        self._marks: frozenset[object] = frozenset()
+        self._events: binding.PortEvents | None = None
+        self._is_settled = True
+        self._listeners: list[Callable[[Inventory, Inventory], None]] = []
+        self.inventory = Inventory(absence=_NO_DEVICE)
+        self.inventory = self._read()
+        self._have_worked = {nic.name for nic in self.inventory.nics if nic.is_active}
+        if self._marks and not self.inventory.nics:
+            _log.info("serving no RDMA", reason=self.inventory.absence)
+
+    @property
+    def failed(self) -> list[Nic]:
+        """Not active, and no spare: a spare has never worked, and was given no address."""
+        return [
+            nic
+            for nic in self.inventory.nics
+            if not nic.is_active
+            if nic.name in self._have_worked
+            or any(not ip_address(host).is_link_local for host in nic.addresses)
+        ]
+
+    def warnings(self) -> list[str]:
+        """One line at most, since gRPC refuses a long trailer."""
+        names = [nic.name for nic in self.failed]
+        more = ", ..." * (len(names) > _MOST_NAMED)
+        return [f"RDMA ports are down: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
+
+    def on_change(self, listener: Callable[[Inventory, Inventory], None]) -> None:
+        """It is given the inventory before and after."""
+        self._listeners.append(listener)
+
+    async def watch(self) -> None:
+        while True:
+            if await self._hear_event() or not self._is_settled or self._has_other_devices():
+                # A query is a command to the NIC's firmware, which is slow when the NIC is ill.
+                self._update(await asyncio.to_thread(self._read))
+
+    def _update(self, after: Inventory) -> None:
+        before, self.inventory = self.inventory, after
+        if after == before:
+            return
+        self._have_worked.update(nic.name for nic in after.nics if nic.is_active)
+        for news in nic_events.between(before, after):
+            write = _log.warning if news.cause else _log.info
+            write(news.kind.replace("_", " "), detail=news.message)
+        for listener in self._listeners:
+            listener(before, after)
+
+    async def _hear_event(self) -> bool:
+        if not self._events:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            return False
+        loop, heard = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._events.fileno(), heard.set)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_INTERVAL):
+                    await heard.wait()
+        finally:
+            loop.remove_reader(self._events.fileno())
+        return heard.is_set()
+
+    def _has_other_devices(self) -> bool:
+        return binding.device_marks() != self._marks
+
+    def _read(self) -> Inventory:
+        try:
+            ports = self._ports()
+        except Unavailable as error:
+            self._events, self._is_settled = None, False
+            return Inventory(absence=str(error))
+        self._is_settled = True
+        if nics := tuple(filter(self._is_served, map(self._describe, ports))):
+            return Inventory(nics)
+        if ports:
+            names = ", ".join(dict.fromkeys(port.device for port in ports))
+            return Inventory(
+                absence=f"its listen addresses cover no RDMA device; add one on {names}"
+            )
+        if self._marks:
+            return Inventory(
+                absence="libibverbs can use none of its host's RDMA devices; it needs "
+                "/dev/infiniband and the NIC's driver, such as ibverbs-providers"
+            )
+        return Inventory(absence=_NO_DEVICE)
+
+    def _ports(self) -> list[binding.Port]:
+        marks = binding.device_marks()
+        if marks != self._marks:
+            # Closed first, since a new device may have the name of one that is still open.
+            self._marks, self._events = marks, None
+        if not marks:
+            return []
+        # Watching starts before the listing, so that no change falls between them.
+        self._events = self._events or binding.watch_ports()
+        self._events.clear()
+        return binding.list_ports()
+
+    def _describe(self, port: binding.Port) -> Nic:
+        gids = tuple(map(_gid, port.gids))
+        hosts = (gid.address for gid in gids) if port.is_ethernet else _over_infiniband(port)
+        served = (host for host in hosts if host and self._covers(host))
+        return Nic(
+            device=port.device,
+            port=port.number,
+            state=port.state,
+            link_layer="ethernet" if port.is_ethernet else "infiniband",
+            mtu=port.mtu,
+            speed=port.megabits,
+            numa_node=binding.numa_node(port),
+            lid=port.lid,
+            gids=gids,
+            addresses=tuple(dict.fromkeys(served)),
+        )
+
+    def _covers(self, host: str) -> bool:
+        return any(covers(address, host) for address in self._served)
+
+    def _is_served(self, nic: Nic) -> bool:
+        """One that was stays so, since an interface loses its IPv6 addresses as it goes down."""
+        return (
+            bool(nic.addresses)
+            or any(ip_address(host).is_unspecified for host, _ in self._served)
+            or any(nic.name == known.name for known in self.inventory.nics)
+        )
+
+
+def _gid(gid: binding.Gid) -> Gid:
+    value = IPv6Address(bytes(gid.octets))
+    address = "" if gid.type == "infiniband" else str(value.ipv4_mapped or value)
+    text = f"::ffff:{value.ipv4_mapped}" if value.ipv4_mapped else str(value)
+    return Gid(gid.index, gid.type, text, address)
+
+
+def _over_infiniband(port: binding.Port) -> Iterator[str]:
+    """The addresses of its IPoIB interfaces, whose hardware addresses end in the port's GUID."""
+    guids = tuple(bytes(gid.octets[8:]).hex(":") for gid in port.gids)
+    for each in interfaces.addresses():
+        with suppress(OSError):
+            if (
+                Path("/sys/class/net", each.subnet.nic, "address")
+                .read_text()
+                .strip()
+                .endswith(guids)
+            ):
+                yield each.address

@@ -1,0 +1,1 @@
+"""What operators watch: health, probes, metrics, the log and systemd."""

@@ -1,0 +1,83 @@
+"""grpc.health.v1, for api.sock and for a TCP port that serves nothing else."""
+
+from collections.abc import AsyncIterator
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from ranklink.errors import Error
+from ranklinkd.edges.monitoring.health import Health
+from ranklinkd.edges.rpc import statuses
+from ranklinkd.edges.rpc.calls import Context, read_small
+
+HEALTH_SERVICE = "grpc.health.v1.Health"
+SERVICES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
+# Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
+STOP_GRACE = 0.5
+
+_LONGEST_QUEUED = 24 * 3600
+# They travel in trailers, which clients cap at 8 KiB.
+_MOST_WARNINGS = 8
+_PROBLEM_KEY = "ranklink-problem-bin"
+_WARNING_KEY = "ranklink-warning-bin"
+
+
+def queue_options(most: int) -> list[tuple[str, int]]:
+    """By default gRPC sends a bare CANCELLED once 1,000 calls wait to be taken, or after 30 s."""
+    return [
+        ("grpc.server.max_pending_requests", most),
+        ("grpc.server.max_pending_requests_hard_limit", most),
+        ("grpc.server_max_unrequested_time_in_server", _LONGEST_QUEUED),
+    ]
+
+
+class _HealthService:
+    """Unlike the stock servicer, it says what is wrong, and ends its streams at a stop."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+
+    def _answer(self, service: str) -> HealthCheckResponse:
+        if service and service not in SERVICES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="NOT_SERVING" if self._health.problems else "SERVING")
+
+    async def _request(self, context: Context) -> HealthCheckRequest:
+        try:
+            return await read_small(HealthCheckRequest, context) or HealthCheckRequest()
+        except Error as error:
+            await statuses.abort(context, error)
+
+    async def check(self, _: object, context: Context) -> HealthCheckResponse:
+        request = await self._request(context)
+        answer = self._answer(request.service)
+        if answer.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            known = ", ".join(SERVICES)
+            await statuses.end(
+                context, grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}"
+            )
+        warnings = self._health.warnings()[:_MOST_WARNINGS]
+        trailers = [(_PROBLEM_KEY, text.encode()) for text in self._health.problems]
+        trailers += [(_WARNING_KEY, text.encode()) for text in warnings]
+        context.set_trailing_metadata(trailers)
+        return answer
+
+    async def watch(self, _: object, context: Context) -> AsyncIterator[HealthCheckResponse]:
+        request, last = await self._request(context), None
+        while True:
+            changed, is_final = self._health.changed, self._health.is_stopping
+            if (answer := self._answer(request.service)) != last:
+                yield (last := answer)
+            if is_final:
+                return
+            await changed.wait()
+
+
+def add_health(server: grpc.aio.Server, health: Health) -> None:
+    service = _HealthService(health)
+    codecs = None, HealthCheckResponse.SerializeToString
+    methods: dict[str, grpc.RpcMethodHandler[bytes, HealthCheckResponse]] = {
+        "Check": grpc.stream_unary_rpc_method_handler(service.check, *codecs),
+        "Watch": grpc.stream_stream_rpc_method_handler(service.watch, *codecs),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)])

@@ -1,0 +1,124 @@
+"""Whether this daemon works. Other nodes, and shortages that pass, have no say in it."""
+
+import asyncio
+import select
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from ranklinkd.edges.host import borrowed
+from ranklinkd.edges.network.sockets import ListenerDied
+
+_PULSE = 0.25
+_MOST_FAULTS = 8
+_HUNG = "the gRPC server does not answer"
+_log = structlog.get_logger()
+
+
+class Health:
+    """A fault is for good: what has died comes back only with a restart. A hang may end."""
+
+    def __init__(
+        self, stopped: asyncio.Future[None], warnings: Callable[[], list[str]] = list
+    ) -> None:
+        self._stopped = stopped
+        self.warnings = warnings
+        """What is wrong that a restart would not cure. The daemon is healthy all the same."""
+        self._faults: list[str] = []
+        self._listeners: dict[int, str] = {}
+        self._poller = select.poll()
+        self._is_started = False
+        self._is_hung = False
+        self._changed = asyncio.Event()
+        stopped.add_done_callback(lambda _: self._announce())
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopped.done()
+
+    @property
+    def problems(self) -> list[str]:
+        """Empty when healthy. Anyone may read them, so they quote nothing of a user's."""
+        return (
+            self._faults + [_HUNG] * self._is_hung + ["the daemon is stopping"] * self.is_stopping
+        )
+
+    @property
+    def obstacles(self) -> list[str]:
+        """Empty when ready for calls."""
+        return self.problems or ["the daemon is starting"] * (not self._is_started)
+
+    @property
+    def changed(self) -> asyncio.Event:
+        """Set at the next change. Take it before reading the state, so as to miss none."""
+        return self._changed
+
+    def start(self) -> None:
+        self._is_started = True
+        self._announce()
+
+    @contextmanager
+    def watching(self, name: str) -> Iterator[None]:
+        """Watches the listeners that the block opens, since gRPC reports no death of its own."""
+        before = borrowed.listeners()
+        yield
+        for number in borrowed.listeners() - before:
+            self._listeners[number] = name
+            self._poller.register(number, select.POLLRDHUP)
+
+    def fail(self, fault: str, error: BaseException | None = None) -> None:
+        is_new = fault not in self._faults
+        if is_new or error:
+            _log.error("unhealthy", reason=fault, fix="restart the daemon", exc_info=error)
+        if is_new and len(self._faults) < _MOST_FAULTS:
+            self._faults.append(fault)
+            self._announce()
+
+    def set_hung(self, is_hung: bool) -> None:
+        if is_hung != self._is_hung:
+            self._is_hung = is_hung
+            if is_hung:
+                _log.error("unhealthy", reason=_HUNG, fix="restart the daemon")
+            else:
+                _log.info("the gRPC server answers again")
+            self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _on_loop_error(self, _loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if isinstance(error, ListenerDied):
+            self.fail(str(error))
+        elif error and "future" not in context:
+            self.fail(f"a callback raised {type(error).__name__}", error)
+        else:
+            # A result that nobody came for. The daemon's own tasks report through Tasks.
+            _log.warning("the event loop reports", text=context["message"], exc_info=error)
+
+    async def pulse(self, sockets: Iterable[Path], on_lag: Callable[[float], None]) -> None:
+        """Measures how late the loop runs, and sees that clients can still reach the sockets."""
+        loop = asyncio.get_running_loop()
+        inodes = {path: path.stat().st_ino for path in sockets}
+        while True:
+            due = loop.time() + _PULSE
+            await asyncio.sleep(_PULSE)
+            on_lag(max(loop.time() - due, 0))
+            for path, inode in inodes.items():
+                if _is_gone(path, inode):
+                    self.fail(f"{path.name} has been removed from the run directory")
+            if not self.is_stopping:
+                for number, _ in self._poller.poll(0):
+                    self.fail(f"the listener on {self._listeners[number]} has died")
+
+
+def _is_gone(path: Path, inode: int) -> bool:
+    try:
+        return path.stat().st_ino != inode
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)

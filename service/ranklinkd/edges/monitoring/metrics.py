@@ -1,0 +1,224 @@
+"""Prometheus metrics. Every label's values come from a fixed set, and never from a user."""
+
+import asyncio
+import collections
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
+from itertools import product
+from typing import cast
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ranklink.errors import Cause, Timeout
+from ranklinkd.core.network import nic_events
+from ranklinkd.core.node import Node
+from ranklinkd.core.records import events
+from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
+from ranklinkd.core.records.effects import Announce
+from ranklinkd.core.records.reports import Created, Diagnosis
+from ranklinkd.core.records.values import Inventory, Transport
+from ranklinkd.core.state.tables import State
+from ranklinkd.core.views import count_channels
+from ranklinkd.edges.host.rdma_nics import RdmaNics
+from ranklinkd.edges.monitoring.health import Health
+from ranklinkd.edges.ranks.traffic import TRAFFIC
+from ranklinkd.edges.runtime.rejections import Rejection
+from ranklinkd.edges.runtime.runner import Runner
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_VERSION = version("ranklink")
+_CAUSES = frozenset(Cause)
+_FAILURE_KINDS = "call", "wait", "channel", "rank"
+_SETUP_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120
+_LAG_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 5
+# An answer is reused for so many times what it cost, which bounds scrapers' share of the loop.
+_REUSE = 20
+
+_Counts = collections.Counter[tuple[Transport | None, State]]
+
+
+class Metrics:
+    def __init__(
+        self, runner: Runner, health: Health, nics: RdmaNics, dropped_lines: Callable[[], int]
+    ) -> None:
+        self._runner = runner
+        self._health = health
+        self._nics = nics
+        self._lost_ports = 0
+        self._dropped_lines = dropped_lines
+        self._rejected_probes = 0
+        self._answer, self._stale_at = b"", 0.0
+        self._scraping = asyncio.Lock()
+        self._channels: _Counts = collections.Counter()
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self._created = self._counter(
+            "channels_created", "Channel ends that a call made.", transport=Transport
+        )
+        self._reused = self._counter(
+            "channels_reused", "Requests for a channel that the rank held.", transport=Transport
+        )
+        self._failures = self._counter(
+            "failures",
+            "Failed calls, timed-out waits, channels that never came up, and lost ranks.",
+            kind=_FAILURE_KINDS,
+            cause=[*Cause, "other"],
+        )
+        self._failovers = Counter(
+            "ranklink_failovers",
+            "Times that a channel end lost an RDMA path and went on without it.",
+            registry=self._registry,
+        )
+        self._reloads = self._counter(
+            "reloads", "Reloads of the settings.", result=("ok", "failed")
+        )
+        self._last_reload_worked = True
+        setup = Histogram(
+            "ranklink_setup_seconds",
+            "Time that a successful call took, with its wait for the other ranks.",
+            ["call"],
+            buckets=_SETUP_BUCKETS,
+            registry=self._registry,
+        )
+        self._joins, self._creates = setup.labels("join"), setup.labels("create_channels")
+        self.lag = Histogram(
+            "ranklink_event_loop_lag_seconds",
+            "How late the event loop ran a timer.",
+            buckets=_LAG_BUCKETS,
+            registry=self._registry,
+        )
+        ProcessCollector(namespace="ranklink", registry=self._registry)
+        self._registry.register(self)
+        runner.on(Announce, self._on_news)
+        nics.on_change(self._on_nics)
+        runner.on_outcome = self._on_outcome
+        runner.on_error = lambda error: self._fail("call", error.cause)
+
+    def _counter(self, name: str, text: str, **labels: Iterable[str]) -> Counter:
+        """Every series starts at 0, or rate() would miss its first rise."""
+        counter = Counter(f"ranklink_{name}", text, labels, registry=self._registry)
+        for values in product(*labels.values()):
+            counter.labels(*values)
+        return counter
+
+    async def scrape(self) -> bytes:
+        async with self._scraping:
+            if time.monotonic() >= self._stale_at:
+                began, node = time.monotonic(), self._runner.node
+                self._channels = await self._runner.scheduler.start(
+                    self, None, count_channels(node)
+                )
+                counted, before = time.monotonic(), time.thread_time()
+                self._answer = prometheus_client.generate_latest(self._registry)
+                cost = counted - began + _REUSE * (time.thread_time() - before)
+                self._stale_at = time.monotonic() + cost
+        return self._answer
+
+    def on_rejected_probe(self) -> None:
+        self._rejected_probes += 1
+
+    def on_reload(self, worked: bool) -> None:
+        self._last_reload_worked = worked
+        self._reloads.labels("ok" if worked else "failed").inc()
+
+    def _fail(self, kind: str, cause: str) -> None:
+        # A rank that leaves may give any text as its cause.
+        self._failures.labels(kind, cause if cause in _CAUSES else "other").inc()
+
+    def _on_news(self, news: Announce) -> None:
+        event = news.event
+        if event.kind == "channel_failed":
+            self._fail("channel", event.cause)
+        elif event.kind == "path_lost":
+            self._failovers.inc()
+        elif event.kind == "rank_gone" and event.cause != Cause.LEFT:
+            self._fail("rank", event.cause)
+
+    def _on_nics(self, before: Inventory, after: Inventory) -> None:
+        self._lost_ports += sum(bool(news.cause) for news in nic_events.between(before, after))
+
+    def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
+        if isinstance(command, events.Join):
+            self._joins.observe(seconds)
+        elif isinstance(command, events.CreateChannels):
+            batch = cast(list[Created], outcome)
+            counts = collections.Counter((it.reused, it.channel.transport) for it in batch)
+            for (reused, transport), count in counts.items():
+                (self._reused if reused else self._created).labels(transport).inc(count)
+            if not all(reused for reused, _ in counts):
+                self._creates.observe(seconds)
+        elif isinstance(command, events.Diagnose) and command.wait:
+            fault = cast(Diagnosis, outcome).fault
+            if isinstance(fault, Timeout):
+                self._fail("wait", fault.cause)
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read at each scrape, and not counted as it happens."""
+        yield _gauge("build_info", "The daemon's version.", "version", {_VERSION: 1})
+        yield _single("healthy", "1 while the daemon is healthy.", not self._health.problems)
+        yield _single(
+            "last_reload_successful", "0 if the last reload failed.", self._last_reload_worked
+        )
+        yield from holdings(self._runner.node, self._channels)
+        nics = self._nics.inventory.nics
+        ports = {"active": sum(nic.is_active for nic in nics), "down": len(self._nics.failed)}
+        ports["spare"] = len(nics) - sum(ports.values())
+        yield _gauge("rdma_ports", "RDMA ports that the daemon serves.", "state", ports)
+        rejected = {str(reason): self._runner.rejected[reason] for reason in Rejection}
+        rejected["probe"] = self._rejected_probes
+        yield _total("rejected_connections", "Connections turned away.", "reason", rejected)
+        traffic = TRAFFIC.total()
+        moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}
+        yield _total("transfer_bytes", "Bytes of the transfers started.", "direction", moved)
+        for name, text, value in (
+            ("operations", "Operations that ranks started.", traffic.operations),
+            ("operation_failures", "Operations of ranks that failed.", traffic.failures),
+            ("rdma_port_failures", "Active RDMA ports that went down or away.", self._lost_ports),
+            ("log_lines_dropped", "Log lines that were left out.", self._dropped_lines()),
+        ):
+            yield CounterMetricFamily(f"ranklink_{name}", text, value)
+
+
+def holdings(node: Node, counts: _Counts) -> Iterator[Metric]:
+    running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
+    joiners = node.joining.joiners.values()
+    jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}
+    yield _gauge("jobs", "Jobs with a rank on this node.", "state", jobs)
+    ranks = {
+        JOINING: len(joiners),
+        RUNNING: len(node.jobs.leases),
+        RECONNECTING: sum(len(generation.returning) for generation in running),
+    }
+    yield _gauge("ranks", "Ranks on this node.", "state", ranks)
+    links = {"up": 0, "down": 0, **collections.Counter(it.state for it in node.links.report())}
+    yield _gauge("links", "Links to other nodes.", "state", links)
+
+    channels = GaugeMetricFamily(
+        "ranklink_channels", "Channel ends on this node.", labels=["transport", "state"]
+    )
+    channels.add_metric(["none", State.WAITING], counts[None, State.WAITING])
+    for kind in product(Transport, (State.CONNECTING, State.READY)):
+        channels.add_metric(kind, counts[kind])
+    yield channels
+
+
+def _single(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"ranklink_{name}", text, value)
+
+
+def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+    return _fill(GaugeMetricFamily(f"ranklink_{name}", text, labels=[label]), values)
+
+
+def _total(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+    return _fill(CounterMetricFamily(f"ranklink_{name}", text, labels=[label]), values)
+
+
+def _fill(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family

@@ -1,0 +1,1 @@
+"""TCP to other nodes: listening ports, dialling, and the links between daemons."""

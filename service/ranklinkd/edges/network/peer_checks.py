@@ -1,0 +1,128 @@
+"""Tries the handshake with other daemons, for `ranklink doctor`. The core hears nothing of it."""
+
+import asyncio
+import errno
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+from ranklink.errors import InvalidArgument, Unavailable
+from ranklink.v1.node_pb2 import PeerCheck
+from ranklinkd.addresses import canonical_ip, split_host_port
+from ranklinkd.core.records.values import Address
+from ranklinkd.edges.network import sockets
+from ranklinkd.edges.network.policy import Policy
+from ranklinkd.edges.network.stream import Stream
+from ranklinkd.peers import preamble
+from ranklinkd.peers.handshake import Handshake, Reason, Refused
+
+_MOST_PEERS = 64
+_ADDRESSES_PER_NAME = 4
+_ROUND_TRIPS = 2
+
+
+class PeerChecks:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._under_way: Counter[int] = Counter()
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._policy.identity.keys)
+
+    async def run(
+        self, uid: int, peers: Sequence[str], own_port: int, timeout: float
+    ) -> list[PeerCheck]:
+        if len(peers) > _MOST_PEERS:
+            raise InvalidArgument.of("check", "len(peers)", len(peers), f"at most {_MOST_PEERS}")
+        if self._under_way[uid] + len(peers) > _MOST_PEERS:
+            raise Unavailable(
+                f"check: a user may have at most {_MOST_PEERS} peers under way; try again shortly"
+            )
+        wanted = [(peer, _parse(peer, own_port)) for peer in peers]
+        if not self.has_key:
+            return [PeerCheck(peer=peer, outcome="no_key") for peer in peers]
+        deadline = time.monotonic() + timeout
+        self._under_way += {uid: len(peers)}
+        try:
+            by_peer = await asyncio.gather(*(self._peer(*each, deadline) for each in wanted))
+        finally:
+            self._under_way -= {uid: len(peers)}
+        return [check for checks in by_peer for check in checks]
+
+    async def _peer(self, peer: str, named: Address, deadline: float) -> list[PeerCheck]:
+        try:
+            hosts = await _resolve(named.host, deadline)
+        except OSError as error:
+            detail = error.strerror or "the resolver does not answer"
+            return [PeerCheck(peer=peer, outcome="unresolved", detail=detail)]
+        addresses = [Address(host, named.port) for host in hosts[:_ADDRESSES_PER_NAME]]
+        checks = await asyncio.gather(*(self._address(each, deadline) for each in addresses))
+        for check, address in zip(checks, addresses, strict=True):
+            check.peer, check.address = peer, str(address)
+        return checks
+
+    async def _address(self, address: Address, deadline: float) -> PeerCheck:
+        if not self._policy.allows(address.host):
+            return PeerCheck(outcome="not_allowed")
+        try:
+            connection = await sockets.connect_from(
+                self._policy.served, address, deadline - time.monotonic()
+            )
+        except OSError as error:
+            return _unconnected(error)
+        with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
+            return await self._shake(stream, deadline)
+
+    async def _shake(self, stream: Stream, deadline: float) -> PeerCheck:
+        identity = self._policy.identity
+        handshake = Handshake(identity, dialling=True, is_check=True)
+        began = time.monotonic()
+        try:
+            stream.writer.write(preamble.pack(preamble.Purpose.CHECK))
+            async with asyncio.timeout(deadline - began):
+                await stream.shake(handshake)
+        except Refused as refused:
+            # Only this reason needs its words, which give the versions.
+            detail = str(refused) if refused.reason is Reason.INCOMPATIBLE else ""
+            check = PeerCheck(outcome=refused.reason, detail=detail)
+        except TimeoutError:
+            check = PeerCheck(outcome="no_answer")
+        except (EOFError, OSError):
+            check = PeerCheck(outcome="hung_up")
+        except ValueError:
+            check = PeerCheck(outcome=Reason.MALFORMED)
+        else:
+            check = PeerCheck(
+                outcome="itself" if handshake.peer.boot == identity.boot else "ok",
+                round_trip=(time.monotonic() - began) / _ROUND_TRIPS,
+            )
+        check.node, check.version = handshake.peer.node, handshake.peer.release
+        return check
+
+
+def _parse(peer: str, own_port: int) -> Address:
+    try:
+        host, port = (ip, None) if (ip := canonical_ip(peer.strip())) else split_host_port(peer)
+    except ValueError as error:
+        raise InvalidArgument.of("check", "peer", peer, f"HOST[:PORT], but {error}") from error
+    return Address(host, port or own_port)
+
+
+async def _resolve(host: str, deadline: float) -> list[str]:
+    if canonical_ip(host):
+        return [host]
+    async with asyncio.timeout(deadline - time.monotonic()):
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def _unconnected(error: OSError) -> PeerCheck:
+    if isinstance(error, TimeoutError):
+        return PeerCheck(outcome="silent")
+    if isinstance(error, ConnectionError):
+        return PeerCheck(outcome="refused")
+    outcome = "no_descriptors" if error.errno in (errno.EMFILE, errno.ENFILE) else "unreachable"
+    return PeerCheck(outcome=outcome, detail=sockets.errno_text(error))

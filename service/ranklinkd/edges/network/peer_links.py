@@ -1,0 +1,161 @@
+"""The connections that carry links between daemons."""
+
+import asyncio
+import socket
+from contextlib import closing
+from itertools import count
+
+import structlog
+
+from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core.records.effects import Dial, HangUp, Probe, Send
+from ranklinkd.core.records.events import DialFailed, LinkDown, LinkUp, Probed
+from ranklinkd.core.records.values import Address, Target
+from ranklinkd.edges.host import interfaces
+from ranklinkd.edges.network import sockets
+from ranklinkd.edges.network.link import Link
+from ranklinkd.edges.network.policy import Policy
+from ranklinkd.edges.network.stream import Stream
+from ranklinkd.edges.network.unauthenticated import Unauthenticated
+from ranklinkd.edges.runtime.rejections import Rejection
+from ranklinkd.edges.runtime.runner import Runner
+from ranklinkd.edges.runtime.tasks import Tasks
+from ranklinkd.peers import preamble
+from ranklinkd.peers.frames import Framer
+from ranklinkd.peers.handshake import Handshake, Refused
+
+_log = structlog.get_logger()
+
+
+class PeerLinks:
+    def __init__(
+        self, runner: Runner, tasks: Tasks, policy: Policy, unauthenticated: Unauthenticated
+    ) -> None:
+        self._runner = runner
+        self._tasks = tasks
+        self._policy = policy
+        self._unauthenticated = unauthenticated
+        self._links: dict[int, Link] = {}
+        self._ids = count()
+        runner.on(Dial, self._on_dial)
+        runner.on(Probe, self._on_probe)
+        runner.on(Send, self._on_send)
+        runner.on(HangUp, self._on_hang_up)
+
+    def close_revoked(self) -> None:
+        """Closes the links whose key has left the key file."""
+        for link in self._links.values():
+            if link.key not in self._policy.identity.keys:
+                link.stream.close()
+
+    def _on_dial(self, effect: Dial) -> None:
+        self._tasks.spawn(self._dial(effect.target, effect.patience))
+
+    def _on_probe(self, probe: Probe) -> None:
+        for address in self._allowed(probe.target):
+            self._tasks.spawn(self._probe(probe, address))
+
+    def _allowed(self, target: Target) -> list[Address]:
+        allowed = [each for each in target.addresses if self._policy.allows(each.host)]
+        if target.node and len(allowed) > 1:
+            # Hosts share some, such as a container bridge's. There this one would answer for it.
+            own = {each.address for each in interfaces.addresses()}
+            if allowed[0].host not in own:
+                allowed = [each for each in allowed if each.host not in own]
+        return [zoned for address in allowed for zoned in interfaces.on_every_link(address)]
+
+    async def _probe(self, probe: Probe, address: Address) -> None:
+        try:
+            (await sockets.connect_from(self._policy.served, address, probe.patience)).close()
+        except OSError as error:
+            if not isinstance(error, ConnectionError):
+                return
+        self._runner.submit(Probed(probe.number, probe.target.node or ""))
+
+    def _on_send(self, effect: Send) -> None:
+        if link := self._links.get(effect.connection):
+            link.send(effect.message, effect.queue)
+
+    def _on_hang_up(self, effect: HangUp) -> None:
+        if link := self._links.get(effect.connection):
+            link.stream.close()
+
+    async def _dial(self, target: Target, patience: float) -> None:
+        try:
+            await self._dial_any(target, patience)
+        except Error as error:
+            error.node = target.node
+            self._runner.submit(DialFailed(target, error))
+
+    async def _dial_any(self, target: Target, patience: float) -> None:
+        """Serves the link until it ends. Raises an Error if it comes up at no address."""
+        addresses = left = self._allowed(target) or list(target.addresses[:1])
+        self._policy.check_dial(addresses[0])
+        errors: dict[Address, Error] = {}
+        while left:
+            failures: dict[Address, OSError] = {}
+            reached = await sockets.connect_first(self._policy.served, left, patience, failures)
+            errors |= {each: sockets.unreachable(each, why) for each, why in failures.items()}
+            if reached:
+                try:
+                    return await self._open(target, *reached)
+                except Error as error:
+                    errors[reached[0]] = error
+            left = [each for each in left if each not in errors]
+        # Any answer says more than silence does.
+        raise min(map(errors.__getitem__, addresses), key=lambda e: e.cause == Cause.LINK_DOWN)
+
+    async def _open(self, target: Target, address: Address, connection: socket.socket) -> None:
+        handshake = Handshake(self._policy.identity, dialling=True, expected=target.node)
+        with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
+            try:
+                stream.writer.write(preamble.pack(preamble.Purpose.LINK))
+                async with asyncio.timeout(self._runner.node.limits.handshake_timeout):
+                    framer = await stream.shake(handshake)
+            except Refused as refused:
+                message = f"no link to the daemon at {address}: {refused}"
+                raise refused.error.reworded(message) from refused
+            except (EOFError, OSError, ValueError) as error:
+                message = f"{address} accepts connections, but no daemon answers there"
+                raise Timeout(message, cause=Cause.DAEMON_DOWN) from error
+            await self._serve(stream, framer, handshake, target)
+
+    async def answer(self, connection: socket.socket, origin: str, *, is_check: bool) -> None:
+        """Takes over a connection whose preamble asked for a link or a check."""
+        handshake = Handshake(self._policy.identity, dialling=False, is_check=is_check)
+        with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
+            try:
+                async with self._unauthenticated.wait(origin):
+                    framer = await stream.shake(handshake)
+            except Refused as refused:
+                self._unauthenticated.reject(origin, Rejection.KEY, str(refused))
+            except TimeoutError:
+                pass
+            except (EOFError, OSError, ValueError) as error:
+                self._unauthenticated.reject(
+                    origin, Rejection.MALFORMED, f"its handshake broke off: {error}"
+                )
+            else:
+                if not is_check:
+                    await self._serve(stream, framer, handshake, None)
+
+    async def _serve(
+        self, stream: Stream, framer: Framer, handshake: Handshake, target: Target | None
+    ) -> None:
+        number, peer = next(self._ids), handshake.peer
+        link = self._links[number] = Link(self._runner, number, stream, framer, handshake)
+        if link.key not in self._policy.identity.keys:
+            # A reload overtook the handshake.
+            link.stream.close()
+        local_host = link.stream.writer.get_extra_info("sockname")[0].partition("%")[0]
+        self._runner.submit(LinkUp(number, peer.node, peer.boot, local_host, target))
+        writing = self._tasks.spawn(link.write())
+        try:
+            await link.read()
+        except ValueError as error:
+            _log.warning("closing a link", node=peer.node, reason=str(error))
+        finally:
+            writing.cancel()
+            del self._links[number]
+            self._runner.submit(LinkDown(number))
+            link.close()

@@ -1,0 +1,1 @@
+"""This node's ranks: the attach socket, their pages, and noticing that one has died."""

@@ -1,0 +1,197 @@
+"""attach.sock, for what gRPC cannot do: show who calls, pass descriptors and push events."""
+
+import asyncio
+import secrets
+import socket
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import structlog
+
+from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied
+from ranklink.v1 import attach_pb2 as pb
+from ranklink.v1.types_pb2 import Fault
+from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
+from ranklinkd.core.records import effects
+from ranklinkd.core.records.activity import Activity
+from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
+from ranklinkd.core.records.values import Caller
+from ranklinkd.edges.api import requests
+from ranklinkd.edges.channels import descriptors
+from ranklinkd.edges.network import sockets
+from ranklinkd.edges.ranks import descriptor_quota, packets
+from ranklinkd.edges.ranks.descriptor_quota import PER_SESSION
+from ranklinkd.edges.ranks.session import Session
+from ranklinkd.edges.runtime.rejections import Rejection
+from ranklinkd.edges.runtime.runner import Runner
+
+VERSION = 1
+
+_TELLS_PER_CHECK = 16
+# A refusal is surely heard only if it answers the first packet, so a few may wait for theirs.
+_WAITING_FOR_REFUSAL = 4
+
+_log = structlog.get_logger()
+
+
+class Attach:
+    def __init__(self, runner: Runner, path: Path) -> None:
+        self._runner = runner
+        self._sessions: dict[int, Session] = {}
+        self._by_token: dict[str, Session] = {}
+        self._by_uid: defaultdict[int, set[Session]] = defaultdict(set)
+        self._told: Counter[int] = Counter()
+        self._unsent_bytes: Counter[int] = Counter()
+        self._deadlines: dict[Session, asyncio.TimerHandle] = {}
+        self._ids = count()
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener.bind(str(path))
+        listener.listen(sockets.BACKLOG)
+        self._acceptor = sockets.Acceptor(listener, self._on_connection)
+        runner.on(effects.Tell, self._tell)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sessions
+
+    def caller(self, token: str) -> Caller:
+        if session := self._by_token.get(token):
+            return session.caller
+        raise PermissionDenied(
+            "the token is not valid: its attach socket has closed, or the daemon has restarted; "
+            "attach again"
+        )
+
+    def activity(self, number: int) -> Activity | None:
+        session = self._sessions.get(number)
+        return session.page.read() if session else None
+
+    def close(self) -> None:
+        self._acceptor.close()
+        for session in list(self._sessions.values()):
+            session.close()
+
+    def _on_connection(self, connection: socket.socket) -> None:
+        number = next(self._ids)
+        try:
+            session = self._sessions[number] = Session(
+                number,
+                connection,
+                self._runner.scheduler,
+                self._unsent_bytes,
+                self._on_packet,
+                self._on_end,
+            )
+        except OSError:
+            connection.close()
+            return
+        self._by_uid[session.caller.uid].add(session)
+        if error := self._surplus(session.caller.uid, _WAITING_FOR_REFUSAL):
+            self._refuse(session, Rejection.LIMIT, error)
+            return
+        silence = InvalidArgument("attach: no packet came; expected one within handshake_timeout")
+        self._deadlines[session] = asyncio.get_running_loop().call_later(
+            self._runner.node.limits.handshake_timeout,
+            partial(self._refuse, session, Rejection.SILENT, silence),
+        )
+
+    def _surplus(self, uid: int, leeway: int = 0) -> Error | None:
+        count, most = len(self._by_uid[uid]), descriptor_quota.share(self._runner)
+        if (count - leeway) * PER_SESSION <= most:
+            return None
+        state = f"this user has {count} ranks attached, at {PER_SESSION} descriptors each"
+        return over_quota(descriptor_quota.SETTING, most, "attach", state)
+
+    def _refuse(self, session: Session, kind: Rejection, error: Error) -> None:
+        self._runner.rejected[kind] += 1
+        _log.warning(f"refused to attach ({kind})", uid=session.caller.uid, reason=str(error))
+        session.send(pb.ToRank(refused=Fault(**error.fault_fields())))
+        session.close()
+
+    def _on_end(self, session: Session) -> None:
+        del self._sessions[session.caller.session]
+        self._by_token.pop(session.token, None)
+        self._by_uid[session.caller.uid].remove(session)
+        if deadline := self._deadlines.pop(session, None):
+            deadline.cancel()
+        page = session.page
+        self._runner.submit(
+            Detached(session.caller.session, page.read(), session.deed, page.goodbye())
+        )
+
+    def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
+        kind, number = packet.WhichOneof("kind"), session.caller.session
+        if deadline := self._deadlines.pop(session, None):
+            deadline.cancel()
+            self._attach(session, packet)
+        elif kind == "path_note":
+            note = packet.path_note
+            text = note.note[:NOTE_CHARACTERS]
+            self._runner.submit(PathNoted(number, note.channel_id, text, note.lost_paths))
+        elif kind == "queues_made":
+            made = packet.queues_made
+            self._runner.submit(QueuesMade(number, made.channel_id, requests.queues(made.queues)))
+        elif kind == "channel_cut":
+            cut = packet.channel_cut
+            self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))
+
+    def _attach(self, session: Session, packet: pb.FromRank) -> None:
+        if surplus := self._surplus(session.caller.uid):
+            self._refuse(session, Rejection.LIMIT, surplus)
+            return
+        try:
+            if not packet.HasField("attach"):
+                raise InvalidArgument("attach: the first packet is not Attach; expected that")
+            if packet.attach.version < VERSION:
+                raise Mismatch(
+                    f"attach version differs: the rank speaks {packet.attach.version} and the "
+                    f"daemon {VERSION}; upgrade the rank's ranklink"
+                )
+            if packet.attach.lease:
+                self._runner.node.jobs.unattached(packet.attach.lease)
+        except Error as error:
+            self._refuse(session, Rejection.MALFORMED, error)
+            return
+        session.caller = replace(session.caller, drives_rdma=packet.attach.drives_rdma)
+        session.token = secrets.token_hex(16)
+        self._by_token[session.token] = session
+        node = self._runner.node
+        attached = pb.Attached(
+            version=VERSION, token=session.token, node=node.name, node_timeout=node.node_timeout
+        )
+        session.send(pb.ToRank(attached=attached))
+        if packet.attach.lease and session.caller.session in self._sessions:
+            self._runner.submit(Adopted(packet.attach.lease, session.caller))
+
+    def _tell(self, tell: effects.Tell) -> None:
+        session = self._sessions.get(tell.session)
+        passed = descriptors.gather(tell.descriptors, *tell.rails)
+        if session is None:
+            passed.close()
+            return
+        session.tell(packets.of(tell.notice), packets.cost(tell.notice), passed)
+        if session.unsent_bytes:
+            self._check_unsent(session)
+        if tell.descriptors:
+            self._check_share(session.caller.uid)
+
+    def _check_unsent(self, session: Session) -> None:
+        """Cuts off the rank that is furthest behind, if its user's packets take too much memory."""
+        uid = session.caller.uid
+        if self._unsent_bytes[uid] > self._runner.node.limits.max_bytes_per_user:
+            laggard = max(self._by_uid[uid], key=lambda each: each.unsent_bytes)
+            laggard.drop("its user's max_bytes_per_user")
+
+    def _check_share(self, uid: int) -> None:
+        """Cuts off the rank that is furthest behind, if its user is past the share."""
+        self._told[uid] += 1
+        if self._told[uid] % _TELLS_PER_CHECK:
+            return
+        backlogs = {session: session.backlog() for session in self._by_uid[uid]}
+        if len(backlogs) * PER_SESSION + sum(backlogs.values()) > descriptor_quota.share(
+            self._runner
+        ):
+            max(backlogs, key=backlogs.__getitem__).drop(f"its user's {descriptor_quota.SETTING}")

@@ -1,0 +1,89 @@
+"""Notices that a rank's process has died or is frozen.
+
+Each Session holds an ExitWatch. A rank that has not attached again since the daemon restarted has
+no session, so Liveness watches it. core/membership/jobs.py then tells the rest of the job.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+
+from ranklinkd.core.records.activity import Activity, Observation
+from ranklinkd.core.records.effects import Examine, Unwatch, Watch
+from ranklinkd.core.records.events import Examined, ProcessEnded
+from ranklinkd.edges.host import cgroups, processes
+from ranklinkd.edges.ranks.goodbyes import Goodbyes
+from ranklinkd.edges.runtime.runner import Runner
+
+_SHORTAGE_PAUSE = 1.0
+
+
+class ExitWatch:
+    """Calls back when a process exits. Unlike a socket, a pidfd is not kept alive by a fork."""
+
+    def __init__(self, pid: int, on_exit: Callable[[], None]) -> None:
+        """Raises OSError."""
+        self._loop = asyncio.get_running_loop()
+        self._pidfd = os.pidfd_open(pid)
+        self._loop.add_reader(self._pidfd, on_exit)
+
+    def cancel(self) -> None:
+        self._loop.remove_reader(self._pidfd)
+        os.close(self._pidfd)
+
+
+class Liveness:
+    def __init__(
+        self, runner: Runner, activity_of: Callable[[int], Activity | None], goodbyes: Goodbyes
+    ) -> None:
+        self._runner = runner
+        self._activity_of = activity_of
+        self._goodbyes = goodbyes
+        self._loop = asyncio.get_running_loop()
+        self._watched: dict[tuple[str, int], ExitWatch | asyncio.TimerHandle] = {}
+        runner.on(Examine, self._examine)
+        runner.on(Watch, self._watch)
+        runner.on(Unwatch, lambda it: self._unwatch(it.generation, it.rank))
+
+    def close(self) -> None:
+        for key in list(self._watched):
+            self._unwatch(*key)
+
+    def _examine(self, examine: Examine) -> None:
+        observations = {
+            rank: Observation(
+                processes.is_stopped(pid) or cgroups.is_frozen(pid),
+                None if session is None else self._activity_of(session),
+            )
+            for rank, (pid, session) in examine.ranks.items()
+        }
+        self._runner.submit(Examined(examine.number, observations))
+
+    def _watch(self, watch: Watch) -> None:
+        key, member = (watch.generation, watch.rank), watch.member
+        self._watched.pop(key, None)
+        if goodbye := self._goodbyes.take(*key):
+            self._runner.submit(ProcessEnded(*key, goodbye))
+            return
+        if not member.pid:
+            return
+        try:
+            self._watched[key] = ExitWatch(member.pid, partial(self._on_ended, *key))
+        except (ProcessLookupError, OverflowError):
+            self._on_ended(*key)
+            return
+        except OSError:
+            self._watched[key] = self._loop.call_later(_SHORTAGE_PAUSE, self._watch, watch)
+            return
+        started = processes.start_time(member.pid)
+        if started and member.started and started != member.started:
+            self._on_ended(*key)
+
+    def _on_ended(self, generation: str, rank: int) -> None:
+        self._unwatch(generation, rank)
+        self._runner.submit(ProcessEnded(generation, rank, self._goodbyes.take(generation, rank)))
+
+    def _unwatch(self, generation: str, rank: int) -> None:
+        if watched := self._watched.pop((generation, rank), None):
+            watched.cancel()

@@ -1,0 +1,160 @@
+"""Reads the page in which a rank shows what it is doing. docs/wire.md gives the layout.
+
+The rank may be writing, frozen half-way or hostile. So the page is copied, never mapped, and
+whatever does not make sense is left out.
+"""
+
+import fcntl
+import math
+import os
+import struct
+import time
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+
+from google.protobuf.message import DecodeError
+
+from ranklink.errors import Error
+from ranklink.v1 import diagnosis_pb2
+from ranklink.v1.attach_pb2 import PageWaits
+from ranklinkd.core.records.activity import Activity, Operation, Wait
+from ranklinkd.edges.ranks.traffic import TRAFFIC, Counts
+
+SIZE = 8192
+
+_VERSION = 1
+_HEADER = struct.Struct("<I4x5Q")
+_HISTORY_AT, _HISTORY_LENGTH = 64, 64
+_ENTRY = struct.Struct("<4QiBB2x")
+_MOVEMENT_AT, _MOVEMENT = 3072, struct.Struct("<128Q")
+_WAITS_AT = 4096
+_WAITS_HEADER = struct.Struct("<II")
+_OPERATIONS = (
+    *("send", "recv", "put", "get", "notify", "wait", "barrier"),
+    *("create_channel", "update_mem", "destroy", "run", "all_reduce", "reduce", "broadcast"),
+    *("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"),
+)
+_OUTCOMES = ("started", "ok", "failed")
+_LONGEST_NAME, _LONGEST_DETAIL = 32, 600
+_MOST_WAITS, _MOST_PEERS = 32, 1024
+
+
+class Page:
+    def __init__(self) -> None:
+        self._file: int | None = None
+
+    def take(self, descriptor: int) -> None:
+        """Keeps a copy if it is a memfd. Reading any other kind of file could block."""
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            copy = os.dup(descriptor)
+            self.close()
+            self._file = copy
+            TRAFFIC.follow(self._counts, self._earlier_counts())
+
+    def _earlier_counts(self) -> Counts:
+        """What a rank that comes back after a restart did under the last daemon."""
+        activity, uptime = self.read(), time.monotonic() - TRAFFIC.since
+        if activity is None or any(
+            o.number == 1 and o.seconds_ago < uptime for o in activity.history
+        ):
+            return Counts()
+        return Counts(activity.operations, activity.failures, activity.bytes_out, activity.bytes_in)
+
+    def _counts(self) -> Counts | None:
+        with suppress(OSError, struct.error):
+            if self._file is not None:
+                version, *counts, _ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0))
+                return Counts(*counts) if version == _VERSION else None
+        return None
+
+    def read(self) -> Activity | None:
+        return parse(self._copy(), time.monotonic())
+
+    def goodbye(self) -> Error | None:
+        data = self._copy()
+        listed = _listed(data) if len(data) == SIZE else PageWaits()
+        return Error.from_fault(listed.goodbye) if listed.HasField("goodbye") else None
+
+    def _copy(self) -> bytes:
+        with suppress(OSError):
+            if self._file is not None:
+                return os.pread(self._file, SIZE, 0)
+        return b""
+
+    def close(self) -> None:
+        if self._file is not None:
+            TRAFFIC.drop(self._counts)
+            os.close(self._file)
+            self._file = None
+
+
+def parse(data: bytes, now: float) -> Activity | None:
+    if len(data) < SIZE:
+        return None
+    version, operations, failures, bytes_out, bytes_in, collectives = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        return None
+    listed, moved = _listed(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
+    waits, history = _waits(listed, moved, operations, now), _history(data, operations, now)
+    silent = tuple(listed.silent_peers[:_MOST_PEERS])
+    running = tuple(map(tidy, listed.running[:_MOST_WAITS]))
+    counts = operations, failures, bytes_out, bytes_in, collectives
+    return Activity(*counts, waits, history, silent, running)
+
+
+def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
+    history = []
+    for expected in range(max(operations - _HISTORY_LENGTH, 0) + 1, operations + 1):
+        at = _HISTORY_AT + expected % _HISTORY_LENGTH * _ENTRY.size
+        number, nanoseconds, tag, nbytes, peer, kind, outcome = _ENTRY.unpack_from(data, at)
+        if number == expected and kind < len(_OPERATIONS) and outcome < len(_OUTCOMES):
+            ago = _seconds(now - nanoseconds / 1e9)
+            name, result = _OPERATIONS[kind], _OUTCOMES[outcome]
+            history.append(Operation(number, name, max(peer, -1), tag, nbytes, result, ago))
+    return tuple(history)
+
+
+def _listed(data: bytes) -> PageWaits:
+    length, checksum = _WAITS_HEADER.unpack_from(data, _WAITS_AT)
+    body = data[_WAITS_AT + _WAITS_HEADER.size :][:length]
+    try:
+        return PageWaits.FromString(body if zlib.crc32(body) == checksum else b"")
+    except DecodeError:
+        return PageWaits()
+
+
+def _waits(
+    listed: PageWaits, moved: tuple[int, ...], operations: int, now: float
+) -> tuple[Wait, ...]:
+    """`moved` has the time of the last byte for each peer, modulo its length."""
+    waits = []
+    for entry in listed.waits[:_MOST_WAITS]:
+        if not entry.lapsed_at or entry.operations == operations:
+            entry.wait.seconds = (entry.lapsed_at or now) - entry.since
+            wait = tidy(entry.wait, _seconds(now - entry.lapsed_at) if entry.lapsed_at else None)
+            last_byte = max([moved[peer % len(moved)] for peer in wait.peers] or moved) / 1e9
+            waits.append(replace(wait, stalled=_seconds(now - max(entry.since, last_byte))))
+    return tuple(waits)
+
+
+def tidy(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
+    """Bounds what a rank says of itself, and keeps it to one line."""
+    return Wait(
+        operation=_line(wait.operation, _LONGEST_NAME),
+        peers=tuple(wait.peers[:_MOST_PEERS]),
+        detail=_line(wait.detail, _LONGEST_DETAIL),
+        collective=wait.collective,
+        one_sided=wait.one_sided,
+        seconds=_seconds(wait.seconds),
+        lapsed=lapsed,
+    )
+
+
+def _line(text: str, limit: int) -> str:
+    return "".join(filter(str.isprintable, text[:limit]))
+
+
+def _seconds(seconds: float) -> float:
+    return max(seconds, 0.0) if math.isfinite(seconds) else 0.0

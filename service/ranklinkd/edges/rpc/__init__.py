@@ -1,0 +1,1 @@
+"""What every gRPC call goes through: admission, reading its request, and errors as statuses."""

@@ -1,0 +1,143 @@
+"""The calls in flight, and what each user's may take: their number, memory and turns."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from ranklink.errors import InvalidArgument, Unavailable
+from ranklinkd.core.limits import over_quota
+from ranklinkd.core.records.values import Caller, user_of
+from ranklinkd.core.work import Steps
+from ranklinkd.edges.runtime.runner import Runner
+from ranklinkd.edges.runtime.semaphores import KeyedSemaphore
+
+Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+# What gRPC takes in of a request that has not been asked for.
+UNREAD_BYTES = 16 << 10
+# gRPC tells a request's size only once it has it all, so few may be on their way at once.
+_UPLOADS_PER_USER = 4
+_UPLOAD_SECONDS = 20.0
+# One that is expected to be small does not wait for its turn, but has little time to grow.
+_SMALL_SECONDS = 2.0
+# Counting these keeps a stall of the daemon from counting against a caller.
+_TICKS = 10
+# So that no call is refused for want of a little memory, such as the one that would free some.
+_FREE_BYTES = 8 << 10
+
+
+class Call:
+    def __init__(self, calls: "Calls", name: str, token: str | None, caller: Caller | None) -> None:
+        self._calls = calls
+        self.name = name
+        self.token = token
+        self.user = user_of(caller)
+        self.queue: Hashable = caller.session if caller else name
+        """Callers with no token cannot be told apart, except by what they ask."""
+        self.files: dict[str, memoryview] = {}
+        """By field, the files that the request carries."""
+        self._held = 0
+
+    def hold(self, nbytes: int) -> None:
+        """Counts memory against the user until the call ends. Raises an Error if there is none."""
+        most = self._calls.runner.node.limits.max_bytes_per_user
+        if (own := self._held + nbytes) > max(most, _FREE_BYTES):
+            expected = f"at most {most}, which is the daemon's max_bytes_per_user"
+            raise InvalidArgument.of(self.name, "the memory that the call needs", own, expected)
+        if (total := self._calls.held[self.user] + nbytes) > most and own > _FREE_BYTES:
+            state = f"that makes {total} bytes for this user's calls"
+            raise over_quota("max_bytes_per_user", most, self.name, state)
+        self._calls.held[self.user], self._held = total, own
+
+    def release(self, nbytes: int | None = None) -> None:
+        nbytes = self._held if nbytes is None else nbytes
+        self._calls.held[self.user] -= nbytes
+        self._held -= nbytes
+
+    def drop_files(self) -> None:
+        self.release(sum(map(len, self.files.values())))
+        self.files.clear()
+
+    async def run(self, steps: Steps[T]) -> T:
+        return await self._calls.runner.scheduler.start(self.user, self.queue, steps)
+
+
+class Calls:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.held: Counter[int | None] = Counter()
+        """Bytes, by user."""
+        self.pending: Counter[int | None] = Counter()
+        self.progress = 0
+        self._queues = KeyedSemaphore(1)
+        self._uploads = KeyedSemaphore(_UPLOADS_PER_USER)
+
+    def on_progress(self) -> None:
+        """gRPC has brought a call, or sent an answer."""
+        self.progress += 1
+        self.runner.scheduler.give_way()
+
+    def admit(self, call: Call, context: Context, *, is_counted: bool) -> None:
+        """Until gRPC has sent the answer, which a caller can be slow to take."""
+        if is_counted:
+            total = self.pending[call.user] + 1
+            self.runner.node.limits.check_quota(
+                "max_pending_per_user", call.name, total, "calls in flight for this user"
+            )
+
+        def end(_: object) -> None:
+            self.pending[call.user] -= is_counted
+            call.release()
+            self.on_progress()
+
+        self.pending[call.user] += is_counted
+        context.add_done_callback(end)  # type: ignore[arg-type]
+
+    @asynccontextmanager
+    async def upload(self, call: Call, context: Context) -> AsyncIterator[bytes | None]:
+        """Reads a request that may be large. The caller's next waits for the end of the block."""
+        async with self._queues.enter(call.queue), self._uploads.enter(call.user):
+            yield await read(call.name, context, _UPLOAD_SECONDS)
+
+
+async def read_small(kind: type[M], context: Context) -> M | None:
+    """For gRPC's own services, which need no admission. Raises an Error."""
+    name = kind.DESCRIPTOR.name
+    if (data := await read(name, context)) is None:
+        return None
+    if len(data) > UNREAD_BYTES:
+        raise InvalidArgument.of(name, "its size", len(data), f"at most {UNREAD_BYTES} bytes")
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgument(f"the request is not a {name}") from None
+
+
+async def read(name: str, context: Context, seconds: float = _SMALL_SECONDS) -> bytes | None:
+    """The next request, or None if the caller has no more. Raises Unavailable."""
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(seconds / _TICKS, lambda: tick(_TICKS - 1))
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+        else:
+            timeout.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            data = await context.read()
+    except TimeoutError:
+        message = f"{name}: the request did not arrive within the limit of {seconds:g} s"
+        raise Unavailable(f"{message}; send it whole, right after its headers") from None
+    finally:
+        timer.cancel()
+    return data if isinstance(data, bytes) else None

@@ -1,0 +1,14 @@
+"""The reasons for refusing a connection, by which the log and the metrics count them."""
+
+from enum import StrEnum
+
+
+class Rejection(StrEnum):
+    NETWORK = "network"
+    """It came from outside allowed_networks."""
+    MALFORMED = "malformed"
+    """It spoke another protocol, or closed before it had said who it was."""
+    SILENT = "silent"
+    KEY = "key"
+    TICKET = "ticket"
+    LIMIT = "limit"
