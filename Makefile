@@ -28,7 +28,7 @@ install: $(UV)
 demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
-UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology)
+UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology wire)
 PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma library/torch compat))
 test: test-unit test-processes
 

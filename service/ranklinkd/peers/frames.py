@@ -3,7 +3,6 @@
 import hmac
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
-from typing import get_args
 
 from google.protobuf.message import DecodeError
 
@@ -12,6 +11,7 @@ from ranklinkd.core.work import Steps
 from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part
 from ranklinkd.wire import codec, pieces, rosters
+from ranklinkd.wire.schema import ENVELOPE_FIELDS
 
 # A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
@@ -19,7 +19,7 @@ MAC_BYTES = sha256().digest_size
 
 _HASHED_PER_STEP = 64 << 10
 _PART_BYTES = 64 << 10
-_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+_KINDS = {name: kind for kind, name in ENVELOPE_FIELDS.items()}
 _FIELDS = {kind: Envelope.DESCRIPTOR.fields_by_name[name] for name, kind in _KINDS.items()}
 
 
@@ -76,7 +76,8 @@ def encode(message: Message, queue: str) -> Steps[list[bytes]]:
         batch.messages.add(queue=queue, **{_FIELDS[type(message)].name: codec.encode(message)})
         return [batch.SerializeToString()]
     else:
-        packed = yield from codec.pack(getattr(peers_pb2, type(message).__name__), message)
+        protobuf_type = type(getattr(Envelope(), _FIELDS[type(message)].name))
+        packed = yield from codec.pack(protobuf_type, message)
     envelope = pieces.enclose(_FIELDS[type(message)].number, packed)
     envelope += pieces.enclose(Envelope.QUEUE_FIELD_NUMBER, [queue.encode()])
     return pieces.enclose(Batch.MESSAGES_FIELD_NUMBER, envelope)

@@ -1,34 +1,45 @@
-"""Converts the core's records to and from the protobuf messages that mirror them by name.
+"""Converts the core's records, which are dataclasses or named tuples, to and from protobuf.
 
-A record is a dataclass or a named tuple.
+Each field maps to the message's field of the same name, unless `schema` converts it by hand.
+`encode` and `decode` work at once. `pack` and `unpack` work in steps, for records with long lists.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass, replace
 from enum import StrEnum
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from operator import attrgetter
 from types import NoneType, UnionType
-from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from google.protobuf.message import Message
 
-from ranklink.errors import Error
 from ranklinkd.core.records.values import Endpoint, Path
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
+from ranklinkd.wire.schema import FIELD_CONVERSIONS, RECORD_CONVERSIONS, Conversion
 
 T = TypeVar("T")
 _Convert = Callable[[Any], Any]
 
-# Most channels repeat the same few of these, so each is converted once, and held once.
-_REPEATED = (Endpoint, Path)
-_MOST_REMEMBERED = 1024
+# Most channels repeat a few values of these types, so each value is converted and stored once.
+_CACHED_TYPES = (Endpoint, Path)
+_CACHE_SIZE = 1024
 _NESTED_PER_STEP = 8
 _SMALL_BYTES = 1024
 
 
-def encode(value: object) -> dict[str, Any]:
-    """The keyword arguments of the message that mirrors a record. They must not be changed."""
-    return _encoder(type(value))(value)  # type: ignore[arg-type, misc, no-any-return]
+class Field(NamedTuple):
+    name: str
+    kind: Any
+    """The type of its value or, for a list, of each item."""
+    is_list: bool
+    is_optional: bool
+    by_hand: Conversion | None
+
+
+def encode(record: Any) -> dict[str, Any]:
+    """The keyword arguments of the record's message. They may be cached, so do not change them."""
+    return _encoder(record.__class__)(record)  # type: ignore[misc, no-any-return]
 
 
 def decode(kind: type[T], message: Message) -> T:
@@ -36,54 +47,52 @@ def decode(kind: type[T], message: Message) -> T:
     return _decoder(kind)(message)  # type: ignore[arg-type, misc, no-any-return]
 
 
-def is_short(record: object) -> bool:
+def is_short(record: Any) -> bool:
     """Whether `encode` takes no more than a step."""
-    lists = _lists(type(record))  # type: ignore[arg-type]
-    return not lists or all(len(getattr(record, name)) <= size for name, size in lists.items())
+    return not (_lists(record.__class__) and _long_lists(record))
 
 
 def pack(kind: type[Message], record: Any) -> Steps[list[bytes]]:
-    """The message that mirrors a record, serialized in pieces."""
-    lists = _lists(type(record))  # type: ignore[arg-type]
-    long = [name for name, size in lists.items() if len(getattr(record, name)) > size]
-    bare = record
-    if long:
-        empty: dict[str, Any] = dict.fromkeys(long, ())
-        bare = record._replace(**empty) if isinstance(record, tuple) else replace(record, **empty)  # type: ignore[attr-defined]
-    packed = [kind(**encode(bare)).SerializeToString()]
-    for name in long:
-        convert = _encoder(_fields(type(record))[name])  # type: ignore[arg-type]
-        for chunk in chunks(getattr(record, name), lists[name]):
-            packed.append(kind(**{name: convert(chunk) if convert else chunk}).SerializeToString())
+    """The record as a serialized message, in pieces."""
+    if long := _long_lists(record):
+        empty: dict[str, Any] = {field.name: () for field, _ in long}
+        is_tuple = hasattr(record, "_replace")
+        head = record._replace(**empty) if is_tuple else dataclasses.replace(record, **empty)
+    else:
+        head = record
+    packed = [kind(**encode(head)).SerializeToString()]
+    for field, size in long:
+        convert = _encoder(field.kind)
+        for chunk in chunks(getattr(record, field.name), size):
+            items = list(map(convert, chunk)) if convert else chunk
+            packed.append(kind(**{field.name: items}).SerializeToString())
             yield
     return packed
 
 
 def unpack(kind: type[T], message: Any) -> Steps[T]:
     """As `decode`, in steps."""
-    if not _grows(kind):  # type: ignore[arg-type]
+    if not _has_list(kind):  # type: ignore[arg-type]
         return decode(kind, message)
     values: list[object] = []
-    for name, hint in _fields(kind).items():  # type: ignore[arg-type]
-        given, inner = getattr(message, name), _optional(hint)
-        if inner and not message.HasField(name):
-            values.append(None)
-        elif get_origin(hint) is tuple:
-            values.append((yield from unpack_all(get_args(hint)[0], given)))
-        elif _grows(inner or hint):
-            values.append((yield from unpack(inner or hint, given)))
+    for field in fields_of(kind):  # type: ignore[arg-type]
+        if field.by_hand or (field.is_optional and not message.HasField(field.name)):
+            values.append(_reader(field)(message))
+        elif field.is_list:
+            values.append((yield from unpack_all(field.kind, getattr(message, field.name))))
+        elif _has_list(field.kind):
+            values.append((yield from unpack(field.kind, getattr(message, field.name))))
         else:
-            convert = _decoder(inner or hint)
-            values.append(convert(given) if convert else given)
+            values.append(_reader(field)(message))
     return kind(*values)
 
 
 def unpack_all(kind: type[T], messages: Sequence[Any]) -> Steps[tuple[T, ...]]:
     values: list[T] = []
-    convert, grows = _decoder(kind), _grows(kind)  # type: ignore[arg-type]
-    for chunk in chunks(messages, _chunk_size(kind)):
+    convert, has_list = _decoder(kind), _has_list(kind)  # type: ignore[arg-type]
+    for chunk in chunks(messages, _items_per_step(kind)):
         for message in chunk:
-            if grows and _is_large(message):
+            if has_list and message.ByteSize() > _SMALL_BYTES:
                 values.append((yield from unpack(kind, message)))
             else:
                 values.append(convert(message) if convert else message)
@@ -91,92 +100,108 @@ def unpack_all(kind: type[T], messages: Sequence[Any]) -> Steps[tuple[T, ...]]:
     return tuple(values)
 
 
-def _is_large(message: Message) -> bool:
-    return message.ByteSize() > _SMALL_BYTES
-
-
-def _chunk_size(kind: Any) -> int:
-    return _NESTED_PER_STEP if _grows(kind) else ITEMS_PER_STEP
+def is_record(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
 
 
 @cache
-def _fields(kind: Any) -> dict[str, Any]:
-    return _hints(kind) or {}
+def fields_of(kind: Any) -> tuple[Field, ...]:
+    """Empty for a type that is no record, or is converted by hand."""
+    if kind in RECORD_CONVERSIONS or not is_record(kind):
+        return ()
+    fields = []
+    for name, hint in get_type_hints(kind).items():
+        is_list, is_optional = get_origin(hint) is tuple, get_origin(hint) is UnionType
+        if is_list or is_optional:
+            hint = next(arg for arg in get_args(hint) if arg is not NoneType)
+        fields.append(Field(name, hint, is_list, is_optional, FIELD_CONVERSIONS.get((kind, name))))
+    return tuple(fields)
 
 
 @cache
-def _lists(kind: Any) -> dict[str, int]:
-    """A record's fields that are lists, with how many items of each make a step."""
-    lists = {name: hint for name, hint in _fields(kind).items() if get_origin(hint) is tuple}
-    return {name: _chunk_size(get_args(hint)[0]) for name, hint in lists.items()}
+def _has_list(kind: Any) -> bool:
+    """At any depth."""
+    return any(f.is_list or _has_list(f.kind) for f in fields_of(kind) if not f.by_hand)
+
+
+def _items_per_step(kind: Any) -> int:
+    return _NESTED_PER_STEP if _has_list(kind) else ITEMS_PER_STEP
 
 
 @cache
-def _grows(kind: Any) -> bool:
-    """Whether it is a record with a list in it, at any depth."""
-    hints = _fields(kind).values()
-    return any(get_origin(hint) is tuple or _grows(_optional(hint) or hint) for hint in hints)
+def _lists(kind: Any) -> list[tuple[Field, int]]:
+    return [(f, _items_per_step(f.kind)) for f in fields_of(kind) if f.is_list and not f.by_hand]
 
 
-def _optional(hint: Any) -> Any:
-    """X for `X | None`, and None for any other hint."""
-    if get_origin(hint) is UnionType:
-        return next(arg for arg in get_args(hint) if arg is not NoneType)
-    return None
+def _long_lists(record: Any) -> list[tuple[Field, int]]:
+    """The list fields that take more than a step, each with its number of items per step."""
+    return [
+        (f, size) for f, size in _lists(record.__class__) if len(getattr(record, f.name)) > size
+    ]
 
 
-def _hints(kind: Any) -> dict[str, Any] | None:
-    """By field, or None if it is no record."""
-    if is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return {field.name: hints[field.name] for field in fields(kind)}
-    return get_type_hints(kind) if hasattr(kind, "_fields") else None
+def _getter(names: Sequence[str]) -> Callable[[Any], Sequence[Any]]:
+    """Reads all the attributes in one call. attrgetter returns a tuple only for two or more."""
+    return attrgetter(*names) if len(names) > 1 else lambda it: [getattr(it, n) for n in names]
 
 
-def _compile(expression: str, names: dict[str, Any]) -> _Convert:
-    """As dataclasses does for its methods: a loop over the fields would take twice as long."""
-    return cast(_Convert, eval(f"lambda it: {expression}", names))
-
-
-def _remembered(kind: type, convert: Callable[..., Any]) -> Callable[..., Any]:
-    return lru_cache(_MOST_REMEMBERED)(convert) if kind in _REPEATED else convert
-
-
-# Converters are built once for each type, and are None where a value passes unchanged.
 @cache
-def _encoder(hint: Any) -> _Convert | None:
-    if hint is Error:
-        return Error.fault_fields
-    if inner := _optional(hint):
-        return _encoder(inner)
-    if get_origin(hint) is tuple:
-        item = _encoder(get_args(hint)[0])
-        return item and (lambda values: list(map(item, values)))
-    if (hints := _hints(hint)) is None:
+def _encoder(kind: Any) -> _Convert | None:
+    """None for a type whose values protobuf takes unchanged."""
+    if kind in RECORD_CONVERSIONS:
+        return RECORD_CONVERSIONS[kind].encode
+    if not is_record(kind):
         return None
-    converters = {name: _encoder(field) for name, field in hints.items()}
-    arguments = (
-        f"{name!r}: {name}(it.{name}) if it.{name} else None" if convert else f"{name!r}: it.{name}"
-        for name, convert in converters.items()
-    )
-    return _remembered(hint, _compile(f"{{{', '.join(arguments)}}}", converters))
+    fields = fields_of(kind)
+    by_hand = [(f.name, f.by_hand.encode) for f in fields if f.by_hand]
+    nested = [(f.name, f.is_list, e) for f in fields if not f.by_hand and (e := _encoder(f.kind))]
+    names = [f.name for f in fields if not f.by_hand]
+    read = _getter(names)
+
+    def convert(record: Any) -> dict[str, Any]:
+        arguments = dict(zip(names, read(record)))  # noqa: B905 (a keyword slows this hot path)
+        for name, is_list, inner in nested:
+            if value := arguments[name]:
+                arguments[name] = list(map(inner, value)) if is_list else inner(value)
+            else:
+                del arguments[name]
+        for name, inner in by_hand:
+            arguments.update(inner(getattr(record, name)))
+        return arguments
+
+    return lru_cache(_CACHE_SIZE)(convert) if kind in _CACHED_TYPES else convert
 
 
 @cache
-def _decoder(hint: Any) -> _Convert | None:
-    if hint is Error:
-        return Error.from_fault
-    if get_origin(hint) is tuple:
-        item = _decoder(get_args(hint)[0])
+def _decoder(kind: Any) -> _Convert | None:
+    """None for a type whose values protobuf gives unchanged."""
+    if kind in RECORD_CONVERSIONS:
+        return RECORD_CONVERSIONS[kind].decode
+    if not is_record(kind):
+        return cache(kind) if issubclass(kind, StrEnum) else None
+    # tuple.__new__ skips a named tuple's constructor, which is written in Python.
+    build: _Convert = (
+        partial(tuple.__new__, kind) if issubclass(kind, tuple) else lambda v: kind(*v)
+    )
+    if kind in _CACHED_TYPES:
+        build = lru_cache(_CACHE_SIZE)(build)
+    readers = list(map(_reader, fields_of(kind)))
+    if all(isinstance(reader, attrgetter) for reader in readers):
+        read_all = _getter([field.name for field in fields_of(kind)])
+        return lambda message: build(read_all(message))
+    return lambda message: build(tuple([read(message) for read in readers]))
+
+
+@cache
+def _reader(field: Field) -> _Convert:
+    """Takes the message of the field's record, and returns the field's value."""
+    if field.by_hand:
+        return field.by_hand.decode
+    name, get, convert = field.name, attrgetter(field.name), _decoder(field.kind)
+    if field.is_list:
         # A slice is much faster than protobuf's iterator, which ends by raising.
-        return lambda values: tuple(map(item, values[:]) if item else values[:]) if values else ()
-    if (hints := _hints(hint)) is None:
-        return cache(hint) if issubclass(hint, StrEnum) else None
-    converters = {name: _decoder(_optional(field) or field) for name, field in hints.items()}
-
-    def argument(name: str) -> str:
-        value = f"{name}(it.{name})" if converters[name] else f"it.{name}"
-        return f"{value} if it.HasField({name!r}) else None" if _optional(hints[name]) else value
-
-    arguments = ", ".join(map(argument, converters))
-    return _compile(f"_build({arguments})", converters | {"_build": _remembered(hint, hint)})
+        if convert:
+            return lambda m: tuple(map(convert, items[:])) if (items := get(m)) else ()
+        return lambda m: tuple(items[:]) if (items := get(m)) else ()
+    read: _Convert = (lambda m: convert(get(m))) if convert else get
+    return (lambda m: read(m) if m.HasField(name) else None) if field.is_optional else read

@@ -66,13 +66,13 @@ async def serve_api(
     ]
     server = grpc.aio.server(handlers=[_Arrivals(calls)], options=options)
     tables = RankTables()
-    for module, service in (
-        (job_pb2, JobService(calls, attach, tables, roots)),
-        (channel_pb2, ChannelService(calls, attach)),
-        (topology_pb2, TopologyService(calls, attach, tables)),
-        (node_pb2, NodeService(calls, attach, checks, nics)),
+    for module, name, service in (
+        (job_pb2, "JobService", JobService(calls, attach, tables, roots)),
+        (channel_pb2, "ChannelService", ChannelService(calls, attach)),
+        (topology_pb2, "TopologyService", TopologyService(calls, attach, tables)),
+        (node_pb2, "NodeService", NodeService(calls, attach, checks, nics)),
     ):
-        service.add_to(server, module.DESCRIPTOR.services_by_name[type(service).__name__])
+        service.add_to(server, module.DESCRIPTOR.services_by_name[name])
     add_health(server, health)
     add_reflection(server, [*SERVICES, HEALTH_SERVICE])
     with health.watching(path.name):
