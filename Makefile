@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bi
 unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
-NATIVE := $(shell find clients/native tests/native -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find clients/native tests/native tests/toy -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
@@ -115,7 +115,8 @@ sanitized: install
 		--no-install-project
 	$(UV) pip install --quiet --python build/sanitized/venv --no-deps --no-build-isolation \
 		--no-cache --reinstall -C build-dir=build/sanitized/cmake -C cmake.build-type=Debug \
-		-C cmake.define.RANKLINK_SANITIZE=ON .
+		-C cmake.define.RANKLINK_SANITIZE=ON \
+		-C cmake.define.RANKLINK_EXTRA_SOURCES=$(CURDIR)/tests/toy/transport.cpp .
 	sed 's|@PRELOAD@|$(RUNTIMES)|' tests/tools/sanitized-python | install /dev/stdin $(SANITIZED_PYTHON)
 
 SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/library/collectives/test_%.py,closing failures plans results) \
@@ -129,7 +130,8 @@ test-sanitized: sanitized
 
 # The core is all that needs neither Python nor a NIC. Its sources are compiled as one unit, as they
 # are in the library.
-CORE := $(wildcard $(patsubst %,clients/native/%/*.cpp,base collective engine transport))
+CORE := $(filter-out $(addprefix clients/native/,binding/% transport/verbs/%), \
+	$(sort $(filter clients/%.cpp,$(NATIVE))))
 compile = mkdir -p $(@D) && $(1) -std=c++20 -g1 -O1 -Wall -Wextra -Wno-missing-field-initializers \
 	-I clients/native $(addprefix -include ,$(2)) -x c++ /dev/null -o $@
 # ThreadSanitizer does not follow fences, which here only order wake-ups between processes.

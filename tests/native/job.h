@@ -7,10 +7,10 @@
 #include <deque>
 #include <thread>
 
-#include "engine/worker.h"
+#include "progress/worker.h"
 #include "requests.h"
-#include "transport/shm.h"
-#include "transport/tcp.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp.h"
 
 namespace ranklink::test {
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "engine/request.h"
+#include "protocol/request.h"
 
 namespace ranklink::test {
 

@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "engine/matcher.h"
+#include "protocol/matcher.h"
 #include "requests.h"
 
 namespace ranklink::test {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "requests.h"
-#include "transport/ring.h"
+#include "transport/shm/ring.h"
 
 namespace ranklink::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "engine/protocol.h"
+#include "protocol/protocol.h"
 #include "requests.h"
 
 namespace ranklink::test {

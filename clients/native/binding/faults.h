@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "base/failure.h"
-#include "binding/unlocked.h"
+#include "binding/gil.h"
 
 namespace ranklink {
 

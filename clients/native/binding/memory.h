@@ -4,7 +4,8 @@
 
 #include "base/mapping.h"
 #include "binding/arguments.h"
-#include "verbs/verbs.h"
+#include "transport/long_lived.h"
+#include "transport/transport.h"
 
 namespace ranklink {
 
@@ -32,7 +33,7 @@ class Memory {
   Fd file_;
   std::optional<Mapping> mapping_;
   size_t size_ = 0;
-  const std::shared_ptr<void> lasting_ = declare_lasting(region().data, region().size);
+  const std::shared_ptr<void> long_lived_ = LongLivedMemory::declare(region().data, region().size);
 };
 
 }  // namespace ranklink

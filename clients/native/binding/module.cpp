@@ -6,15 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/dtype.h"
-#include "binding/descriptor.h"
 #include "binding/faults.h"
 #include "binding/group.h"
 #include "binding/memory.h"
-#include "binding/rdma.h"
 #include "binding/transfers.h"
-#include "binding/transports.h"
-#include "transport/rails.h"
-#include "transport/shm.h"
+#include "binding/transports/registry.h"
 
 namespace ranklink {
 namespace {
@@ -89,25 +85,35 @@ void bind_pending(nb::module_& module) {
       });
 }
 
-void bind_channel(nb::module_& module) {
+void bind_transports(nb::module_& module) {
+  nb::class_<Descriptor>(module, "Descriptor")
+      .def(nb::init<int>())
+      .def("fileno", &Descriptor::fd)
+      .def("send_ready", &Descriptor::send_ready)
+      .def("receive_ready", &Descriptor::receive_ready);
   nb::class_<TransportFactory>(module, "Transport");
-  module.def("open_tcp", [](std::vector<std::pair<Descriptor*, uint32_t>> weighted) {
-    std::vector<Rail> rails;
-    for (auto& [socket, weight] : weighted) rails.push_back({socket->take(), weight});
-    return TransportFactory([rails = std::move(rails)](const ChannelContext&) mutable {
-      return open_rails(std::move(rails));
-    });
-  });
-  module.def("open_shm", [](Descriptor& memfd, Descriptor& socket) {
-    return TransportFactory(
-        [memfd = memfd.take(), socket = socket.take()](const ChannelContext& context) mutable {
-          return open_shm(memfd, std::move(socket), context.rank > context.peer, context.presence,
-                          [report = context.report_slowdown](std::string why) { report(why, 0); });
-        });
-  });
+  TransportBinding::bind_all(module);
+}
+
+nb::bytes expose_region(ChannelHandle& self, uint64_t token) {
+  Channel& channel = self.get();
+  const std::string keys = [&] {
+    const Unlocked unlocked;
+    return channel.expose(token);
+  }();
+  return nb::bytes(keys.data(), keys.size());
+}
+
+void learn_keys(ChannelHandle& self, uint64_t token, nb::bytes keys) {
+  Channel& channel = self.get();
+  const std::string_view view(keys.c_str(), keys.size());
+  const Unlocked unlocked;
+  channel.learn(token, view);
+}
+
+void bind_channel(nb::module_& module) {
   nb::class_<ChannelHandle> channel(module, "Channel");
   bind_channel_transfers(channel);
-  bind_rdma(module, channel);
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
       .def(
           "connect",
@@ -130,6 +136,8 @@ void bind_channel(nb::module_& module) {
       .def(
           "revoke", [](ChannelHandle& self, uint64_t token) { return self.get().revoke(token); },
           NoGil())
+      .def("expose", &expose_region)
+      .def("learn", &learn_keys)
       .def("failure", [](ChannelHandle& self) { return to_python(self.get().failure()); })
       .def("close", with_fault<ChannelHandle>(&Channel::close))
       .def("close_after_reading", with_fault<ChannelHandle>(&Channel::close_after_reading))
@@ -203,11 +211,6 @@ NB_MODULE(_native, module) {
       .value("HANGUP", Code::kHangup)
       .value("PROTOCOL", Code::kProtocol)
       .value("CUT", Code::kCut);
-  nb::class_<Descriptor>(module, "Descriptor")
-      .def(nb::init<int>())
-      .def("fileno", &Descriptor::fd)
-      .def("send_ready", &Descriptor::send_ready)
-      .def("receive_ready", &Descriptor::receive_ready);
   module.def(
       "describe",
       [](nb::handle object) {
@@ -220,6 +223,7 @@ NB_MODULE(_native, module) {
   bind_recorder(module);
   bind_memory(module);
   bind_pending(module);
+  bind_transports(module);
   bind_channel(module);
   bind_worker(module);
   bind_group(module);

@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "binding/unlocked.h"
+#include "binding/gil.h"
 
 namespace ranklink {
 namespace {

@@ -11,7 +11,7 @@
 #include <span>
 
 #include "base/mapping.h"
-#include "engine/movement.h"
+#include "progress/transfer_times.h"
 
 namespace ranklink {
 

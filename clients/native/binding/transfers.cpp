@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 #include "binding/group.h"
-#include "binding/latest.h"
+#include "binding/last_receive.h"
 #include "binding/memory.h"
 
 namespace ranklink {

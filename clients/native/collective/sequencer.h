@@ -7,8 +7,8 @@
 #include <mutex>
 
 #include "collective/program.h"
-#include "engine/activity.h"
-#include "engine/worker.h"
+#include "progress/activity.h"
+#include "progress/worker.h"
 
 namespace ranklink {
 

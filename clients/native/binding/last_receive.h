@@ -1,0 +1,38 @@
+// Python runs signal handlers just as a native call returns, and drops the call's result if one
+// raises. So each thread remembers its latest receive or wait, which can then be undone.
+#pragma once
+
+#include "binding/gil.h"
+#include "binding/pending.h"
+
+namespace ranklink::latest {
+
+// The handle, and the buffer or slot. They are only ever compared.
+using Call = std::pair<const void*, const PyObject*>;
+
+inline thread_local Call call;
+
+// It is made after the thread's pool, and so is destroyed before it.
+inline RequestPtr& request() {
+  thread_local RequestPtr request;
+  return request;
+}
+
+inline void forget() { call = {}; }
+
+inline void remember(Call made, RequestPtr&& posted) {
+  call = made;
+  request() = std::move(posted);
+}
+
+// `result` is what the call returned, or None if that was dropped.
+inline void undo(Call made, nb::handle result, Runtime& runtime, Channel* channel) {
+  if (nb::isinstance<Pending>(result)) return nb::cast<Pending&>(result).undo();
+  if (std::exchange(call, {}) != made || runtime.is_inherited()) return;
+  const RequestPtr taken = std::move(request());
+  Worker& worker = runtime.worker();
+  const Unlocked unlocked;
+  worker.undo(channel, taken, interruption(worker, taken->op == Op::kRecv ? "recv" : "wait"));
+}
+
+}  // namespace ranklink::latest

@@ -1,0 +1,355 @@
+#include "progress/channel.h"
+
+#include <thread>
+
+#include "progress/worker.h"
+
+namespace ranklink {
+namespace {
+
+// The progress thread polls on for this long after the last byte, since a peer's next put tends to
+// follow at once.
+constexpr Duration kLinger = 100us;
+// More turns than the largest socket buffer needs. It matters only if the peer is still writing.
+constexpr int kMaxFinalTurns = 1 << 16;
+constexpr Duration kNicPoll = 50us;
+
+}  // namespace
+
+void Channel::Lock::lock() {
+  if (mutex_.try_lock()) return;
+  queueing_.fetch_add(1, std::memory_order_relaxed);
+  mutex_.lock();
+  queueing_.fetch_sub(1, std::memory_order_relaxed);
+}
+
+Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> shared)
+    : worker_(worker),
+      id_(worker.next_id()),
+      peer_(peer),
+      engine_(engine),
+      protocol_(worker.rank(), peer, shared ? shared : std::make_shared<Matcher>(),
+                /*is_lane=*/shared != nullptr) {}
+
+template <class Step>
+bool Channel::guarded(Step step) {
+  try {
+    return step();
+  } catch (const Protocol::PeerClosed& closed) {
+    protocol_.fail(closed.why);
+    drop_transport();
+  } catch (const Failure& why) {
+    if (why.code == Code::kHangup || why.code == Code::kCut || protocol_.failure()) {
+      if (!protocol_.failure()) worker_.mailbox().post({id_});
+      protocol_.fail(why);
+      drop_transport();
+    } else {
+      break_off(why);
+    }
+  } catch (const std::bad_alloc&) {
+    break_off({Code::kUnavailable, "rank " + std::to_string(worker_.rank()) + " is out of memory"});
+  }
+  return true;
+}
+
+bool Channel::pump() {
+  return guarded([&] {
+    const bool received = protocol_.receive();
+    const bool moved = protocol_.transmit() || received;
+    if (moved) worker_.note_movement(peer_);
+    return moved;
+  });
+}
+
+void Channel::connect(std::unique_ptr<Transport> transport) {
+  std::lock_guard lock(lock_);
+  transport_ = std::move(transport);
+  was_connected_ = true;
+  worker_.add(shared_from_this());
+  protocol_.connect(*transport_);
+  guarded([&] { return protocol_.transmit(); });
+  heat();
+  worker_.wake();
+}
+
+// Starts what can start at once, and makes sure that someone comes back for the rest.
+void Channel::start_work() {
+  if (engine_ == Engine::kCaller) guarded([&] { return protocol_.transmit(); });
+  if (engine_ != Engine::kCaller || protocol_.has_backlog()) heat();
+  stay_reachable();
+}
+
+void Channel::stay_reachable() {
+  if (!hot_ && transport_ && !transport_->is_armed()) heat();
+}
+
+void Channel::post(const RequestPtr& request) {
+  std::lock_guard lock(lock_);
+  protocol_.post(request);
+  start_work();
+}
+
+void Channel::queue(const RequestPtr& request) {
+  std::lock_guard lock(lock_);
+  protocol_.post(request);
+}
+
+void Channel::deliver(const RequestPtr& receive, Message& message) {
+  std::lock_guard lock(lock_);
+  guarded([&] {
+    protocol_.deliver(receive, message);
+    return true;
+  });
+  start_work();
+}
+
+bool Channel::abandon(const RequestPtr& request, const Failure& why) {
+  std::unique_lock lock(lock_);
+  if (request->done() || protocol_.withdraw(request, why)) {
+    start_work();
+    return false;
+  }
+  const bool breaks = request->op != Op::kRecv;
+  if (breaks && !protocol_.can_break_group(request->context)) {
+    break_off(why);
+    return true;
+  }
+  if (breaks) protocol_.break_group(request->context, why);
+  try_cancel(request, why);
+  start_work();
+  lock.unlock();
+  reclaim(request, why, Clock::now() + nic_patience(breaks ? 0 : request->whole.length));
+  return breaks;
+}
+
+void Channel::cancel(const RequestPtr& request, const Failure& why) {
+  std::lock_guard lock(lock_);
+  try_cancel(request, why);
+  start_work();
+}
+
+// Returns whether the buffer is free.
+bool Channel::try_cancel(const RequestPtr& request, const Failure& why) {
+  if (!request->done() && !protocol_.withdraw(request, why)) {
+    guarded([&] {
+      if (request->op == Op::kRecv) return protocol_.cancel_receive(request, why);
+      protocol_.cancel_send(request, why);
+      return true;
+    });
+  }
+  return request->op == Op::kRecv ? request->done() : !protocol_.is_exposed(*request);
+}
+
+void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadline) {
+  for (;; std::this_thread::sleep_for(kNicPoll)) {
+    std::lock_guard lock(lock_);
+    if (try_cancel(request, why)) return start_work();
+    if (Clock::now() >= deadline) {
+      const bool can_spare = request->op == Op::kSend && protocol_.peer_refuses();
+      return can_spare ? protocol_.unexpose(*request) : break_off(why);
+    }
+    heat();
+    pump();
+  }
+}
+
+void Channel::give_back(const Request& request) {
+  std::lock_guard lock(lock_);
+  guarded([&] {
+    protocol_.give_back(request);
+    return true;
+  });
+  start_work();
+}
+
+void Channel::close_context(uint64_t context, const Protocol::Seal& seal) {
+  std::lock_guard lock(lock_);
+  protocol_.close_context(context, seal);
+  start_work();
+}
+
+void Channel::grant(uint64_t token, const Region& region) {
+  std::lock_guard lock(lock_);
+  protocol_.grant(token, region);
+}
+
+bool Channel::revoke(uint64_t token) {
+  std::lock_guard lock(lock_);
+  bool revoked = false;
+  guarded([&] { return revoked = protocol_.revoke(token); });
+  start_work();
+  return revoked;
+}
+
+std::string Channel::expose(uint64_t token) {
+  std::lock_guard lock(lock_);
+  return protocol_.expose(token);
+}
+
+void Channel::learn(uint64_t token, std::string_view keys) {
+  std::lock_guard lock(lock_);
+  protocol_.learn(token, keys);
+}
+
+void Channel::end(const Failure& why) {
+  if (protocol_.failure()) return;
+  protocol_.fail(why);
+  if (!transport_) return;
+  protocol_.say_goodbye();
+  guarded([&] { return protocol_.transmit(); });
+  heat();
+}
+
+void Channel::break_off(const Failure& why) {
+  end(why);
+  protocol_.discard_received();
+}
+
+void Channel::close(const Failure& why) {
+  std::lock_guard lock(lock_);
+  break_off(why);
+}
+
+void Channel::close_after_reading(const Failure& why) {
+  std::lock_guard lock(lock_);
+  read_events();
+  for (int turn = 0, idle = 0; turn < kMaxFinalTurns && idle < 2 && !protocol_.failure(); ++turn) {
+    idle = pump() ? 0 : idle + 1;
+  }
+  end(why);
+}
+
+std::optional<Failure> Channel::failure() {
+  std::lock_guard lock(lock_);
+  return protocol_.failure();
+}
+
+bool Channel::is_sending() {
+  std::lock_guard lock(lock_);
+  return !protocol_.failure() && protocol_.is_sending();
+}
+
+Silence Channel::silence() {
+  std::lock_guard lock(lock_);
+  return transport_ ? transport_->silence() : Silence{};
+}
+
+bool Channel::is_released() {
+  std::lock_guard lock(lock_);
+  pump();
+  return !transport_;
+}
+
+bool Channel::release(bool impatient) {
+  std::lock_guard lock(lock_);
+  pump();
+  guarded([&] {
+    if (!transport_ || (transport_->direct() && !transport_->direct()->revoke_all())) return false;
+    if (impatient || (!protocol_.is_writing() && transport_->delivered())) drop_transport();
+    return true;
+  });
+  return !transport_;
+}
+
+void Channel::disconnect() {
+  std::lock_guard lock(lock_);
+  protocol_.fail(group_is_closed());
+  drop_transport();
+}
+
+void Channel::drop_transport() {
+  if (!transport_) return;
+  watch(0);
+  protocol_.disconnect();
+  transport_.reset();
+  hot_ = false;
+  worker_.remove(*this);
+}
+
+void Channel::watch(uint32_t events) {
+  if (events != watched_) worker_.watch(*this, transport_->fd(), watched_, events);
+  watched_ = events;
+}
+
+void Channel::heat() {
+  if (hot_ || !transport_) return;
+  hot_ = true;
+  worker_.set_hot(shared_from_this());
+  guarded([&] {
+    watch(transport_->start_polling());
+    return true;
+  });
+}
+
+// False if there is work that no event would announce.
+bool Channel::cool() {
+  if (!hot_) return true;
+  if (protocol_.is_copying()) return false;
+  const uint32_t events = transport_->stop_polling(protocol_.is_writing());
+  if (events == 0) return false;
+  watch(events);
+  hot_ = false;
+  worker_.set_cold(*this);
+  return true;
+}
+
+bool Channel::drive(Time now) {
+  caller_seen_.store(now, std::memory_order_relaxed);
+  std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return false;
+  active_at_ = now;
+  heat();
+  return pump();
+}
+
+bool Channel::poll_or_cool(Time now, Duration idle_limit) {
+  if (!hot_) return false;
+  if (pump()) {
+    active_at_ = Clock::now();
+    return true;
+  }
+  if (now - active_at_ > idle_limit) guarded([&] { return cool(); });
+  return false;
+}
+
+bool Channel::assist(Time now) {
+  if (is_threaded()) return false;
+  caller_seen_.store(now, std::memory_order_relaxed);
+  std::unique_lock lock(lock_, std::try_to_lock);
+  return lock && poll_or_cool(now, kCallerGrace);
+}
+
+void Channel::hand_over() {
+  caller_seen_.store({}, std::memory_order_relaxed);
+  std::lock_guard lock(lock_);
+  if (!hot_) return;
+  // What is queued may be startable now, and only a poll finds out.
+  if (engine_ != Engine::kCaller || pump() || !guarded([&] { return cool(); })) worker_.wake();
+}
+
+void Channel::read_events() {
+  heat();
+  if (!transport_) return;
+  guarded([&] {
+    transport_->on_event();
+    return true;
+  });
+}
+
+void Channel::on_event() {
+  std::lock_guard lock(lock_);
+  read_events();
+  if (pump()) active_at_ = Clock::now();
+}
+
+Attention Channel::tend(Time now) {
+  if (now - caller_seen_.load(std::memory_order_relaxed) < kCallerGrace) {
+    return Attention::kLookLater;
+  }
+  std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return Attention::kKeepPolling;
+  if (poll_or_cool(now, kLinger)) return Attention::kMoving;
+  return hot_ ? Attention::kKeepPolling : Attention::kNone;
+}
+
+}  // namespace ranklink

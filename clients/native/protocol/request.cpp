@@ -1,0 +1,54 @@
+#include "protocol/request.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+namespace ranklink {
+
+void Request::complete() {
+  if (partner) [[unlikely]] {
+    const RequestPtr receive = std::exchange(partner, nullptr);
+    receive->partner = nullptr;
+    receive->take_from(*this);
+  }
+  const uint32_t before = state_.fetch_or(kDone, std::memory_order_acq_rel);
+  if (before & kSleeping) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  if (before & kWatched) mailbox_->post({id_});
+}
+
+// A channel that breaks may find one request in several of its queues.
+void Request::fail(const Failure& why) {
+  if (done()) return;
+  failure = why;
+  complete();
+}
+
+void Request::take_from(const Request& substitute) {
+  if (substitute.failure) return fail(*substitute.failure);
+  sink_at(0).take(substitute.whole.local, whole.length);
+  complete();
+}
+
+bool Request::sleep_until(Time deadline) {
+  const uint32_t state = state_.fetch_or(kSleeping, std::memory_order_acq_rel) | kSleeping;
+  const auto left = std::chrono::nanoseconds(deadline - Clock::now()).count();
+  if (!(state & kDone) && left > 0) {
+    constexpr long kSecond = 1'000'000'000;
+    const timespec timeout{left / kSecond, left % kSecond};
+    syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, state, &timeout);
+  }
+  return done();
+}
+
+bool Request::watch(Mailbox& mailbox, uint64_t id) {
+  if (!(state_.load(std::memory_order_relaxed) & kWatched)) {
+    mailbox_ = &mailbox;
+    id_ = id;
+  }
+  return !(state_.fetch_or(kWatched, std::memory_order_acq_rel) & kDone);
+}
+
+}  // namespace ranklink

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+
+#include "transport/shm/second_core.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// Has `copy` called for parts that make up the extents. False if any call returns that.
+template <class Copy>
+bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
+  // A collective's messages stay below this, as its ranks keep both cores busy anyway.
+  constexpr uint64_t kWorthSharing = 768 << 10;
+  constexpr uint64_t kPartBytes = 256 << 10;
+  uint64_t total = 0;
+  for (const Extent& extent : extents) total += extent.length;
+  if (total < kWorthSharing) return copy(extents);
+
+  const uint64_t parts = total / kPartBytes;
+  std::atomic<bool> is_whole = true;
+  const auto copy_part = [&](unsigned number) {
+    const auto edge = [&](uint64_t size, unsigned part) { return size * part / parts; };
+    const size_t first = edge(extents.size(), number), end = edge(extents.size(), number + 1);
+    const uint64_t start = edge(total, number);
+    const Extent piece{extents[0].local + start, extents[0].offset + start,
+                       edge(total, number + 1) - start};
+    const auto part =
+        extents.size() == 1 ? std::span(&piece, 1) : extents.subspan(first, end - first);
+    if (!copy(part)) is_whole = false;
+  };
+  on_two_cores(parts, std::cref(copy_part));
+  return is_whole;
+}
+
+}  // namespace ranklink

@@ -1,0 +1,240 @@
+#include "transport/shm/direct.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+
+#include "base/failure.h"
+#include "transport/polling_flag.h"
+#include "transport/shm/copying.h"
+#include "transport/shm/uncached.h"
+
+namespace ranklink {
+namespace {
+
+// From this size a transfer does not fit the cache, so the ring is no help to it.
+constexpr uint64_t kLongBytes = 16 << 20;
+// A socket with the smallest buffer that Linux allows is full with this many.
+constexpr size_t kNotesInFullSocket = 6;
+
+// Keeps the owner from finishing a revocation while a copy is under way.
+class Use {
+ public:
+  explicit Use(Guard& guard) : guard_(guard) { guard_.users.fetch_add(1); }
+  ~Use() { guard_.users.fetch_sub(1); }
+
+ private:
+  Guard& guard_;
+};
+
+uint64_t random_value() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+bool all_fit(std::span<const Extent> extents, uint64_t size) {
+  return std::ranges::all_of(
+      extents, [&](const Extent& extent) { return fits(extent.offset, extent.length, size); });
+}
+
+}  // namespace
+
+ShmDirect::ShmDirect(Side& mine, Side& theirs, NoteSocket& socket, DowngradeHandler on_downgrade)
+    : mine_(mine),
+      theirs_(theirs),
+      socket_(socket),
+      on_downgrade_(std::move(on_downgrade)),
+      probe_value_(random_value()) {
+  socket_.send({.kind = Note::kProbe,
+                .number = static_cast<uint32_t>(getpid()),
+                .value = probe_value_,
+                .address = reinterpret_cast<uint64_t>(&probe_value_)});
+}
+
+void ShmDirect::read_notes() {
+  // Bounded, so that a peer that never stops writing cannot hold the channel's lock.
+  size_t count = 0;
+  for (; count < Side::kGuards; ++count) {
+    const auto received = socket_.receive();
+    if (!received) break;
+    const Note& note = received->note;
+    if (note.kind == Note::kProbe) probe(note);
+    if (note.kind == Note::kMap || note.kind == Note::kUnmap) mapped_.erase(note.number);
+    if (note.kind == Note::kPresence && received->file) {
+      presence_.emplace(received->file, sizeof(Presence::Flag));
+    }
+    if (note.kind == Note::kMap && received->file) map(note, received->file);
+  }
+  if (count >= kNotesInFullSocket) unmap_revoked();
+}
+
+// An Unmap that found the socket full was dropped. The newest mapping's guard may not be set yet.
+void ShmDirect::unmap_revoked() {
+  std::erase_if(mapped_, [&](const auto& entry) {
+    const auto& [guard, mapped] = entry;
+    return guard != last_mapped_ && theirs_.guards[guard].token.load() != mapped.token;
+  });
+}
+
+// A pid from another namespace names some other process here, so the value must match too.
+void ShmDirect::probe(const Note& note) {
+  probed_ = true;
+  uint64_t seen = 0;
+  const iovec local{&seen, sizeof seen};
+  const iovec remote{reinterpret_cast<void*>(note.address), sizeof seen};
+  const pid_t pid = static_cast<pid_t>(note.number);
+  const ssize_t got = process_vm_readv(pid, &local, 1, &remote, 1, 0);
+  if (got == sizeof seen && seen == note.value) {
+    peer_ = pid;
+  } else if (got < 0 && errno != ESRCH && errno != EFAULT) {
+    downgrade(describe_errno(errno));
+  } else if (!theirs_.closed.load()) {
+    downgrade("the peer is in another PID namespace");
+  }
+}
+
+void ShmDirect::downgrade(const std::string& reason) {
+  peer_ = 0;
+  if (const auto handler = std::exchange(on_downgrade_, nullptr)) {
+    handler("large transfers take two copies, through the ring, since process_vm_readv fails: " +
+            reason);
+  }
+}
+
+bool ShmDirect::is_peer_polling() const {
+  return presence_ &&
+         reinterpret_cast<Presence::Flag*>(presence_->data())->load(std::memory_order_relaxed);
+}
+
+void ShmDirect::map(const Note& note, const Fd& file) {
+  require(note.number < Side::kGuards, "a note names a guard that does not exist");
+  mapped_.emplace(note.number, Mapped{note.value, Mapping(file, note.size)});
+  last_mapped_ = note.number;
+}
+
+void ShmDirect::grant(uint64_t token, const Region& region) {
+  if (granted_.contains(token) || taken_.all()) return;
+  uint32_t number = 0;
+  while (taken_[number]) ++number;
+  taken_.set(number);
+  granted_.emplace(token, number);
+  // The note goes first, so whoever finds the guard finds the note too.
+  if (region.memfd >= 0) {
+    socket_.send({.kind = Note::kMap, .number = number, .value = token, .size = region.size},
+                 region.memfd);
+  }
+  Guard& guard = mine_.guards[number];
+  guard.address.store(reinterpret_cast<uint64_t>(region.data));
+  guard.size.store(region.size);
+  guard.token.store(token);
+}
+
+bool ShmDirect::is_idle(uint32_t guard) {
+  mine_.guards[guard].token.store(0);
+  // A peer that died in mid-copy never lowers the count.
+  return mine_.guards[guard].users.load() == 0 || socket_.is_peer_gone();
+}
+
+bool ShmDirect::revoke(uint64_t token) {
+  const auto granted = granted_.find(token);
+  if (granted == granted_.end()) return true;
+  if (!is_idle(granted->second)) return false;
+  socket_.send({.kind = Note::kUnmap, .number = granted->second});
+  taken_.reset(granted->second);
+  granted_.erase(granted);
+  return true;
+}
+
+bool ShmDirect::revoke_all() {
+  mine_.closed.store(1);
+  bool idle = true;
+  for (const auto& [token, guard] : granted_) idle &= is_idle(guard);
+  return idle;
+}
+
+void ShmDirect::allow_pulls(bool allowed) { mine_.closed.store(!allowed); }
+
+std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
+  const auto found = found_.find(token);
+  if (found != found_.end() && theirs_.guards[found->second].token.load() == token) {
+    return found->second;
+  }
+  if (found_.size() > 2 * Side::kGuards) found_.clear();  // Most of them are revoked.
+  for (uint32_t number = 0; number < Side::kGuards; ++number) {
+    if (theirs_.guards[number].token.load(std::memory_order_acquire) == token) {
+      read_notes();
+      return found_[token] = number;
+    }
+  }
+  return std::nullopt;
+}
+
+Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Extent> extents,
+                        uint64_t whole) {
+  const auto number = token == 0 ? std::nullopt : find_guard(token);
+  if (!number || socket_.hung_up()) return Outcome::kNotPossible;
+  Guard& guard = theirs_.guards[*number];
+  const Use use(guard);
+  if (guard.token.load() != token || !all_fit(extents, guard.size.load())) {
+    return Outcome::kNotPossible;
+  }
+  const bool is_long = whole >= kLongBytes && extents.size() == 1;
+  const auto mapped = mapped_.find(*number);
+  if (mapped == mapped_.end() || mapped->second.token != token) {
+    if (!is_long && is_peer_polling()) return Outcome::kNotPossible;
+    return copy_across(direction, guard.address.load(), extents);
+  }
+  const Mapping& mapping = mapped->second.mapping;
+  require(all_fit(extents, mapping.size()), "a region is larger than its memory");
+  copy_in_parts(extents, [&](std::span<const Extent> part) {
+    for (const Extent& extent : part) {
+      if (extent.length == 0) continue;  // An empty buffer may have no address.
+      std::byte *into = mapping.data() + extent.offset, *from = extent.local;
+      if (direction == Direction::kGet) std::swap(into, from);
+      if (is_long) {
+        copy_past_cache(into, from, extent.length);
+      } else {
+        std::memcpy(into, from, extent.length);
+      }
+    }
+    return true;
+  });
+  return Outcome::kCopied;
+}
+
+Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) {
+  if (!probed_) read_notes();
+  if (whole < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
+  const Extent extent{into, 0, length};
+  const Outcome outcome = copy_across(Direction::kGet, address, {&extent, 1});
+  // A sender that gave up may have reused its buffer while it was being read.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return theirs_.closed.load() ? Outcome::kNotPossible : outcome;
+}
+
+Outcome ShmDirect::copy_across(Direction direction, uint64_t base,
+                               std::span<const Extent> extents) {
+  if (peer_ == 0 || socket_.hung_up()) return Outcome::kNotPossible;
+  std::atomic<int> refusal = 0;
+  const bool is_copied = copy_in_parts(extents, [&](std::span<const Extent> part) {
+    iovec local[kMaxExtents];
+    iovec remote[kMaxExtents];
+    ssize_t total = 0;
+    for (size_t i = 0; i < part.size(); ++i) {
+      local[i] = {part[i].local, part[i].length};
+      remote[i] = {reinterpret_cast<void*>(base + part[i].offset), part[i].length};
+      total += part[i].length;
+    }
+    const auto call = direction == Direction::kPut ? process_vm_writev : process_vm_readv;
+    const ssize_t copied =
+        part.empty() ? 0 : call(peer_, local, part.size(), remote, part.size(), 0);
+    if (copied < 0 && (errno == EPERM || errno == ENOSYS)) refusal = errno;
+    return copied == total;
+  });
+  if (refusal) downgrade(describe_errno(refusal));
+  return is_copied ? Outcome::kCopied : Outcome::kNotPossible;
+}
+
+}  // namespace ranklink

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <bitset>
+#include <functional>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "base/mapping.h"
+#include "transport/shm/control_socket.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// Told, once, why copies between the two processes must go through the ring.
+using DowngradeHandler = std::function<void(std::string)>;
+
+// Single copies between two processes on one machine: memcpy to a region that could be mapped,
+// process_vm_readv and process_vm_writev otherwise.
+class ShmDirect final : public DirectAccess {
+ public:
+  ShmDirect(Side& mine, Side& theirs, NoteSocket& socket, DowngradeHandler on_downgrade);
+
+  // Acts on every note that is waiting in the socket.
+  void read_notes();
+
+  void grant(uint64_t token, const Region& region) override;
+  bool revoke(uint64_t token) override;
+  bool revoke_all() override;
+  void allow_pulls(bool allowed) override;
+  Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
+               uint64_t whole) override;
+  Outcome pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) override;
+
+ private:
+  struct Mapped {
+    uint64_t token;
+    Mapping mapping;
+  };
+
+  void probe(const Note& note);
+  bool is_peer_polling() const;
+  void map(const Note& note, const Fd& file);
+  void unmap_revoked();
+  std::optional<uint32_t> find_guard(uint64_t token);
+  bool is_idle(uint32_t guard);
+  Outcome copy_across(Direction direction, uint64_t base, std::span<const Extent> extents);
+  void downgrade(const std::string& reason);
+
+  Side& mine_;
+  Side& theirs_;
+  NoteSocket& socket_;
+  DowngradeHandler on_downgrade_;
+
+  const uint64_t probe_value_;
+  bool probed_ = false;
+  std::optional<Mapping> presence_;
+  pid_t peer_ = 0;  // 0 unless this process may read and write the peer's memory.
+
+  std::unordered_map<uint64_t, uint32_t> granted_;  // My guards, by token.
+  std::bitset<Side::kGuards> taken_;
+  std::unordered_map<uint64_t, uint32_t> found_;  // The peer's guards, by token.
+  std::unordered_map<uint32_t, Mapped> mapped_;   // The peer's regions, by guard.
+  uint32_t last_mapped_ = 0;
+};
+
+}  // namespace ranklink

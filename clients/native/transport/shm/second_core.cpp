@@ -1,0 +1,119 @@
+#include "transport/shm/second_core.h"
+
+#include <sched.h>
+#include <signal.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+
+#include "base/clock.h"
+#include "base/per_process.h"
+
+namespace ranklink {
+namespace {
+
+// The next copy tends to follow at once, and waking would take as long as a short one.
+constexpr Duration kStayAwake = 150us;
+constexpr Duration kLifeWhenIdle = 200ms;
+
+class Helper {
+ public:
+  void run(uint16_t count, const std::function<void(unsigned)>& part) {
+    part_ = &part;
+    helped_.store(0, std::memory_order_relaxed);
+    left_.store({0, count});
+    if (!is_awake_.load() || sched_getcpu() != avoided_) call();
+    unsigned own = 0;
+    for (; const auto number = take(/*first=*/true); ++own) part(*number);
+    while (own + helped_.load(std::memory_order_acquire) < count) sched_yield();
+  }
+
+  std::mutex in_use;
+
+ private:
+  // The two work from opposite ends, so that each finds the same bytes in its cache next time.
+  struct alignas(4) Range {
+    uint16_t first, end;
+  };
+
+  bool has_work() const {
+    const Range left = left_.load();
+    return left.first < left.end;
+  }
+
+  std::optional<unsigned> take(bool first) {
+    for (Range left = left_.load(); left.first < left.end;) {
+      const Range rest{uint16_t(left.first + first), uint16_t(left.end - !first)};
+      if (left_.compare_exchange_weak(left, rest)) return first ? left.first : rest.end;
+    }
+    return std::nullopt;
+  }
+
+  void call() {
+    std::lock_guard lock(mutex_);
+    if (const int cpu = sched_getcpu(); !thread_ || cpu != avoided_) {
+      // On a busy machine the kernel would as soon wake it on the caller's own core.
+      cpu_set_t others;
+      if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) != 0) return;
+      CPU_CLR(cpu, &others);
+      if (CPU_COUNT(&others) == 0 || !(thread_ || start())) return;
+      pthread_setaffinity_np(*thread_, sizeof others, &others);
+      avoided_ = cpu;
+    }
+    called_.notify_one();
+  }
+
+  bool start() {
+    const auto serve = [](void* self) -> void* {
+      return static_cast<Helper*>(self)->serve(), self;
+    };
+    pthread_t thread;
+    if (pthread_create(&thread, nullptr, serve, this) != 0) return false;
+    pthread_detach(thread);
+    thread_ = thread;
+    return true;
+  }
+
+  void serve() {
+    sigset_t signals;
+    sigfillset(&signals);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    pthread_setname_np(pthread_self(), "ranklink-copy");
+    for (;;) {
+      is_awake_.store(true);
+      for (Time worked = Clock::now(); Clock::now() - worked < kStayAwake; sched_yield()) {
+        for (; const auto number = take(/*first=*/false); worked = Clock::now()) {
+          (*part_)(*number);
+          helped_.fetch_add(1, std::memory_order_release);
+        }
+      }
+      std::unique_lock lock(mutex_);
+      is_awake_.store(false);
+      if (!called_.wait_for(lock, kLifeWhenIdle, [&] { return has_work(); })) {
+        return thread_.reset();
+      }
+    }
+  }
+
+  const std::function<void(unsigned)>* part_ = nullptr;
+  std::atomic<Range> left_ = {};
+  std::atomic<unsigned> helped_ = 0;
+  std::atomic<bool> is_awake_ = false;
+  int avoided_ = -1;
+
+  std::mutex mutex_;
+  std::condition_variable called_;
+  std::optional<pthread_t> thread_;
+};
+
+}  // namespace
+
+void on_two_cores(uint16_t count, const std::function<void(unsigned)>& part) {
+  Helper& helper = per_process<Helper>();
+  if (std::unique_lock lock(helper.in_use, std::try_to_lock); lock) return helper.run(count, part);
+  for (unsigned number = 0; number < count; ++number) part(number);
+}
+
+}  // namespace ranklink

@@ -1,0 +1,53 @@
+// The layout of a shared-memory channel: a memfd that starts out as zeros, and a SOCK_SEQPACKET
+// socket. Side 0 is the lower rank.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "transport/shm/ring.h"
+
+namespace ranklink {
+
+// Lets the peer copy to and from one region, and lets the owner know when it has stopped.
+struct Guard {
+  std::atomic<uint64_t> token;  // 0 when unused or revoked.
+  std::atomic<uint64_t> users;  // Raised by the peer before it checks the token.
+  std::atomic<uint64_t> address;
+  std::atomic<uint64_t> size;
+};
+
+// What one end writes for the other to read.
+struct Side {
+  static constexpr uint32_t kWantsData = 1;
+  static constexpr uint32_t kWantsRoom = 2;
+  static constexpr size_t kGuards = 1024;
+
+  alignas(Ring::kLine) std::atomic<uint32_t> asleep;  // Whoever clears it must ring the bell.
+  std::atomic<uint32_t> closed;                       // Offered send buffers may have been freed.
+  alignas(Ring::kLine) Guard guards[kGuards];
+  Ring ring;
+};
+
+struct Segment {
+  Side sides[2];
+};
+
+// A packet on the socket, whose closing also tells of the peer's death.
+struct Note {
+  enum Kind : uint32_t {
+    kBell = 0,
+    kProbe = 1,  // Process `number` holds `value` at `address`.
+    kMap = 2,  // The memfd in this packet is guard `number`'s region: token `value`, `size` bytes.
+    kUnmap = 3,     // Guard `number` is revoked.
+    kPresence = 4,  // The memfd in this packet holds the sender's Presence.
+  };
+
+  uint32_t kind;
+  uint32_t number;
+  uint64_t value;
+  uint64_t address;
+  uint64_t size;
+};
+
+}  // namespace ranklink

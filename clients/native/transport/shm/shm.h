@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "base/fd.h"
+#include "transport/polling_flag.h"
+#include "transport/shm/direct.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// Over a memfd and a socket from the daemon. `side` is 0 at the lower rank and 1 at the higher.
+std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side, const Presence& presence,
+                                    DowngradeHandler on_downgrade);
+
+}  // namespace ranklink

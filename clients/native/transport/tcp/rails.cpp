@@ -1,0 +1,124 @@
+// The stream is dealt out to the rails in turn, a stripe each. Both ends know the stripes' sizes,
+// so a byte's position says which rail has it, and nothing needs a header or putting in order.
+#include "transport/tcp/rails.h"
+
+#include <algorithm>
+
+#include "base/poller.h"
+#include "transport/tcp/tcp.h"
+
+namespace ranklink {
+namespace {
+
+// The widest rail's stripe. It fits a socket's buffer, so that all rails are busy at once.
+constexpr uint64_t kWidestStripe = 64 << 10;
+
+class Rails final : public Transport {
+ public:
+  explicit Rails(std::vector<Rail> rails) {
+    const uint64_t widest =
+        std::max(std::ranges::max_element(rails, {}, &Rail::weight)->weight, 1u);
+    for (Rail& rail : rails) {
+      const size_t stripe = std::max<uint64_t>(kWidestStripe * rail.weight / widest, 1);
+      tracks_.push_back({open_tcp(std::move(rail.socket)), stripe});
+    }
+    reading_ = writing_ = {0, tracks_[0].stripe};
+  }
+
+  size_t write(std::span<const iovec> pieces) override {
+    size_t total = 0;
+    for (size_t skip = 0; !pieces.empty();) {
+      stripe_.clear();
+      size_t size = 0;
+      while (!pieces.empty() && size < writing_.left) {
+        const size_t length = std::min(pieces[0].iov_len - skip, writing_.left - size);
+        stripe_.push_back({static_cast<char*>(pieces[0].iov_base) + skip, length});
+        size += length;
+        skip += length;
+        if (skip < pieces[0].iov_len) break;
+        pieces = pieces.subspan(1);
+        skip = 0;
+      }
+      const size_t written = at(writing_).write(stripe_);
+      advance(writing_, written);
+      total += written;
+      if (written < size) break;
+    }
+    return total;
+  }
+
+  size_t read(Sink& sink, size_t size) override {
+    const size_t got = at(reading_).read(sink, std::min(size, reading_.left));
+    advance(reading_, got);
+    return got;
+  }
+
+  bool delivered() override {
+    return std::ranges::all_of(tracks_, [](Track& track) { return track.tcp->delivered(); });
+  }
+
+  // One dead rail stops the whole stream.
+  Silence silence() override {
+    Silence longest;
+    for (Track& track : tracks_) {
+      const Silence silence = track.tcp->silence();
+      if (silence.unanswered > 0 && silence.length > longest.length) longest = silence;
+    }
+    return longest;
+  }
+
+  int fd() const override { return poller_.fd(); }
+  void on_event() override { at(reading_).on_event(); }
+  uint32_t start_polling() override { return 0; }
+
+  // Only the rails whose turn it is can make progress.
+  uint32_t stop_polling(bool writing) override {
+    if (at(reading_).stop_polling(false) == 0) return 0;
+    for (size_t index = 0; index < tracks_.size(); ++index) {
+      uint32_t events = 0;
+      if (index == reading_.index) events |= EPOLLIN;
+      if (writing && index == writing_.index) events |= EPOLLOUT;
+      Track& track = tracks_[index];
+      poller_.watch(track.tcp->fd(), std::exchange(track.watched, events), events);
+    }
+    return EPOLLIN;
+  }
+
+  bool is_armed() const override { return tracks_[reading_.index].watched & EPOLLIN; }
+
+  size_t eager_limit() const override { return tracks_[0].tcp->eager_limit(); }
+
+ private:
+  struct Track {
+    std::unique_ptr<Transport> tcp;
+    size_t stripe;
+    uint32_t watched = 0;
+  };
+  struct Turn {
+    size_t index;
+    size_t left;
+  };
+
+  Transport& at(const Turn& turn) const { return *tracks_[turn.index].tcp; }
+
+  void advance(Turn& turn, size_t bytes) const {
+    if ((turn.left -= bytes) > 0) return;
+    turn.index = (turn.index + 1) % tracks_.size();
+    turn.left = tracks_[turn.index].stripe;
+  }
+
+  std::vector<Track> tracks_;
+  Poller poller_;
+  Turn reading_;
+  Turn writing_;
+  std::vector<iovec> stripe_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> open_rails(std::vector<Rail> rails) {
+  if (rails.size() == 1) return open_tcp(std::move(rails[0].socket));
+  return std::make_unique<Rails>(std::move(rails));
+}
+
+}  // namespace ranklink

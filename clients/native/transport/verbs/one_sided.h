@@ -1,0 +1,92 @@
+#pragma once
+
+#include <deque>
+
+#include "transport/verbs/path.h"
+
+namespace ranklink {
+
+// The RDMA reads and writes of one channel. They take effect in order, are spread over the rails
+// when they are large, and start again when a path is lost.
+class Bulk final : public RemoteAccess {
+ public:
+  struct Rail {
+    std::shared_ptr<Path> path;
+    uint32_t weight;
+  };
+
+  // `drain_failed` is called when this marks paths as failed.
+  Bulk(const std::vector<Rail>& rails, std::function<void()> drain_failed);
+
+  std::unique_ptr<Exposure> expose(const std::byte* data, uint64_t size, Use use) override;
+  bool start(Direction direction, std::string_view keys, std::span<const Extent> extents) override;
+  std::optional<Outcome> collect() override;
+  void abort() override;
+
+  bool has_outcome() const { return !jobs_.empty() && jobs_.front().outcome; }
+  void on_chain_done(size_t path, uint32_t queue);
+  // Posts what there is room for.
+  void advance();
+  // The paths in `lost` have been drained. Nothing is posted until the peer has drained them too.
+  void pause(uint32_t lost);
+  void resume() { is_paused_ = false; }
+
+ private:
+  // What a peer needs in order to reach some memory, over each of the paths in `paths`.
+  struct Keys {
+    uint64_t address;
+    uint32_t paths;
+    std::array<uint32_t, kMaxPaths> remote;
+  };
+  struct Job {
+    Direction direction;
+    Keys keys;
+    std::span<const Extent> extents;
+    uint64_t bytes;
+    std::span<std::byte> local;  // Covers every extent.
+    bool is_bounced = false;     // It is small, and goes through a path's own buffer.
+    std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
+
+    Cursor cursor;
+    size_t turn = 0;    // Which lane takes the next bytes,
+    uint64_t left = 0;  // and how many.
+    size_t chains = 0;
+    bool is_started = false;
+    bool is_alone = false;  // No other job may be in flight beside it.
+    std::optional<Outcome> outcome;
+  };
+  struct Chain {
+    Job* job;
+    size_t length;
+  };
+  struct Lane {
+    size_t path;
+    uint32_t queue;
+    uint32_t weight;
+    std::deque<Chain> chains;
+    size_t posted = 0;
+  };
+
+  Path& path_of(const Lane& lane) const { return *rails_[lane.path].path; }
+  uint32_t paths_in_use() const;
+  void lay_lanes();
+  bool is_idle() const;
+  bool register_locally(Job& job) const;
+  bool begin(Job& job, const Job* before);
+  bool post(Job& job);
+  void take_turn(Job& job) const;
+  void describe(const Job& job, const Lane& lane, const Extent& piece, size_t index);
+
+  const std::vector<Rail>& rails_;
+  const std::function<void()> drain_failed_;
+  uint32_t lost_ = 0;
+  bool is_paused_ = false;
+  bool must_restart_ = false;
+  std::vector<Lane> lanes_;
+  std::deque<Job> jobs_;
+  size_t first_unposted_ = 0;
+  std::vector<ibv_send_wr> work_;
+  std::vector<ibv_sge> pieces_;
+};
+
+}  // namespace ranklink

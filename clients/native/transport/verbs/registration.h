@@ -1,0 +1,24 @@
+#pragma once
+
+#include "transport/verbs/device.h"
+
+namespace ranklink {
+
+// Memory that a NIC may touch, until this is destroyed.
+class Registration {
+ public:
+  Registration(std::shared_ptr<Device> device, const std::byte* data, uint64_t size, int access);
+
+  // For the local side of transfers, if the range lies in lasting memory; otherwise null.
+  static std::shared_ptr<Registration> lasting(const std::shared_ptr<Device>& device,
+                                               const std::byte* data, uint64_t size);
+
+  uint32_t local_key() const { return region_->lkey; }
+  uint32_t remote_key() const { return region_->rkey; }
+
+ private:
+  const std::shared_ptr<Device> device_;
+  Owned<ibv_mr> region_;
+};
+
+}  // namespace ranklink

@@ -1,0 +1,91 @@
+// What the rest of the module sees of RDMA. It needs no verbs header, and each call that needs
+// the library throws an Unavailable failure where there is none.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/fd.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+using GidBytes = std::array<uint8_t, 16>;
+
+struct Gid {
+  int index;
+  GidBytes bytes;
+  std::string type;
+  unsigned interface;  // The network interface's index, or 0.
+};
+
+struct Port {
+  std::string device;
+  std::string sysfs;
+  int number;
+  std::string state;
+  bool is_ethernet;
+  int mtu;
+  int megabits;
+  int lid;
+  std::vector<Gid> gids;
+};
+
+std::vector<Port> list_ports();
+
+// Readable when a port or a GID table has changed, on a device that was there when it was made.
+class PortEvents {
+ public:
+  virtual ~PortEvents() = default;
+  virtual int fd() const = 0;
+  virtual void clear() = 0;
+};
+std::unique_ptr<PortEvents> watch_ports();
+
+struct PathSettings {
+  std::string device;
+  int port;
+  int gid_index;
+  int queue_pairs;
+  int traffic_class;
+  int service_level;
+  int timeout;
+  int retry_count;
+};
+
+// What the other end of a path needs in order to connect to it.
+struct QueueAddress {
+  GidBytes gid;
+  int lid;
+  int mtu;
+  std::vector<uint32_t> numbers;
+  uint32_t first_packet;
+  int reads;  // How many RDMA reads it can serve at once.
+};
+
+// One NIC's queue pairs to one peer.
+class RdmaPath {
+ public:
+  virtual ~RdmaPath() = default;
+  virtual QueueAddress address() const = 0;
+  // If this fails, the path counts as lost from the start.
+  virtual void connect(const QueueAddress& peer) = 0;
+};
+std::shared_ptr<RdmaPath> make_path(const PathSettings& settings);
+
+struct WeightedPath {
+  std::shared_ptr<RdmaPath> path;
+  uint32_t weight;  // 0 for a backup.
+};
+constexpr size_t kMaxPaths = 16;
+
+// Hears which paths are lost so far, a bit for each, and why the latest was.
+using OnLoss = std::function<void(uint32_t lost, std::string reason)>;
+
+// Both ends list the paths in the same order. The socket is the last resort.
+std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, OnLoss on_loss);
+
+}  // namespace ranklink
