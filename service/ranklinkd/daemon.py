@@ -19,6 +19,7 @@ from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.core.records.events import NicsChanged
 from ranklinkd.core.records.values import Address
+from ranklinkd.edges.api import connection_quota
 from ranklinkd.edges.api.server import serve_api
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.channels.connector import Connector
@@ -38,7 +39,6 @@ from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.network.ports import Ports
 from ranklinkd.edges.network.roots import Roots
 from ranklinkd.edges.network.unauthenticated import Unauthenticated
-from ranklinkd.edges.ranks import descriptor_quota
 from ranklinkd.edges.ranks.attach import Attach
 from ranklinkd.edges.ranks.goodbyes import Goodbyes
 from ranklinkd.edges.ranks.liveness import Liveness
@@ -113,14 +113,15 @@ async def run(
             loop.add_signal_handler(number, runner.stop)
         reloader = Reloader(settings, load, runner, policy, links, log)
         loop.add_signal_handler(signal.SIGHUP, _reload, reloader, health, systemd, metrics)
-        tasks.spawn(health.pulse((paths.api, paths.attach), metrics.lag.observe))
+        tasks.spawn(health.watch_files((paths.api, paths.attach), metrics.lag.observe))
+        tasks.spawn(health.watch_grpc_listener(paths.api))
         if probes or watchdog_seconds():
             # With neither, the only probe is a gRPC call itself.
             stack.callback(tasks.spawn(watch_grpc(paths.api, calls, health)).cancel)
         tasks.spawn(nics.watch())
         tasks.spawn(goodbyes.sweep())
         tasks.spawn(garbage.collect(runner.node, calls.pending.total, calls.held.total))
-        tasks.spawn(descriptor_quota.sweep_api(runner, paths.api))
+        tasks.spawn(connection_quota.enforce(runner, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())
         if settings.idle_exit:

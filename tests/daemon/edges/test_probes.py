@@ -94,6 +94,7 @@ def test_the_health_port_serves_nothing_else(probed, method):
         (b"GET /other HTTP/1.1\r\n\r\n", 404),
         (b"POST /metrics HTTP/1.1\r\n\r\n", 405),
         (b"GET /\r\n\r\n", 400),
+        (HTTP2_PREFACE, 400),
         (b"\x16\x03\x01\x02\x00", 400),
         (b"GET /" + b"x" * 10_000, 431),
     ],
@@ -103,6 +104,15 @@ def test_odd_requests_are_answered(probed, sent, status):
     with socket.create_connection(("127.0.0.1", probed[1].http_port), PATIENCE) as client:
         client.sendall(sent)
         assert client.recv(4096).startswith(b"HTTP/1.1 %d " % status)
+
+
+def test_a_request_may_come_in_parts_and_end_with_the_stream(probed):
+    with socket.create_connection(("127.0.0.1", probed[1].http_port), PATIENCE) as client:
+        for part in (b"GET /hea", b"lthz HTTP/1.", b"1\n"):
+            client.sendall(part)
+            time.sleep(0.02)
+        client.shutdown(socket.SHUT_WR)
+        assert client.recv(4096).startswith(b"HTTP/1.1 200 ")
 
 
 def test_strays_cannot_use_up_descriptors(probed):

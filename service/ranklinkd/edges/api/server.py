@@ -75,8 +75,7 @@ async def serve_api(
         service.add_to(server, module.DESCRIPTOR.services_by_name[name])
     add_health(server, health)
     add_reflection(server, [*SERVICES, HEALTH_SERVICE])
-    with health.watching(path.name):
-        server.add_insecure_port(f"unix:{quote(bytes(path))}")
+    server.add_insecure_port(f"unix:{quote(bytes(path))}")
     await server.start()
     try:
         yield

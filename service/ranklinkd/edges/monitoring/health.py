@@ -1,18 +1,19 @@
 """Whether this daemon works. Other nodes, and shortages that pass, have no say in it."""
 
 import asyncio
-import select
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import errno
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import structlog
 
-from ranklinkd.edges.host import borrowed
 from ranklinkd.edges.network.sockets import ListenerDied
 
 _PULSE = 0.25
+_CONNECT_SECONDS = 1.0
 _MOST_FAULTS = 8
 _HUNG = "the gRPC server does not answer"
 _log = structlog.get_logger()
@@ -28,8 +29,6 @@ class Health:
         self.warnings = warnings
         """What is wrong that a restart would not cure. The daemon is healthy all the same."""
         self._faults: list[str] = []
-        self._listeners: dict[int, str] = {}
-        self._poller = select.poll()
         self._is_started = False
         self._is_hung = False
         self._changed = asyncio.Event()
@@ -60,15 +59,6 @@ class Health:
     def start(self) -> None:
         self._is_started = True
         self._announce()
-
-    @contextmanager
-    def watching(self, name: str) -> Iterator[None]:
-        """Watches the listeners that the block opens, since gRPC reports no death of its own."""
-        before = borrowed.listeners()
-        yield
-        for number in borrowed.listeners() - before:
-            self._listeners[number] = name
-            self._poller.register(number, select.POLLRDHUP)
 
     def fail(self, fault: str, error: BaseException | None = None) -> None:
         is_new = fault not in self._faults
@@ -101,7 +91,7 @@ class Health:
             # A result that nobody came for. The daemon's own tasks report through Tasks.
             _log.warning("the event loop reports", text=context["message"], exc_info=error)
 
-    async def pulse(self, sockets: Iterable[Path], on_lag: Callable[[float], None]) -> None:
+    async def watch_files(self, sockets: Iterable[Path], on_lag: Callable[[float], None]) -> None:
         """Measures how late the loop runs, and sees that clients can still reach the sockets."""
         loop = asyncio.get_running_loop()
         inodes = {path: path.stat().st_ino for path in sockets}
@@ -112,9 +102,21 @@ class Health:
             for path, inode in inodes.items():
                 if _is_gone(path, inode):
                     self.fail(f"{path.name} has been removed from the run directory")
-            if not self.is_stopping:
-                for number, _ in self._poller.poll(0):
-                    self.fail(f"the listener on {self._listeners[number]} has died")
+
+    async def watch_grpc_listener(self, path: Path) -> None:
+        """gRPC does not report a listener that has died, but the kernel refuses to connect."""
+        while True:
+            await asyncio.sleep(_CONNECT_SECONDS)
+            if not self.is_stopping and _refuses_connections(path):
+                self.fail(f"the listener on {path.name} has died")
+
+
+def _refuses_connections(path: Path) -> bool:
+    """A full backlog, or a shortage of descriptors, is no refusal."""
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    with suppress(OSError), socket.socket(socket.AF_UNIX, kind) as client:
+        return client.connect_ex(bytes(path)) == errno.ECONNREFUSED
+    return False
 
 
 def _is_gone(path: Path, inode: int) -> bool:

@@ -44,10 +44,10 @@ async def serve_health(
     with sockets.listen(address) as listener:
         server = grpc.aio.server(options=_OPTIONS)
         add_health(server, health)
-        with health.watching(inner.name):
-            server.add_insecure_port(f"unix:{quote(bytes(inner))}")
+        server.add_insecure_port(f"unix:{quote(bytes(inner))}")
         inner.chmod(0o600)
         await server.start()
+        tasks.spawn(health.watch_grpc_listener(inner))
         slots = ProbeConnections(MOST_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
         try:
             with closing(slots.fill_from(listener, _NAME)):

@@ -1,10 +1,11 @@
 """/healthz, /readyz and /metrics. The event loop answers, so a stalled daemon fails its probes."""
 
 import asyncio
-import re
 import socket
 from contextlib import suppress
 from http import HTTPStatus
+
+import h11
 
 from ranklinkd.core.records.values import Address
 from ranklinkd.edges.monitoring import metrics
@@ -18,9 +19,12 @@ LARGEST_REQUEST = 8192
 MOST_CONNECTIONS = 128
 DEADLINE = 5.0
 
-_REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^ ?]*)(?:\?[^ ]*)? HTTP/1\.[01]\r?\n")
-_END_OF_HEAD = re.compile(rb"\n\r?\n")
 _PLAIN = "text/plain; charset=utf-8"
+_REFUSALS = {
+    HTTPStatus.BAD_REQUEST: "this port speaks plain HTTP/1",
+    HTTPStatus.METHOD_NOT_ALLOWED: "use GET or HEAD",
+    HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE: f"a request may have {LARGEST_REQUEST} bytes",
+}
 
 
 class HttpProbes:
@@ -38,32 +42,24 @@ class HttpProbes:
     def close(self) -> None:
         self._acceptor.close()
 
-    async def _serve(self, slot: ProbeConnection) -> None:
-        connection = slot.connection
+    async def _serve(self, probe: ProbeConnection) -> None:
+        connection = probe.connection
         try:
             async with asyncio.timeout(DEADLINE):
-                if head := await _read_head(connection):
-                    slot.has_spoken = True
-                    response = await self._respond(head)
+                if request := await _read_request(connection):
+                    probe.has_spoken = True
+                    response = await self._respond(request)
                     await asyncio.get_running_loop().sock_sendall(connection, response)
                     await _finish(connection)
         except OSError:
             self._metrics.on_rejected_probe()
 
-    async def _respond(self, head: bytes) -> bytes:
-        if len(head) > LARGEST_REQUEST:
-            return self._refuse(
-                HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
-                f"a request may have {LARGEST_REQUEST} bytes",
-            )
-        request = _REQUEST_LINE.match(head)
-        if request is None:
-            return self._refuse(HTTPStatus.BAD_REQUEST, "this port speaks plain HTTP/1")
-        method, path = request.groups()
-        if method not in (b"GET", b"HEAD"):
-            return self._refuse(HTTPStatus.METHOD_NOT_ALLOWED, "use GET or HEAD")
-        status, kind, body = await self._resource(path)
-        return _head(status, kind, body) + (body if method == b"GET" else b"")
+    async def _respond(self, request: h11.Request | HTTPStatus) -> bytes:
+        if isinstance(request, HTTPStatus):
+            self._metrics.on_rejected_probe()
+            return _response(request, _PLAIN, f"{_REFUSALS[request]}\n".encode())
+        resource = await self._resource(request.target.partition(b"?")[0])
+        return _response(*resource, has_body=request.method == b"GET")
 
     async def _resource(self, path: bytes) -> tuple[HTTPStatus, str, bytes]:
         if path == b"/metrics":
@@ -75,20 +71,33 @@ class HttpProbes:
         lines = [*(problems or ["ok"]), *(f"warning: {text}" for text in self._health.warnings())]
         return status, _PLAIN, "".join(f"{line}\n" for line in lines).encode()
 
-    def _refuse(self, status: HTTPStatus, text: str) -> bytes:
-        self._metrics.on_rejected_probe()
-        body = f"{text}\n".encode()
-        return _head(status, _PLAIN, body) + body
+
+async def _read_request(connection: socket.socket) -> h11.Request | HTTPStatus | None:
+    """The request, the status that refuses it, or None if the client sent nothing."""
+    loop, data = asyncio.get_running_loop(), b""
+    while part := await loop.sock_recv(connection, LARGEST_REQUEST + 1 - len(data)):
+        data += part
+        if request := _parse(data):
+            return request
+    # `echo GET /healthz HTTP/1.0 | nc -N` sends no blank line.
+    return _parse(data + b"\r\n\r\n") if data else None
 
 
-async def _read_head(connection: socket.socket) -> bytes:
-    """Stops early at what is too long, or is plainly not HTTP."""
-    loop, head = asyncio.get_running_loop(), b""
-    while part := await loop.sock_recv(connection, LARGEST_REQUEST + 1 - len(head)):
-        head += part
-        if len(head) > LARGEST_REQUEST or _END_OF_HEAD.search(head) or not head[:1].isupper():
-            break
-    return head
+def _parse(data: bytes) -> h11.Request | HTTPStatus | None:
+    """None if the headers are incomplete."""
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
+    # h11 demands a Host header of HTTP/1.1, and hand-written probes often leave it out.
+    parser.receive_data(data.replace(b" HTTP/1.1", b" HTTP/1.0", 1))
+    try:
+        request = parser.next_event()
+    except h11.RemoteProtocolError as error:
+        status = HTTPStatus(error.error_status_hint)
+        return status if status in _REFUSALS else HTTPStatus.BAD_REQUEST
+    if not isinstance(request, h11.Request):
+        return None
+    if request.http_version != b"1.0":
+        return HTTPStatus.BAD_REQUEST
+    return request if request.method in (b"GET", b"HEAD") else HTTPStatus.METHOD_NOT_ALLOWED
 
 
 async def _finish(connection: socket.socket) -> None:
@@ -98,8 +107,8 @@ async def _finish(connection: socket.socket) -> None:
         await asyncio.get_running_loop().sock_recv(connection, 8 * LARGEST_REQUEST)
 
 
-def _head(status: HTTPStatus, kind: str, body: bytes) -> bytes:
-    return (
-        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {kind}\r\n"
-        f"Content-Length: {len(body)}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
-    ).encode()
+def _response(status: HTTPStatus, kind: str, body: bytes, *, has_body: bool = True) -> bytes:
+    headers = [("Content-Type", kind), ("Content-Length", str(len(body))), ("Allow", "GET, HEAD")]
+    headers.append(("Connection", "close"))
+    head = h11.Response(status_code=status, reason=status.phrase, headers=headers)
+    return h11.Connection(h11.SERVER).send(head) + (body if has_body else b"")

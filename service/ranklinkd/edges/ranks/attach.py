@@ -99,7 +99,7 @@ class Attach:
         )
 
     def _surplus(self, uid: int, leeway: int = 0) -> Error | None:
-        count, most = len(self._by_uid[uid]), descriptor_quota.share(self._runner)
+        count, most = len(self._by_uid[uid]), descriptor_quota.per_user(self._runner)
         if (count - leeway) * PER_SESSION <= most:
             return None
         state = f"this user has {count} ranks attached, at {PER_SESSION} descriptors each"
@@ -191,7 +191,6 @@ class Attach:
         if self._told[uid] % _TELLS_PER_CHECK:
             return
         backlogs = {session: session.backlog() for session in self._by_uid[uid]}
-        if len(backlogs) * PER_SESSION + sum(backlogs.values()) > descriptor_quota.share(
-            self._runner
-        ):
+        held = len(backlogs) * PER_SESSION + sum(backlogs.values())
+        if held > descriptor_quota.per_user(self._runner):
             max(backlogs, key=backlogs.__getitem__).drop(f"its user's {descriptor_quota.SETTING}")
