@@ -1,12 +1,11 @@
 """Reads the settings and the key file, at the start and again on SIGHUP."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import structlog
 
 from ranklink.errors import Error
-from ranklinkd.core.limits import Limits
 from ranklinkd.core.records.events import LimitsChanged
 from ranklinkd.edges.monitoring.logs import Log
 from ranklinkd.edges.network.peer_links import PeerLinks
@@ -14,12 +13,7 @@ from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.settings import Settings
 from ranklinkd.settings.keyfile import read_keys
-
-_RELOADABLE = {
-    *("key_file", "allowed_networks", "log_level", "log_format"),
-    *(field.name for field in fields(Limits)),
-    # gRPC takes this when its server starts.
-} - {"max_message_bytes"}
+from ranklinkd.settings.model import RELOADABLE
 
 _log = structlog.get_logger()
 
@@ -53,7 +47,7 @@ class Reloader:
             changed = {name for name, value in new if value != getattr(old, name)}
             # Having a key at all decides where the daemon listens.
             fixed = set() if old.key_file and new.key_file else {"key_file"}
-            applied = changed & _RELOADABLE - fixed
+            applied = changed & RELOADABLE - fixed
             settings = old.model_copy(update={name: getattr(new, name) for name in applied})
             keys = keys_of(settings)
         except Error as error:

@@ -57,14 +57,20 @@ class Metrics:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._created = self._counter(
-            "channels_created", "Channel ends that a call made.", transport=Transport
+            "channels_created",
+            "Channel ends that a call returned for the first time.",
+            transport=Transport,
         )
         self._reused = self._counter(
-            "channels_reused", "Requests for a channel that the rank held.", transport=Transport
+            "channels_reused",
+            "Requests for a channel that the rank held already.",
+            transport=Transport,
         )
         self._failures = self._counter(
             "failures",
-            "Failed calls, timed-out waits, channels that never came up, and lost ranks.",
+            "Failures, by the error's cause. The kind is call (the daemon answered with an error), "
+            "wait (a transfer or collective timed out), channel (an end was given up before it "
+            "was ready) or rank (it died or was cut off, counted on each node of its job).",
             kind=_FAILURE_KINDS,
             cause=[*Cause, "other"],
         )
@@ -74,12 +80,13 @@ class Metrics:
             registry=self._registry,
         )
         self._reloads = self._counter(
-            "reloads", "Reloads of the settings.", result=("ok", "failed")
+            "reloads", "Reloads of the settings, by result: ok or failed.", result=("ok", "failed")
         )
         self._last_reload_worked = True
         setup = Histogram(
             "ranklink_setup_seconds",
-            "Time that a successful call took, with its wait for the other ranks.",
+            "Time that a successful join or create_channels took, with its wait for the other "
+            "ranks. A batch that only reuses channels is left out.",
             ["call"],
             buckets=_SETUP_BUCKETS,
             registry=self._registry,
@@ -87,7 +94,7 @@ class Metrics:
         self._joins, self._creates = setup.labels("join"), setup.labels("create_channels")
         self.lag = Histogram(
             "ranklink_event_loop_lag_seconds",
-            "How late the event loop ran a timer.",
+            "How late the event loop ran a timer, sampled four times a second.",
             buckets=_LAG_BUCKETS,
             registry=self._registry,
         )
@@ -158,27 +165,56 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """What is read at each scrape, and not counted as it happens."""
-        yield _gauge("build_info", "The daemon's version.", "version", {_VERSION: 1})
-        yield _single("healthy", "1 while the daemon is healthy.", not self._health.problems)
+        yield _gauge(
+            "build_info", "Always 1. The label has the daemon's version.", "version", {_VERSION: 1}
+        )
         yield _single(
-            "last_reload_successful", "0 if the last reload failed.", self._last_reload_worked
+            "healthy", "1 while the daemon is healthy, else 0.", not self._health.problems
+        )
+        yield _single(
+            "last_reload_successful",
+            "0 if the last reload of the settings failed, else 1.",
+            self._last_reload_worked,
         )
         yield from holdings(self._runner.node, self._channels)
         nics = self._nics.inventory.nics
         ports = {"active": sum(nic.is_active for nic in nics), "down": len(self._nics.failed)}
         ports["spare"] = len(nics) - sum(ports.values())
-        yield _gauge("rdma_ports", "RDMA ports that the daemon serves.", "state", ports)
+        text = "RDMA ports that the daemon serves, by state: active, down or spare."
+        yield _gauge("rdma_ports", text, "state", ports)
         rejected = {str(reason): self._runner.rejected[reason] for reason in Rejection}
         rejected["probe"] = self._rejected_probes
-        yield _total("rejected_connections", "Connections turned away.", "reason", rejected)
+        text = (
+            "Connections turned away, by reason: network (outside allowed_networks), malformed, "
+            "silent, key or ticket (a wrong one), limit, or probe (on --metrics, or closed on "
+            "--health to make room)."
+        )
+        yield _total("rejected_connections", text, "reason", rejected)
         traffic = TRAFFIC.total()
         moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}
-        yield _total("transfer_bytes", "Bytes of the transfers started.", "direction", moved)
+        text = "Bytes of the sends and puts (out), and receives and gets (in), that ranks started."
+        yield _total("transfer_bytes", text, "direction", moved)
         for name, text, value in (
-            ("operations", "Operations that ranks started.", traffic.operations),
-            ("operation_failures", "Operations of ranks that failed.", traffic.failures),
-            ("rdma_port_failures", "Active RDMA ports that went down or away.", self._lost_ports),
-            ("log_lines_dropped", "Log lines that were left out.", self._dropped_lines()),
+            (
+                "operations",
+                "Transfers and other operations that ranks started.",
+                traffic.operations,
+            ),
+            (
+                "operation_failures",
+                "Operations that ranks started and that failed.",
+                traffic.failures,
+            ),
+            (
+                "rdma_port_failures",
+                "Times that an active RDMA port went down or vanished.",
+                self._lost_ports,
+            ),
+            (
+                "log_lines_dropped",
+                "Log lines that the rate limit or a blocked log left out.",
+                self._dropped_lines(),
+            ),
         ):
             yield CounterMetricFamily(f"ranklink_{name}", text, value)
 
@@ -187,18 +223,26 @@ def holdings(node: Node, counts: _Counts) -> Iterator[Metric]:
     running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     joiners = node.joining.joiners.values()
     jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}
-    yield _gauge("jobs", "Jobs with a rank on this node.", "state", jobs)
+    yield _gauge(
+        "jobs", "Jobs with a rank on this node, by state: forming or running.", "state", jobs
+    )
     ranks = {
         JOINING: len(joiners),
         RUNNING: len(node.jobs.leases),
         RECONNECTING: sum(len(generation.returning) for generation in running),
     }
-    yield _gauge("ranks", "Ranks on this node.", "state", ranks)
+    yield _gauge(
+        "ranks", "Ranks on this node, by state: joining, running or reconnecting.", "state", ranks
+    )
     links = {"up": 0, "down": 0, **collections.Counter(it.state for it in node.links.report())}
-    yield _gauge("links", "Links to other nodes.", "state", links)
+    text = "Links to other nodes, by state: up, or down while a job needs the link and dials fail."
+    yield _gauge("links", text, "state", links)
 
     channels = GaugeMetricFamily(
-        "ranklink_channels", "Channel ends on this node.", labels=["transport", "state"]
+        "ranklink_channels",
+        "Channel ends on this node, by state: waiting, connecting or ready. A waiting end has "
+        "the transport none.",
+        labels=["transport", "state"],
     )
     channels.add_metric(["none", State.WAITING], counts[None, State.WAITING])
     for kind in product(Transport, (State.CONNECTING, State.READY)):
