@@ -1,5 +1,1 @@
-"""The daemon's I/O. An edge turns what it sees into events, and carries out the core's effects.
-
-Each folder imports only those after it: api, monitoring, ranks and rpc, channels, network, host,
-runtime.
-"""
+"""The daemon's I/O. An edge turns what it sees into events, and carries out the core's effects."""

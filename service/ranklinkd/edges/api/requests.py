@@ -20,7 +20,6 @@ from ranklinkd.core.records.values import (
     Endpoint,
     Engine,
     Path,
-    Queues,
     Region,
     Roster,
     Transport,
@@ -37,8 +36,6 @@ _LONGEST_TIMEOUT = 365 * 24 * 3600.0
 _DEFAULT_LEASE_TTL = 60.0
 _LONGEST_LEASE_TTL = 3600
 _HIGHEST_PORT = 65535
-_GID_BYTES = 16
-_MOST_QUEUE_PAIRS = 32
 _SPECS_PER_STEP = 16
 
 
@@ -161,22 +158,6 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
         note=given.note[:NOTE_CHARACTERS],
         paths=tuple(codec.decode(Path, path) for path in paths),
     )
-
-
-def queues(given: Sequence[types_pb2.Queues]) -> tuple[Queues, ...]:
-    """What a peer's rank could not take becomes a refusal."""
-    return tuple(map(_queues, given[:MOST_PATHS]))
-
-
-def _queues(given: types_pb2.Queues) -> Queues:
-    if given.refusal:
-        return Queues(refusal=given.refusal[:NOTE_CHARACTERS])
-    is_sound = (
-        len(given.gid) == _GID_BYTES
-        and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
-        and max(given.lid, given.mtu, given.reads) < 1 << 16
-    )
-    return codec.decode(Queues, given) if is_sound else Queues(refusal="its answer is malformed")
 
 
 def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Choice | None:

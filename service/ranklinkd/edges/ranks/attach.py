@@ -19,7 +19,6 @@ from ranklinkd.core.records import effects
 from ranklinkd.core.records.activity import Activity
 from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
 from ranklinkd.core.records.values import Caller
-from ranklinkd.edges.api import requests
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.ranks import descriptor_quota, packets
@@ -133,7 +132,7 @@ class Attach:
             self._runner.submit(PathNoted(number, note.channel_id, text, note.lost_paths))
         elif kind == "queues_made":
             made = packet.queues_made
-            self._runner.submit(QueuesMade(number, made.channel_id, requests.queues(made.queues)))
+            self._runner.submit(QueuesMade(number, made.channel_id, packets.queues(made.queues)))
         elif kind == "channel_cut":
             cut = packet.channel_cut
             self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))

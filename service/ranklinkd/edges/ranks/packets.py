@@ -1,14 +1,16 @@
-"""The core's notices as packets of the attach socket."""
+"""Converts between the core's records and the packets of the attach socket."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, assert_never
 
+from ranklink.v1 import types_pb2
 from ranklink.v1.attach_pb2 import ToRank
-from ranklinkd.core.limits import ITEM_BYTES, OPAQUE_BYTES, REGION_NAME_BYTES
+from ranklinkd.core.limits import ITEM_BYTES, NOTE_CHARACTERS, OPAQUE_BYTES, REGION_NAME_BYTES
 from ranklinkd.core.records import effects
-from ranklinkd.core.records.values import Region
+from ranklinkd.core.records.values import Queues, Region
+from ranklinkd.core.routing.rdma_ports import MOST_PATHS
 from ranklinkd.core.work import chunks
 from ranklinkd.wire import codec
 
@@ -16,6 +18,8 @@ from ranklinkd.wire import codec
 _REGIONS_PER_PACKET = 100
 _NOTICE_BYTES = 4 * ITEM_BYTES
 _REGION_BYTES = ITEM_BYTES + REGION_NAME_BYTES + OPAQUE_BYTES
+_GID_BYTES = 16
+_MOST_QUEUE_PAIRS = 32
 
 
 def cost(notice: effects.Notice) -> int:
@@ -66,3 +70,19 @@ def _memory_packets(
         yield _packet("memory_changed", effects.MemoryChanged(channel_id, tuple(names), ()))
     for regions in chunks(add, _REGIONS_PER_PACKET):
         yield _packet("memory_changed", effects.MemoryChanged(channel_id, (), tuple(regions)))
+
+
+def queues(given: Sequence[types_pb2.Queues]) -> tuple[Queues, ...]:
+    """What a peer's rank could not take becomes a refusal."""
+    return tuple(map(_queues, given[:MOST_PATHS]))
+
+
+def _queues(given: types_pb2.Queues) -> Queues:
+    if given.refusal:
+        return Queues(refusal=given.refusal[:NOTE_CHARACTERS])
+    is_sound = (
+        len(given.gid) == _GID_BYTES
+        and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
+        and max(given.lid, given.mtu, given.reads) < 1 << 16
+    )
+    return codec.decode(Queues, given) if is_sound else Queues(refusal="its answer is malformed")

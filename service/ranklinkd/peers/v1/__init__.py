@@ -1,0 +1,1 @@
+"""The messages between daemons, which `make generate` builds from peers.proto."""
