@@ -12,7 +12,7 @@ from ranklinkd.core.node import Node
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.records import effects, events
 from ranklinkd.core.records.activity import Activity, Observation
-from ranklinkd.core.records.values import Address, Caller, ChannelSpec, Gid, Nic, Queues, Transport
+from ranklinkd.core.records.values import Address, Caller, ChannelSpec, Gid, Nic, PathData
 from ranklinkd.wire import rosters
 
 PORT = 16600
@@ -56,7 +56,7 @@ class Call:
 class Pipe:
     """One end of a channel's data path, which must be handed over or released exactly once."""
 
-    wire: effects.Wire
+    channel_id: str
     host: "Host"
 
 
@@ -80,28 +80,28 @@ class Process:
     def make_queues(self, channel_id, paths):
         assert channel_id not in self.queues
         made = tuple(
-            Queues(refusal=f"cannot open {path.nic.device}")
-            if path.nic.device in self.refuses
+            PathData(refusal=f"cannot open {path.nic.device}")
+            if path.nic and path.nic.device in self.refuses
             else _queues_at(path.local, channel_id)
             for path in paths
         )
         self.queues[channel_id] = made
         if not self.is_stopped:
-            answer = events.QueuesMade(self.caller.session, channel_id, made)
+            answer = events.PathsPrepared(self.caller.session, channel_id, made)
             self.host.answer(answer, self.host.cluster.delay())
 
     def connect_queues(self, channel, theirs):
         mine = self.queues.pop(channel.id, ())
-        assert bool(theirs) == (channel.transport is Transport.RDMA)
+        assert bool(theirs) == (channel.transport not in ("shm", "tcp"))
         for path, queues in zip(channel.paths[:-1] if theirs else (), theirs, strict=True):
             assert _queues_at(path.local, channel.id) in mine
             assert _queues_at(path.remote, channel.id) == queues
 
     def hear(self, notice):
         match notice:
-            case effects.MakeQueues(channel_id, paths):
+            case effects.PreparePaths(channel_id, paths):
                 self.make_queues(channel_id, paths)
-            case effects.FreeQueues(channel_id):
+            case effects.FreePaths(channel_id):
                 del self.queues[channel_id]
             case effects.ChannelReady(channel, queues):
                 assert channel.id not in self.channels
@@ -124,7 +124,7 @@ class Process:
 
 
 def _queues_at(endpoint, channel_id):
-    return Queues(gid=f"{endpoint.address} {channel_id}".encode())
+    return PathData(f"{endpoint.address} {channel_id}".encode())
 
 
 @dataclass(eq=False)
@@ -175,10 +175,10 @@ class Host:
         cluster.pipes = {pipe for pipe in cluster.pipes if pipe.host is not self}
         self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
 
-    def attach(self, uid=1000, process=None, drives_rdma=True):
+    def attach(self, uid=1000, process=None, transports=("rdma",)):
         session = next(self.cluster.ids)
         process = process or Process(self, Caller(session, uid, 100 + session, 1))
-        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1, drives_rdma)
+        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1, transports)
         process.queues.clear()
         self.sessions[session] = self.processes[process.caller.pid] = process
         return process
@@ -235,16 +235,18 @@ class Host:
                 pass
             case effects.Reply(number, outcome):
                 self.calls.pop(number).finish(outcome)
-            case effects.Tell(session, notice, descriptors, rails):
-                for pipe in filter(None, (descriptors, *rails)):
-                    assert pipe.wire.channel_id == notice.channel.id
+            case effects.Tell(session, notice, descriptors):
+                for pipe in descriptors:
+                    assert pipe.channel_id == notice.channel.id
                     cluster.pipes.remove(pipe)
                 if process := self.sessions.get(session):
                     process.hear(notice)
             case effects.Release(descriptors):
                 cluster.pipes.remove(descriptors)
-            case effects.Wire():
-                self._after(cluster.delay(), partial(self._wire, effect))
+            case effects.ShareMemory():
+                self._after(cluster.delay(), partial(self._share_memory, effect))
+            case effects.Connect():
+                self._after(cluster.delay(), partial(self._connect, effect))
             case effects.Dial(target, patience):
                 self._after(cluster.delay(), partial(self._dial, target, patience))
             case effects.Probe(number, target):
@@ -279,23 +281,29 @@ class Host:
             return Timeout(f"{other.address} is out of reach", cause="link_down")
         return None if other.node else Timeout("no daemon is listening", cause="daemon_down")
 
-    def _wire(self, wire):
-        cluster, server = self.cluster, self.cluster.host_at(wire.server)
+    def _share_memory(self, effect):
+        mine, theirs = Pipe(effect.channel_id, self), Pipe(effect.channel_id, self)
+        self.cluster.pipes |= {mine, theirs}
+        self.submit(events.Connected(effect.channel_id, mine))
+        self.answer(events.TicketShown(effect.ticket, theirs))
+
+    def _connect(self, effect):
+        cluster, server = self.cluster, self.cluster.host_at(effect.server)
         if error := self._obstacle(server):
-            self.answer(events.WiringFailed(wire.channel_id, error), 2 * bool(server.node))
+            self.answer(events.ConnectFailed(effect.channel_id, error), 2 * bool(server.node))
             return
-        mine, theirs = Pipe(wire, self), Pipe(wire, server)
+        mine, theirs = Pipe(effect.channel_id, self), Pipe(effect.channel_id, server)
         cluster.pipes |= {mine, theirs}
         taken = []
-        for rail in wire.rails:
-            ticket = tickets.for_rail(wire.ticket, rail.index)
+        for rail in effect.rails:
+            ticket = tickets.for_rail(effect.ticket, rail.index)
             if server.node.expects(ticket):
-                cluster.pipes.add(pipe := Pipe(wire, server))
+                cluster.pipes.add(pipe := Pipe(effect.channel_id, server))
                 server.submit(events.TicketShown(ticket, pipe))
                 taken += [] if rail.server.host in cluster.mute else [rail.index]
-        self.submit(events.Wired(wire.channel_id, mine, tuple(taken)))
-        delay = 0 if wire.transport is Transport.SHM else cluster.delay()
-        server.answer(events.TicketShown(tickets.with_rails(wire.ticket, taken), theirs), delay)
+        self.submit(events.Connected(effect.channel_id, mine, tuple(taken)))
+        shown = events.TicketShown(tickets.with_rails(effect.ticket, taken), theirs)
+        server.answer(shown, cluster.delay())
 
     def _dial(self, target, patience):
         cluster, other = self.cluster, self.cluster.host_at(target.addresses[0])

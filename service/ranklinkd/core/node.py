@@ -92,12 +92,12 @@ class Node:
                 if node := self.links.sender(event.connection):
                     for message in event.messages:
                         self._on_message(node, message)
-            case events.Wired():
-                self._pairing.on_wired(event)
+            case events.Connected():
+                self._pairing.on_connected(event)
             case events.TicketShown():
                 self._pairing.on_ticket(event)
-            case events.WiringFailed():
-                self._pairing.on_wiring_failed(event)
+            case events.ConnectFailed():
+                self._pairing.on_connect_failed(event)
             case events.Cancelled():
                 self._context.cancel(event.call)
             case events.Adopted():
@@ -114,13 +114,13 @@ class Node:
                 self._diagnosing.on_probed(event)
             case events.PathNoted():
                 if end := self._ready_end(event.session, event.channel_id):
-                    self._pairing.on_noted(end, event)
+                    self._pairing.on_path_noted(end, event)
             case events.ChannelCut():
                 if end := self._ready_end(event.session, event.channel_id):
                     self._pairing.on_cut(end, event.reason)
-            case events.QueuesMade():
+            case events.PathsPrepared():
                 if lease := self.jobs.by_session.get(event.session):
-                    self._pairing.on_queues_made(lease, event)
+                    self._pairing.on_paths_prepared(lease, event)
             case events.NicsChanged():
                 self.listeners.rdma = rdma_ports.addresses(event.nics, self._context.config.served)
             case events.LinkUp():

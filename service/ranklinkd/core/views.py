@@ -15,7 +15,7 @@ from ranklinkd.core.records.reports import (
     Status,
     Totals,
 )
-from ranklinkd.core.records.values import JobKey, Region, Transport, Viewer
+from ranklinkd.core.records.values import JobKey, Region, Viewer
 from ranklinkd.core.state.tables import End, Generation, Lease, State
 from ranklinkd.core.work import Steps, chunks
 
@@ -76,8 +76,8 @@ def _reports(ends: list[End]) -> Iterator[Steps[ChannelReport]]:
     return (_report(end, with_keys=True) for end in listed)
 
 
-def count_channels(node: Node) -> Steps[Counter[tuple[Transport | None, State]]]:
-    counts: Counter[tuple[Transport | None, State]] = Counter()
+def count_channels(node: Node) -> Steps[Counter[tuple[str | None, State]]]:
+    counts: Counter[tuple[str | None, State]] = Counter()
     for lease in list(node.jobs.leases.values()):
         for ends in chunks(lease.ends(), _ENDS_PER_STEP):
             counts.update([(end.transport, end.state) for end in ends])
@@ -125,7 +125,7 @@ def _job(here: str, generation: Generation) -> Steps[JobStatus]:
         notes += [
             str(generation.gone[rank])
             for rank in gone
-            if generation.fate(rank) not in (Cause.LEFT, Cause.NODE_LOST)
+            if generation.departure_cause(rank) not in (Cause.LEFT, Cause.NODE_LOST)
         ]
         yield
     ranks = []
@@ -153,7 +153,7 @@ def _rank(generation: Generation, rank: int) -> Steps[RankStatus]:
     member = generation.roster.members[rank]
     pid, started = member.pid, member.started
     if rank in generation.gone:
-        return RankStatus(rank, pid, generation.fate(rank))
+        return RankStatus(rank, pid, generation.departure_cause(rank))
     if rank in generation.returning:
         return RankStatus(rank, pid, RECONNECTING, started=started)
     lease, noted = generation.leases[rank], []

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ranklink.errors import Error
-from ranklinkd.core.records import messages
+from ranklink.v1.types_pb2 import Queues
+from ranklinkd.core.records import effects, messages
+from ranklinkd.core.records.values import PathData
 
 
 class Conversion(NamedTuple):
@@ -18,12 +20,49 @@ class Conversion(NamedTuple):
     """Takes the protobuf message, and returns the value."""
 
 
+def _encode_path_data(data: PathData) -> dict[str, Any]:
+    fields = Queues.FromString(data.opaque).ListFields()
+    return {field.name: value for field, value in fields} | {"refusal": data.refusal}
+
+
+def _decode_path_data(queues: Queues) -> PathData:
+    """The core holds the message as bytes, since its fields depend on the transport."""
+    if queues.refusal:
+        return PathData(refusal=queues.refusal)
+    queues.DiscardUnknownFields()
+    return PathData(queues.SerializeToString())
+
+
+def decode_transports(message: Any) -> tuple[str, ...]:
+    """Of an Attach or a Want. The first release knew only RDMA, which has a field of its own."""
+    others = tuple(message.transports[:])
+    return ("rdma", *others) if message.drives_rdma else others
+
+
+def _encode_transports(names: tuple[str, ...]) -> dict[str, Any]:
+    return {"drives_rdma": "rdma" in names, "transports": [n for n in names if n != "rdma"]}
+
+
+_PREPARED_TRANSPORT = Conversion(
+    lambda name: {"transport": "" if name == "rdma" else name},
+    lambda message: message.transport or "rdma",
+)
+
 RECORD_CONVERSIONS: dict[type, Conversion] = {
     Error: Conversion(Error.fault_fields, Error.from_fault),
+    PathData: Conversion(_encode_path_data, _decode_path_data),
 }
 """Types that are converted by hand. That takes one step, so they must have no long list."""
 
-FIELD_CONVERSIONS: dict[tuple[type, str], Conversion] = {}
+FIELD_CONVERSIONS: dict[tuple[type, str], Conversion] = {
+    (messages.Want, "transports"): Conversion(_encode_transports, decode_transports),
+    (messages.Propose, "transport"): _PREPARED_TRANSPORT,
+    (effects.PreparePaths, "transport"): _PREPARED_TRANSPORT,
+    (effects.ChannelReady, "path_data"): Conversion(
+        lambda data: {"queues": list(map(_encode_path_data, data))},
+        lambda message: tuple(map(_decode_path_data, message.queues)),
+    ),
+}
 """Single fields that are converted by hand, to and from any fields of their record's message."""
 
 ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
@@ -49,3 +88,13 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Answer: "answer",
 }
 """The field of peers.proto's Envelope that carries each message between daemons."""
+
+NOTICE_FIELDS: dict[type[effects.Notice], str] = {
+    effects.ChannelReady: "channel_ready",
+    effects.MemoryChanged: "memory_changed",
+    effects.ChannelClosed: "channel_closed",
+    effects.PreparePaths: "make_queues",
+    effects.FreePaths: "free_queues",
+    effects.RankGone: "rank_gone",
+}
+"""The field of attach.proto's ToRank that carries each notice."""

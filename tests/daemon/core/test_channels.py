@@ -2,7 +2,7 @@ import pytest
 
 from ranklink import errors
 from ranklinkd.core.records import events
-from ranklinkd.core.records.values import Address, ChannelSpec, Endpoint, Region, Transport
+from ranklinkd.core.records.values import Address, ChannelSpec, Endpoint, Region
 from tests.tools.simulation import Cluster
 
 
@@ -107,10 +107,10 @@ def test_an_automatic_channel_needs_one_asker_and_is_not_the_tag_default(cluster
 
 def test_transport_wishes(cluster, ranks):
     calls = [
-        ranks[2].create(ChannelSpec(3, "a", transport=Transport.SHM)),
-        ranks[3].create(ChannelSpec(2, "a", transport=Transport.TCP)),
+        ranks[2].create(ChannelSpec(3, "a", transport="shm")),
+        ranks[3].create(ChannelSpec(2, "a", transport="tcp")),
         ranks[2].create(ChannelSpec(3, "b")),
-        ranks[3].create(ChannelSpec(2, "b", transport=Transport.TCP)),
+        ranks[3].create(ChannelSpec(2, "b", transport="tcp")),
     ]
     cluster.run()
     for call in calls[:2]:
@@ -118,9 +118,9 @@ def test_transport_wishes(cluster, ranks):
             call.result()
     assert calls[2].result()[0].channel.transport == "tcp"
     with pytest.raises(errors.InvalidArgument, match="'tcp', which channel 'b_2_3' already has"):
-        ranks[2].create(ChannelSpec(3, "b", transport=Transport.SHM)).result()
+        ranks[2].create(ChannelSpec(3, "b", transport="shm")).result()
     with pytest.raises(errors.Unavailable, match="shm needs both ranks on one node"):
-        ranks[0].create(ChannelSpec(3, "b", transport=Transport.SHM)).result()
+        ranks[0].create(ChannelSpec(3, "b", transport="shm")).result()
 
 
 @pytest.mark.parametrize(

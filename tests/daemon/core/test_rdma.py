@@ -18,7 +18,6 @@ from ranklinkd.core.records.values import (
     Nic,
     Placement,
     Subnet,
-    Transport,
 )
 from ranklinkd.core.routing import rdma_ports
 from tests.tools.simulation import PORT, Cluster, Rank, roce
@@ -48,12 +47,12 @@ def tabled(node, subnet, backups):
 class Pair:
     """Ranks 0 and 1 on nodes with four Ethernet NICs each, and these RDMA ports."""
 
-    def __init__(self, *nics, placements=None, nodes=(0, 1), drives_rdma=True, **options):
+    def __init__(self, *nics, placements=None, nodes=(0, 1), transports=("rdma",), **options):
         self.cluster = cluster = Cluster(2)
         for host, own in zip(cluster.hosts, nics, strict=True):
             host.served, host.nics = Address("0.0.0.0", PORT), own
             host.start()
-        processes = [cluster.hosts[node].attach(drives_rdma=drives_rdma) for node in nodes]
+        processes = [cluster.hosts[node].attach(transports=transports) for node in nodes]
         joins = []
         for rank, node in enumerate(nodes):
             machine = tuple(
@@ -79,11 +78,11 @@ class Pair:
         return server
 
     def assert_downgraded(self, reason):
-        for call in self.ask("required", transport=Transport.RDMA):
+        for call in self.ask("required", transport="rdma"):
             with pytest.raises(errors.Unavailable, match=f"cannot use rdma: .*{reason}"):
                 call.result()
         channel = self.connect()
-        assert (channel.transport, len(channel.paths)) == (Transport.TCP, len(SUBNETS))
+        assert (channel.transport, len(channel.paths)) == ("tcp", len(SUBNETS))
         assert channel.note.startswith("TCP, not RDMA: ")
         assert reason in channel.note
 
@@ -91,7 +90,7 @@ class Pair:
 def devices(channel):
     """Of its RDMA paths. A backup's is in brackets."""
     *paths, socket = channel.paths
-    assert (channel.transport, socket.nic, socket.weight) == (Transport.RDMA, None, 0)
+    assert (channel.transport, socket.nic, socket.weight) == ("rdma", None, 0)
     return " ".join(p.nic.device if p.weight else f"({p.nic.device})" for p in paths)
 
 
@@ -129,13 +128,13 @@ def test_each_end_uses_the_gid_index_that_its_address_has_now():
 
 def test_nodes_with_no_rdma_get_tcp_and_no_note():
     channel = Pair([], []).connect()
-    assert (channel.transport, channel.note) == (Transport.TCP, "")
+    assert (channel.transport, channel.note) == ("tcp", "")
 
 
 def test_one_node_uses_rdma_only_if_asked():
     pair = Pair(rails(0, 1, 2), [], nodes=(0, 0))
-    assert pair.connect().transport is Transport.SHM
-    assert devices(pair.connect(tag="asked", transport=Transport.RDMA)) == "roce1"
+    assert pair.connect().transport == "shm"
+    assert devices(pair.connect(tag="asked", transport="rdma")) == "roce1"
 
 
 @pytest.mark.parametrize(
@@ -144,7 +143,7 @@ def test_one_node_uses_rdma_only_if_asked():
         ([], {}, "node node1 has no active RDMA port"),
         (rails(1, 2), {}, "no active RDMA port of node node1 has the address 10.0.1.2"),
         ([replace(infiniband(0, 1), addresses=(address(1, 1),))], {}, "one is InfiniBand"),
-        (rails(1, 1), {"drives_rdma": False}, "rank 1's client does not drive RDMA"),
+        (rails(1, 1), {"transports": ()}, "rank 1's client does not drive RDMA"),
     ],
 )
 def test_with_no_common_port_it_is_tcp_or_an_error(theirs, options, reason):

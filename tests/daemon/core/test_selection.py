@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.rules import Registry
-from ranklinkd.core.records.values import Endpoint, Engine, Interface, Transport
+from ranklinkd.core.records.values import Endpoint, Engine, Interface
 from ranklinkd.core.routing.selection import select
 from ranklinkd.core.routing.table_links import RankAddresses, RankLayout
 from ranklinkd.edges.api.topology_service import layout_of
@@ -32,8 +32,8 @@ def flat(*ranks):
     return layout(clusters.table(*(levels(*each) for each in enumerate(ranks))))
 
 
-def choose(ranks, rank=0, peer=1, engine=Engine.CPU, requested=None):
-    return select(ranks, "create_channel", rank, peer, engine, requested)
+def choose(ranks, rank=0, peer=1, engine=Engine.CPU, **options):
+    return select(ranks, "create_channel", rank, peer, engine, **options)
 
 
 def rails(chosen):
@@ -66,8 +66,8 @@ def test_the_smallest_priority_that_matches_wins():
 def test_one_node_shares_memory_unless_told_otherwise():
     ranks = layout(clusters.cluster(2))
     chosen = choose(ranks)
-    assert (chosen.transport, chosen.rule, chosen.links) == (Transport.SHM, "same_node", ())
-    assert rails(choose(ranks, requested=Transport.TCP)) == [(2, 0, 1)]
+    assert (chosen.transport, chosen.rule, chosen.links) == ("shm", "same_node", ())
+    assert rails(choose(ranks, may_share_memory=False)) == [(2, 0, 1)]
 
 
 @pytest.mark.parametrize("engine", Engine)

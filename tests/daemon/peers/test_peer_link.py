@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranklink import errors
+from ranklink.v1.types_pb2 import Queues
 from ranklinkd.core.records import messages
+from ranklinkd.core.records.values import PathData
 from ranklinkd.core.work import finish
 from ranklinkd.peers import handshake, preamble
 from ranklinkd.peers.frames import Framer
@@ -23,6 +25,10 @@ def values(hint):
     """Values of one of the core's types, with integers that fit the wire."""
     if hint is errors.Error:
         return st.builds(errors.PeerLost, st.text(), ranks=st.lists(values(int)), pid=values(int))
+    if hint is PathData:
+        queues = st.builds(Queues, gid=st.binary(), numbers=st.lists(values(int), max_size=2))
+        opaque = (queues | st.builds(Queues, opaque=st.binary())).map(Queues.SerializeToString)
+        return st.builds(PathData, opaque) | st.builds(PathData, refusal=st.text())
     if is_dataclass(hint) or hasattr(hint, "_fields"):
         return st.builds(hint, **{name: values(h) for name, h in get_type_hints(hint).items()})
     if get_origin(hint) is tuple:

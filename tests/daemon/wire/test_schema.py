@@ -13,10 +13,11 @@ from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.wire import codec, schema
 
 ENVELOPE = peers_pb2.Envelope.DESCRIPTOR.fields_by_name
+TO_RANK = attach_pb2.ToRank.DESCRIPTOR.fields_by_name
 # The records that the edges convert. Those nested in them are found from their fields.
 ROOTS = {
     **{kind: ENVELOPE[name].message_type for kind, name in schema.ENVELOPE_FIELDS.items()},
-    **{kind: getattr(attach_pb2, kind.__name__).DESCRIPTOR for kind in get_args(effects.Notice)},
+    **{kind: TO_RANK[schema.NOTICE_FIELDS[kind]].message_type for kind in get_args(effects.Notice)},
     events.MemoryUpdate: channel_pb2.MemoryUpdate.DESCRIPTOR,
     reports.ChannelBrief: types_pb2.Channel.DESCRIPTOR,
     reports.Diagnosis: node_pb2.DiagnoseResponse.DESCRIPTOR,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from ranklink.errors import Error, InvalidArgument, StaleHandle, Unavailable
-from ranklinkd.core import limits
+from ranklink.errors import Error, StaleHandle
 from ranklinkd.core.channels.creation import Creation
-from ranklinkd.core.channels.endpoints import candidates, choose_route
+from ranklinkd.core.channels.endpoints import candidates, check_port, choose_route
+from ranklinkd.core.channels.reuse import Batch
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Context
 from ranklinkd.core.diagnosis.inquiries import Diagnosing
@@ -21,22 +21,12 @@ from ranklinkd.core.records.events import (
     UpdateMemory,
 )
 from ranklinkd.core.records.reports import Listening
-from ranklinkd.core.records.values import (
-    Address,
-    ChannelKey,
-    ChannelSpec,
-    Endpoint,
-    Route,
-    Transport,
-)
+from ranklinkd.core.records.values import ChannelSpec
 from ranklinkd.core.state.regions import Growth
 from ranklinkd.core.state.tables import End, Lease
-from ranklinkd.core.work import Steps, chunks
+from ranklinkd.core.work import Steps
 
-Batch = CreateChannels | UpdateMemory | DestroyChannels | CloseEndpointPair
-
-_AUTOMATIC_TAG = "default"
-_CHECKED_PER_STEP = 8
+BatchCommand = CreateChannels | UpdateMemory | DestroyChannels | CloseEndpointPair
 
 
 class Channels:
@@ -71,12 +61,12 @@ class Channels:
             self._listeners.release(address, lease)
             answer(None)
         else:
-            self._check_port("listen", "endpoint", lease, endpoint)
+            check_port("listen", "endpoint", lease, endpoint, self._listeners)
             self._quotas.check_listeners("listen", lease, [address])
             lease.listening.add(address)
             self._listeners.hold(address, lease, lease.user, answer)
 
-    def start(self, call: int, lease: Lease, command: Batch) -> None:
+    def start(self, call: int, lease: Lease, command: BatchCommand) -> None:
         deadline = self._context.now + command.timeout
         match command:
             case CreateChannels():
@@ -93,70 +83,16 @@ class Channels:
     def _create(
         self, call: int, lease: Lease, command: CreateChannels, deadline: float
     ) -> Steps[None]:
-        batch = []
-        wishes: dict[ChannelKey, Transport] = {}
-        new: set[ChannelKey] = set()
-        addresses: set[Address] = set()
-        growth = Growth("create_channel")
-        for chunk in chunks(command.specs, _CHECKED_PER_STEP):
-            for spec in chunk:
-                key, route = self._resolve(lease, spec)
-                batch.append((key, route, spec))
-                end = lease.find(key)
-                if end is None:
-                    new.add(key)
-                    addresses.update(path.local.socket_address for path in route.paths)
-                if spec.transport:
-                    held = end and (end.transport or end.wish)
-                    _check_transport(key, spec, wishes.setdefault(key, held or spec.transport))
-                if spec.memory:
-                    yield from growth.check(key, end.local if end else None, spec.memory)
-            yield
+        batch = Batch(lease, self._listeners)
+        yield from batch.add(command.specs)
         if error := lease.generation.gone.get(lease.rank):
             raise error.reworded(str(error))
-        with self._quotas.reserve("create_channel", lease, channels=len(new), regions=growth.total):
-            self._quotas.check_listeners("create_channel", lease, addresses)
+        channels, regions = len(batch.new_keys), batch.regions.total
+        with self._quotas.reserve("create_channel", lease, channels=channels, regions=regions):
+            self._quotas.check_listeners("create_channel", lease, batch.addresses)
             parts = self._links, self._pairing, self._syncs, self._diagnosing, self._quotas
             creation = Creation(call, lease, self._context, *parts)
-            yield from creation.start(batch, deadline, brief=command.brief)
-
-    def _resolve(self, lease: Lease, spec: ChannelSpec) -> tuple[ChannelKey, Route]:
-        operation, generation = "create_channel", lease.generation
-        if spec.automatic:
-            if spec != ChannelSpec(spec.peer, "", transport=spec.transport, automatic=True):
-                raise InvalidArgument.of(
-                    operation, "automatic", True, "only peer and transport to be set with it"
-                )
-            spec = spec._replace(tag=_AUTOMATIC_TAG)
-        limits.check_text(operation, "tag", spec.tag, limits.TAG_BYTES)
-        route = choose_route(operation, lease, spec)
-        local, remote = route.paths[0].local, route.paths[0].remote
-        if spec.local:
-            self._check_port(operation, "local", lease, local)
-        if spec.transport is Transport.SHM:
-            self._check_is_local(lease, spec)
-        if error := generation.gone.get(spec.peer):
-            raise error.reworded(str(error))
-        return ChannelKey.of(generation.id, lease.rank, spec, local, remote), route
-
-    def _check_port(self, operation: str, parameter: str, lease: Lease, local: Endpoint) -> None:
-        generation = lease.generation
-        own = (
-            *generation.roster.site_of(lease.rank).endpoints,
-            *(each.endpoint for each in generation.routes.interfaces(lease.rank)),
-        )
-        if local.socket_address not in (endpoint.socket_address for endpoint in own):
-            self._listeners.check_port(operation, parameter, local)
-
-    def _check_is_local(self, lease: Lease, spec: ChannelSpec) -> None:
-        if (node := lease.generation.node_of(spec.peer)) != self._context.node:
-            raise Unavailable(
-                f"create_channel: shm needs both ranks on one node, but rank {lease.rank} is on "
-                f"{self._context.node} and rank {spec.peer} on {node}; ask for tcp, or leave the "
-                "choice to the daemon",
-                ranks=[spec.peer],
-                node=node,
-            )
+            yield from creation.start(batch.items, deadline, brief=command.brief)
 
     def _destroy(
         self, call: int, lease: Lease, ends: Iterable[End | None], deadline: float
@@ -199,14 +135,3 @@ def _ends_of_pair(lease: Lease, command: CloseEndpointPair) -> Iterator[End]:
     primary = choose_route("close", lease, spec).paths[0]
     if pair := lease.pairs.get(command.peer, {}).get((primary.local, primary.remote)):
         yield from (end for end in pair.ends() if not end.key.automatic)
-
-
-def _check_transport(key: ChannelKey, spec: ChannelSpec, expected: Transport) -> None:
-    if spec.transport and spec.transport != expected:
-        raise InvalidArgument.of(
-            "create_channel",
-            "transport",
-            spec.transport.value,
-            f"{expected.value!r}, which channel {key.name!r} already has; "
-            "use another tag or reuse_index for a second channel",
-        )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ranklink.errors import Cause, Error, Timeout
+from ranklinkd.core.channels.reuse import Resolved, find_or_add
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Context
 from ranklinkd.core.diagnosis.inquiries import Diagnosing
@@ -11,7 +12,7 @@ from ranklinkd.core.membership.quotas import Quotas
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.pairing.ends import Pairing
 from ranklinkd.core.records.reports import Created
-from ranklinkd.core.records.values import ChannelKey, ChannelSpec, Route
+from ranklinkd.core.records.values import ChannelSpec
 from ranklinkd.core.state.regions import Growth
 from ranklinkd.core.state.tables import End, Lease, State
 from ranklinkd.core.wording import MOST_RANKS
@@ -48,21 +49,20 @@ class Creation:
         self._is_adding = True
         self._is_undone = False
 
-    def start(
-        self, batch: list[tuple[ChannelKey, Route, ChannelSpec]], deadline: float, *, brief: bool
-    ) -> Steps[None]:
+    def start(self, batch: list[Resolved], deadline: float, *, brief: bool) -> Steps[None]:
         self._deadline, self._brief = deadline, brief
-        self._lease.lapsed = None
+        self._lease.timed_out_create = None
         made = []
         for chunk in chunks(batch, _ENDS_PER_STEP):
-            for key, route, spec in chunk:
-                end = self._lease.find(key)
-                if end is None:
-                    made.append(end := self._make(key, route, spec))
+            for item in chunk:
+                end, is_new = find_or_add(self._lease, item, self._context.now)
+                if is_new:
+                    made.append(end)
+                    self._context.work.spend(len(item.spec.memory))
                 end.waiters[self] = None
                 if end.state is not State.READY:
                     self._unready[end] = None
-                self._items.append((end, spec))
+                self._items.append((end, item.spec))
             yield
         self._is_adding = False
         self._check_ready()
@@ -76,14 +76,6 @@ class Creation:
             elif end.state is State.WAITING:
                 self._pairing.open(end)
             yield
-
-    def _make(self, key: ChannelKey, route: Route, spec: ChannelSpec) -> End:
-        end = End(self._lease, key, spec.transport, route, asked_at=self._context.now)
-        end.names_endpoints = bool(spec.local or spec.remote)
-        end.local.update(1, spec.memory)
-        self._context.work.spend(len(spec.memory))
-        self._lease.add(end)
-        return end
 
     def on_ready(self, end: End) -> None:
         del self._unready[end]
@@ -158,18 +150,18 @@ class Creation:
         lease, generation = end.lease, end.lease.generation
         peers = tuple(islice(dict.fromkeys(end.peer for end in self._unready), MOST_RANKS))
         wait = replace(end.wait(now), peers=peers)
-        lease.lapsed = wait, now
-        trouble = end.trouble
+        lease.timed_out_create = wait, now
+        failure = end.connect_error
         if not self._links.is_up(generation.node_of(end.peer)):
-            trouble = self._links.trouble(generation.target_of(end.peer))
-        if trouble:
-            deed = f"is out of reach, so channel {end.key.name!r} is not ready: {trouble}"
-            self._fail(generation.blame(type(trouble), trouble.cause, end.peer, deed))
+            failure = self._links.trouble(generation.target_of(end.peer))
+        if failure:
+            what = f"is out of reach, so channel {end.key.name!r} is not ready: {failure}"
+            self._fail(generation.blame(type(failure), failure.cause, end.peer, what))
             return
-        deed = f"has not asked for this channel ({wait.detail})"
-        if end.open_deal:
-            deed = f"has not made its queue pairs for this channel ({wait.detail})"
-        error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, deed)
+        what = f"has not asked for this channel ({wait.detail})"
+        if exchange := end.open_exchange:
+            what = f"has not made its {exchange.driver.exchanges} for this channel ({wait.detail})"
+        error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, what)
         error.ranks = list(peers)
         self._undo(error)
         if end.key.automatic:

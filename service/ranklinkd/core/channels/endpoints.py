@@ -1,14 +1,16 @@
-"""Choosing the endpoint pair for a channel. Both ends run this, and must reach the same pair."""
+"""Chooses a channel's endpoint pair. Both ends run this, and must reach the same pair."""
 
 from itertools import product
 
 from ranklink.errors import InvalidArgument, Unavailable
+from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.values import ChannelSpec, Endpoint, Interface, Path, Route
 from ranklinkd.core.state.tables import Lease
+from ranklinkd.core.transports.registry import DRIVERS
 
 
 def choose_route(operation: str, lease: Lease, spec: ChannelSpec) -> Route:
-    """What the link rules choose or, if the spec names an endpoint, one path through it."""
+    """The route that routing/ chooses or, if the spec names an endpoint, one path through it."""
     size, peer = lease.generation.size, spec.peer
     if not 0 <= peer < size:
         raise InvalidArgument.of(operation, "peer", peer, f"a rank from 0 to {size - 1}")
@@ -29,6 +31,19 @@ def choose_route(operation: str, lease: Lease, spec: ChannelSpec) -> Route:
     return Route((Path(local.endpoint, remote.endpoint),))
 
 
+def check_port(
+    operation: str, parameter: str, lease: Lease, local: Endpoint, listeners: Listeners
+) -> None:
+    """A port that the rank does not have already must be one that the daemon may open."""
+    generation = lease.generation
+    own = (
+        *generation.roster.site_of(lease.rank).endpoints,
+        *(each.endpoint for each in generation.routes.interfaces(lease.rank)),
+    )
+    if local.socket_address not in (endpoint.socket_address for endpoint in own):
+        listeners.check_port(operation, parameter, local)
+
+
 def _distance(a: Interface, b: Interface) -> tuple[bool, bool]:
     is_linked = (a.layer, a.network, a.plane) == (b.layer, b.network, b.plane)
     is_alike = a.endpoint.location == b.endpoint.location
@@ -38,14 +53,14 @@ def _distance(a: Interface, b: Interface) -> tuple[bool, bool]:
 def candidates(
     operation: str, parameter: str, lease: Lease, rank: int, named: Endpoint | None
 ) -> list[Interface]:
-    """A rank's interfaces, or the one that `named` means. Only its port may be new."""
+    """A rank's interfaces, or the one that `named` means. `named` may give another port."""
     known = lease.generation.routes.interfaces(rank)
     if named is None:
         return known
-    if named.protocol == "rdma":
+    if named.protocol in DRIVERS and DRIVERS[named.protocol].exchanges:
         # A channel's key does not depend on its transport. The address selects the NIC.
         named = Endpoint(named.address, named.port)
-    # "host" is also what a bare address says, so it may mean a device's.
+    # A bare address defaults to "host", so that location also matches a device's address.
     found = [
         each
         for each in known

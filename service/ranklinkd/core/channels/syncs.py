@@ -53,7 +53,7 @@ class Syncs:
         )
 
     def _send_later(self, number: int, nodes: Iterable[str]) -> None:
-        """A Sync follows the job's work so far, which may be restating what a link has lost."""
+        """Queues the Sync behind the job's work, which may be resending what a broken link lost."""
         generation = self._waits[number].generation
         connections = {node: self._links.connection(node) for node in nodes}
 

@@ -183,7 +183,9 @@ class Diagnosing:
         if wait and lease:
             shown = [peer for peer in wait.peers if peer in states]
             if (error := verdict.error) and not _is_question(wait):
-                news = lease.generation.news("timed_out", lease.rank, str(error), cause=error.cause)
+                news = lease.generation.announcement(
+                    "timed_out", lease.rank, str(error), cause=error.cause
+                )
                 self._context.emit(news)
         else:
             shown = list(states)
@@ -269,7 +271,7 @@ def _state(inquiry: _Inquiry, generation: Generation, rank: int) -> RankState:
             rank,
             node,
             pid,
-            generation.fate(rank),
+            generation.departure_cause(rank),
             told.activity if told else None,
             farewell=str(generation.gone[rank]),
         )

@@ -65,8 +65,8 @@ class Inspection:
         self, generation: Generation, rank: int, seen: Observation | None
     ) -> tuple[str, Activity | None]:
         if rank in generation.gone:
-            remains = generation.remains.get(rank)
-            return generation.fate(rank), remains and self._aged(*remains)
+            remains = generation.last_activity.get(rank)
+            return generation.departure_cause(rank), remains and self._aged(*remains)
         lease = generation.leases.get(rank)
         activity = seen.activity if seen else None
         if lease and (creates := self._creates(lease)):
@@ -81,8 +81,8 @@ class Inspection:
         now = self._context.now
         unready = (e for e in lease.ends() if e.state is not State.READY and not e.key.automatic)
         waits = [end.wait(now) for end in islice(unready, _MOST_WAITS)]
-        if lease.lapsed and not waits:
-            wait, lapsed_at = lease.lapsed
+        if lease.timed_out_create and not waits:
+            wait, lapsed_at = lease.timed_out_create
             waits.append(replace(wait, lapsed=now - lapsed_at))
         return waits
 

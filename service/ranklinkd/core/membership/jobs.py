@@ -147,7 +147,9 @@ class Jobs:
         self.leases[lease.id] = generation.leases[lease.rank] = lease
         if lease.caller:
             self._attach(lease, lease.caller)
-        self._context.emit(generation.news(how, lease.rank, f"one of {generation.size} ranks"))
+        self._context.emit(
+            generation.announcement(how, lease.rank, f"one of {generation.size} ranks")
+        )
         return self._stop_awaiting(generation, lease.rank)
 
     def ask_again(self, lease: Lease, nodes: set[str]) -> None:
@@ -201,7 +203,7 @@ class Jobs:
             death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.deed)
             self.depart(generation, lease.rank, event.goodbye or death)
             if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
-                generation.remains[lease.rank] = event.activity, self._context.now
+                generation.last_activity[lease.rank] = event.activity, self._context.now
 
     def on_process_ended(self, event: ProcessEnded) -> None:
         generation = self.running.get(event.generation)
@@ -238,8 +240,12 @@ class Jobs:
     def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
         """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
         generation.gone[rank] = error
-        here, source, fate = self._context.node, generation.node_of(rank), generation.fate(rank)
-        self._context.emit(generation.news("rank_gone", rank, str(error), cause=fate))
+        here, source, fate = (
+            self._context.node,
+            generation.node_of(rank),
+            generation.departure_cause(rank),
+        )
+        self._context.emit(generation.announcement("rank_gone", rank, str(error), cause=fate))
         if source == here and fate != Cause.LEFT:
             job = generation.roster.job
             self._context.log("warning", "rank lost", job=job, rank=rank, reason=str(error))
@@ -328,7 +334,7 @@ class Jobs:
         generation.timer = self._context.after(_REMEMBERED_SECONDS, lambda: self.forget(generation))
         if len(self.ended) > _MOST_REMEMBERED:
             # Those that ended well go first, since nobody will ask why.
-            self.forget(min(self.ended.values(), key=lambda ended: bool(ended.remains)))
+            self.forget(min(self.ended.values(), key=lambda ended: bool(ended.last_activity)))
 
     def forget(self, generation: Generation) -> None:
         self._context.stop(generation.timer)

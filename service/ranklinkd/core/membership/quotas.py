@@ -53,19 +53,19 @@ class Quotas:
         if channels > 0:
             total = promised[0]
             check("max_channels_per_rank", operation, total, f"channels at rank {lease.rank}")
-            total += sum(max(each.channel_count, each.promised[0]) for each in others)
+            total += sum(max(each.channel_count, each.reserved[0]) for each in others)
             check("max_channels_per_user", operation, total, "channels for this user here")
         if regions > 0:
             total = promised[1]
             check("max_regions_per_rank", operation, total, f"regions at rank {lease.rank}")
-            total += sum(max(each.region_count, each.promised[1]) for each in others)
+            total += sum(max(each.region_count, each.reserved[1]) for each in others)
             check("max_regions_per_user", operation, total, "regions for this user here")
-        lease.promised = promised
+        lease.reserved = promised
         self._growing.add(lease)
         try:
             yield
         finally:
-            lease.promised = 0, 0
+            lease.reserved = 0, 0
             self._growing.remove(lease)
 
     def check_restored(self, user: int | None, nbytes: int) -> None:

@@ -1,1 +1,1 @@
-"""Pairs two ranks' requests into a channel, over any transport."""
+"""Matches the two ends of a channel, which may be on two nodes, and connects them."""

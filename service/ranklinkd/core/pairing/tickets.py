@@ -1,4 +1,4 @@
-"""What a data connection shows to say which channel it is for.
+"""Tickets, which a data connection sends first to say which channel it belongs to.
 
 A channel's rails connect first, each with a ticket derived from the channel's. The primary
 connection comes last, and the last byte of its ticket has a bit for each rail that got through.
@@ -16,7 +16,7 @@ def issue(random: Random) -> bytes:
 
 
 def for_rail(ticket: bytes, index: int) -> bytes:
-    """Tells nothing of the channel's, since a rail may lead to a stranger."""
+    """Hashed, so that a rail which reaches a stranger does not reveal the channel's ticket."""
     return sha256(ticket + bytes([index])).digest()[:_SECRET_BYTES] + b"\0"
 
 

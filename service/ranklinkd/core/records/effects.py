@@ -6,7 +6,7 @@ from typing import Literal
 from ranklink.errors import Error
 from ranklinkd.core.records.messages import Message
 from ranklinkd.core.records.reports import ChannelReport, UserEvent
-from ranklinkd.core.records.values import Address, Member, Path, Queues, Region, Target, Transport
+from ranklinkd.core.records.values import Address, Member, Path, PathData, Region, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,19 +19,21 @@ class Reply:
 @dataclass(frozen=True, slots=True)
 class ChannelReady:
     channel: ChannelReport
-    queues: tuple[Queues, ...] = ()
+    path_data: tuple[PathData, ...] = ()
+    """The peer's, for each path that the ranks have prepared."""
 
 
 @dataclass(frozen=True, slots=True)
-class MakeQueues:
-    """Answered by QueuesMade."""
+class PreparePaths:
+    """Asks a rank to make its transport's resources for each path. Answered by PathsPrepared."""
 
     channel_id: str
     paths: tuple[Path, ...]
+    transport: str
 
 
 @dataclass(frozen=True, slots=True)
-class FreeQueues:
+class FreePaths:
     channel_id: str
 
 
@@ -54,7 +56,7 @@ class RankGone:
     fault: Error
 
 
-Notice = ChannelReady | MakeQueues | FreeQueues | ChannelClosed | MemoryChanged | RankGone
+Notice = ChannelReady | PreparePaths | FreePaths | ChannelClosed | MemoryChanged | RankGone
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +65,8 @@ class Tell:
 
     session: int
     notice: Notice
-    descriptors: object = None
-    rails: tuple[object, ...] = ()
-    """More descriptors, to follow those."""
+    descriptors: tuple[object, ...] = ()
+    """The primary connection's, then each rail's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +87,18 @@ class Rail:
 
 
 @dataclass(frozen=True, slots=True)
-class Wire:
-    """Makes a channel's descriptors: WiringFailed, or Wired here and TicketShown at the server."""
+class ShareMemory:
+    """Makes both ends' descriptors. Answered by Connected and TicketShown, or by ConnectFailed."""
 
     channel_id: str
-    transport: Transport
+    ticket: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    """Dials a channel. Answered by Connected, and TicketShown at the server, or ConnectFailed."""
+
+    channel_id: str
     client: Address
     server: Address
     ticket: bytes
@@ -180,7 +188,8 @@ Effect = (
     Reply
     | Tell
     | Release
-    | Wire
+    | ShareMemory
+    | Connect
     | Dial
     | Probe
     | Watch

@@ -15,12 +15,11 @@ from ranklinkd.core.records.values import (
     HostAddress,
     Nic,
     Path,
+    PathData,
     Placement,
-    Queues,
     Region,
     Roster,
     Target,
-    Transport,
     Viewer,
 )
 
@@ -52,7 +51,7 @@ class HeldChannel:
 
     id: str
     spec: ChannelSpec
-    transport: Transport
+    transport: str
     local: Endpoint
     remote: Endpoint
     local_version: int
@@ -220,10 +219,10 @@ class PathNoted:
 
 
 @dataclass(frozen=True, slots=True)
-class QueuesMade:
+class PathsPrepared:
     session: int
     channel_id: str
-    queues: tuple[Queues, ...]
+    path_data: tuple[PathData, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,7 +283,7 @@ class ListenerOpened:
 
 
 @dataclass(frozen=True, slots=True)
-class Wired:
+class Connected:
     """The client end's descriptors are ready. The core passes them on unseen, or releases them."""
 
     channel_id: str
@@ -294,7 +293,7 @@ class Wired:
 
 
 @dataclass(frozen=True, slots=True)
-class WiringFailed:
+class ConnectFailed:
     """A Timeout means that the server was out of reach, which is worth another try."""
 
     channel_id: str
@@ -328,7 +327,7 @@ Event = (
     | Examined
     | Probed
     | PathNoted
-    | QueuesMade
+    | PathsPrepared
     | ChannelCut
     | NicsChanged
     | LinkUp
@@ -337,8 +336,8 @@ Event = (
     | Received
     | Congested
     | ListenerOpened
-    | Wired
-    | WiringFailed
+    | Connected
+    | ConnectFailed
     | TicketShown
     | LimitsChanged
     | Tick

@@ -14,13 +14,12 @@ from ranklinkd.core.records.values import (
     Endpoint,
     JobKey,
     Path,
+    PathData,
     Placement,
-    Queues,
     RdmaAddress,
     Region,
     Roster,
     Subnet,
-    Transport,
 )
 
 
@@ -133,12 +132,14 @@ class AboutChannel:
 class Want(AboutChannel):
     """From a waiting client end. A server end sends it only to invite an automatic channel."""
 
-    ask: str
-    transport: Transport | None
+    want_id: str
+    """Tells a new request from a repeat of the last."""
+    transport: str | None
     attached: bool
     regions: tuple[Region, ...]
     names_endpoints: bool
-    drives_rdma: bool = False
+    transports: tuple[str, ...] = ()
+    """Those whose paths the rank can prepare."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,36 +151,37 @@ class Unwant(AboutChannel):
 
 @dataclass(frozen=True, slots=True)
 class Propose(AboutChannel):
-    """From a server end that would use RDMA, ahead of its Offer."""
+    """From a server end, ahead of its Offer, if both ranks must prepare the transport's paths."""
 
-    ask: str
+    want_id: str
     id: str
     paths: tuple[Path, ...]
     """As the server sees them."""
+    transport: str
 
 
 @dataclass(frozen=True, slots=True)
 class Answer(AboutChannel):
-    """From the client end: what its rank has made for each proposed path."""
+    """From the client end: what its rank has prepared for each proposed path."""
 
     id: str
-    queues: tuple[Queues, ...]
+    path_data: tuple[PathData, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Offer(AboutChannel):
-    """From the server end, once both have asked. With no ticket there is no data path to wire."""
+    """From the server end, once both have asked. With no ticket there is no data path."""
 
-    ask: str
+    want_id: str
     id: str
-    transport: Transport
+    transport: str
     ticket: bytes
     paths: tuple[Path, ...]
     """As the server sees them."""
-    queues: tuple[Queues, ...] = ()
-    """The server's, for each RDMA path."""
-    shortfall: str = ""
-    """Why it has less RDMA than the nodes do."""
+    path_data: tuple[PathData, ...] = ()
+    """The server rank's, for each proposed path that is kept."""
+    note: str = ""
+    """Why the channel is slower than the nodes' hardware allows."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,12 +19,6 @@ class Engine(StrEnum):
     CCU = "ccu"
 
 
-class Transport(StrEnum):
-    SHM = "shm"
-    TCP = "tcp"
-    RDMA = "rdma"
-
-
 class Role(StrEnum):
     SERVER = "server"
     CLIENT = "client"
@@ -172,15 +166,10 @@ class RdmaAddress:
 
 
 @dataclass(frozen=True, slots=True)
-class Queues:
-    """A rank's queue pairs for one path, or why it has none."""
+class PathData:
+    """What a rank has prepared for one path, or why it could not. Only its peer reads `opaque`."""
 
-    gid: bytes = b""
-    lid: int = 0
-    mtu: int = 0
-    numbers: tuple[int, ...] = ()
-    first_packet: int = 0
-    reads: int = 0
+    opaque: bytes = b""
     refusal: str = ""
 
 
@@ -221,7 +210,8 @@ class Caller:
     uid: int
     pid: int
     started: int
-    drives_rdma: bool = False
+    transports: tuple[str, ...] = ()
+    """Those for which it answers PreparePaths."""
 
 
 def user_of(caller: Caller | None) -> int | None:
@@ -277,7 +267,7 @@ class ChannelSpec(NamedTuple):
     reuse_index: int = 0
     engine: Engine = Engine.CPU
     memory: tuple[Region, ...] = ()
-    transport: Transport | None = None
+    transport: str | None = None
     local: Endpoint | None = None
     remote: Endpoint | None = None
     automatic: bool = False

@@ -1,9 +1,9 @@
-"""Pairs the RDMA ports of two ranks. docs/topology.md gives the rules."""
+"""Pairs the RDMA ports of two ranks. docs/guides/rdma.md gives the rules."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 from itertools import zip_longest
+from typing import NamedTuple
 
 from ranklinkd.core.records.values import Address, Endpoint, GidSlot, Nic, Path, RdmaAddress, Roster
 from ranklinkd.core.routing.selection import MOST_RAILS
@@ -11,8 +11,7 @@ from ranklinkd.core.routing.selection import MOST_RAILS
 MOST_PATHS = 16
 
 
-@dataclass(frozen=True, slots=True)
-class RdmaRoute:
+class RdmaRoute(NamedTuple):
     paths: tuple[Path, ...] = ()
     """The rails, then the backups."""
     gaps: tuple[str, ...] = ()
@@ -20,7 +19,7 @@ class RdmaRoute:
 
 
 def addresses(nics: Iterable[Nic], served: Iterable[Address]) -> tuple[RdmaAddress, ...]:
-    """What the active ports can be reached at, each address with its place in the GID table."""
+    """The addresses of the active ports, each with its index in the port's GID table."""
     named = {each.host for each in served}
     found: dict[str, RdmaAddress] = {}
     for nic in (nic for nic in nics if nic.is_active):
@@ -48,7 +47,7 @@ class _Side:
         return next((each.backups for each in found if each.backups), ())
 
     def usable(self) -> list[RdmaAddress]:
-        """One address of each port, less the RoCE ports that the rank is narrowed away from."""
+        """One address of each port, less the RoCE ports that the rank's address filter excludes."""
         hosts = self.member.hosts
         by_port: dict[tuple[str, int], RdmaAddress] = {}
         for each in self.ports.values():
@@ -80,7 +79,7 @@ def choose(
             gaps.append(f"of {local} and {remote}, one is InfiniBand and the other RoCE")
         else:
             node, address = (theirs.node, remote) if a else (mine.node, local)
-            # Two management NICs are no loss, as long as there are others.
+            # A pair of plain Ethernet NICs is worth a note only if no RDMA path is found.
             kind = gaps if a or b or is_tabled else plain
             kind.append(f"no active RDMA port of node {node} has the address {address}")
     if not is_named and not (is_tabled and paths):
@@ -93,7 +92,7 @@ def choose(
 
 
 def _backups(mine: _Side, theirs: _Side, path: Path) -> Iterator[tuple[str, str]]:
-    """An end that has fewer goes on with its primary address."""
+    """Pairs the backup addresses. The end that has fewer fills up with its primary address."""
     local, remote = path.local.address, path.remote.address
     for a, b in zip_longest(mine.backups(local), theirs.backups(remote)):
         yield a or local, b or remote

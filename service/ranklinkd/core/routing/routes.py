@@ -1,4 +1,4 @@
-"""Applies the link rules to a running job. Every node has one roster, and so the same answers."""
+"""Applies selection.py to a running job. All nodes have the same roster, and so get one answer."""
 
 from functools import cache, partial
 
@@ -11,7 +11,6 @@ from ranklinkd.core.records.values import (
     Roster,
     Route,
     Site,
-    Transport,
 )
 from ranklinkd.core.routing.selection import select
 from ranklinkd.core.routing.table_links import RankAddresses, RankLayout, representatives
@@ -21,11 +20,11 @@ class Routes:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._layouts: dict[str, RankLayout] = {}
-        """By the address that leads the root's."""
+        """By the root node's address that the other node reaches it at."""
         self._sample = cache(lambda: representatives(roster.members))
 
     def interfaces(self, rank: int) -> list[Interface]:
-        """Those that a rank can be reached at, the preferred one first."""
+        """The interfaces at which a rank can be reached, the preferred one first."""
         end = self._addresses_of("", rank)
         present = [each for each in end.interfaces if not each.is_absent]
         present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
@@ -43,7 +42,7 @@ class Routes:
             self._layouts[facing] = RankLayout(len(roster.members), addresses_of, self._sample)
         try:
             chosen = select(
-                self._layouts[facing], "create_channel", rank, peer, engine, Transport.TCP
+                self._layouts[facing], "create_channel", rank, peer, engine, may_share_memory=False
             )
         except Unavailable:
             for each in (rank, peer):

@@ -1,4 +1,4 @@
-"""The rules that choose a pair's links. docs/topology.md lists them."""
+"""The rules that choose two ranks' table links. docs/guides/rank-tables.md lists them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.rules import Match, Registry
-from ranklinkd.core.records.values import Engine, Transport
+from ranklinkd.core.records.values import Engine
 from ranklinkd.core.routing.table_links import (
     RankAddresses,
     RankLayout,
@@ -21,7 +21,6 @@ OPERATIONS = ("create_channel", "send", "recv")
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    transport: Transport
     links: tuple[TableLink, ...]
     """In order of use. Shared memory needs none."""
     candidates: tuple[TableLink, ...]
@@ -29,20 +28,25 @@ class Selection:
     rule: str
     reason: str
     downgrade: str
-    """Why some link of the rank table is not used, if it would be but for an obstacle."""
+    """Why a better link of the rank table cannot be used, if there is one."""
     routed: TableLink | None
     """Between the nodes' own addresses, chosen or not."""
+
+    @property
+    def transport(self) -> str:
+        """What a rank table alone implies, since it does not say which NICs have RDMA."""
+        return "tcp" if self.links else "shm"
 
 
 @dataclass(frozen=True)
 class _Pair:
-    """Always put by the lower rank, so that both ends reach the same choice."""
+    """Always seen from the lower rank, so that both ends reach the same choice."""
 
     layout: RankLayout
     lower: int
     higher: int
     engine: Engine
-    requested: Transport | None
+    may_share_memory: bool
 
     @cached_property
     def ends(self) -> tuple[RankAddresses, RankAddresses]:
@@ -58,7 +62,7 @@ class _Pair:
 
     @property
     def may_use_hosts(self) -> bool:
-        """A table that puts two ranks in no common network means them to be apart."""
+        """If a table gives two ranks no common network, host addresses must not join them."""
         has_no_table = not all(end.interfaces for end in self.ends)
         return has_no_table or self.is_local or bool(self.candidates)
 
@@ -76,7 +80,7 @@ _rules = Registry[_Pair, list[TableLink]]()
 
 @_rules.rule(10, *OPERATIONS)
 def _same_node(pair: _Pair) -> Match[list[TableLink]]:
-    if pair.is_local and pair.requested in (None, Transport.SHM):
+    if pair.is_local and pair.may_share_memory:
         return [], f"both ranks are on {pair.ends[0].node}, so they share memory"
     return None
 
@@ -144,7 +148,8 @@ def select(
     rank: int,
     peer: int,
     engine: Engine,
-    requested: Transport | None = None,
+    *,
+    may_share_memory: bool = True,
 ) -> Selection:
     """As `rank` sees it. Raises InvalidArgument, or Unavailable if the two have no link."""
     if operation not in OPERATIONS:
@@ -155,7 +160,7 @@ def select(
             raise InvalidArgument.of(operation, parameter, value, expected)
     if peer == rank:
         raise InvalidArgument.of(operation, "peer", peer, "a rank other than the caller's own")
-    pair = _Pair(layout, min(rank, peer), max(rank, peer), engine, requested)
+    pair = _Pair(layout, min(rank, peer), max(rank, peer), engine, may_share_memory)
     decision = _rules.decide(operation, pair)
     if decision is None:
         message = (
@@ -166,10 +171,9 @@ def select(
     downgrade = _downgrade(candidates) if chosen else ""
     if rank > peer:
         chosen, candidates = ([link.reversed() for link in each] for each in (chosen, candidates))
-    transport = Transport.TCP if chosen else Transport.SHM
     routed = pair.routed.reversed() if pair.routed and rank > peer else pair.routed
     why = decision.rule, decision.reason
-    return Selection(transport, tuple(chosen), tuple(candidates), *why, downgrade, routed)
+    return Selection(tuple(chosen), tuple(candidates), *why, downgrade, routed)
 
 
 def _downgrade(candidates: list[TableLink]) -> str:

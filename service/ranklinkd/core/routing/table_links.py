@@ -1,4 +1,4 @@
-"""Which links exist between ranks. They are worked out for one pair at a time, never stored."""
+"""The table links between two ranks, worked out for one pair at a time and never stored."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -16,11 +16,9 @@ _BUS_ENGINES = (Engine.AIV, Engine.CCU)
 
 @dataclass(frozen=True, slots=True)
 class RankAddresses:
-    """Where a rank is."""
-
     node: str
     interfaces: tuple[Interface, ...]
-    """What the rank table gives it."""
+    """From the rank table."""
     hosts: tuple[Interface, ...]
     """Its node's own addresses, led by the one that routes to the job's root."""
 
@@ -76,16 +74,16 @@ def _switch(interface: Interface) -> tuple[object, ...]:
     return interface.layer, interface.network, interface.plane, endpoint.protocol, endpoint.is_ipv6
 
 
-def _wiring(interface: Interface) -> tuple[object, ...]:
-    """All that decides its links, which its address does not."""
+def _link_traits(interface: Interface) -> tuple[object, ...]:
+    """Everything about an interface that decides which links it has. Its address does not."""
     return _switch(interface), interface.endpoint.location, interface.is_absent
 
 
 def representatives(members: Iterable[Member]) -> list[int]:
-    """Ranks of a job that stand for all: two, on different nodes, of each way to be wired."""
+    """A sample of a job's ranks: for each set of link traits, two ranks on different nodes."""
     kinds: dict[object, dict[int, int]] = defaultdict(dict)
     for rank, member in enumerate(members):
-        if len(kind := kinds[tuple(map(_wiring, member.interfaces))]) < 2:
+        if len(kind := kinds[tuple(map(_link_traits, member.interfaces))]) < 2:
             kind.setdefault(member.site, rank)
     return [rank for kind in kinds.values() for rank in kind.values()]
 
@@ -117,7 +115,7 @@ class RankLayout:
         addresses_of: Callable[[int], RankAddresses],
         sample: Callable[[], Iterable[int]],
     ) -> None:
-        """`sample` names ranks that stand for all, which spares a look at every place."""
+        """`sample` returns ranks that represent all, so that a large job is not scanned."""
         self.size = size
         self.addresses_of = addresses_of
         self._sample = sample
@@ -129,14 +127,14 @@ class RankLayout:
             mine = self.addresses_of(rank)
             self._has_two_dies[rank, engine] = all(
                 len({k.die for k in outermost(links(mine.interfaces, peer.interfaces, engine))}) > 1
-                for peer in self._specimens
+                for peer in self._samples
                 if peer.node != mine.node
             )
         return self._has_two_dies[rank, engine]
 
     @cached_property
-    def _specimens(self) -> list[RankAddresses]:
-        """Ranks that differ only in their addresses have the same links, so few stand for all.
+    def _samples(self) -> list[RankAddresses]:
+        """Ranks that differ only in their addresses have the same links, so a few represent all.
 
         Each kind has two, on different nodes, so that one is a peer of any rank.
         """
@@ -151,7 +149,7 @@ class RankLayout:
         kinds: dict[object, dict[str, RankAddresses]] = defaultdict(dict)
         for rank in ranks:
             kind = tuple(
-                _wiring(each)
+                _link_traits(each)
                 for each in rank.interfaces
                 if (each.layer, each.network) in between_nodes
             )

@@ -28,12 +28,12 @@ class Published:
     _snapshot: tuple[Region, ...] = ()
 
     def snapshot(self) -> tuple[Region, ...]:
-        """Reports and messages share it until the next change."""
+        """The regions as a tuple, which reports and messages share until the next change."""
         self._snapshot = self._snapshot or tuple(self.regions.values())
         return self._snapshot
 
     def update(self, version: int, add: Sequence[Region], remove: Iterable[str] = ()) -> Change:
-        """Removes, then adds, and returns what really changed. Only that sets the version."""
+        """Removes, then adds, and returns what changed. Only a change sets the version."""
         if not add and not remove:
             return _NO_CHANGE
         held, wanted = self.regions, {region.name: region for region in add}
@@ -52,12 +52,12 @@ class Published:
         return change
 
     def follow(self, version: int, add: Sequence[Region], remove: Iterable[str] = ()) -> Change:
-        """Applies the owner's change to a copy."""
+        """Applies the peer's change to this end's copy of its regions."""
         self.version = version
         return self.update(version, add, remove)
 
     def replace(self, version: int, regions: tuple[Region, ...]) -> Change:
-        """Makes a copy equal to what the owner publishes."""
+        """Makes this end's copy equal to the peer's regions."""
         if regions == self.snapshot():
             return self.follow(version, ())
         return self.follow(version, regions, self.regions)
@@ -70,7 +70,7 @@ class Growth:
         self.total = 0
         self._operation = operation
         self._ends: dict[object, tuple[dict[str, bool], int]] = {}
-        """For each end: whether it would hold each name that the batch has, and its growth."""
+        """For each end: whether each name in the batch would be held, and how many are added."""
 
     def check(
         self, end: object, held: Published | None, add: Sequence[Region], remove: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""The node's tables. Each level owns the next, so a rank's end frees all that it held:
+"""The node's tables. Each level owns the next, so ending a lease frees all that it held:
 
 Generation > Lease > EndpointPair > End
 """
@@ -27,12 +27,11 @@ from ranklinkd.core.records.values import (
     Roster,
     Route,
     Target,
-    Transport,
     user_of,
 )
 from ranklinkd.core.routing.routes import Routes
 from ranklinkd.core.state.regions import Published
-from ranklinkd.core.transports.negotiation import Deal
+from ranklinkd.core.transports.exchange import Exchange
 
 
 class State(StrEnum):
@@ -52,40 +51,50 @@ class Waiter(Protocol):
 
 @dataclass(eq=False, slots=True)
 class End:
-    """One rank's end of a channel, from the moment that it is asked for."""
+    """One rank's end of a channel, from the rank's request until it closes."""
 
     lease: Lease
     key: ChannelKey
-    wish: Transport | None
+    requested_transport: str | None
     route: Route
     state: State = State.WAITING
-    ask: str = ""
-    """Names the request that an Offer answers. A server end keeps the client's here."""
-    is_announced: bool = False
-    """Whether it may pair: its listener is open, and it is not pausing between tries."""
-    id: str = ""
-    transport: Transport | None = None
-    ticket: bytes = b""
-    data_path: bool = False
-    paths: tuple[Path, ...] = ()
-    """Those that were offered and, once it is wired, those that are connected."""
-    deal: Deal | None = None
-    shortfall: str = ""
-    """Why it has less RDMA than the nodes do."""
-    descriptors: object = None
-    rails: dict[int, object] = field(default_factory=dict)
-    """The descriptors of the other paths, by index, while a server end awaits the primary."""
-    is_confirmed: bool = False
-    """Whether a client end has heard that the server is ready."""
-    is_claimed: bool = False
-    """Whether a call has returned it, after which no other call's failure may undo it."""
+    requested_at: float = 0.0
+    names_endpoints: bool = False
+    """Whether the rank chose an endpoint itself."""
     waiters: dict[Waiter, None] = field(default_factory=dict)
+    is_claimed: bool = False
+    """Whether a call has returned the channel. After that, no failed call may undo it."""
     local: Published = field(default_factory=Published)
     remote: Published = field(default_factory=Published)
-    trouble: Error | None = None
+
+    # Set by pairing/ends.py.
+    want_id: str = ""
+    """Of the client's Want, which the server's Propose and Offer answer."""
+    is_announced: bool = False
+    """Whether it may pair: its listener is open, and it is not pausing before another try."""
+    id: str = ""
+    transport: str | None = None
+    transport_note: str = ""
+    exchange: Exchange | None = None
+    data_path: bool = False
+    """Whether the ranks get descriptors, which needs both to have attached."""
+    paths: tuple[Path, ...] = ()
+    """The offered paths, less any rails that have failed to connect."""
     note: str = ""
-    asked_at: float = 0.0
-    names_endpoints: bool = False
+    """Why the channel is slower than the nodes' hardware allows."""
+    is_confirmed: bool = False
+    """Whether a client end has heard that the server is ready."""
+    connect_error: Error | None = None
+    """Why the last try to reach the server failed."""
+
+    # Set by pairing/connections.py.
+    ticket: bytes = b""
+    rails: tuple[int, ...] = ()
+    """The indexes of the paths that are TCP connections, besides the primary one."""
+    rail_descriptors: dict[int, object] = field(default_factory=dict)
+    """By path index, while a server end waits for the primary connection."""
+    descriptors: tuple[object, ...] = ()
+    """From when the end is connected until its rank is given them."""
 
     @property
     def peer(self) -> int:
@@ -96,8 +105,8 @@ class End:
         return self.lease.rank == self.key.lower
 
     @property
-    def open_deal(self) -> Deal | None:
-        return self.deal if self.deal and not self.deal.is_settled else None
+    def open_exchange(self) -> Exchange | None:
+        return self.exchange if self.exchange and not self.exchange.is_finished else None
 
     @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
@@ -109,28 +118,13 @@ class End:
         paths = self.route.paths if self.is_server else self.route.paths[:1]
         return [path.local.socket_address for path in paths]
 
-    def keep(self, rails: tuple[int, ...]) -> None:
-        """Leaves out the other paths but the primary one, and notes what the channel lacks."""
-        notes = [self.route.downgrade] if self.paths and self.route.downgrade else []
-        notes += filter(None, [self.shortfall])
-        if len(self.paths) > 1 and self.transport is not Transport.RDMA:
-            offered, kept = list(enumerate(self.paths)), (0, *rails)
-            notes += [
-                f"the rail from {path.local.address} to {path.remote.address} is left out: "
-                "it does not reach the peer's daemon"
-                for index, path in offered
-                if index not in kept
-            ]
-            self.paths = tuple(path for index, path in offered if index in kept)
-        self.note = "; ".join(notes)
-
     def wait(self, now: float) -> Wait:
-        """The request, with all that the other end must match."""
+        """What the rank waits for, with all that its peer's request must match."""
         key = self.key
         detail = f"tag {key.tag!r}, engine {key.engine}, reuse_index {key.reuse_index}"
         if self.names_endpoints:
             detail += f", endpoints {key.server.socket_address} and {key.client.socket_address}"
-        waited = now - self.asked_at
+        waited = now - self.requested_at
         return Wait("create_channel", (self.peer,), detail, seconds=waited, stalled=waited)
 
     def brief(self) -> ChannelBrief:
@@ -179,6 +173,8 @@ class EndpointPair:
 
 @dataclass(eq=False, slots=True)
 class Lease:
+    """One rank's membership of a generation, and all that the rank holds."""
+
     id: str
     generation: Generation
     rank: int
@@ -191,16 +187,16 @@ class Lease:
     ready: dict[str, End] = field(default_factory=dict)
     """By channel id."""
     wants: dict[ChannelKey, Want] = field(default_factory=dict)
-    """What peers have asked for and this rank has not, yet."""
-    cut: dict[str, Error] = field(default_factory=dict)
-    """What to tell the peers of the latest channels that the network cut, by channel id."""
+    """The channels that peers have asked for, and this rank has not yet."""
+    cut_errors: dict[str, Error] = field(default_factory=dict)
+    """By channel id, the errors to send to the peers of the last channels that the network cut."""
     routes: dict[tuple[int, Engine], Route] = field(default_factory=dict)
     listening: set[Address] = field(default_factory=set)
-    lapsed: tuple[Wait, float] | None = None
-    """The last create, if it timed out, and when it did."""
+    timed_out_create: tuple[Wait, float] | None = None
+    """What the rank's last create waited for, and when it timed out, if it did."""
     region_count: int = 0
-    promised: tuple[int, int] = (0, 0)
-    """The channels and regions that it will hold after the command that is under way."""
+    reserved: tuple[int, int] = (0, 0)
+    """How many channels and regions it will hold after the command that is under way."""
 
     @property
     def channel_count(self) -> int:
@@ -211,8 +207,9 @@ class Lease:
         return user_of(self.caller)
 
     @property
-    def drives_rdma(self) -> bool:
-        return bool(self.caller and self.caller.drives_rdma)
+    def transports(self) -> tuple[str, ...]:
+        """Those whose paths the rank can prepare."""
+        return self.caller.transports if self.caller else ()
 
     def route_to(self, peer: int, engine: Engine) -> Route:
         """Raises Unavailable if the two have no link."""
@@ -254,6 +251,8 @@ class Lease:
 
 @dataclass(slots=True)
 class Returning:
+    """A rank of this node that has not come back since the daemon restarted."""
+
     is_awaited: bool = False
     expiry: Timer | None = None
     missed: set[str] = field(default_factory=set)
@@ -262,25 +261,26 @@ class Returning:
 
 @dataclass(eq=False, slots=True)
 class Generation:
+    """One run of a job."""
+
     roster: Roster
     owner: str
     leases: dict[int, Lease] = field(default_factory=dict)
     """The ranks that are on this node and still there."""
     gone: dict[int, Error] = field(default_factory=dict)
-    """What calls that depend on each departed rank fail with, in the order heard."""
+    """The ranks that have gone, in the order heard, each with the error that its peers get."""
     unrelayed: list[int] = field(default_factory=list)
     """At the root, the ranks that have left and that it has yet to tell the other nodes of."""
     contacts: set[str] = field(default_factory=set)
-    """The nodes that this one keeps a link to for the job's sake."""
+    """The nodes to which this one keeps a link for this job."""
     returning: dict[int, Returning] = field(default_factory=dict)
-    """The ranks on this node that have not been heard from since the daemon restarted."""
     lost: set[str] = field(default_factory=set)
     """Nodes that were cut off. They stay out of the job even if they come back."""
-    remains: dict[int, tuple[Activity, float]] = field(default_factory=dict)
+    last_activity: dict[int, tuple[Activity, float]] = field(default_factory=dict)
     """What this node's failed ranks were last doing, and when that was read."""
     uids: frozenset[int] = frozenset()
     restored_bytes: Counter[int | None] = field(default_factory=Counter)
-    """By user, the memory for what Restore calls have said of other ranks."""
+    """By user, the memory taken by the rosters that Restore calls have brought."""
     timer: Timer | None = None
     routes: Routes = field(init=False)
     targets: dict[str, Target] = field(init=False)
@@ -325,18 +325,18 @@ class Generation:
     def needed(self) -> list[str]:
         return sorted(filter(self.needs, self.contacts))
 
-    def fate(self, rank: int) -> str:
-        """How a rank went. One that passed on another's failure has merely left."""
+    def departure_cause(self, rank: int) -> str:
+        """Why a rank is gone. One that only passed on another's failure counts as having left."""
         error = self.gone[rank]
         is_own = isinstance(error, PeerLost) and error.ranks[:1] == [rank]
         return str(error.cause if is_own else Cause.LEFT)
 
-    def news(
+    def announcement(
         self, kind: str, rank: int, message: str, channel: str = "", cause: str = ""
     ) -> Announce:
-        happening = UserEvent(kind, message, self.roster.job, self.id, rank, channel, str(cause))
-        return Announce(happening, self.uids)
+        event = UserEvent(kind, message, self.roster.job, self.id, rank, channel, str(cause))
+        return Announce(event, self.uids)
 
-    def blame(self, kind: type[Error], cause: str, rank: int, deed: str) -> Error:
-        """An error that names a rank, with its node and pid."""
-        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, deed)
+    def blame(self, kind: type[Error], cause: str, rank: int, what: str) -> Error:
+        """An error that names a rank, its node and its pid, and says `what`, such as "has died"."""
+        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, what)

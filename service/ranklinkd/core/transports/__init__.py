@@ -1,1 +1,1 @@
-"""Chooses a channel's transport. Each transport has one driver here."""
+"""Which transport a channel gets. choice.py decides, by asking the drivers in registry.py."""

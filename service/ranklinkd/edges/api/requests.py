@@ -1,10 +1,9 @@
 """Turns the loosely typed parts of API requests into the core's values."""
 
 from collections import Counter
-from collections.abc import Sequence
-from enum import StrEnum
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 from google.protobuf.message import Message
 
@@ -22,14 +21,12 @@ from ranklinkd.core.records.values import (
     Path,
     Region,
     Roster,
-    Transport,
 )
 from ranklinkd.core.routing.rdma_ports import MOST_PATHS
+from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.wording import MOST_RANKS
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.wire import codec
-
-Choice = TypeVar("Choice", bound=StrEnum)
 
 _DEFAULT_TIMEOUT = 120.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
@@ -137,7 +134,7 @@ def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:
 
 
 def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
-    engine = choice("create_channel", "engine", Engine, given.engine) or Engine.CPU
+    engine, transport = _choices(given.engine, given.transport)
     memory = yield from codec.unpack_all(Region, given.local_regions)
     remote_regions = yield from codec.unpack_all(Region, given.remote_regions)
     paths = given.paths[: MOST_PATHS + 1]
@@ -148,8 +145,7 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
         spec=ChannelSpec(
             given.peer, given.tag, given.reuse_index, engine, memory, automatic=given.automatic
         ),
-        transport=choice("create_channel", "transport", Transport, given.transport)
-        or Transport.TCP,
+        transport=transport or "tcp",
         local=_held_endpoint("local", given.local),
         remote=_held_endpoint("remote", given.remote),
         local_version=given.local_version,
@@ -160,12 +156,14 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
     )
 
 
-def choice(operation: str, parameter: str, kind: type[Choice], text: str) -> Choice | None:
-    try:
-        return kind(text.strip().lower()) if text else None
-    except ValueError:
-        expected = f"one of {', '.join(kind)}"
-        raise InvalidArgument.of(operation, parameter, text, expected) from None
+def engine_of(operation: str, text: str) -> Engine:
+    return Engine(_choice(operation, "engine", list(Engine), text) or Engine.CPU)
+
+
+def _choice(operation: str, parameter: str, choices: Collection[str], text: str) -> str | None:
+    if text and text.strip().lower() not in choices:
+        raise InvalidArgument.of(operation, parameter, text, f"one of {', '.join(choices)}")
+    return text.strip().lower() or None
 
 
 def endpoint(operation: str, parameter: str, given: types_pb2.Endpoint) -> Endpoint:
@@ -223,8 +221,6 @@ def updates(batch: Sequence[channel_pb2.MemoryUpdate]) -> Steps[tuple[MemoryUpda
 
 # The specs of a batch mostly make the same ones.
 @lru_cache(1)
-def _choices(engine: str, transport: str) -> tuple[Engine, Transport | None]:
-    return (
-        choice("create_channel", "engine", Engine, engine) or Engine.CPU,
-        choice("create_channel", "transport", Transport, transport),
-    )
+def _choices(engine: str, transport: str) -> tuple[Engine, str | None]:
+    operation = "create_channel"
+    return engine_of(operation, engine), _choice(operation, "transport", DRIVERS, transport)

@@ -6,7 +6,7 @@ import asyncio
 from functools import partial
 
 from ranklink.v1 import topology_pb2, types_pb2
-from ranklinkd.core.records.values import Endpoint, Engine, Interface
+from ranklinkd.core.records.values import Endpoint, Interface
 from ranklinkd.core.routing import selection
 from ranklinkd.core.routing.table_links import RankAddresses, RankLayout, TableLink
 from ranklinkd.core.work import Steps
@@ -35,7 +35,7 @@ class TopologyService(Service):
     async def PlanLinks(
         self, request: topology_pb2.PlanLinksRequest, call: Call
     ) -> topology_pb2.PlanLinksResponse:
-        engine = requests.choice("plan", "engine", Engine, request.engine) or Engine.CPU
+        engine = requests.engine_of("plan", request.engine)
         operation = request.operation.strip().lower() or "create_channel"
         layout = layout_of(await self._tables.read(call))
         # One thread for each user, since every thread competes with the event loop.

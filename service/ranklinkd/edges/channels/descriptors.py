@@ -6,7 +6,7 @@ import resource
 import socket
 from contextlib import ExitStack
 
-# Room for the ranks' layout, which is theirs to define. Pages cost nothing until they are taken.
+# Room for the ranks' layout, which is theirs to define. Pages cost nothing until they are used.
 _SEGMENT_BYTES = 4 << 20
 
 
@@ -21,13 +21,13 @@ class Descriptors:
 
 
 def close(descriptors: object) -> None:
-    """Takes them back from the core, to which they are opaque."""
+    """Closes descriptors that the core hands back. It holds them as plain objects."""
     if isinstance(descriptors, Descriptors):
         descriptors.close()
 
 
 def gather(*parts: object) -> Descriptors:
-    """Takes them back from the core, as one."""
+    """Joins descriptors that the core hands back."""
     return Descriptors(
         *(n for part in parts if isinstance(part, Descriptors) for n in part.numbers)
     )

@@ -9,73 +9,73 @@ import structlog
 
 from ranklink.errors import PermissionDenied
 from ranklinkd.core.pairing import tickets
-from ranklinkd.core.records.effects import Rail, Wire
+from ranklinkd.core.records.effects import Connect, Rail
 from ranklinkd.core.records.values import Address
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.network.policy import Policy
 from ranklinkd.peers import preamble
 
 # A daemon that is busy with a large batch answers much later than its kernel does.
-_ANSWER_PATIENCE = 5.0
-# Finding a rail dead costs a channel seconds, so the next ones do not try it.
-_SHUNNED_SECONDS = 60.0
+_ANSWER_TIMEOUT = 5.0
+# Finding a rail dead costs a channel seconds, so later channels skip it for a while.
+_SKIP_SECONDS = 60.0
 
 _log = structlog.get_logger()
 
 
 class Rails:
-    def __init__(self, policy: Policy, connect_patience: float) -> None:
+    def __init__(self, policy: Policy, connect_timeout: float) -> None:
         self._policy = policy
-        self._connect_patience = connect_patience
-        self._shunned: dict[tuple[str, Address, str], float] = {}
-        """Until when."""
+        self._connect_timeout = connect_timeout
+        self._skipped: dict[tuple[str, Address, str], float] = {}
+        """The rails that have failed, each with the time at which to try it again."""
 
-    async def dial(self, wire: Wire, owner: ExitStack) -> dict[int, socket.socket]:
-        """The rails that the peer's daemon has taken, by index. `owner` closes them."""
+    async def dial(self, effect: Connect, owner: ExitStack) -> dict[int, socket.socket]:
+        """The rails that the peer's daemon has accepted, by index. `owner` closes them."""
         now = time.monotonic()
-        self._shunned = {rail: until for rail, until in self._shunned.items() if until > now}
-        rails = [rail for rail in wire.rails if _name(rail) not in self._shunned]
-        made = await asyncio.gather(*(self._dial(rail, wire.ticket, owner) for rail in rails))
+        self._skipped = {rail: until for rail, until in self._skipped.items() if until > now}
+        rails = [rail for rail in effect.rails if _key(rail) not in self._skipped]
+        made = await asyncio.gather(*(self._dial(rail, effect.ticket, owner) for rail in rails))
         return {rail.index: each for rail, each in zip(rails, made, strict=True) if each}
 
-    def forgive(self, wire: Wire) -> None:
-        """For when the whole node is out of reach, which says nothing of its rails."""
-        for rail in wire.rails:
-            self._shunned.pop(_name(rail), None)
+    def retry_soon(self, effect: Connect) -> None:
+        """Forgets the rails' failures, which meant nothing if the whole node was out of reach."""
+        for rail in effect.rails:
+            self._skipped.pop(_key(rail), None)
 
     async def _dial(self, rail: Rail, ticket: bytes, owner: ExitStack) -> socket.socket | None:
         taken = preamble.answer(rail.node, is_taken=True)
         try:
             self._policy.check_dial(rail.server)
             connection = owner.enter_context(
-                await sockets.connect(rail.server, self._connect_patience, rail.client.host)
+                await sockets.connect(rail.server, self._connect_timeout, rail.client.host)
             )
             connection.send(
                 preamble.pack(preamble.Purpose.RAIL, tickets.for_rail(ticket, rail.index))
             )
-            async with asyncio.timeout(_ANSWER_PATIENCE):
+            async with asyncio.timeout(_ANSWER_TIMEOUT):
                 answer = await sockets.read(connection, len(taken))
         except ConnectionError as error:
             # This costs no wait, and a listener that was opened on demand may soon be back.
             _warn(rail, sockets.errno_text(error))
         except OSError as error:
-            self._shun(rail, sockets.errno_text(error))
+            self._skip(rail, sockets.errno_text(error))
         except PermissionDenied as error:
-            self._shun(rail, str(error))
+            self._skip(rail, str(error))
         else:
             if answer == taken:
                 return connection
             if answer != preamble.answer(rail.node, is_taken=False):
-                self._shun(rail, f"what answers there is not the daemon of node {rail.node}")
+                self._skip(rail, f"what answers there is not the daemon of node {rail.node}")
         return None
 
-    def _shun(self, rail: Rail, reason: str) -> None:
-        if _name(rail) not in self._shunned:
+    def _skip(self, rail: Rail, reason: str) -> None:
+        if _key(rail) not in self._skipped:
             _warn(rail, reason)
-        self._shunned[_name(rail)] = time.monotonic() + _SHUNNED_SECONDS
+        self._skipped[_key(rail)] = time.monotonic() + _SKIP_SECONDS
 
 
-def _name(rail: Rail) -> tuple[str, Address, str]:
+def _key(rail: Rail) -> tuple[str, Address, str]:
     return rail.client.host, rail.server, rail.node
 
 

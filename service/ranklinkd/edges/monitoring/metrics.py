@@ -19,8 +19,9 @@ from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.reports import Created, Diagnosis
-from ranklinkd.core.records.values import Inventory, Transport
+from ranklinkd.core.records.values import Inventory
 from ranklinkd.core.state.tables import State
+from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.views import count_channels
 from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.monitoring.health import Health
@@ -38,7 +39,7 @@ _LAG_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 5
 # An answer is reused for so many times what it cost, which bounds scrapers' share of the loop.
 _REUSE = 20
 
-_Counts = collections.Counter[tuple[Transport | None, State]]
+_Counts = collections.Counter[tuple[str | None, State]]
 
 
 class Metrics:
@@ -59,12 +60,12 @@ class Metrics:
         self._created = self._counter(
             "channels_created",
             "Channel ends that a call returned for the first time.",
-            transport=Transport,
+            transport=DRIVERS,
         )
         self._reused = self._counter(
             "channels_reused",
             "Requests for a channel that the rank held already.",
-            transport=Transport,
+            transport=DRIVERS,
         )
         self._failures = self._counter(
             "failures",
@@ -245,7 +246,7 @@ def holdings(node: Node, counts: _Counts) -> Iterator[Metric]:
         labels=["transport", "state"],
     )
     channels.add_metric(["none", State.WAITING], counts[None, State.WAITING])
-    for kind in product(Transport, (State.CONNECTING, State.READY)):
+    for kind in product(DRIVERS, (State.CONNECTING, State.READY)):
         channels.add_metric(kind, counts[kind])
     yield channels
 

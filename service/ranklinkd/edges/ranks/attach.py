@@ -17,7 +17,7 @@ from ranklink.v1.types_pb2 import Fault
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
 from ranklinkd.core.records import effects
 from ranklinkd.core.records.activity import Activity
-from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, QueuesMade
+from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, PathsPrepared
 from ranklinkd.core.records.values import Caller
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.network import sockets
@@ -132,7 +132,8 @@ class Attach:
             self._runner.submit(PathNoted(number, note.channel_id, text, note.lost_paths))
         elif kind == "queues_made":
             made = packet.queues_made
-            self._runner.submit(QueuesMade(number, made.channel_id, packets.queues(made.queues)))
+            data = packets.path_data(made.queues)
+            self._runner.submit(PathsPrepared(number, made.channel_id, data))
         elif kind == "channel_cut":
             cut = packet.channel_cut
             self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))
@@ -154,7 +155,7 @@ class Attach:
         except Error as error:
             self._refuse(session, Rejection.MALFORMED, error)
             return
-        session.caller = replace(session.caller, drives_rdma=packet.attach.drives_rdma)
+        session.caller = replace(session.caller, transports=packets.transports(packet.attach))
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
         node = self._runner.node
@@ -167,7 +168,7 @@ class Attach:
 
     def _tell(self, tell: effects.Tell) -> None:
         session = self._sessions.get(tell.session)
-        passed = descriptors.gather(tell.descriptors, *tell.rails)
+        passed = descriptors.gather(*tell.descriptors)
         if session is None:
             passed.close()
             return

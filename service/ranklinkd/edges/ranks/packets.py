@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, assert_never
+from typing import Any
 
-from ranklink.v1 import types_pb2
+from ranklink.v1 import attach_pb2, types_pb2
 from ranklink.v1.attach_pb2 import ToRank
 from ranklinkd.core.limits import ITEM_BYTES, NOTE_CHARACTERS, OPAQUE_BYTES, REGION_NAME_BYTES
 from ranklinkd.core.records import effects
-from ranklinkd.core.records.values import Queues, Region
+from ranklinkd.core.records.values import PathData, Region
 from ranklinkd.core.routing.rdma_ports import MOST_PATHS
+from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.work import chunks
-from ranklinkd.wire import codec
+from ranklinkd.wire import codec, schema
 
 # So many of the largest regions still fit in a packet.
 _REGIONS_PER_PACKET = 100
@@ -42,24 +43,14 @@ def of(notice: effects.Notice) -> Iterator[bytes]:
                 bare = channel._replace(local_regions=(), remote_regions=())
                 notice = replace(notice, channel=bare)
             memory = _memory_packets(channel.id, (), channel.remote_regions)
-            return chain([_packet("channel_ready", notice)], memory)
+            return chain([_packet(notice)], memory)
         case effects.MemoryChanged():
             return _memory_packets(notice.channel_id, notice.remove, notice.add)
-        case effects.ChannelClosed():
-            kind = "channel_closed"
-        case effects.MakeQueues():
-            kind = "make_queues"
-        case effects.FreeQueues():
-            kind = "free_queues"
-        case effects.RankGone():
-            kind = "rank_gone"
-        case _:
-            assert_never(notice)
-    return iter([_packet(kind, notice)])
+    return iter([_packet(notice)])
 
 
-def _packet(kind: str, notice: effects.Notice) -> bytes:
-    fields: dict[str, Any] = {kind: codec.encode(notice)}
+def _packet(notice: effects.Notice) -> bytes:
+    fields: dict[str, Any] = {schema.NOTICE_FIELDS[type(notice)]: codec.encode(notice)}
     return ToRank(**fields).SerializeToString()
 
 
@@ -67,22 +58,33 @@ def _memory_packets(
     channel_id: str, remove: Sequence[str], add: Sequence[Region]
 ) -> Iterator[bytes]:
     for names in chunks(remove, _REGIONS_PER_PACKET):
-        yield _packet("memory_changed", effects.MemoryChanged(channel_id, tuple(names), ()))
+        yield _packet(effects.MemoryChanged(channel_id, tuple(names), ()))
     for regions in chunks(add, _REGIONS_PER_PACKET):
-        yield _packet("memory_changed", effects.MemoryChanged(channel_id, (), tuple(regions)))
+        yield _packet(effects.MemoryChanged(channel_id, (), tuple(regions)))
 
 
-def queues(given: Sequence[types_pb2.Queues]) -> tuple[Queues, ...]:
-    """What a peer's rank could not take becomes a refusal."""
-    return tuple(map(_queues, given[:MOST_PATHS]))
+def transports(attach: attach_pb2.Attach) -> tuple[str, ...]:
+    """Those that both the rank and this daemon have a driver for."""
+    claimed = schema.decode_transports(attach)
+    return tuple(name for name in DRIVERS if name in claimed)
 
 
-def _queues(given: types_pb2.Queues) -> Queues:
+def path_data(given: Sequence[types_pb2.Queues]) -> tuple[PathData, ...]:
+    """An answer that the peer could not use becomes a refusal."""
+    return tuple(map(_path_data, given[:MOST_PATHS]))
+
+
+def _path_data(given: types_pb2.Queues) -> PathData:
     if given.refusal:
-        return Queues(refusal=given.refusal[:NOTE_CHARACTERS])
+        return PathData(refusal=given.refusal[:NOTE_CHARACTERS])
+    if 0 < len(given.opaque) <= OPAQUE_BYTES:
+        return codec.decode(PathData, types_pb2.Queues(opaque=given.opaque))
     is_sound = (
-        len(given.gid) == _GID_BYTES
+        not given.opaque
+        and len(given.gid) == _GID_BYTES
         and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
         and max(given.lid, given.mtu, given.reads) < 1 << 16
     )
-    return codec.decode(Queues, given) if is_sound else Queues(refusal="its answer is malformed")
+    return (
+        codec.decode(PathData, given) if is_sound else PathData(refusal="its answer is malformed")
+    )
