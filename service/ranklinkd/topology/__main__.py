@@ -1,7 +1,7 @@
-"""The daemon's child that parses one large table.
+"""The child process in which the daemon parses a large table.
 
-Its input is the topology file, whose size is the argument, and then the table. Its output is the
-RankTable or the Error, pickled.
+Standard input is the topology file, whose size is the argument, followed by the table. Standard
+output is the pickled RankTable or Error.
 """
 
 import gc
@@ -21,7 +21,7 @@ _MOST_MEMORY = 4 << 30
 def main() -> None:
     if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
-    # Millions of objects that all live to the end, so collecting would double the time.
+    # Millions of objects all live until the exit, so collecting would only double the time.
     gc.disable()
     files = memoryview(mmap.mmap(sys.stdin.fileno(), 0, prot=mmap.PROT_READ))
     split = int(sys.argv[1])
@@ -32,7 +32,7 @@ def main() -> None:
         outcome = error
     pickle.dump(outcome, sys.stdout.buffer)
     sys.stdout.flush()
-    os._exit(0)  # Freeing them one by one would keep the daemon waiting.
+    os._exit(0)  # Freeing the objects one by one would keep the daemon waiting.
 
 
 if __name__ == "__main__":

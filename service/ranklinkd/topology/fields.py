@@ -5,7 +5,7 @@ import unicodedata
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from ranklinkd.addresses import canonical_ip
-from ranklinkd.topology.records import Parser, Record, T, is_blank
+from ranklinkd.topology.json_objects import JsonObject, Parser, T, is_blank
 
 _LARGEST_INTEGER = 2**32 - 1
 _DECIMAL = re.compile(r"[0-9]{1,20}")
@@ -54,12 +54,12 @@ def one_of(*names: str) -> Parser[str]:
     return parse
 
 
-def set_of(parse_item: Parser[T], most: int) -> Parser[tuple[T, ...]]:
-    """A list of 1 to `most` different items, in their order."""
+def set_of(parse_item: Parser[T], limit: int) -> Parser[tuple[T, ...]]:
+    """A list of 1 to `limit` different items, in their order."""
 
     def parse(value: object) -> tuple[T, ...]:
-        expected = f"a list of 1 to {most} different entries"
-        if not isinstance(value, list) or not 1 <= len(value) <= most:
+        expected = f"a list of 1 to {limit} different entries"
+        if not isinstance(value, list) or not 1 <= len(value) <= limit:
             raise ValueError(expected)
         try:
             items = tuple(map(parse_item, value))
@@ -90,8 +90,8 @@ def address(value: object) -> str:
     text = value.strip() if isinstance(value, str) else ""
     family = AF_INET6 if ":" in text else AF_INET
     try:
-        # Twenty times as fast as canonical_ip, which a large table needs, and spelt alike unless
-        # the address has a zone or embeds an IPv4 one.
+        # A large table needs the speed: this is twenty times as fast as canonical_ip. The two spell
+        # an address alike unless it has a zone or embeds an IPv4 address.
         quick = inet_ntop(family, inet_pton(family, text))
         if family == AF_INET or "." not in quick:
             return quick
@@ -104,7 +104,7 @@ def address(value: object) -> str:
 
 def addresses(value: object) -> tuple[str, ...]:
     parts = value.split(",") if isinstance(value, str) else [value]
-    # Each is paired with each backup, and all go to every node.
+    # Each address is paired with each backup, and every node receives all the pairs.
     if len(parts) > _MOST_ADDRESSES:
         raise ValueError(f"at most {_MOST_ADDRESSES} addresses")
     try:
@@ -121,13 +121,13 @@ def eid(value: object) -> str:
     raise ValueError("an EID of 32 hex digits")
 
 
-def check_count(record: Record, key: str, count: int, what: str) -> None:
-    if record.optional(key, integer) not in (None, count):
-        raise record.invalid(key, f"{count}, {what}")
+def check_count(entry: JsonObject, key: str, count: int, what: str) -> None:
+    if entry.optional(key, integer) not in (None, count):
+        raise entry.invalid(key, f"{count}, {what}")
 
 
-def check_ranks(entries: list[Record]) -> list[int]:
-    """Returns their `rank_id`s, which must be 0 to N-1, in any order."""
+def check_ranks(entries: list[JsonObject]) -> list[int]:
+    """Returns the entries' `rank_id`s, which must be 0 to N-1, in any order."""
     ranks = [entry.required("rank_id", integer) for entry in entries]
     size = len(ranks)
     absent = min(set(range(size)).difference(ranks), default=None)
@@ -135,7 +135,7 @@ def check_ranks(entries: list[Record]) -> list[int]:
         return ranks
     # With a rank absent, some entry must be a repeat or out of range.
     expected = f"each of the ranks 0 to {size - 1} once, but rank {absent} is missing"
-    seen: dict[int, Record] = {}
+    seen: dict[int, JsonObject] = {}
     for rank, entry in zip(ranks, entries, strict=True):
         if rank in seen:
             raise entry.invalid("rank_id", f"{expected} and {seen[rank].path} has {rank} too")
@@ -149,10 +149,10 @@ class AddressOwners:
     """Ranks on one server may share an address; two servers may not."""
 
     def __init__(self) -> None:
-        self._owners: dict[str, tuple[str, Record]] = {}
+        self._owners: dict[str, tuple[str, JsonObject]] = {}
 
-    def claim(self, address: str, server: str, record: Record, key: str) -> None:
-        owner, first = self._owners.setdefault(address, (server, record))
+    def claim(self, address: str, server: str, entry: JsonObject, key: str) -> None:
+        owner, first = self._owners.setdefault(address, (server, entry))
         if owner != server:
             expected = f"an address of this server alone, but {first.path} has it too ({address})"
-            raise record.invalid(key, expected)
+            raise entry.invalid(key, expected)

@@ -3,15 +3,15 @@
 from collections import defaultdict
 
 from ranklinkd.topology import fields
-from ranklinkd.topology.records import Record, Unique
+from ranklinkd.topology.json_objects import JsonObject, Unique
 from ranklinkd.topology.table import Device, RankTable, Server
 from ranklinkd.topology.v1 import claim_addresses
 
 _pod_name = fields.text_up_to(253)
 
 
-def read(document: Record) -> RankTable:
-    groups = list(document.records("group_list"))
+def read(document: JsonObject) -> RankTable:
+    groups = list(document.children("group_list"))
     fields.check_count(document, "group_count", len(groups), "the length of group_list")
     names = Unique("group_name", "a unique name")
     instances = []
@@ -31,9 +31,9 @@ def read(document: Record) -> RankTable:
     return RankTable("group-lab" if is_lab else "group-cloud", servers)
 
 
-def _instances(group: Record) -> list[Record]:
-    instances = list(group.records("instance_list"))
-    devices = sum(len(list(each.records("devices"))) for each in instances)
+def _instances(group: JsonObject) -> list[JsonObject]:
+    instances = list(group.children("instance_list"))
+    devices = sum(len(list(each.children("devices"))) for each in instances)
     fields.check_count(group, "instance_count", len(instances), "the length of instance_list")
     for key in ("device_count", "device_num"):
         fields.check_count(group, key, devices, "the number of devices in the group")
@@ -42,22 +42,22 @@ def _instances(group: Record) -> list[Record]:
     return instances
 
 
-def _server(instance: Record) -> str:
+def _server(instance: JsonObject) -> str:
     return instance.required("server_id", fields.identifier)
 
 
-def _lab_ranks(instances: list[Record]) -> list[tuple[int, str, Record]]:
+def _lab_ranks(instances: list[JsonObject]) -> list[tuple[int, str, JsonObject]]:
     fields.check_ranks(instances)
     ranked = []
     for instance in instances:
-        entry, *others = instance.records("devices")
+        entry, *others = instance.children("devices")
         if others:
             raise instance.invalid("devices", "one device, as the instance has one rank_id")
         ranked.append((instance.required("rank_id", fields.integer), _server(instance), entry))
     return ranked
 
 
-def _cloud_ranks(instances: list[Record]) -> list[tuple[int, str, Record]]:
+def _cloud_ranks(instances: list[JsonObject]) -> list[tuple[int, str, JsonObject]]:
     """In order of server_id, as text, and then of device_id."""
     pods = Unique("pod_name", "a unique name")
     ids: dict[str, Unique] = defaultdict(
@@ -68,6 +68,6 @@ def _cloud_ranks(instances: list[Record]) -> list[tuple[int, str, Record]]:
         if instance.optional("pod_name", _pod_name):
             pods.claim(instance, _pod_name)
         server = _server(instance)
-        for entry in instance.records("devices"):
+        for entry in instance.children("devices"):
             entries[server, ids[server].claim(entry, fields.integer)] = entry
     return [(rank, key[0], entries[key]) for rank, key in enumerate(sorted(entries))]

@@ -2,7 +2,7 @@
 
 from ranklink.errors import Cause, InvalidArgument, Unavailable
 from ranklinkd.topology import fields, groups, syntax, topology_file, v1, v2
-from ranklinkd.topology.records import Record
+from ranklinkd.topology.json_objects import JsonObject
 from ranklinkd.topology.table import RankTable
 
 # These products write files that claim a rank table's version and have another shape.
@@ -42,15 +42,15 @@ def read_table(data: bytes | memoryview, topology: bytes | memoryview = b"") -> 
     return groups.read(document) if is_group else v1.read(document, str(version))
 
 
-def _document(data: bytes | memoryview, source: str) -> Record:
+def _document(data: bytes | memoryview, source: str) -> JsonObject:
     try:
         value = syntax.parse(data)
     except ValueError as error:
         raise InvalidArgument(f"{source}: {error}") from None
-    return Record(value, source)
+    return JsonObject(value, source)
 
 
-def _refuse_look_alike(document: Record) -> None:
+def _refuse_look_alike(document: JsonObject) -> None:
     for key, product in _LOOK_ALIKES.items():
         if key in document.values and "server_list" not in document.values:
             raise InvalidArgument(

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pyjson5
 
-from ranklinkd.topology.folding import Folder
+from ranklinkd.topology.address_lists import Compactor
 
 _LARGEST_TABLE = 256 << 20
 _EXCERPT = 30
@@ -47,9 +47,10 @@ def parse(data: bytes | memoryview) -> object:
     del data
     if not text or text.isspace():
         raise ValueError("it is empty; expected a JSON object")
-    # Only this parser can fold as it goes, and large tables are written by programs.
+    # Large tables are written by programs, so they are plain JSON. Only the standard parser has the
+    # hook that compacts address lists while it parses.
     with suppress(ValueError, RecursionError):
-        return json.loads(text, object_hook=Folder().fold)
+        return json.loads(text, object_hook=Compactor().compact)
     try:
         return pyjson5.decode(text)
     except pyjson5.Json5DecoderException as error:

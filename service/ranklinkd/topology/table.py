@@ -11,10 +11,10 @@ from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.records.values import Endpoint, Interface
 
 
-class Wire(NamedTuple):
-    """What one of a device's addresses is plugged into. Devices that are alike share these."""
+class Uplink(NamedTuple):
+    """The network that one of a device's addresses is on. Devices cabled alike share these."""
 
-    slot: int
+    address_index: int
     """An index into the device's addresses."""
     layer: int = 0
     plane: str = ""
@@ -32,12 +32,12 @@ class Device(NamedTuple):
     addresses: tuple[str, ...] = ()
     device_port: int | None = None
     host_port: int | None = None
-    wires: tuple[Wire, ...] | None = None
+    uplinks: tuple[Uplink, ...] | None = None
     """None if each address is simply a device NIC on the table's one network."""
     networks: tuple[str, ...] = ()
     """The net instance on each layer from 0, or "" for none."""
     backups: tuple[tuple[int, str], ...] = ()
-    """Each is a slot and a spare address for it."""
+    """Pairs of an index into `addresses` and a backup for that address."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,17 +76,17 @@ class RankTable:
     format: str
     servers: tuple[Server, ...]
     digest: str = field(init=False)
-    _homes: dict[int, tuple[Server, Device]] = field(init=False, repr=False, compare=False)
+    _by_rank: dict[int, tuple[Server, Device]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Eager, so that the cost falls on whoever parses and not on the event loop.
+        # Computed now, so that the cost falls on the parser and not on the event loop.
         object.__setattr__(self, "digest", _digest(self.servers))
-        homes = {each.rank: (server, each) for server in self.servers for each in server.devices}
-        object.__setattr__(self, "_homes", homes)
+        by_rank = {each.rank: (server, each) for server in self.servers for each in server.devices}
+        object.__setattr__(self, "_homes", by_rank)
 
     @property
     def world_size(self) -> int:
-        return len(self._homes)
+        return len(self._by_rank)
 
     @property
     def root_host(self) -> str | None:
@@ -94,58 +94,66 @@ class RankTable:
         return self.server_of(0).address
 
     def server_of(self, rank: int) -> Server:
-        return self._homes[rank][0]
+        return self._by_rank[rank][0]
 
     def host_ip(self, rank: int) -> str | None:
         return self.server_of(rank).host_ip
 
     def host_port(self, rank: int) -> int | None:
-        return self._homes[rank][1].host_port
+        return self._by_rank[rank][1].host_port
 
     def interfaces(self, rank: int) -> tuple[Interface, ...]:
         """An endpoint's port is 0 where the table names none."""
-        device = self._homes[rank][1]
-        wires = map(Wire, range(len(device.addresses))) if device.wires is None else device.wires
-        return tuple(_interface(device, wire) for wire in wires)
+        device = self._by_rank[rank][1]
+        uplinks = (
+            map(Uplink, range(len(device.addresses))) if device.uplinks is None else device.uplinks
+        )
+        return tuple(_interface(device, uplink) for uplink in uplinks)
 
-    def specimens(self) -> list[int]:
-        """Ranks that stand for all: two, on different servers, of each way to be wired."""
+    def representative_ranks(self) -> list[int]:
+        """For each way that devices are cabled, two such ranks on different servers."""
         kinds: dict[object, dict[str, int]] = defaultdict(dict)
-        for rank, (server, device) in self._homes.items():
-            wires = device.wires or ()
-            outer = tuple(wire for wire in wires if wire.layer or not device.networks)
-            families = tuple(":" in device.addresses[wire.slot] for wire in outer)
+        for rank, (server, device) in self._by_rank.items():
+            uplinks = device.uplinks or ()
+            outer = tuple(uplink for uplink in uplinks if uplink.layer or not device.networks)
+            families = tuple(":" in device.addresses[uplink.address_index] for uplink in outer)
             if len(kind := kinds[outer, families, device.networks[1:]]) < 2:
                 kind.setdefault(server.id, rank)
         return [rank for kind in kinds.values() for rank in kind.values()]
 
 
-def _interface(device: Device, wire: Wire) -> Interface:
-    address = device.addresses[wire.slot]
-    port = device.host_port if wire.location == "host" else device.device_port
+def _interface(device: Device, uplink: Uplink) -> Interface:
+    address = device.addresses[uplink.address_index]
+    port = device.host_port if uplink.location == "host" else device.device_port
     return Interface(
-        Endpoint(address, port or 0, wire.protocol, wire.location, wire.die, wire.bandwidth),
-        wire.layer,
-        device.networks[wire.layer] if device.networks else "",
-        wire.plane,
-        tuple(backup for slot, backup in device.backups if slot == wire.slot),
+        Endpoint(
+            address, port or 0, uplink.protocol, uplink.location, uplink.die, uplink.bandwidth
+        ),
+        uplink.layer,
+        device.networks[uplink.layer] if device.networks else "",
+        uplink.plane,
+        tuple(
+            backup
+            for address_index, backup in device.backups
+            if address_index == uplink.address_index
+        ),
     )
 
 
 def _digest(servers: tuple[Server, ...]) -> str:
     # Nodes on different releases compare digests, so this encoding must not change.
     digest = hashlib.sha256()
-    wirings: dict[tuple[Wire, ...] | None, int] = {}
+    layouts: dict[tuple[Uplink, ...] | None, int] = {}
     for server in sorted(servers, key=lambda server: server.devices[0].rank):
         devices = [(d.rank, d.id, d.addresses, d.device_port, d.host_port) for d in server.devices]
         digest.update(json.dumps([server.id, server.host_ip, devices]).encode())
         extras = [
-            (d.rank, wirings.setdefault(d.wires, len(wirings)), d.networks, d.backups)
+            (d.rank, layouts.setdefault(d.uplinks, len(layouts)), d.networks, d.backups)
             for d in server.devices
-            if d.wires is not None or d.backups
+            if d.uplinks is not None or d.backups
         ]
         if extras or server.pod:
             digest.update(json.dumps([server.pod, extras]).encode())
-    if wirings:
-        digest.update(json.dumps(list(wirings)).encode())
+    if layouts:
+        digest.update(json.dumps(list(layouts)).encode())
     return digest.hexdigest()

@@ -1,11 +1,11 @@
-"""The topology file, which says how the ports of one server's devices are wired."""
+"""The topology file, which says how the ports of one server's devices are cabled."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ranklinkd.topology import fields
-from ranklinkd.topology.records import Record, Unique
-from ranklinkd.topology.table import Wire
+from ranklinkd.topology.json_objects import JsonObject, Unique
+from ranklinkd.topology.table import Uplink
 
 SPARE = 64
 local_id = fields.integer_in(0, SPARE)
@@ -18,7 +18,7 @@ _PROTOCOLS = ("UB_CTP", "UB_TP", "UB_RTP", "UBG", "UB_MEM", "UBOE", "ROCE", "HCC
 _protocols = fields.set_of(fields.one_of(*_PROTOCOLS), len(_PROTOCOLS))
 
 
-class Nic(NamedTuple):
+class AddressEntry(NamedTuple):
     """An entry of a rank_addr_list, without its addresses."""
 
     kind: str
@@ -26,18 +26,20 @@ class Nic(NamedTuple):
     plane: str
 
 
-Outlets = dict[tuple[str, str], set[str]]
+PortGroups = dict[tuple[str, str], set[str]]
 """A device's ports, by direct edge ("" for a switch) and location."""
 
 
-def read(document: Record) -> dict[int, Outlets]:
-    """By local_id."""
+def read(document: JsonObject) -> dict[int, PortGroups]:
+    """Each device's ports, by its local_id."""
     if fields.version(document.values.get("version")) != 2.0:
         raise document.invalid("version", "'2.0'")
     ids = Unique("local_id", "a unique id")
-    peers: dict[int, Outlets] = {ids.claim(p, local_id): {} for p in document.records("peer_list")}
+    peers: dict[int, PortGroups] = {
+        ids.claim(p, local_id): {} for p in document.children("peer_list")
+    }
     fields.check_count(document, "peer_count", len(peers), "the length of peer_list")
-    edges = list(document.records("edge_list", may_be_empty=True))
+    edges = list(document.children("edge_list", may_be_empty=True))
     fields.check_count(document, "edge_count", len(edges), "the length of edge_list")
     for edge in edges:
         edge.required("protocols", _protocols)
@@ -53,17 +55,19 @@ def read(document: Record) -> dict[int, Outlets]:
     return peers
 
 
-def _end(edge: Record, key: str, peers: dict[int, Outlets]) -> tuple[int, list[str]]:
+def _end(edge: JsonObject, key: str, peers: dict[int, PortGroups]) -> tuple[int, list[str]]:
     if (peer := edge.required(key, local_id)) not in peers:
         raise edge.invalid(key, "a local_id of peer_list")
     return peer, sorted(edge.required(f"{key}_ports", _ports))
 
 
-def wires(nics: Iterable[tuple[int, Nic]], outlets: Outlets | None) -> tuple[Wire, ...]:
-    """Each NIC comes with its layer. With no topology file, every port leads to a switch."""
+def uplinks(
+    nics: Iterable[tuple[int, AddressEntry]], port_groups: PortGroups | None
+) -> tuple[Uplink, ...]:
+    """Takes pairs of a layer and an entry. With no topology file, every port leads to a switch."""
     return tuple(
-        Wire(
-            slot=slot,
+        Uplink(
+            address_index=address_index,
             layer=layer,
             # As in HCCL, a switch links only interfaces with equally many ports.
             plane=f"{edge}, direct" if edge else f"{nic.plane} x{len(ports)}",
@@ -72,18 +76,20 @@ def wires(nics: Iterable[tuple[int, Nic]], outlets: Outlets | None) -> tuple[Wir
             die=_die(ports),
             bandwidth=len(ports),
         )
-        for slot, (layer, nic) in enumerate(nics)
-        for edge, location, ports in _plugs(nic, outlets)
+        for address_index, (layer, nic) in enumerate(nics)
+        for edge, location, ports in _groups_of(nic, port_groups)
         if layer == 0 or not edge
     )
 
 
-def _plugs(nic: Nic, outlets: Outlets | None) -> Iterator[tuple[str, str, set[str]]]:
-    if outlets is None:
+def _groups_of(
+    nic: AddressEntry, port_groups: PortGroups | None
+) -> Iterator[tuple[str, str, set[str]]]:
+    if port_groups is None:
         is_host = _HOST_PORT in map(str.lower, nic.ports)
         yield "", "host" if is_host else "device", set(nic.ports)
         return
-    for (edge, location), ports in sorted(outlets.items()):
+    for (edge, location), ports in sorted(port_groups.items()):
         if shared := ports.intersection(nic.ports):
             yield edge, location, shared
 

@@ -55,7 +55,7 @@ class TopologyService(Service):
 
 def layout_of(table: RankTable) -> RankLayout:
     """Takes each server for a node that has all the addresses that the table gives it."""
-    return RankLayout(table.world_size, partial(_addresses_of, table), table.specimens)
+    return RankLayout(table.world_size, partial(_addresses_of, table), table.representative_ranks)
 
 
 def _addresses_of(table: RankTable, rank: int) -> RankAddresses:

@@ -1,7 +1,7 @@
-"""Keeps a large version 2.0 table small while it is parsed.
+"""Stores the address lists of a version 2.0 table compactly while it is parsed.
 
-Such a table has most of a million address entries, which but for the address itself come in a few
-shapes. Each list of them is folded into its addresses and one shared copy of the rest.
+A large table has nearly a million address entries, and most differ only in the address. So each
+list is stored as its addresses and a shared copy of the other fields, which is called its shape.
 """
 
 import marshal
@@ -10,13 +10,13 @@ from typing import Any
 KEY = "rank_addr_list"
 
 
-class Folded:
+class CompactList:
     __slots__ = ("addresses", "shape")
 
     def __init__(self, addresses: list[Any], shape: bytes) -> None:
         self.addresses, self.shape = addresses, shape
 
-    def unfold(self) -> list[dict[str, Any]]:
+    def expand(self) -> list[dict[str, Any]]:
         items = zip(marshal.loads(self.shape), self.addresses, strict=True)
         return [item | {"addr": address} for item, address in items]
 
@@ -24,12 +24,12 @@ class Folded:
         return "[...]"
 
 
-class Folder:
+class Compactor:
     def __init__(self) -> None:
         self._shapes: dict[bytes, bytes] = {}
 
-    def fold(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Changes a JSON object in place, if it has a list that can be folded."""
+    def compact(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Replaces the address list of a JSON object, if it has one, with a CompactList."""
         if KEY not in values or type(items := values[KEY]) is not list:
             return values
         try:
@@ -38,7 +38,7 @@ class Folder:
             return values
         for item in items:
             del item["addr"]
-        # Version 2 writes equal values alike, whichever objects they share.
+        # Version 2 of marshal gives equal values equal bytes, even if they share objects.
         shape = marshal.dumps(items, 2)
-        values[KEY] = Folded(addresses, self._shapes.setdefault(shape, shape))
+        values[KEY] = CompactList(addresses, self._shapes.setdefault(shape, shape))
         return values
