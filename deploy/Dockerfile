@@ -5,7 +5,7 @@ COPY . /src
 RUN python -m venv /opt/ranklink && /opt/ranklink/bin/pip install --no-cache-dir /src
 
 FROM python:3.11-slim-bookworm
-# Loaded only where there is an RDMA device.
+# These libraries are loaded only on a host with an RDMA device.
 RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
     && rm -r /var/lib/apt/lists/*
 COPY --from=build /opt/ranklink /opt/ranklink

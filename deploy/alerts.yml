@@ -1,4 +1,4 @@
-# Prometheus alert rules for ranklinkd. docs/monitoring.md explains each.
+# Prometheus alert rules for ranklinkd. docs/guides/monitoring.md explains each.
 # They expect a scrape job named "ranklink".
 groups:
   - name: ranklink

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs or upgrades ranklinkd as a systemd service. docs/operations.md is the guide.
+# Installs or upgrades ranklinkd as a systemd service. docs/guides/operations.md is the guide.
 set -euo pipefail
 umask 022
 
@@ -56,7 +56,7 @@ check_host() {
   local program
   program=$("$python" -Ic 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' \
     2>/dev/null) || fail "'$python' is not Python 3.11 or later; name one with --python"
-  # Past any shim, link or virtual environment.
+  # The real interpreter, behind any shim, link or virtual environment.
   python=$(realpath -m "$program")
   case $python in
     /root/* | /home/* | /tmp/* | /var/tmp/* | /run/user/*)
@@ -95,7 +95,7 @@ install_release() {
   touch "$release/complete"
 }
 
-# Not an error, since TCP serves instead.
+# A build with no RDMA only gets a warning, since channels fall back to TCP.
 check_rdma() {
   "$release/bin/python" -I - <<'END'
 from ranklink import Unavailable, nics
@@ -108,7 +108,7 @@ except Unavailable as error:
 END
 }
 
-# The new release must accept both files before anything is put in place.
+# The new release must accept the settings and the key before anything is replaced.
 install_settings() {
   local next_config=$config next_key=$key
   [[ -e $config ]] || next_config=$here/ranklinkd.toml

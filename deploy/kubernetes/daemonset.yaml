@@ -1,4 +1,4 @@
-# One ranklinkd on every node. It needs the Secret ranklink-key: see docs/schedulers.md.
+# One ranklinkd on every node. It needs the Secret ranklink-key: see docs/guides/launchers.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -39,7 +39,7 @@ spec:
           image: ranklink:0.1.0
           args:
             - --key-file=/etc/ranklink/cluster.key
-            # It must stay the same when the pod is replaced.
+            # The node's name must stay the same when the pod is replaced.
             - --node-name=$(NODE_NAME)
             # On an IPv6 cluster, write [::]:16598.
             - --metrics=0.0.0.0:16598

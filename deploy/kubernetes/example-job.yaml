@@ -1,4 +1,4 @@
-# Two ranks, one to a pod, run the demo. It needs the Secret demo-job: see docs/schedulers.md.
+# Two ranks, one to a pod, run the demo. It needs the Secret demo-job: see docs/guides/launchers.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -46,7 +46,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
-            # In full, because the daemon looks it up, perhaps from another namespace.
+            # Fully qualified, because the daemon resolves it, perhaps in another namespace.
             - name: RANKLINK_ROOT
               value: demo-0.demo.ranklink.svc
             # Unrelated pods often share a uid, so the uid cannot keep them out of this job.
@@ -56,7 +56,7 @@ spec:
                   name: demo-job
                   key: secret
           securityContext:
-            # The daemon shows root every job on the node.
+            # Not root, since the daemon lets root see every job on the node.
             runAsNonRoot: true
             runAsUser: 1000
             capabilities:

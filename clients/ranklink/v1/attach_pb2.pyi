@@ -136,7 +136,7 @@ class Attach(_message.Message):
     """Whether the rank answers MakeQueues. If not, none of its channels is "rdma"."""
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any other transports for which it answers MakeQueues."""
+        """Any other transports for which the rank answers MakeQueues."""
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ class Attached(_message.Message):
     """
     node: _builtins.str
     node_timeout: _builtins.float
-    """The daemon's setting, in seconds. A rank gives up a connection that is silent for so long."""
+    """The daemon's node_timeout, in seconds. A rank gives up a connection that is silent this long."""
     def __init__(
         self,
         *,
@@ -245,8 +245,8 @@ Global___ChannelCut: _TypeAlias = ChannelCut  # noqa: Y015
 
 @_typing.final
 class MakeQueues(_message.Message):
-    """Asks for queue pairs for a channel that may become "rdma". They are kept until its ChannelReady
-    or FreeQueues, or until this socket closes.
+    """Asks the rank to prepare its end of a channel: for "rdma", to create queue pairs. The rank keeps
+    them until the channel's ChannelReady or FreeQueues, or until this socket closes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -256,7 +256,7 @@ class MakeQueues(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     channel_id: _builtins.str
     transport: _builtins.str
-    """The transport that they are for. Empty means "rdma"."""
+    """The transport to prepare. Empty means "rdma"."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
     def __init__(
@@ -303,7 +303,7 @@ Global___QueuesMade: _TypeAlias = QueuesMade  # noqa: Y015
 
 @_typing.final
 class FreeQueues(_message.Message):
-    """A channel that MakeQueues named will never be ready."""
+    """The channel of an earlier MakeQueues will never be ready, so the rank can free what it made."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -324,8 +324,9 @@ Global___FreeQueues: _TypeAlias = FreeQueues  # noqa: Y015
 
 @_typing.final
 class Page(_message.Message):
-    """Comes with a memfd, sealed against shrinking, in which the rank shows what it is doing.
-    docs/wire.md gives the layout. Without one, Diagnose knows only which channels it waits for.
+    """Comes with the rank's page: a memfd, sealed against shrinking, in which it shows what it is
+    doing. docs/wire.md gives the layout. For a rank with no page, Diagnose knows only which channels
+    it waits for.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -359,7 +360,9 @@ class PageWaits(_message.Message):
 
     @_builtins.property
     def goodbye(self) -> _types_pb2.Fault:
-        """Set by a rank that is leaving. If it ends before its Leave is served, this stands in for that."""
+        """Set by a rank that is leaving. If its process ends before the daemon has handled its Leave, the
+        daemon uses this as the fault of that Leave.
+        """
 
     @_builtins.property
     def running(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Wait]:
@@ -393,9 +396,9 @@ class PageWait(_message.Message):
     OPERATIONS_FIELD_NUMBER: _builtins.int
     since: _builtins.float
     lapsed_at: _builtins.float
-    """When it timed out; 0 while it goes on."""
+    """When the call timed out; 0 while it still waits."""
     operations: _builtins.int
-    """The page's count of operations at that moment. Once that moves on, the entry is ignored."""
+    """The page's count of operations at the time-out. The entry is ignored once the count changes."""
     @_builtins.property
     def wait(self) -> _diagnosis_pb2.Wait: ...
     def __init__(
@@ -430,7 +433,7 @@ class ChannelReady(_message.Message):
     def channel(self) -> _types_pb2.Channel: ...
     @_builtins.property
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]:
-        """For "rdma": the peer's, for each path but the last."""
+        """What the peer sent in its QueuesMade. For "rdma": one for each path but the last."""
 
     def __init__(
         self,
@@ -448,7 +451,7 @@ Global___ChannelReady: _TypeAlias = ChannelReady  # noqa: Y015
 
 @_typing.final
 class ChannelClosed(_message.Message):
-    """A channel has ended. Read what the peer had sent before giving up on its descriptors."""
+    """A channel has ended. Read what the peer had sent before closing its descriptors."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -511,7 +514,7 @@ class RankGone(_message.Message):
     rank: _builtins.int
     @_builtins.property
     def fault(self) -> _types_pb2.Fault:
-        """What calls that depend on it should fail with."""
+        """The error for calls that depend on that rank."""
 
     def __init__(
         self,

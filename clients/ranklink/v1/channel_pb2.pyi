@@ -100,17 +100,17 @@ class ChannelSpec(_message.Message):
     engine: _builtins.str
     """"cpu" (the default), "cpu_ts", "cuda", "aicpu", "aicpu_ts", "aiv" or "ccu"."""
     transport: _builtins.str
-    """"shm", "tcp" or "rdma". Empty takes the peer's wish, else "shm" within a node, and between
-    nodes "rdma" if both ranks can use it, else "tcp". Wishes that differ are a Mismatch. On reuse,
-    a transport other than the channel's is InvalidArgument.
+    """"shm", "tcp" or "rdma". Empty means the transport that the peer asks for; else "shm" within a
+    node; else "rdma" if both ranks can use it; else "tcp". Ends that ask for different transports
+    get a Mismatch. On reuse, a transport other than the channel's is InvalidArgument.
     """
     automatic: _builtins.bool
-    """The peer's daemon accepts the channel without the peer asking. There is one such channel for
-    each pair of ranks, so only `peer` and `transport` may be set with it.
+    """Asks for the default channel to `peer`, which the peer's daemon accepts without the peer
+    asking. Each pair of ranks has only one, so only `peer` and `transport` may be set with this.
     """
     @_builtins.property
     def memory(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Region]:
-        """Published with the channel. On reuse, those that the channel lacks are added."""
+        """Regions to publish with the channel. On reuse, any that the channel lacks are added."""
 
     @_builtins.property
     def local(self) -> _types_pb2.Endpoint:
@@ -284,7 +284,7 @@ class MemoryUpdate(_message.Message):
 
     @_builtins.property
     def remove(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Names to withdraw, before the additions. A name that is not published is passed over."""
+        """Names to withdraw, before the additions. A name that is not published is ignored."""
 
     def __init__(
         self,
@@ -542,7 +542,7 @@ class CloseEndpointPairRequest(_message.Message):
     timeout: _builtins.float
     @_builtins.property
     def local(self) -> _types_pb2.Endpoint:
-        """Left out, they are picked as for a channel."""
+        """If these two are left out, the daemon picks them as it does for a channel."""
 
     @_builtins.property
     def remote(self) -> _types_pb2.Endpoint: ...

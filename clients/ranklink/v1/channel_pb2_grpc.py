@@ -90,9 +90,9 @@ class ChannelServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateChannels(self, request, context):
-        """Creates or reuses channels, and returns when all are ready. Either end may ask first.
-        If any fails, or the call is cancelled, those that it made are destroyed and those that it
-        reused are left as they were.
+        """Creates or reuses channels, and returns when all are ready. Either end may ask first. If any
+        fails, or the call is cancelled, the channels that the call made are destroyed, and the
+        channels that it reused are left as they were.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,8 +123,8 @@ class ChannelServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListEndpointPairs(self, request, context):
-        """Lists a rank's endpoint pairs. A pair exists while it has channels. Automatic channels
-        belong to the job and are not listed.
+        """Lists a rank's endpoint pairs. A pair exists while it has channels. Default channels
+        (`automatic`) are not listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,9 +42,9 @@ class ChannelServiceStub:
     itself, so this is needed only to claim a port early.
     """
     CreateChannels: _grpc.UnaryUnaryMultiCallable[_channel_pb2.CreateChannelsRequest, _channel_pb2.CreateChannelsResponse]
-    """Creates or reuses channels, and returns when all are ready. Either end may ask first.
-    If any fails, or the call is cancelled, those that it made are destroyed and those that it
-    reused are left as they were.
+    """Creates or reuses channels, and returns when all are ready. Either end may ask first. If any
+    fails, or the call is cancelled, the channels that the call made are destroyed, and the
+    channels that it reused are left as they were.
     """
     DestroyChannels: _grpc.UnaryUnaryMultiCallable[_channel_pb2.DestroyChannelsRequest, _channel_pb2.DestroyChannelsResponse]
     """Destroys channels at both ends, and returns when the peers' daemons know. No other channel
@@ -58,8 +58,8 @@ class ChannelServiceStub:
     ListChannels: _grpc.UnaryUnaryMultiCallable[_channel_pb2.ListChannelsRequest, _channel_pb2.ListChannelsResponse]
     """Lists channel ends on this node."""
     ListEndpointPairs: _grpc.UnaryUnaryMultiCallable[_channel_pb2.ListEndpointPairsRequest, _channel_pb2.ListEndpointPairsResponse]
-    """Lists a rank's endpoint pairs. A pair exists while it has channels. Automatic channels
-    belong to the job and are not listed.
+    """Lists a rank's endpoint pairs. A pair exists while it has channels. Default channels
+    (`automatic`) are not listed.
     """
     CloseEndpointPair: _grpc.UnaryUnaryMultiCallable[_channel_pb2.CloseEndpointPairRequest, _channel_pb2.CloseEndpointPairResponse]
     """Destroys the channels of an endpoint pair, as DestroyChannels does."""
@@ -78,9 +78,9 @@ class ChannelServiceAsyncStub(ChannelServiceStub):
     itself, so this is needed only to claim a port early.
     """
     CreateChannels: _aio.UnaryUnaryMultiCallable[_channel_pb2.CreateChannelsRequest, _channel_pb2.CreateChannelsResponse]  # type: ignore[assignment]
-    """Creates or reuses channels, and returns when all are ready. Either end may ask first.
-    If any fails, or the call is cancelled, those that it made are destroyed and those that it
-    reused are left as they were.
+    """Creates or reuses channels, and returns when all are ready. Either end may ask first. If any
+    fails, or the call is cancelled, the channels that the call made are destroyed, and the
+    channels that it reused are left as they were.
     """
     DestroyChannels: _aio.UnaryUnaryMultiCallable[_channel_pb2.DestroyChannelsRequest, _channel_pb2.DestroyChannelsResponse]  # type: ignore[assignment]
     """Destroys channels at both ends, and returns when the peers' daemons know. No other channel
@@ -94,8 +94,8 @@ class ChannelServiceAsyncStub(ChannelServiceStub):
     ListChannels: _aio.UnaryUnaryMultiCallable[_channel_pb2.ListChannelsRequest, _channel_pb2.ListChannelsResponse]  # type: ignore[assignment]
     """Lists channel ends on this node."""
     ListEndpointPairs: _aio.UnaryUnaryMultiCallable[_channel_pb2.ListEndpointPairsRequest, _channel_pb2.ListEndpointPairsResponse]  # type: ignore[assignment]
-    """Lists a rank's endpoint pairs. A pair exists while it has channels. Automatic channels
-    belong to the job and are not listed.
+    """Lists a rank's endpoint pairs. A pair exists while it has channels. Default channels
+    (`automatic`) are not listed.
     """
     CloseEndpointPair: _aio.UnaryUnaryMultiCallable[_channel_pb2.CloseEndpointPairRequest, _channel_pb2.CloseEndpointPairResponse]  # type: ignore[assignment]
     """Destroys the channels of an endpoint pair, as DestroyChannels does."""
@@ -123,9 +123,9 @@ class ChannelServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _channel_pb2.CreateChannelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_channel_pb2.CreateChannelsResponse, _abc.Awaitable[_channel_pb2.CreateChannelsResponse]]:
-        """Creates or reuses channels, and returns when all are ready. Either end may ask first.
-        If any fails, or the call is cancelled, those that it made are destroyed and those that it
-        reused are left as they were.
+        """Creates or reuses channels, and returns when all are ready. Either end may ask first. If any
+        fails, or the call is cancelled, the channels that the call made are destroyed, and the
+        channels that it reused are left as they were.
         """
 
     @_abc_1.abstractmethod
@@ -163,8 +163,8 @@ class ChannelServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _channel_pb2.ListEndpointPairsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_channel_pb2.ListEndpointPairsResponse, _abc.Awaitable[_channel_pb2.ListEndpointPairsResponse]]:
-        """Lists a rank's endpoint pairs. A pair exists while it has channels. Automatic channels
-        belong to the job and are not listed.
+        """Lists a rank's endpoint pairs. A pair exists while it has channels. Default channels
+        (`automatic`) are not listed.
         """
 
     @_abc_1.abstractmethod

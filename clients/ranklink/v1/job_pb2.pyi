@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class JoinRequest(_message.Message):
-    """Asks for one rank's place in a job."""
+    """Asks to join a job as one of its ranks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -115,7 +115,7 @@ Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
 @_typing.final
 class JoinResponse(_message.Message):
-    """A place in a job whose ranks have all joined."""
+    """The rank's lease and the job's roster, once all ranks have joined."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -145,7 +145,7 @@ Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
 
 @_typing.final
 class Departure(_message.Message):
-    """A rank that has ended, and what calls that depend on it fail with."""
+    """A rank that has ended, and the error for calls that depend on it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -182,7 +182,7 @@ class RestoreRequest(_message.Message):
     DEPARTURES_FIELD_NUMBER: _builtins.int
     LEASE_TTL_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
-    """These four are as in its Join."""
+    """`lease` and `roster` are as Join returned them, and `rank` and `secret` as Join was given them."""
     rank: _builtins.int
     secret: _builtins.str
     lease_ttl: _builtins.float

@@ -76,7 +76,7 @@ class JobServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Restore(self, request, context):
-        """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+        """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
         Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
         afterwards, and take effect once.
         """

@@ -42,7 +42,7 @@ class JobServiceStub:
     Cancelling the call withdraws the rank. After a Timeout the call can be made again.
     """
     Restore: _grpc.UnaryUnaryMultiCallable[_job_pb2.RestoreRequest, _job_pb2.RestoreResponse]
-    """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+    """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
     Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
     afterwards, and take effect once.
     """
@@ -65,7 +65,7 @@ class JobServiceAsyncStub(JobServiceStub):
     Cancelling the call withdraws the rank. After a Timeout the call can be made again.
     """
     Restore: _aio.UnaryUnaryMultiCallable[_job_pb2.RestoreRequest, _job_pb2.RestoreResponse]  # type: ignore[assignment]
-    """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+    """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
     Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
     afterwards, and take effect once.
     """
@@ -97,7 +97,7 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _job_pb2.RestoreRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_job_pb2.RestoreResponse, _abc.Awaitable[_job_pb2.RestoreResponse]]:
-        """Tells a daemon that has restarted what a rank holds, and gives the rank its lease again.
+        """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
         Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
         afterwards, and take effect once.
         """

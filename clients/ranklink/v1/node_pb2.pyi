@@ -65,7 +65,7 @@ class RankStatus(_message.Message):
     """Seconds since its process started. Unset if it has ended, or the daemon cannot see it."""
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What deserves a look: channels that wait for their peer, and slower paths with their reasons."""
+        """Warnings: channels that wait for their peer, and slower paths with their reasons."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class JobStatus(_message.Message):
 
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What deserves a look: failed ranks, on any node, and nodes that are cut off."""
+        """Warnings: failed ranks, on any node, and nodes that are cut off."""
 
     def __init__(
         self,
@@ -262,7 +262,9 @@ class NicStatus(_message.Message):
     def gids(self) -> _containers.RepeatedCompositeFieldContainer[Global___GidStatus]: ...
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that the daemon's listeners cover: its GIDs' or, on InfiniBand, its IPoIB ones."""
+        """The port's IP addresses that the daemon listens on: those of its GIDs or, on InfiniBand, of its
+        IPoIB interfaces.
+        """
 
     def __init__(
         self,
@@ -300,7 +302,7 @@ class Totals(_message.Message):
     jobs: _builtins.int
     ranks: _builtins.int
     channel_ends: _builtins.int
-    """A channel between two ranks of this node has two."""
+    """A channel between two ranks of this node counts twice."""
     def __init__(
         self,
         *,
@@ -340,7 +342,7 @@ class GetStatusResponse(_message.Message):
     uptime: _builtins.float
     """Seconds since the daemon started."""
     nic_absence: _builtins.str
-    """Why there are none."""
+    """Why `nics` is empty, if it is."""
     @_builtins.property
     def totals(self) -> Global___Totals: ...
     @_builtins.property
@@ -436,7 +438,7 @@ class DiagnoseResponse(_message.Message):
     world_size: _builtins.int
     @_builtins.property
     def culprits(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Culprit]:
-        """The gravest first. Empty if nobody has failed and nobody is waiting."""
+        """The most severe cause first. Empty if no rank has failed and none is waiting."""
 
     @_builtins.property
     def cycle(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -528,7 +530,7 @@ class Event(_message.Message):
     channel: _builtins.str
     """The channel's name."""
     cause: _builtins.str
-    """Of a failure or an end."""
+    """The cause of a failure, or of the end of a rank or channel."""
     message: _builtins.str
     def __init__(
         self,
@@ -554,7 +556,9 @@ Global___Event: _TypeAlias = Event  # noqa: Y015
 
 @_typing.final
 class WatchEventsResponse(_message.Message):
-    """The events since the last response. The first response is empty, and says that the watch is on."""
+    """The events since the last response. The first response is empty, and shows that the watch has
+    begun.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -580,7 +584,7 @@ Global___WatchEventsResponse: _TypeAlias = WatchEventsResponse  # noqa: Y015
 
 @_typing.final
 class DescribeHostRequest(_message.Message):
-    """Asks what the daemon has to work with."""
+    """Asks for a description of the daemon and its host."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -614,7 +618,7 @@ class Interface(_message.Message):
     """In Mbit/s; 0 if the driver does not say."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that the daemon's listeners cover."""
+        """The interface's addresses that the daemon listens on."""
 
     def __init__(
         self,
@@ -635,7 +639,7 @@ Global___Interface: _TypeAlias = Interface  # noqa: Y015
 
 @_typing.final
 class DescribeHostResponse(_message.Message):
-    """What the daemon has to work with."""
+    """The daemon's descriptors, key and network interfaces."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -648,7 +652,7 @@ class DescribeHostResponse(_message.Message):
     descriptors: _builtins.int
     """How many descriptors it has open."""
     descriptor_limit: _builtins.int
-    """How many it may have."""
+    """How many descriptors it may have open."""
     has_key: _builtins.bool
     """Whether it has a cluster key."""
     root: _builtins.str
@@ -711,7 +715,7 @@ Global___CheckPeersRequest: _TypeAlias = CheckPeersRequest  # noqa: Y015
 
 @_typing.final
 class PeerCheck(_message.Message):
-    """What came of dialling one address."""
+    """The result of dialling one address."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -738,7 +742,7 @@ class PeerCheck(_message.Message):
     node: _builtins.str
     """The peer's name, if it gave one. Only a handshake that passed proves it."""
     version: _builtins.str
-    """The peer's ranklink release, likewise."""
+    """The peer's ranklink release, if it gave one."""
     round_trip: _builtins.float
     """In seconds: the mean of the handshake's two round trips, if it passed."""
     def __init__(
@@ -769,7 +773,7 @@ class CheckPeersResponse(_message.Message):
     CHECKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerCheck]:
-        """A name has one for each of its first four addresses."""
+        """A host name gets a check for each of its first four addresses."""
 
     def __init__(
         self,

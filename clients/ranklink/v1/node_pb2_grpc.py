@@ -92,8 +92,7 @@ class NodeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DescribeHost(self, request, context):
-        """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
-        It needs a token.
+        """Describes the daemon's descriptors, its key and its network interfaces. It needs a token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

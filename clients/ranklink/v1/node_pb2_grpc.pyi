@@ -47,9 +47,7 @@ class NodeServiceStub:
     Events that a slow reader would hold up are dropped, and counted.
     """
     DescribeHost: _grpc.UnaryUnaryMultiCallable[_node_pb2.DescribeHostRequest, _node_pb2.DescribeHostResponse]
-    """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
-    It needs a token.
-    """
+    """Describes the daemon's descriptors, its key and its network interfaces. It needs a token."""
     CheckPeers: _grpc.UnaryUnaryMultiCallable[_node_pb2.CheckPeersRequest, _node_pb2.CheckPeersResponse]
     """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
     disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
@@ -75,9 +73,7 @@ class NodeServiceAsyncStub(NodeServiceStub):
     Events that a slow reader would hold up are dropped, and counted.
     """
     DescribeHost: _aio.UnaryUnaryMultiCallable[_node_pb2.DescribeHostRequest, _node_pb2.DescribeHostResponse]  # type: ignore[assignment]
-    """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
-    It needs a token.
-    """
+    """Describes the daemon's descriptors, its key and its network interfaces. It needs a token."""
     CheckPeers: _aio.UnaryUnaryMultiCallable[_node_pb2.CheckPeersRequest, _node_pb2.CheckPeersResponse]  # type: ignore[assignment]
     """Dials other daemons, runs the handshake with each, and hangs up. It makes no link, and
     disturbs none. It needs a token, and dials only within `allowed_networks`. A peer that fails
@@ -124,9 +120,7 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _node_pb2.DescribeHostRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.DescribeHostResponse, _abc.Awaitable[_node_pb2.DescribeHostResponse]]:
-        """Says what the daemon has to work with: its descriptors, its key and its network interfaces.
-        It needs a token.
-        """
+        """Describes the daemon's descriptors, its key and its network interfaces. It needs a token."""
 
     @_abc_1.abstractmethod
     def CheckPeers(

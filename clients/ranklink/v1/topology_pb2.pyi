@@ -28,8 +28,8 @@ class DescribeTableRequest(_message.Message):
     RANK_TABLE_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     rank_table: _builtins.bytes
-    """The contents of the file, up to 256 MiB. They may be compressed with gzip, which spares the
-    daemon when the table is large.
+    """The contents of the file, up to 256 MiB. Compress a large table with gzip, which saves the
+    daemon time and memory.
     """
     topology: _builtins.bytes
     """The contents of the topology file, if any. Only version 2.0 reads it."""
@@ -186,8 +186,8 @@ Global___PlanLinksRequest: _TypeAlias = PlanLinksRequest  # noqa: Y015
 
 @_typing.final
 class Link(_message.Message):
-    """A way between two ranks. An endpoint's port is 0 unless the table names one. An EID has the
-    protocol "ub", and its 32 hex digits for an address.
+    """A table link: a pair of endpoints that the rank table joins. An endpoint's port is 0 unless the
+    table names one. An EID has the protocol "ub", and its 32 hex digits for an address.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -203,7 +203,7 @@ class Link(_message.Message):
     die: _builtins.int
     """The die of the local end."""
     bandwidth: _builtins.int
-    """Its share of a large transfer, against the other links'."""
+    """Its share of a large transfer, relative to the other table links."""
     obstacle: _builtins.str
     """Why the engine cannot use it; empty if it can."""
     @_builtins.property
@@ -230,7 +230,7 @@ Global___Link: _TypeAlias = Link  # noqa: Y015
 
 @_typing.final
 class PlanLinksResponse(_message.Message):
-    """A choice of links. The peer's is the same with the ends swapped."""
+    """The table links chosen. The peer's answer is the same, with the ends swapped."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -246,14 +246,14 @@ class PlanLinksResponse(_message.Message):
     """The rule that matched, and its reason."""
     reason: _builtins.str
     downgrade: _builtins.str
-    """Why a link of the table that would be chosen is not; usually empty."""
+    """Why a preferred table link was not chosen; usually empty."""
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
         """In order of use. Shared memory needs none."""
 
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]:
-        """All that the table offers the pair, from the outermost layer in."""
+        """All the pair's table links, from the outermost layer in."""
 
     def __init__(
         self,

@@ -65,8 +65,8 @@ class TopologyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PlanLinks(self, request, context):
-        """Says which links two ranks would use, and why, if each server is a node that has the table's
-        addresses. Two ranks with no link are Unavailable.
+        """Says which table links two ranks would use, and why. It assumes that each server is a node that
+        has the table's addresses. For two ranks with no table link, it fails with Unavailable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

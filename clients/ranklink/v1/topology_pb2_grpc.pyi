@@ -40,8 +40,8 @@ class TopologyServiceStub:
     DescribeTable: _grpc.UnaryUnaryMultiCallable[_topology_pb2.DescribeTableRequest, _topology_pb2.DescribeTableResponse]
     """Checks a rank table and says what it holds."""
     PlanLinks: _grpc.UnaryUnaryMultiCallable[_topology_pb2.PlanLinksRequest, _topology_pb2.PlanLinksResponse]
-    """Says which links two ranks would use, and why, if each server is a node that has the table's
-    addresses. Two ranks with no link are Unavailable.
+    """Says which table links two ranks would use, and why. It assumes that each server is a node that
+    has the table's addresses. For two ranks with no table link, it fails with Unavailable.
     """
 
 @_typing.type_check_only
@@ -56,8 +56,8 @@ class TopologyServiceAsyncStub(TopologyServiceStub):
     DescribeTable: _aio.UnaryUnaryMultiCallable[_topology_pb2.DescribeTableRequest, _topology_pb2.DescribeTableResponse]  # type: ignore[assignment]
     """Checks a rank table and says what it holds."""
     PlanLinks: _aio.UnaryUnaryMultiCallable[_topology_pb2.PlanLinksRequest, _topology_pb2.PlanLinksResponse]  # type: ignore[assignment]
-    """Says which links two ranks would use, and why, if each server is a node that has the table's
-    addresses. Two ranks with no link are Unavailable.
+    """Says which table links two ranks would use, and why. It assumes that each server is a node that
+    has the table's addresses. For two ranks with no table link, it fails with Unavailable.
     """
 
 class TopologyServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -81,8 +81,8 @@ class TopologyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _topology_pb2.PlanLinksRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_topology_pb2.PlanLinksResponse, _abc.Awaitable[_topology_pb2.PlanLinksResponse]]:
-        """Says which links two ranks would use, and why, if each server is a node that has the table's
-        addresses. Two ranks with no link are Unavailable.
+        """Says which table links two ranks would use, and why. It assumes that each server is a node that
+        has the table's addresses. For two ranks with no table link, it fails with Unavailable.
         """
 
 def add_TopologyServiceServicer_to_server(servicer: TopologyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -86,7 +86,7 @@ class TableInterface(_message.Message):
     def endpoint(self) -> Global___Endpoint: ...
     @_builtins.property
     def backups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The addresses that stand by for it."""
+        """Its backup addresses."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ Global___TableInterface: _TypeAlias = TableInterface  # noqa: Y015
 
 @_typing.final
 class Subnet(_message.Message):
-    """Where one of a node's own addresses lies."""
+    """The NIC and the subnet of one of a node's addresses."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -144,7 +144,7 @@ class Path(_message.Message):
     NIC_FIELD_NUMBER: _builtins.int
     IS_LOST_FIELD_NUMBER: _builtins.int
     weight: _builtins.int
-    """Its share of a large transfer, against the other paths'. 0 for one that stands by."""
+    """Its share of a large transfer, relative to the other paths. 0 for a backup path."""
     is_lost: _builtins.bool
     """Whether it has failed, and the channel goes on without it."""
     @_builtins.property
@@ -153,7 +153,7 @@ class Path(_message.Message):
     def remote(self) -> Global___Endpoint: ...
     @_builtins.property
     def nic(self) -> Global___GidSlot:
-        """What an RDMA path leaves this end by."""
+        """For an RDMA path: the port and GID at this end."""
 
     def __init__(
         self,
@@ -257,7 +257,7 @@ class Queues(_message.Message):
     reads: _builtins.int
     """How many RDMA reads it can serve at once."""
     refusal: _builtins.str
-    """Up to 512 characters. If this is set, the rest is not."""
+    """Why the rank cannot use this path, in up to 512 characters. No other field is set with it."""
     opaque: _builtins.bytes
     """For a transport other than "rdma": up to 256 bytes in place of the fields 1 to 6."""
     @_builtins.property
@@ -341,11 +341,11 @@ class Fault(_message.Message):
     """Such as "died" or "never_joined". Later releases may add causes."""
     message: _builtins.str
     node: _builtins.str
-    """Where the leading rank runs; empty and 0 when unknown."""
+    """The node and process id of the first of `ranks`; empty and 0 when unknown."""
     pid: _builtins.int
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The ranks at fault, the first failure leading."""
+        """The ranks at fault, with the rank that failed first at the front."""
 
     def __init__(
         self,
@@ -411,7 +411,7 @@ class Channel(_message.Message):
     tag: _builtins.str
     reuse_index: _builtins.int
     automatic: _builtins.bool
-    """Whether this is the channel that a group's own send, recv and barrier use."""
+    """Whether this is the default channel, which carries a group's own messages and collectives."""
     transport: _builtins.str
     """"shm", "tcp" or "rdma". Empty until both ends have asked, and final once it is ready."""
     state: _builtins.str
@@ -537,7 +537,7 @@ class Site(_message.Message):
 
     @_builtins.property
     def rdma(self) -> _containers.RepeatedCompositeFieldContainer[Global___RdmaAddress]:
-        """Those of its RDMA ports that were active when the job formed."""
+        """The addresses of the RDMA ports that were active when the job formed."""
 
     def __init__(
         self,
@@ -574,7 +574,7 @@ class Member(_message.Message):
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
-    """As its daemon sees it; 0 for a rank that joined without attaching."""
+    """The process id as the rank's daemon sees it; 0 for a rank that joined without attaching."""
     ticket: _builtins.str
     """Identifies the join that made this rank a member."""
     started: _builtins.int
