@@ -1,4 +1,4 @@
-"""Puts the core and its edges together, and takes them apart again."""
+"""Builds the core and its edges, runs them, and closes them in reverse order."""
 
 import asyncio
 import errno
@@ -86,7 +86,7 @@ async def run(
         health = Health(runner.stopped, nics.warnings)
         metrics = Metrics(runner, health, nics, lambda: log.limiter.total_dropped)
         systemd = stack.enter_context(closing(Systemd(health)))
-        # They open first and close last, so as to report the start and the stop.
+        # The probes open first and close last, so that they report the start and the stop.
         probes = await _serve_probes(stack, settings, runner, health, metrics)
 
         tasks = Tasks(runner.crash)
@@ -116,7 +116,8 @@ async def run(
         tasks.spawn(health.watch_files((paths.api, paths.attach), metrics.lag.observe))
         tasks.spawn(health.watch_grpc_listener(paths.api))
         if probes or watchdog_seconds():
-            # With neither, the only probe is a gRPC call itself.
+            # Without probes or a watchdog, health is read only over gRPC, which shows a hang
+            # anyway.
             stack.callback(tasks.spawn(watch_grpc(paths.api, calls, health)).cancel)
         tasks.spawn(nics.watch())
         tasks.spawn(goodbyes.sweep())
@@ -141,7 +142,7 @@ async def run(
 async def _serve_probes(
     stack: AsyncExitStack, settings: Settings, runner: Runner, health: Health, metrics: Metrics
 ) -> dict[str, str]:
-    """Returns the addresses as bound, by setting."""
+    """Returns the address that each probe port is bound to, by the name of its setting."""
     bound = {}
     tasks = Tasks(runner.crash)
     stack.push_async_callback(tasks.close)
@@ -170,8 +171,8 @@ def node_name(settings: Settings) -> str:
     with suppress(OSError):
         machine = _MACHINE_ID.read_bytes()
     host = os.fsencode(socket.gethostname()).decode(errors="replace")
-    place = repr((machine, str(settings.run_dir.resolve()), settings.addresses))
-    return f"{host}-{sha256(place.encode()).hexdigest()[:6]}"
+    identity = repr((machine, str(settings.run_dir.resolve()), settings.addresses))
+    return f"{host}-{sha256(identity.encode()).hexdigest()[:6]}"
 
 
 def _listen(settings: Settings) -> Iterator[socket.socket]:

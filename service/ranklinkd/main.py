@@ -22,7 +22,7 @@ from ranklinkd.settings import Settings, load
 
 
 def main() -> int:
-    # Until the loop handles it, a reload must not end a daemon that is reading its settings anyway.
+    # SIGHUP must not kill a daemon that is starting, and is about to read its settings anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     console.prepare()
     try:
@@ -34,7 +34,7 @@ def main() -> int:
         if not Path("/proc/self").exists():
             raise Unavailable("it needs /proc; mount that with `mount -t proc proc /proc`")
         _raise_limits()
-        # The mask is inherited, and the daemon must be able to hear that it is to stop.
+        # The signal mask is inherited, and could block SIGTERM.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         load_again = partial(_load_in, os.path.realpath("/proc/self/cwd"))
         on_ready = _detach() if settings.detach else lambda: None
@@ -59,14 +59,14 @@ def _serve(running: Coroutine[None, None, None]) -> int:
 
 
 def _raise_limits() -> None:
-    """The usual 1,024 descriptors are too few, and the size of a file limits shared memory too."""
+    """The usual 1,024 descriptors are too few, and RLIMIT_FSIZE limits shared memory too."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE):
-        _, most = resource.getrlimit(limit)
-        resource.setrlimit(limit, (most, most))
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (hard, hard))
 
 
 def _load_in(directory: str) -> Settings:
-    """Relative paths mean what they did at the start, though a detached daemon has moved."""
+    """Loads the settings in the first working directory, which a detached daemon has left."""
     with ExitStack() as stack:
         with suppress(OSError):
             stack.enter_context(chdir(directory))
@@ -84,12 +84,12 @@ def _detach() -> Callable[[], None]:
     os.chdir("/")
 
     def on_ready() -> None:
-        nowhere = os.open(os.devnull, os.O_RDWR)
+        null = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             # A log file stays. A pipe or a terminal belongs to whoever started the daemon.
             if not stat.S_ISREG(os.fstat(stream).st_mode):
-                os.dup2(nowhere, stream)
-        os.close(nowhere)
+                os.dup2(null, stream)
+        os.close(null)
         # Whoever started the daemon may have stopped waiting, and other ranks may still want it.
         with suppress(BrokenPipeError):
             os.write(ready, b"1")

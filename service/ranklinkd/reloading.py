@@ -40,12 +40,12 @@ class Reloader:
         self._log = log
 
     def reload(self) -> bool:
-        """Applies all that can change while the daemon runs or, if anything is wrong, nothing."""
+        """Applies every reloadable setting. If either file is bad, applies none and is False."""
         old = self._settings
         try:
             new = self._load()
             changed = {name for name, value in new if value != getattr(old, name)}
-            # Having a key at all decides where the daemon listens.
+            # Whether there is a key decides where the daemon listens, so that cannot change.
             fixed = set() if old.key_file and new.key_file else {"key_file"}
             applied = changed & RELOADABLE - fixed
             settings = old.model_copy(update={name: getattr(new, name) for name in applied})

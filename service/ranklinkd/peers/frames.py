@@ -13,7 +13,7 @@ from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part
 from ranklinkd.wire import codec, pieces, rosters
 from ranklinkd.wire.schema import ENVELOPE_FIELDS
 
-# A full set of regions is 35 MB, and a roster up to limits.ROSTER_BYTES.
+# The regions of one channel end take up to 35 MB, and a roster up to limits.ROSTER_BYTES.
 LARGEST_FRAME = 64 << 20
 MAC_BYTES = sha256().digest_size
 
@@ -66,7 +66,7 @@ def in_parts(encoded: list[bytes], queue: str) -> Iterator[list[bytes]]:
 
 
 def encode(message: Message, queue: str) -> Steps[list[bytes]]:
-    """As a batch of one. Protobuf reads batches that are joined end to end as one."""
+    """Encodes a Batch with one message. Protobuf reads concatenated batches as one batch."""
     if isinstance(message, Formed):
         roster = yield from rosters.pack(message.roster)
         packed = pieces.enclose(peers_pb2.Formed.ROSTER_FIELD_NUMBER, roster)
@@ -84,7 +84,7 @@ def encode(message: Message, queue: str) -> Steps[list[bytes]]:
 
 
 def decode(envelope: Envelope, *, is_large: bool) -> Steps[Message | None]:
-    """None for a kind from a later release. Raises ValueError."""
+    """None for a kind of message that a later release added. Raises ValueError."""
     if (name := envelope.WhichOneof("kind") or "") not in _KINDS:
         return None
     kind, given = _KINDS[name], getattr(envelope, name)

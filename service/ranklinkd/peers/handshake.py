@@ -34,11 +34,11 @@ class Identity:
     node: str
     boot: str
     keys: tuple[bytes, ...] = field(repr=False)
-    """It dials with the first, and answers with whichever the dialler has proved."""
+    """The daemon dials with the first key, and answers with the key that the dialler proved."""
 
 
 class Reason(StrEnum):
-    """Why a handshake failed, as the dialler would put it."""
+    """Why a handshake failed, from the dialler's side. The values are outcomes of a PeerCheck."""
 
     MALFORMED = "not_ranklink"
     NO_KEY = "peer_has_no_key"
@@ -48,14 +48,14 @@ class Reason(StrEnum):
 
 
 class Refused(Exception):
-    """The handshake has failed. `farewell` tells the other side why, if it does not know."""
+    """The handshake has failed. `reply` tells the other side why, unless that side refused."""
 
-    def __init__(self, error: Error, reason: Reason, *, tell: bool = True) -> None:
+    def __init__(self, error: Error, reason: Reason, *, has_reply: bool = True) -> None:
         super().__init__(str(error))
         self.error = error
         self.reason = reason
         refusal = Greeting(refusal=str(error), reason=reason)
-        self.farewell = refusal.SerializeToString() if tell else b""
+        self.reply = refusal.SerializeToString() if has_reply else b""
 
 
 class Handshake:
@@ -100,9 +100,9 @@ class Handshake:
             greeting = Greeting()
         kind = greeting.WhichOneof("kind")
         if kind == "refusal":
-            words = "".join(filter(str.isprintable, greeting.refusal))
+            text = "".join(filter(str.isprintable, greeting.refusal))
             reason = next((r for r in Reason if r == greeting.reason), Reason.INCOMPATIBLE)
-            raise Refused(PermissionDenied(f"it refused: {words}"), reason, tell=False)
+            raise Refused(PermissionDenied(f"it refused: {text}"), reason, has_reply=False)
         if kind == "hello" and not self._transcript:
             return self._on_hello(greeting.hello, data)
         if kind == "proof" and self._transcript:

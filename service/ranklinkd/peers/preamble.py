@@ -13,13 +13,13 @@ class Purpose(IntEnum):
     LINK = 1
     DATA = 2
     CHECK = 3
-    """A link's handshake and no more, since a new link would replace the live one."""
+    """Only the handshake of a link, since a new link would replace the one in use."""
     RAIL = 4
     """A data connection besides a channel's primary one. It gets an `answer`."""
 
 
 def answer(node: str, *, is_taken: bool) -> bytes:
-    """Says which node a rail has reached, and whether that has a channel for it."""
+    """Tells a rail's dialler which node it has reached, and whether that node knows the ticket."""
     return sha256(node.encode()).digest()[:15] + bytes([is_taken])
 
 

@@ -1,4 +1,4 @@
-"""The daemon's settings."""
+"""The daemon's settings: their model, where their values come from, and the cluster key."""
 
 from ranklinkd.settings.model import Settings
 from ranklinkd.settings.sources import load

@@ -73,5 +73,5 @@ def _check_mode(path: Path, mode: int) -> None:
         )
 
 
-def _malformed(path: Path, fault: str) -> InvalidArgument:
-    return InvalidArgument(f"key file {path} {fault}; {_EXPECTED}")
+def _malformed(path: Path, problem: str) -> InvalidArgument:
+    return InvalidArgument(f"key file {path} {problem}; {_EXPECTED}")

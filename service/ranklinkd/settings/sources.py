@@ -20,7 +20,7 @@ from ranklinkd.settings.model import PREFIX, Flag, Settings
 _CONFIG_VARIABLE = f"{PREFIX}CONFIG"
 _LARGEST_CONFIG = 1024 * 1024
 _LONGEST_SHOWN = 240
-# Text pasted from a web page looks right and is not.
+# Text pasted from a web page can hold characters that look right but are not valid TOML.
 _PASTED = {
     "```": "remove the lines of ``` around it",
     "\N{NO-BREAK SPACE}": "replace its non-breaking spaces with plain ones",
@@ -52,9 +52,9 @@ def load(argv: Sequence[str]) -> tuple[Settings, bool]:
     try:
         return Settings(**{name: entry.value for name, entry in given.items()}), check
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise _invalid(given[str(fault["loc"][0])], reason) from None
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise _invalid(given[str(problem["loc"][0])], reason) from None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -134,12 +134,12 @@ def _read_text(path: Path) -> str:
             data = file.read(_LARGEST_CONFIG + 1)
         if len(data) <= _LARGEST_CONFIG:
             return re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
-        fault = "is larger than 1 MiB; check that it is the right file"
+        problem = "is larger than 1 MiB; check that it is the right file"
     except OSError as error:
-        fault = f"cannot be read: {error.strerror}; check --config or {_CONFIG_VARIABLE}"
+        problem = f"cannot be read: {error.strerror}; check --config or {_CONFIG_VARIABLE}"
     except UnicodeDecodeError:
-        fault = "is not UTF-8 text; save it as UTF-8"
-    raise InvalidArgument(f"config file {path} {fault}")
+        problem = "is not UTF-8 text; save it as UTF-8"
+    raise InvalidArgument(f"config file {path} {problem}")
 
 
 def _relative_to(directory: Path, value: object) -> object:

@@ -118,11 +118,11 @@ def choice(*words: str) -> Callable[[object], str]:
     return parse
 
 
-def count(most: int) -> Callable[[object], int]:
+def count(limit: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         digits = str(value).strip().replace("_", "")
-        if not re.fullmatch("[0-9]{1,12}", digits) or not 1 <= int(digits) <= most:
-            raise ValueError(f"expected a whole number from 1 to {most}")
+        if not re.fullmatch("[0-9]{1,12}", digits) or not 1 <= int(digits) <= limit:
+            raise ValueError(f"expected a whole number from 1 to {limit}")
         return int(digits)
 
     return parse

@@ -1,1 +1,1 @@
-"""The protobuf form of the core's records."""
+"""Converts the core's records to and from protobuf, in steps when they are large."""

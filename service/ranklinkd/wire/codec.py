@@ -120,7 +120,7 @@ def fields_of(kind: Any) -> tuple[Field, ...]:
 
 @cache
 def _has_list(kind: Any) -> bool:
-    """At any depth."""
+    """Whether the record, or any record inside it, has a list field."""
     return any(f.is_list or _has_list(f.kind) for f in fields_of(kind) if not f.by_hand)
 
 

@@ -1,4 +1,4 @@
-"""Protobuf messages in pieces, since one call that parsed a large one would stop the daemon.
+"""Parses and builds protobuf messages in pieces, so that a large one does not block the loop.
 
 A message is the concatenation of its fields, so any run of whole fields is a message too.
 """
@@ -18,17 +18,17 @@ _LONGEST_VARINT = 10
 
 
 class Span(NamedTuple):
-    """Where a field lies."""
+    """The offsets of one field in a serialized message."""
 
     number: int
     start: int
     body: int
-    """Past the tag and the length. For a field that has no length, its end."""
+    """The offset after the tag and the length. For a field that has no length, its end."""
     end: int
 
 
 def spans(data: memoryview) -> Iterator[Span]:
-    """Of the top-level fields. Raises DecodeError."""
+    """Yields each top-level field. Raises DecodeError."""
     end, size = 0, len(data)
     while (start := end) < size:
         tag, at = _read_varint(data, start)
@@ -58,7 +58,7 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def merge(message: Message, data: memoryview) -> Steps[None]:
-    """As MergeFromString does, but it leaves out unknown fields that are large."""
+    """MergeFromString in steps. It leaves out unknown fields that are large."""
     merged = 0
     if len(data) > PIECE_BYTES:
         for count, span in enumerate(spans(data), 1):
@@ -86,7 +86,7 @@ def _merge_field(message: Message, data: memoryview, span: Span) -> Steps[None]:
 
 
 def enclose(number: int, pieces: list[bytes]) -> list[bytes]:
-    """Makes the pieces of a message a field of another."""
+    """Wraps the pieces of a message as field `number` of another message."""
     return [_varint(number << 3 | _DELIMITED) + _varint(size(pieces)), *pieces]
 
 

@@ -1,4 +1,4 @@
-"""A roster's wire form, made at most once: it goes to every node, and there to every rank."""
+"""Caches each roster's serialized form, since it is sent to every node and to every rank."""
 
 import weakref
 
@@ -7,7 +7,7 @@ from ranklinkd.core.records.values import Roster
 from ranklinkd.core.work import Steps, finish
 from ranklinkd.wire import codec, pieces
 
-# By the id of each roster that is still alive. A hash would walk all its members.
+# Keyed by id(), since hashing a roster would walk all its members.
 _packed: dict[int, list[bytes]] = {}
 
 

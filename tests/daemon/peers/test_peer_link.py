@@ -75,7 +75,7 @@ def test_a_refusal_reaches_the_dialler(listener, phrase):
     with pytest.raises(Refused, match=phrase) as refused:
         shake(dialler, Handshake(listener, dialling=False))
     with pytest.raises(Refused, match=phrase):
-        dialler.receive(refused.value.farewell)
+        dialler.receive(refused.value.reply)
     assert dialler.framer is None
 
 

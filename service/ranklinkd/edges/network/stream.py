@@ -42,7 +42,7 @@ class Stream:
             try:
                 self.write(handshake.receive(bytes(await self.read(LARGEST_GREETING))))
             except Refused as refused:
-                self.write(refused.farewell)
+                self.write(refused.reply)
                 raise
         return handshake.framer
 
