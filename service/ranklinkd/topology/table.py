@@ -82,7 +82,7 @@ class RankTable:
         # Computed now, so that the cost falls on the parser and not on the event loop.
         object.__setattr__(self, "digest", _digest(self.servers))
         by_rank = {each.rank: (server, each) for server in self.servers for each in server.devices}
-        object.__setattr__(self, "_homes", by_rank)
+        object.__setattr__(self, "_by_rank", by_rank)
 
     @property
     def world_size(self) -> int:
