@@ -33,17 +33,17 @@ from ranklinkd.edges.monitoring.metrics import Metrics
 from ranklinkd.edges.monitoring.self_check import watch_grpc
 from ranklinkd.edges.monitoring.systemd import Systemd, watchdog_seconds
 from ranklinkd.edges.network import sockets
+from ranklinkd.edges.network.listeners import TcpListeners
 from ranklinkd.edges.network.peer_checks import PeerChecks
 from ranklinkd.edges.network.peer_links import PeerLinks
 from ranklinkd.edges.network.policy import Policy
-from ranklinkd.edges.network.ports import Ports
 from ranklinkd.edges.network.roots import Roots
 from ranklinkd.edges.network.unauthenticated import Unauthenticated
 from ranklinkd.edges.ranks.attach import Attach
 from ranklinkd.edges.ranks.goodbyes import Goodbyes
 from ranklinkd.edges.ranks.liveness import Liveness
 from ranklinkd.edges.rpc.calls import Calls
-from ranklinkd.edges.runtime import garbage
+from ranklinkd.edges.runtime import garbage_collection
 from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.edges.runtime.tasks import Tasks
 from ranklinkd.peers.handshake import Identity
@@ -97,8 +97,10 @@ async def run(
         )
         connector = Connector(runner, tasks, policy)
         links = PeerLinks(runner, tasks, policy, unauthenticated)
-        ports = Ports(runner, tasks, policy, unauthenticated, links, connector.accept, listeners)
-        stack.callback(ports.close)
+        tcp = TcpListeners(
+            runner, tasks, policy, unauthenticated, links, connector.accept, listeners
+        )
+        stack.callback(tcp.close)
         attach = Attach(runner, paths.attach)
         stack.callback(attach.close)
         goodbyes = Goodbyes(settings.run_dir)
@@ -121,7 +123,7 @@ async def run(
             stack.callback(tasks.spawn(watch_grpc(paths.api, calls, health)).cancel)
         tasks.spawn(nics.watch())
         tasks.spawn(goodbyes.sweep())
-        tasks.spawn(garbage.collect(runner.node, calls.pending.total, calls.held.total))
+        tasks.spawn(garbage_collection.collect(runner.node, calls.pending.total, calls.held.total))
         tasks.spawn(connection_quota.enforce(runner, paths.api))
         tasks.spawn(systemd.report_faults())
         tasks.spawn(systemd.feed_watchdog())

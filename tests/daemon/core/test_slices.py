@@ -147,7 +147,7 @@ async def test_a_probe_has_many_turns_before_the_strays_behind_it_push_it_out():
     outcome = asyncio.get_running_loop().create_future()
 
     async def serve(slot):
-        slot.has_spoken = True
+        slot.has_sent = True
         if slot.connection.recv(5) == b"stray":
             await asyncio.Event().wait()
         try:

@@ -1,4 +1,4 @@
-"""Those who watch events. A slow one loses the oldest, and holds nothing up."""
+"""The callers of WatchEvents. A slow watcher loses the oldest events, and blocks nothing."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ _RESPONSE_CHARACTERS = 8 << 10
 
 
 class _Feed:
-    """The latest events for all watchers with one viewer and job, so that more cost no more."""
+    """The latest events, stored once for all watchers with the same viewer and job."""
 
     def __init__(self, viewer: Viewer, runner: Runner) -> None:
         self.viewer = viewer
@@ -34,12 +34,12 @@ class _Feed:
         self.count = 0
         self.watchers = 0
         self.sleepers: OrderedDict[asyncio.Event, int] = OrderedDict()
-        """With the count at which each fell asleep."""
+        """The waiting watchers, each with the value of `count` when it began to wait."""
         self._is_waking = False
 
-    def offer(self, news: Announce, timed: tuple[float, UserEvent]) -> None:
-        event, viewer = news.event, self.viewer
-        if viewer.sees(news.uids, event.generation) if event.job else viewer.uid is not None:
+    def offer(self, announced: Announce, timed: tuple[float, UserEvent]) -> None:
+        event, viewer = announced.event, self.viewer
+        if viewer.sees(announced.uids, event.generation) if event.job else viewer.uid is not None:
             self.events.append(timed)
             self.count += 1
             self.wake()
@@ -69,15 +69,15 @@ class Watcher:
         """False once the daemon is stopping and every event has been taken."""
         feed = self._feed
         while self._seen == feed.count and not feed.runner.stopped.done():
-            feed.sleepers[has_news := asyncio.Event()] = feed.count
+            feed.sleepers[woken := asyncio.Event()] = feed.count
             try:
-                await has_news.wait()
+                await woken.wait()
             finally:
-                feed.sleepers.pop(has_news, None)
+                feed.sleepers.pop(woken, None)
         return self._seen < feed.count
 
     def take(self) -> Steps[bytes]:
-        """A WatchEventsResponse."""
+        """Returns the next events as a serialized WatchEventsResponse."""
         feed = self._feed
         kept = min(feed.count - self._seen, len(feed.events))
         response = WatchEventsResponse(dropped=feed.count - self._seen - kept)
@@ -96,7 +96,7 @@ class Watchers:
     def __init__(self, runner: Runner, nics: RdmaNics) -> None:
         self._runner = runner
         self._feeds: dict[str, dict[Viewer, _Feed]] = {}
-        """By job, where no name means all."""
+        """By job name, where "" means all jobs."""
         runner.on(Announce, self._announce)
         nics.on_change(self._on_nics)
         runner.stopped.add_done_callback(lambda _: self._end())
@@ -110,11 +110,11 @@ class Watchers:
         for event in nic_events.between(before, after):
             self._announce(Announce(event, frozenset()))
 
-    def _announce(self, news: Announce) -> None:
-        timed = time.time(), news.event
-        for job in {"", news.event.job} & self._feeds.keys():
+    def _announce(self, announced: Announce) -> None:
+        timed = time.time(), announced.event
+        for job in {"", announced.event.job} & self._feeds.keys():
             for feed in self._feeds[job].values():
-                feed.offer(news, timed)
+                feed.offer(announced, timed)
 
     @contextmanager
     def watch(self, viewer: Viewer, job: str) -> Iterator[Watcher]:

@@ -1,4 +1,4 @@
-"""What this daemon has to work with. A client in a container would see other interfaces."""
+"""Answers DescribeHost. The daemon does, since a client in a container sees other interfaces."""
 
 import resource
 import socket
@@ -44,7 +44,7 @@ def _interfaces(served: Sequence[Address]) -> list[Interface]:
             if entry.family in (socket.AF_INET, socket.AF_INET6)
         ]
         if "loopback" in stats.flags:
-            # It answers to all of 127.0.0.0/8, and lists one.
+            # The loopback interface accepts all of 127.0.0.0/8, but lists only one address.
             hosts += [host for host, _ in served if ip_address(host).is_loopback]
         if covered := [host for host in dict.fromkeys(hosts) if _is_served(host, served)]:
             speed = max(stats.speed, 0)

@@ -21,8 +21,8 @@ from ranklinkd.edges.rpc.calls import Call, Calls
 from ranklinkd.topology import RankTable
 
 
-class _Seat(NamedTuple):
-    """All that a Join keeps of its rank table while it waits."""
+class _TableInfo(NamedTuple):
+    """The little that a Join keeps of its rank table, so that the table is freed while it waits."""
 
     world_size: int
     root: str
@@ -40,47 +40,49 @@ class JobService(Service):
         timeout = requests.timeout("join", request)
         deadline = time.monotonic() + timeout
         ttl = requests.lease_ttl("join", request)
-        seat = await self._seat(request, call)
-        # The ranks that waited for one table must not all go on in one turn of the loop.
+        info = await self._read_table(request, call)
+        # Through the scheduler, so that ranks that waited for one table do not resume at once.
         machine = await call.run(_addresses())
-        root = await self._roots.locate(seat.root, timeout, machine)
+        root = await self._roots.locate(info.root, timeout, machine)
         join = events.Join(
             # Looked up after the waits above, during which the process may have died.
             caller=self._caller(call),
             job=request.job,
             secret=request.secret,
             rank=request.rank,
-            world_size=seat.world_size,
-            table=seat.digest,
+            world_size=info.world_size,
+            table=info.digest,
             root=root,
             interfaces=machine,
             lease_ttl=ttl,
             timeout=deadline - time.monotonic(),
             request_id=request.request_id,
-            placement=seat.placement,
+            placement=info.placement,
             address_filter=requests.address_filter(request),
         )
         joined = await self._runner.start_call(join)
-        # The job's ranks share a lane, so that only the first encodes the roster.
+        # The job's ranks share a queue, so that only the first encodes the roster.
         queue = joined.roster.generation
         return await self._runner.scheduler.start(call.user, queue, responses.joined(joined))
 
-    async def _seat(self, request: job_pb2.JoinRequest, call: Call) -> _Seat:
+    async def _read_table(self, request: job_pb2.JoinRequest, call: Call) -> _TableInfo:
         if not call.files.get("rank_table"):
             call.drop_files()
-            return _Seat(request.world_size, request.root)
+            return _TableInfo(request.world_size, request.root)
         table = await self._tables.read(call)
         if request.world_size not in (0, table.world_size):
             expected = f"{table.world_size}, the number of ranks in the rank table"
             raise InvalidArgument.of("join", "world_size", request.world_size, expected)
         placement = _placement(table, request.rank)
-        return _Seat(table.world_size, _root(request.root, table), table.digest, placement)
+        return _TableInfo(table.world_size, _root(request.root, table), table.digest, placement)
 
     async def Restore(self, request: job_pb2.RestoreRequest, call: Call) -> job_pb2.RestoreResponse:
         # Another node may allow more than this one does.
-        most_mates = max(self._runner.node.limits.max_ranks_per_user, Limits().max_ranks_per_user)
-        restore = await call.run(requests.restore(request, self._caller(call), most_mates))
-        # The process may have died meanwhile.
+        max_node_ranks = max(
+            self._runner.node.limits.max_ranks_per_user, Limits().max_ranks_per_user
+        )
+        restore = await call.run(requests.restore(request, self._caller(call), max_node_ranks))
+        # Raises if the process has died meanwhile.
         self._caller(call)
         return job_pb2.RestoreResponse(lease_ttl=await self._runner.start_call(restore))
 

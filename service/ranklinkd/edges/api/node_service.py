@@ -41,12 +41,12 @@ class NodeService(Service):
             viewer=self._viewer(call, request.lease),
             lease=request.lease,
             job=request.job,
-            wait=page.tidy(request.wait) if request.HasField("wait") else None,
+            wait=page.sanitize(request.wait) if request.HasField("wait") else None,
             history=request.history,
             timeout=requests.timeout("diagnose", request),
         )
         diagnosis = await self._runner.start_call(diagnose)
-        return responses.held(
+        return responses.charge(
             call, await call.run(codec.pack(node_pb2.DiagnoseResponse, diagnosis))
         )
 
@@ -81,7 +81,7 @@ class NodeService(Service):
                 listed.ranks.add(age=_age(rank.pop("started")), **rank)
                 yield
             made += pieces.enclose(head.JOBS_FIELD_NUMBER, [listed.SerializeToString()])
-        return responses.held(call, made)
+        return responses.charge(call, made)
 
     async def DescribeHost(
         self, request: node_pb2.DescribeHostRequest, call: Call

@@ -43,7 +43,7 @@ class RankTables:
         self._child = asyncio.Lock()
 
     async def read(self, call: Call) -> RankTable:
-        """Takes the call's files. Only the first caller's copy is kept while they are parsed."""
+        """Parses the call's files and releases them. Callers with the same files share a parse."""
         digest = await call.run(_digest(*_files(call)))
         if parse := self._parses.pop(digest, None):
             call.drop_files()
@@ -67,10 +67,10 @@ class RankTables:
     async def _parse(
         self, parse: _Parse, digest: bytes, user: int | None, data: memoryview, topology: memoryview
     ) -> RankTable | Error:
-        is_packed = is_gzip(data) or is_gzip(topology)
-        is_small = len(data) + len(topology) <= _LARGEST_IN_PROCESS and not is_packed
+        is_compressed = is_gzip(data) or is_gzip(topology)
+        is_small = len(data) + len(topology) <= _LARGEST_IN_PROCESS and not is_compressed
         try:
-            # With one in the queue for each user, users take turns at the child.
+            # Each user queues one table at a time, so users take turns at the child process.
             async with (
                 self._users.enter((user, is_small)),
                 nullcontext() if is_small else self._child,
@@ -80,7 +80,7 @@ class RankTables:
                 parser = _parse_here if is_small else _parse_in_child
                 return await asyncio.to_thread(parser, data, topology)
         except (OSError, subprocess.SubprocessError) as error:
-            # No verdict on the table, so the next caller tries again.
+            # The table is not known to be bad, so the next caller tries again.
             self._parses.pop(digest, None)
             if isinstance(error, OSError) and error.errno == errno.EFBIG:
                 return sockets.shortage("pass the rank table to its parser", error)
@@ -118,7 +118,7 @@ def _parse_here(data: memoryview, topology: memoryview) -> RankTable | Error:
 
 
 def _parse_in_child(data: memoryview, topology: memoryview) -> RankTable | Error:
-    """A child also gives back the parser's memory, which is many times the table's."""
+    """A child's exit also returns the parser's memory, which is many times the table's size."""
     with os.fdopen(os.memfd_create("rank-table"), "w+b") as file:
         file.writelines((topology, data))
         file.flush()

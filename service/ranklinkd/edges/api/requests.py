@@ -66,12 +66,12 @@ def fault(given: types_pb2.Fault) -> Error:
 
 
 def restore(
-    request: job_pb2.RestoreRequest, caller: Caller | None, most_mates: int
+    request: job_pb2.RestoreRequest, caller: Caller | None, max_node_ranks: int
 ) -> Steps[Restore]:
     ttl = lease_ttl("restore", request)
     roster = yield from codec.unpack(Roster, request.roster)
-    nbytes = yield from _check_roster(roster, most_mates)
-    # Its text is held once as values, and once for other nodes.
+    nbytes = yield from _check_roster(roster, max_node_ranks)
+    # The roster's text is held twice: as values, and serialized for other nodes.
     nbytes += 2 * (yield from _size(request.roster.sites))
     nbytes += 2 * (yield from _size(request.roster.members))
     channels, departures = [], []
@@ -93,9 +93,9 @@ def _size(messages: Sequence[Message]) -> Steps[int]:
     return size
 
 
-def _check_roster(roster: Roster, most_mates: int) -> Steps[int]:
-    """Returns the memory for its items. Other nodes take it on trust, and watch their ranks."""
-    items, mates = 0, Counter[int]()
+def _check_roster(roster: Roster, max_node_ranks: int) -> Steps[int]:
+    """Returns the memory that its items take. It is checked because other nodes will trust it."""
+    items, per_site = 0, Counter[int]()
     for site in roster.sites:
         items += 1 + len(site.endpoints) + len(site.subnets) + len(site.rdma)
         for each in site.endpoints:
@@ -104,10 +104,10 @@ def _check_roster(roster: Roster, most_mates: int) -> Steps[int]:
         yield
     for member in roster.members:
         items += 1 + len(member.hosts)
-        mates[member.site] += 1
-        if mates[member.site] > most_mates:
-            expected = f"at most {most_mates}, which is the daemon's max_ranks_per_user"
-            raise InvalidArgument.of("restore", "a node's ranks", mates[member.site], expected)
+        per_site[member.site] += 1
+        if per_site[member.site] > max_node_ranks:
+            expected = f"at most {max_node_ranks}, which is the daemon's max_ranks_per_user"
+            raise InvalidArgument.of("restore", "a node's ranks", per_site[member.site], expected)
         if member.host_port > _HIGHEST_PORT:
             raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
         for interface in member.interfaces:
@@ -172,7 +172,7 @@ def endpoint(operation: str, parameter: str, given: types_pb2.Endpoint) -> Endpo
 
 
 def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoint) -> str:
-    """Checks the whole endpoint."""
+    """Checks the whole endpoint, and returns its address in canonical form."""
     if (size := len(given.address) + len(given.protocol) + len(given.location)) > ID_BYTES:
         expected = f"at most {ID_BYTES} bytes"
         raise InvalidArgument.of(operation, f"the size of {parameter}", size, expected)
@@ -185,7 +185,7 @@ def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoin
     return address
 
 
-# The channels of a rank mostly have the same few.
+# A rank's channels mostly repeat a few addresses.
 _canonical_ip = lru_cache(64)(canonical_ip)
 
 
@@ -219,7 +219,7 @@ def updates(batch: Sequence[channel_pb2.MemoryUpdate]) -> Steps[tuple[MemoryUpda
     return tuple(made)
 
 
-# The specs of a batch mostly make the same ones.
+# The specs of a batch mostly name the same engine and transport.
 @lru_cache(1)
 def _choices(engine: str, transport: str) -> tuple[Engine, str | None]:
     operation = "create_channel"

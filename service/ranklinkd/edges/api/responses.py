@@ -1,4 +1,4 @@
-"""Answers that can be large. They are made in steps, and count against their user's memory."""
+"""Responses that can be large. They are built in steps, and count against the user's memory."""
 
 from collections.abc import Iterable
 
@@ -16,14 +16,14 @@ _CHANNELS_PER_STEP = 16
 _KEY, _VALUE = 1, 2
 
 
-def held(call: Call, made: list[bytes]) -> list[bytes]:
-    # gRPC sends a copy.
+def charge(call: Call, made: list[bytes]) -> list[bytes]:
+    # Twice the size, since gRPC makes a copy to send.
     call.hold(2 * pieces.size(made))
     return made
 
 
 def joined(outcome: Joined) -> Answer:
-    """It is never refused, since the rank is in the job by now."""
+    """Not charged to the user: the rank is in the job by now, so it cannot be refused."""
     head = job_pb2.JoinResponse(lease=outcome.lease, lease_ttl=outcome.lease_ttl)
     roster = yield from rosters.pack(outcome.roster)
     return [head.SerializeToString(), *pieces.enclose(head.ROSTER_FIELD_NUMBER, roster)]
@@ -36,10 +36,10 @@ def created(call: Call, batch: list[Created]) -> Answer:
             response = pb.CreateChannelsResponse()
             for channel, reused in chunk:
                 response.channels.add(channel=codec.encode(channel), reused=reused)
-            made += held(call, [response.SerializeToString()])
+            made += charge(call, [response.SerializeToString()])
         else:
             for each in chunk:
-                made += held(call, (yield from _long_created(each)))
+                made += charge(call, (yield from _long_created(each)))
         yield
     return made
 
@@ -56,7 +56,7 @@ def channels(call: Call, reports: Iterable[Steps[ChannelReport]]) -> Answer:
     made = []
     for report in reports:
         packed = yield from codec.pack(types_pb2.Channel, (yield from report))
-        made += held(call, pieces.enclose(pb.ListChannelsResponse.CHANNELS_FIELD_NUMBER, packed))
+        made += charge(call, pieces.enclose(pb.ListChannelsResponse.CHANNELS_FIELD_NUMBER, packed))
         yield
     return made
 

@@ -32,8 +32,8 @@ from ranklinkd.edges.rpc.reflection import add_reflection
 _LARGEST_OPTION = (1 << 31) - 1
 
 
-class _Arrivals(grpc.GenericRpcHandler):
-    """As the server's first handler it sees every call, and serves none."""
+class _CallCounter(grpc.GenericRpcHandler):
+    """As the server's first handler, it sees every call arrive. It serves none."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -53,18 +53,18 @@ async def serve_api(
     nics: RdmaNics,
 ) -> AsyncIterator[None]:
     limits = calls.runner.node.limits
-    most_streams = 2 * max(limits.max_pending_per_user, Limits().max_pending_per_user)
+    max_streams = 2 * max(limits.max_pending_per_user, Limits().max_pending_per_user)
     options = [
         ("grpc.max_receive_message_length", limits.max_message_bytes),
         ("grpc.server_handshake_timeout_ms", round(min(limits.handshake_timeout, 3600) * 1000)),
         ("grpc.so_reuseport", 0),
-        # Otherwise gRPC widens its window, and takes in megabytes of each request unasked.
+        # Otherwise gRPC widens its window, and buffers megabytes of each unread request.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", UNREAD_BYTES),
-        ("grpc.max_concurrent_streams", min(most_streams, _LARGEST_OPTION)),
-        *queue_options(min(4 * most_streams, _LARGEST_OPTION)),
+        ("grpc.max_concurrent_streams", min(max_streams, _LARGEST_OPTION)),
+        *queue_options(min(4 * max_streams, _LARGEST_OPTION)),
     ]
-    server = grpc.aio.server(handlers=[_Arrivals(calls)], options=options)
+    server = grpc.aio.server(handlers=[_CallCounter(calls)], options=options)
     tables = RankTables()
     for module, name, service in (
         (job_pb2, "JobService", JobService(calls, attach, tables, roots)),

@@ -1,7 +1,7 @@
-"""What every RPC shares: who calls, admission, the request, and errors as statuses.
+"""The base class of the services: finds the caller, admits the call and parses its request.
 
-To gRPC each method takes a stream of bytes, so that nothing is read before the call is admitted.
-Clients cannot tell the difference.
+Each method is registered with gRPC as taking a stream of bytes, so that nothing is read before the
+call is admitted. Clients cannot tell the difference.
 """
 
 import os
@@ -30,7 +30,7 @@ _SMALL_KEY = "ranklink-small"
 _NEVER_REFUSED = ("Renew", "Leave")
 _NEED_LEASE = ("CreateChannels", "DestroyChannels", "UpdateMemory")
 _MAY_BE_LARGE = (*_NEED_LEASE, "Join", "Restore", "DescribeTable", "PlanLinks")
-# As the core's errors name them.
+# The name by which error messages call each method.
 _OPERATIONS = {
     "Join": "join",
     "Restore": "restore",
@@ -82,7 +82,7 @@ class Service:
             yield self._admit(name, context)
             return
         except errors.Error as error:
-            # gRPC keeps the abort in a cycle, and with a traceback it would keep the request.
+            # gRPC keeps the error in a reference cycle, where a traceback would keep the request.
             failure = error.reworded(str(error))
             error.__traceback__ = None
         except Stopping:
@@ -90,7 +90,7 @@ class Service:
         if failure:
             self._runner.on_error(failure)
             await statuses.abort(context, failure)
-        # With no Fault, it looks to clients as a lost connection does.
+        # With no Fault, clients treat this as a lost connection.
         await statuses.end(context, grpc.StatusCode.UNAVAILABLE, "the daemon is stopping")
 
     def _admit(self, name: str, context: Context) -> Call:
@@ -123,7 +123,7 @@ class Service:
         return request
 
     def _check_lease(self, data: memoryview) -> None:
-        """Spares the parsing of a stranger's batch. Encoders write the lease first."""
+        """Refuses an unknown lease before a large batch is parsed. Encoders write it first."""
         first = next(pieces.spans(data), None)
         if first and first.number == 1:
             lease = data[first.body : first.end][: ID_BYTES + 1]

@@ -30,7 +30,7 @@ class TopologyService(Service):
         self, request: topology_pb2.DescribeTableRequest, call: Call
     ) -> list[bytes]:
         described = await call.run(_describe(await self._tables.read(call)))
-        return responses.held(call, [described.SerializeToString()])
+        return responses.charge(call, [described.SerializeToString()])
 
     async def PlanLinks(
         self, request: topology_pb2.PlanLinksRequest, call: Call
@@ -54,7 +54,7 @@ class TopologyService(Service):
 
 
 def layout_of(table: RankTable) -> RankLayout:
-    """Takes each server for a node that has all the addresses that the table gives it."""
+    """Assumes that each server is a node that has all the addresses that the table gives it."""
     return RankLayout(table.world_size, partial(_addresses_of, table), table.representative_ranks)
 
 

@@ -1,4 +1,4 @@
-"""The cgroup freezer, which `docker pause` and Slurm use. /proc shows its processes as asleep."""
+"""Detects the cgroup freezer, which `docker pause` and Slurm use and /proc shows as sleep."""
 
 from contextlib import suppress
 from pathlib import Path

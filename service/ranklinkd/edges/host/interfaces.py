@@ -10,7 +10,7 @@ from ranklinkd.core.records.values import Address, HostAddress, Subnet
 
 
 def addresses() -> tuple[HostAddress, ...]:
-    """Without their zones, which differ between hosts. NICs that are switched off are left out."""
+    """Leaves out NICs that are switched off, and IPv6 zones, which differ between hosts."""
     return tuple(_addresses())
 
 
@@ -29,7 +29,7 @@ def _addresses() -> Iterator[HostAddress]:
 
 
 def _network(host: str, netmask: str | None) -> str:
-    """Empty where having the same one does not show that two machines are linked."""
+    """The subnet, or "" if two machines that share it need not be connected."""
     if not netmask or ip_address(host).is_loopback or ip_address(host).is_link_local:
         return ""
     return str(ip_interface(f"{host}/{int(ip_address(netmask)).bit_count()}").network)
@@ -39,8 +39,8 @@ def _lacks_zone(host: str) -> bool:
     return ":" in host and "%" not in host and ip_address(host).is_link_local
 
 
-def zoned(host: str) -> str:
-    """One of this machine's addresses, with its zone if it needs one."""
+def with_zone(host: str) -> str:
+    """Adds the zone to one of this machine's addresses, if it is IPv6 link-local."""
     nics = (
         [each.subnet.nic for each in addresses() if each.address == host]
         if _lacks_zone(host)
@@ -49,8 +49,8 @@ def zoned(host: str) -> str:
     return f"{host}%{nics[0]}" if nics else host
 
 
-def on_every_link(address: Address) -> list[Address]:
-    """Another machine's address, with each zone that it may be in if it needs one."""
+def with_each_zone(address: Address) -> list[Address]:
+    """Another machine's address or, if it is IPv6 link-local, a copy for each local zone."""
     if not _lacks_zone(address.host):
         return [address]
     nics = dict.fromkeys(each.subnet.nic for each in addresses() if _lacks_zone(each.address))

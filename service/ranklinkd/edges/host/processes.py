@@ -21,5 +21,5 @@ def start_time(pid: int) -> int:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal, or by a debugger."""
+    """Whether a signal or a debugger has stopped the process."""
     return bool(fields := _stat(pid)) and fields[_STATE] in (b"T", b"t")

@@ -15,8 +15,8 @@ from ranklinkd.core.network.listeners import covers
 from ranklinkd.core.records.values import Address, Gid, Inventory, Nic
 from ranklinkd.edges.host import interfaces
 
-# Verbs have no event for a new device.
-_LOOK_INTERVAL = 1.0
+# libibverbs has no event for a new device, so the devices are polled.
+_POLL_SECONDS = 1.0
 _MOST_NAMED = 16
 _NO_DEVICE = "its host has no RDMA device"
 _log = structlog.get_logger()
@@ -25,19 +25,19 @@ _log = structlog.get_logger()
 class RdmaNics:
     def __init__(self, served: Sequence[Address]) -> None:
         self._served = served
-        self._marks: frozenset[object] = frozenset()
+        self._devices_seen: frozenset[object] = frozenset()
         self._events: binding.PortEvents | None = None
-        self._is_settled = True
-        self._listeners: list[Callable[[Inventory, Inventory], None]] = []
+        self._was_read = True
+        self._callbacks: list[Callable[[Inventory, Inventory], None]] = []
         self.inventory = Inventory(absence=_NO_DEVICE)
         self.inventory = self._read()
         self._have_worked = {nic.name for nic in self.inventory.nics if nic.is_active}
-        if self._marks and not self.inventory.nics:
+        if self._devices_seen and not self.inventory.nics:
             _log.info("serving no RDMA", reason=self.inventory.absence)
 
     @property
     def failed(self) -> list[Nic]:
-        """Not active, and no spare: a spare has never worked, and was given no address."""
+        """The ports that are down, except spares, which have never worked and have no address."""
         return [
             nic
             for nic in self.inventory.nics
@@ -52,14 +52,14 @@ class RdmaNics:
         more = ", ..." * (len(names) > _MOST_NAMED)
         return [f"RDMA ports are down: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
 
-    def on_change(self, listener: Callable[[Inventory, Inventory], None]) -> None:
-        """It is given the inventory before and after."""
-        self._listeners.append(listener)
+    def on_change(self, callback: Callable[[Inventory, Inventory], None]) -> None:
+        """The callback gets the inventory before and after each change."""
+        self._callbacks.append(callback)
 
     async def watch(self) -> None:
         while True:
-            if await self._hear_event() or not self._is_settled or self._has_other_devices():
-                # A query is a command to the NIC's firmware, which is slow when the NIC is ill.
+            if await self._wait_for_event() or not self._was_read or self._have_devices_changed():
+                # In a thread, since a query goes to the NIC's firmware, which a fault can slow.
                 self._update(await asyncio.to_thread(self._read))
 
     def _update(self, after: Inventory) -> None:
@@ -67,36 +67,36 @@ class RdmaNics:
         if after == before:
             return
         self._have_worked.update(nic.name for nic in after.nics if nic.is_active)
-        for news in nic_events.between(before, after):
-            write = _log.warning if news.cause else _log.info
-            write(news.kind.replace("_", " "), detail=news.message)
-        for listener in self._listeners:
-            listener(before, after)
+        for event in nic_events.between(before, after):
+            write = _log.warning if event.cause else _log.info
+            write(event.kind.replace("_", " "), detail=event.message)
+        for callback in self._callbacks:
+            callback(before, after)
 
-    async def _hear_event(self) -> bool:
+    async def _wait_for_event(self) -> bool:
         if not self._events:
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_SECONDS)
             return False
-        loop, heard = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._events.fileno(), heard.set)
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._events.fileno(), is_readable.set)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_INTERVAL):
-                    await heard.wait()
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await is_readable.wait()
         finally:
             loop.remove_reader(self._events.fileno())
-        return heard.is_set()
+        return is_readable.is_set()
 
-    def _has_other_devices(self) -> bool:
-        return binding.device_marks() != self._marks
+    def _have_devices_changed(self) -> bool:
+        return binding.device_marks() != self._devices_seen
 
     def _read(self) -> Inventory:
         try:
             ports = self._ports()
         except Unavailable as error:
-            self._events, self._is_settled = None, False
+            self._events, self._was_read = None, False
             return Inventory(absence=str(error))
-        self._is_settled = True
+        self._was_read = True
         if nics := tuple(filter(self._is_served, map(self._describe, ports))):
             return Inventory(nics)
         if ports:
@@ -104,7 +104,7 @@ class RdmaNics:
             return Inventory(
                 absence=f"its listen addresses cover no RDMA device; add one on {names}"
             )
-        if self._marks:
+        if self._devices_seen:
             return Inventory(
                 absence="libibverbs can use none of its host's RDMA devices; it needs "
                 "/dev/infiniband and the NIC's driver, such as ibverbs-providers"
@@ -112,11 +112,11 @@ class RdmaNics:
         return Inventory(absence=_NO_DEVICE)
 
     def _ports(self) -> list[binding.Port]:
-        marks = binding.device_marks()
-        if marks != self._marks:
+        devices = binding.device_marks()
+        if devices != self._devices_seen:
             # Closed first, since a new device may have the name of one that is still open.
-            self._marks, self._events = marks, None
-        if not marks:
+            self._devices_seen, self._events = devices, None
+        if not devices:
             return []
         # Watching starts before the listing, so that no change falls between them.
         self._events = self._events or binding.watch_ports()
@@ -125,7 +125,7 @@ class RdmaNics:
 
     def _describe(self, port: binding.Port) -> Nic:
         gids = tuple(map(_gid, port.gids))
-        hosts = (gid.address for gid in gids) if port.is_ethernet else _over_infiniband(port)
+        hosts = (gid.address for gid in gids) if port.is_ethernet else _ipoib_addresses(port)
         served = (host for host in hosts if host and self._covers(host))
         return Nic(
             device=port.device,
@@ -144,7 +144,7 @@ class RdmaNics:
         return any(covers(address, host) for address in self._served)
 
     def _is_served(self, nic: Nic) -> bool:
-        """One that was stays so, since an interface loses its IPv6 addresses as it goes down."""
+        """A port stays served, since its interface loses its IPv6 addresses when it goes down."""
         return (
             bool(nic.addresses)
             or any(ip_address(host).is_unspecified for host, _ in self._served)
@@ -159,7 +159,7 @@ def _gid(gid: binding.Gid) -> Gid:
     return Gid(gid.index, gid.type, text, address)
 
 
-def _over_infiniband(port: binding.Port) -> Iterator[str]:
+def _ipoib_addresses(port: binding.Port) -> Iterator[str]:
     """The addresses of its IPoIB interfaces, whose hardware addresses end in the port's GUID."""
     guids = tuple(bytes(gid.octets[8:]).hex(":") for gid in port.gids)
     for each in interfaces.addresses():

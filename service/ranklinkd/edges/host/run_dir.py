@@ -52,6 +52,6 @@ def _take(lock: int, directory: Path) -> None:
             "stop it, or choose another --run-dir"
         ) from None
     os.ftruncate(lock, 0)
-    # It is only for people, and the sockets need no room on a full disk.
+    # The pid is only for error messages, so a full disk need not stop the daemon.
     with suppress(OSError):
         os.write(lock, b"%d\n" % os.getpid())

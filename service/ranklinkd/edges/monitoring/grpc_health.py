@@ -12,21 +12,21 @@ from ranklinkd.edges.rpc.calls import Context, read_small
 
 HEALTH_SERVICE = "grpc.health.v1.Health"
 SERVICES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node")]
-# Calls end by themselves at a stop. Cancelling them makes gRPC log an error in every client.
+# At a stop, calls get this long to end. Cancelling one makes gRPC log an error in its client.
 STOP_GRACE = 0.5
 
 _LONGEST_QUEUED = 24 * 3600
-# They travel in trailers, which clients cap at 8 KiB.
+# Warnings travel in trailers, which clients cap at 8 KiB.
 _MOST_WARNINGS = 8
 _PROBLEM_KEY = "ranklink-problem-bin"
 _WARNING_KEY = "ranklink-warning-bin"
 
 
-def queue_options(most: int) -> list[tuple[str, int]]:
+def queue_options(limit: int) -> list[tuple[str, int]]:
     """By default gRPC sends a bare CANCELLED once 1,000 calls wait to be taken, or after 30 s."""
     return [
-        ("grpc.server.max_pending_requests", most),
-        ("grpc.server.max_pending_requests_hard_limit", most),
+        ("grpc.server.max_pending_requests", limit),
+        ("grpc.server.max_pending_requests_hard_limit", limit),
         ("grpc.server_max_unrequested_time_in_server", _LONGEST_QUEUED),
     ]
 

@@ -1,4 +1,4 @@
-"""Whether this daemon works. Other nodes, and shortages that pass, have no say in it."""
+"""Whether this daemon works. Other nodes, and passing shortages, do not affect its health."""
 
 import asyncio
 import errno
@@ -12,7 +12,7 @@ import structlog
 
 from ranklinkd.edges.network.sockets import ListenerDied
 
-_PULSE = 0.25
+_CHECK_SECONDS = 0.25
 _CONNECT_SECONDS = 1.0
 _MOST_FAULTS = 8
 _HUNG = "the gRPC server does not answer"
@@ -20,19 +20,22 @@ _log = structlog.get_logger()
 
 
 class Health:
-    """A fault is for good: what has died comes back only with a restart. A hang may end."""
+    """A fault lasts until the daemon restarts. A hang of the gRPC server may end."""
 
     def __init__(
         self, stopped: asyncio.Future[None], warnings: Callable[[], list[str]] = list
     ) -> None:
         self._stopped = stopped
         self.warnings = warnings
-        """What is wrong that a restart would not cure. The daemon is healthy all the same."""
+        """Returns what is wrong that a restart would not cure.
+
+        Warnings leave the daemon healthy.
+        """
         self._faults: list[str] = []
         self._is_started = False
         self._is_hung = False
         self._changed = asyncio.Event()
-        stopped.add_done_callback(lambda _: self._announce())
+        stopped.add_done_callback(lambda _: self._signal_change())
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
 
     @property
@@ -41,13 +44,13 @@ class Health:
 
     @property
     def problems(self) -> list[str]:
-        """Empty when healthy. Anyone may read them, so they quote nothing of a user's."""
+        """Empty when healthy. Anyone may read these, so they never quote a user's data."""
         return (
             self._faults + [_HUNG] * self._is_hung + ["the daemon is stopping"] * self.is_stopping
         )
 
     @property
-    def obstacles(self) -> list[str]:
+    def unready_reasons(self) -> list[str]:
         """Empty when ready for calls."""
         return self.problems or ["the daemon is starting"] * (not self._is_started)
 
@@ -58,7 +61,7 @@ class Health:
 
     def start(self) -> None:
         self._is_started = True
-        self._announce()
+        self._signal_change()
 
     def fail(self, fault: str, error: BaseException | None = None) -> None:
         is_new = fault not in self._faults
@@ -66,7 +69,7 @@ class Health:
             _log.error("unhealthy", reason=fault, fix="restart the daemon", exc_info=error)
         if is_new and len(self._faults) < _MOST_FAULTS:
             self._faults.append(fault)
-            self._announce()
+            self._signal_change()
 
     def set_hung(self, is_hung: bool) -> None:
         if is_hung != self._is_hung:
@@ -75,9 +78,9 @@ class Health:
                 _log.error("unhealthy", reason=_HUNG, fix="restart the daemon")
             else:
                 _log.info("the gRPC server answers again")
-            self._announce()
+            self._signal_change()
 
-    def _announce(self) -> None:
+    def _signal_change(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -88,16 +91,16 @@ class Health:
         elif error and "future" not in context:
             self.fail(f"a callback raised {type(error).__name__}", error)
         else:
-            # A result that nobody came for. The daemon's own tasks report through Tasks.
+            # An exception that was never retrieved. The daemon's own tasks report through Tasks.
             _log.warning("the event loop reports", text=context["message"], exc_info=error)
 
     async def watch_files(self, sockets: Iterable[Path], on_lag: Callable[[float], None]) -> None:
-        """Measures how late the loop runs, and sees that clients can still reach the sockets."""
+        """Checks that the sockets' files still exist, and measures how late the loop runs."""
         loop = asyncio.get_running_loop()
         inodes = {path: path.stat().st_ino for path in sockets}
         while True:
-            due = loop.time() + _PULSE
-            await asyncio.sleep(_PULSE)
+            due = loop.time() + _CHECK_SECONDS
+            await asyncio.sleep(_CHECK_SECONDS)
             on_lag(max(loop.time() - due, 0))
             for path, inode in inodes.items():
                 if _is_gone(path, inode):

@@ -1,7 +1,7 @@
 """The TCP port that serves gRPC health checks, and nothing else.
 
-At its limit gRPC would refuse the newest connection, which lets strays lock probes out. So the
-daemon accepts them itself, and passes their bytes to a server on a socket of its own.
+At its limit gRPC would refuse the newest connection, so idle connections could lock probes out. The
+daemon therefore accepts connections itself, and relays them to a gRPC server on a Unix socket.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ _OPTIONS = [
 async def serve_health(
     address: Address, inner: Path, health: Health, tasks: Tasks, on_rejected: Callable[[], None]
 ) -> AsyncIterator[Address]:
-    """Gives the address as bound. Raises Unavailable."""
+    """Yields the address that was bound. Raises Unavailable."""
     with sockets.listen(address) as listener:
         server = grpc.aio.server(options=_OPTIONS)
         add_health(server, health)
@@ -48,25 +48,25 @@ async def serve_health(
         inner.chmod(0o600)
         await server.start()
         tasks.spawn(health.watch_grpc_listener(inner))
-        slots = ProbeConnections(MOST_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
+        probes = ProbeConnections(MOST_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
         try:
-            with closing(slots.fill_from(listener, _NAME)):
+            with closing(probes.fill_from(listener, _NAME)):
                 yield Address(address.host, listener.getsockname()[1])
         finally:
             await server.stop(grace=STOP_GRACE)
-            # Watchers have yet to be passed the server's last words.
-            if relays := [task for slot, task in slots.serving.items() if slot.has_spoken]:
+            # The relays must still pass the final status on to Watch calls.
+            if relays := [task for probe, task in probes.serving.items() if probe.has_sent]:
                 await asyncio.wait(relays, timeout=STOP_GRACE)
 
 
-async def _relay(inner: Path, slot: ProbeConnection) -> None:
-    loop, outer = asyncio.get_running_loop(), slot.connection
+async def _relay(inner: Path, probe: ProbeConnection) -> None:
+    loop, outer = asyncio.get_running_loop(), probe.connection
     with suppress(OSError):
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
             first = await loop.sock_recv(outer, _READ_BYTES)
         if not first:
             return
-        slot.has_spoken = True
+        probe.has_sent = True
         outer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as server:
             server.connect(bytes(inner))

@@ -30,14 +30,14 @@ _REFUSALS = {
 class HttpProbes:
     """One request on each connection."""
 
-    def __init__(self, address: Address, tasks: Tasks, health: Health, meter: Metrics) -> None:
+    def __init__(self, address: Address, tasks: Tasks, health: Health, counters: Metrics) -> None:
         """Raises Unavailable."""
         self._health = health
-        self._metrics = meter
-        slots = ProbeConnections(MOST_CONNECTIONS, tasks, self._serve, meter.on_rejected_probe)
+        self._metrics = counters
+        probes = ProbeConnections(MOST_CONNECTIONS, tasks, self._serve, counters.on_rejected_probe)
         listener = sockets.listen(address)
         self.address = Address(*listener.getsockname()[:2])
-        self._acceptor = slots.fill_from(listener)
+        self._acceptor = probes.fill_from(listener)
 
     def close(self) -> None:
         self._acceptor.close()
@@ -47,7 +47,7 @@ class HttpProbes:
         try:
             async with asyncio.timeout(DEADLINE):
                 if request := await _read_request(connection):
-                    probe.has_spoken = True
+                    probe.has_sent = True
                     response = await self._respond(request)
                     await asyncio.get_running_loop().sock_sendall(connection, response)
                     await _finish(connection)
@@ -66,7 +66,7 @@ class HttpProbes:
             return HTTPStatus.OK, metrics.CONTENT_TYPE, await self._metrics.scrape()
         if path not in (b"/healthz", b"/readyz"):
             return HTTPStatus.NOT_FOUND, _PLAIN, b"try /healthz, /readyz or /metrics\n"
-        problems = self._health.problems if path == b"/healthz" else self._health.obstacles
+        problems = self._health.problems if path == b"/healthz" else self._health.unready_reasons
         status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
         lines = [*(problems or ["ok"]), *(f"warning: {text}" for text in self._health.warnings())]
         return status, _PLAIN, "".join(f"{line}\n" for line in lines).encode()

@@ -1,4 +1,4 @@
-"""The log: its form, a limit on each event's rate, and a writer that nobody waits for."""
+"""The log: its format, a limit on the rate of each event, and a writer that blocks no caller."""
 
 import logging
 import os
@@ -18,12 +18,12 @@ from structlog.typing import EventDict
 from ranklinkd.settings import Settings
 
 BURST = 20
-"""So many lines of one event and level are written in each period."""
+"""At most this many lines of one event and level are written in each period."""
 PERIOD = 10.0
 
 _STDERR = 2
 _MOST_QUEUED = 1024
-_FLUSH_PATIENCE = 1.0
+_FLUSH_SECONDS = 1.0
 _PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6, "debug": 7}
 # Tokens and leases look like this, and an exception may quote one.
 _CREDENTIAL = re.compile(r"[0-9a-f]{32,}")
@@ -121,8 +121,8 @@ class Log:
         self._lines.put(None)
 
 
-class _Libraries(logging.Handler):
-    """Takes what gRPC and asyncio would otherwise write to stderr by themselves."""
+class _LibraryHandler(logging.Handler):
+    """Takes the records that gRPC and asyncio would otherwise write straight to stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
         report = _log.error if record.levelno >= logging.ERROR else _log.warning
@@ -135,14 +135,14 @@ def writing(settings: Settings) -> Iterator[Log]:
     """It starts a thread, so it must come after any fork."""
     log = Log(settings)
     structlog.configure(processors=[log], logger_factory=structlog.ReturnLoggerFactory())
-    logging.basicConfig(handlers=[_Libraries()], level=logging.WARNING)
+    logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING)
     writer = threading.Thread(target=log.write_until_closed, name="log", daemon=True)
     writer.start()
     try:
         yield log
     finally:
         log.close()
-        writer.join(_FLUSH_PATIENCE)
+        writer.join(_FLUSH_SECONDS)
 
 
 def _is_journal() -> bool:

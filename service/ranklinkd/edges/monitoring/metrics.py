@@ -36,7 +36,7 @@ _CAUSES = frozenset(Cause)
 _FAILURE_KINDS = "call", "wait", "channel", "rank"
 _SETUP_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120
 _LAG_BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 5
-# An answer is reused for so many times what it cost, which bounds scrapers' share of the loop.
+# A scrape's result is reused for this many times its CPU cost, which bounds scrapers' load.
 _REUSE = 20
 
 _Counts = collections.Counter[tuple[str | None, State]]
@@ -101,7 +101,7 @@ class Metrics:
         )
         ProcessCollector(namespace="ranklink", registry=self._registry)
         self._registry.register(self)
-        runner.on(Announce, self._on_news)
+        runner.on(Announce, self._on_announce)
         nics.on_change(self._on_nics)
         runner.on_outcome = self._on_outcome
         runner.on_error = lambda error: self._fail("call", error.cause)
@@ -137,8 +137,8 @@ class Metrics:
         # A rank that leaves may give any text as its cause.
         self._failures.labels(kind, cause if cause in _CAUSES else "other").inc()
 
-    def _on_news(self, news: Announce) -> None:
-        event = news.event
+    def _on_announce(self, announce: Announce) -> None:
+        event = announce.event
         if event.kind == "channel_failed":
             self._fail("channel", event.cause)
         elif event.kind == "path_lost":
@@ -147,7 +147,9 @@ class Metrics:
             self._fail("rank", event.cause)
 
     def _on_nics(self, before: Inventory, after: Inventory) -> None:
-        self._lost_ports += sum(bool(news.cause) for news in nic_events.between(before, after))
+        self._lost_ports += sum(
+            bool(announce.cause) for announce in nic_events.between(before, after)
+        )
 
     def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
         if isinstance(command, events.Join):
@@ -165,7 +167,7 @@ class Metrics:
                 self._fail("wait", fault.cause)
 
     def collect(self) -> Iterator[Metric]:
-        """What is read at each scrape, and not counted as it happens."""
+        """The metrics that are read at each scrape, and not counted as things happen."""
         yield _gauge(
             "build_info", "Always 1. The label has the daemon's version.", "version", {_VERSION: 1}
         )
@@ -177,7 +179,7 @@ class Metrics:
             "0 if the last reload of the settings failed, else 1.",
             self._last_reload_worked,
         )
-        yield from holdings(self._runner.node, self._channels)
+        yield from _table_metrics(self._runner.node, self._channels)
         nics = self._nics.inventory.nics
         ports = {"active": sum(nic.is_active for nic in nics), "down": len(self._nics.failed)}
         ports["spare"] = len(nics) - sum(ports.values())
@@ -220,7 +222,7 @@ class Metrics:
             yield CounterMetricFamily(f"ranklink_{name}", text, value)
 
 
-def holdings(node: Node, counts: _Counts) -> Iterator[Metric]:
+def _table_metrics(node: Node, counts: _Counts) -> Iterator[Metric]:
     running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
     joiners = node.joining.joiners.values()
     jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}

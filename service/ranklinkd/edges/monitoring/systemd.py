@@ -11,7 +11,7 @@ import structlog
 
 from ranklinkd.edges.monitoring.health import Health
 
-# systemd advises two. More let a loop that is merely busy miss one.
+# systemd advises two. With four, a busy loop can miss one.
 _FEEDS_PER_TIMEOUT = 4
 _RETRY_PAUSE = 0.05
 _log = structlog.get_logger()
@@ -37,30 +37,30 @@ class Systemd:
 
     def ready(self, status: str) -> None:
         self._status = status
-        self._tell("READY=1", self._status_line())
+        self._notify("READY=1", self._status_line())
 
     def stopping(self) -> None:
-        self._tell("STOPPING=1", "STATUS=stopping")
+        self._notify("STOPPING=1", "STATUS=stopping")
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        self._tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self._notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             yield
         finally:
-            self._tell("READY=1", self._status_line())
+            self._notify("READY=1", self._status_line())
 
     async def report_faults(self) -> None:
         while True:
             await self._health.changed.wait()
             if self._status and not self._health.is_stopping:
-                self._tell(self._status_line())
+                self._notify(self._status_line())
 
     async def feed_watchdog(self) -> None:
-        """Not while it is unhealthy, so that systemd restarts the daemon."""
+        """Stops feeding while the daemon is unhealthy, so that systemd restarts it."""
         while timeout := watchdog_seconds():
             if not self._health.problems:
-                self._tell("WATCHDOG=1")
+                self._notify("WATCHDOG=1")
             await asyncio.sleep(timeout / _FEEDS_PER_TIMEOUT)
 
     def _status_line(self) -> str:
@@ -68,7 +68,7 @@ class Systemd:
         status = f"unhealthy: {'; '.join(problems)}" if problems else self._status
         return f"STATUS={' '.join(status.split())}"
 
-    def _tell(self, *assignments: str) -> None:
+    def _notify(self, *assignments: str) -> None:
         message = "\n".join(assignments)
         if self._socket and message not in self._unsent[-1:]:
             self._unsent.append(message)
@@ -81,7 +81,7 @@ class Systemd:
             try:
                 sender.sendto(self._unsent[0].encode(errors="replace"), self._address)
             except BlockingIOError:
-                # Its queue can fill at boot, and a lost READY=1 would fail the start.
+                # systemd's queue can fill at boot, and a lost READY=1 would fail the start.
                 loop = asyncio.get_running_loop()
                 self._retry = loop.call_later(_RETRY_PAUSE, self._send, sender)
                 return
@@ -91,7 +91,7 @@ class Systemd:
 
 
 def watchdog_seconds() -> float:
-    """0 unless systemd watches this very process."""
+    """The watchdog's time-out, or 0 if systemd does not watch this process."""
     microseconds, pid = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
     is_ours = microseconds.isdecimal() and os.environ.get("WATCHDOG_PID", pid) == pid
     return float(microseconds) / 1e6 if is_ours else 0

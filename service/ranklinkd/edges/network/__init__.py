@@ -1,1 +1,1 @@
-"""TCP to other nodes: listening ports, dialling, and the links between daemons."""
+"""TCP between nodes: listening, dialling, and carrying the links between daemons."""

@@ -1,4 +1,4 @@
-"""Tries the handshake with other daemons, for `ranklink doctor`. The core hears nothing of it."""
+"""Tries the handshake with other daemons, for `ranklink doctor`, without involving the core."""
 
 import asyncio
 import errno
@@ -26,7 +26,7 @@ _ROUND_TRIPS = 2
 class PeerChecks:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._under_way: Counter[int] = Counter()
+        self._in_flight: Counter[int] = Counter()
 
     @property
     def has_key(self) -> bool:
@@ -37,7 +37,7 @@ class PeerChecks:
     ) -> list[PeerCheck]:
         if len(peers) > _MOST_PEERS:
             raise InvalidArgument.of("check", "len(peers)", len(peers), f"at most {_MOST_PEERS}")
-        if self._under_way[uid] + len(peers) > _MOST_PEERS:
+        if self._in_flight[uid] + len(peers) > _MOST_PEERS:
             raise Unavailable(
                 f"check: a user may have at most {_MOST_PEERS} peers under way; try again shortly"
             )
@@ -45,11 +45,11 @@ class PeerChecks:
         if not self.has_key:
             return [PeerCheck(peer=peer, outcome="no_key") for peer in peers]
         deadline = time.monotonic() + timeout
-        self._under_way += {uid: len(peers)}
+        self._in_flight += {uid: len(peers)}
         try:
             by_peer = await asyncio.gather(*(self._peer(*each, deadline) for each in wanted))
         finally:
-            self._under_way -= {uid: len(peers)}
+            self._in_flight -= {uid: len(peers)}
         return [check for checks in by_peer for check in checks]
 
     async def _peer(self, peer: str, named: Address, deadline: float) -> list[PeerCheck]:
@@ -72,20 +72,20 @@ class PeerChecks:
                 self._policy.served, address, deadline - time.monotonic()
             )
         except OSError as error:
-            return _unconnected(error)
+            return _connect_failure(error)
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
-            return await self._shake(stream, deadline)
+            return await self._handshake(stream, deadline)
 
-    async def _shake(self, stream: Stream, deadline: float) -> PeerCheck:
+    async def _handshake(self, stream: Stream, deadline: float) -> PeerCheck:
         identity = self._policy.identity
         handshake = Handshake(identity, dialling=True, is_check=True)
         began = time.monotonic()
         try:
             stream.writer.write(preamble.pack(preamble.Purpose.CHECK))
             async with asyncio.timeout(deadline - began):
-                await stream.shake(handshake)
+                await stream.run_handshake(handshake)
         except Refused as refused:
-            # Only this reason needs its words, which give the versions.
+            # Only this reason needs its message, which gives the two versions.
             detail = str(refused) if refused.reason is Reason.INCOMPATIBLE else ""
             check = PeerCheck(outcome=refused.reason, detail=detail)
         except TimeoutError:
@@ -119,7 +119,7 @@ async def _resolve(host: str, deadline: float) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-def _unconnected(error: OSError) -> PeerCheck:
+def _connect_failure(error: OSError) -> PeerCheck:
     if isinstance(error, TimeoutError):
         return PeerCheck(outcome="silent")
     if isinstance(error, ConnectionError):

@@ -1,4 +1,4 @@
-"""The connections that carry links between daemons."""
+"""Dials and accepts the links between daemons. core/network/links.py decides when to dial."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ from ranklinkd.core.records.events import DialFailed, LinkDown, LinkUp, Probed
 from ranklinkd.core.records.values import Address, Target
 from ranklinkd.edges.host import interfaces
 from ranklinkd.edges.network import sockets
-from ranklinkd.edges.network.link import Link
+from ranklinkd.edges.network.link_traffic import LinkTraffic
 from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.network.stream import Stream
 from ranklinkd.edges.network.unauthenticated import Unauthenticated
@@ -35,7 +35,7 @@ class PeerLinks:
         self._tasks = tasks
         self._policy = policy
         self._unauthenticated = unauthenticated
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, LinkTraffic] = {}
         self._ids = count()
         runner.on(Dial, self._on_dial)
         runner.on(Probe, self._on_probe)
@@ -58,11 +58,12 @@ class PeerLinks:
     def _allowed(self, target: Target) -> list[Address]:
         allowed = [each for each in target.addresses if self._policy.allows(each.host)]
         if target.node and len(allowed) > 1:
-            # Hosts share some, such as a container bridge's. There this one would answer for it.
+            # Several hosts can have one address, such as a container bridge's. Dialling an address
+            # that this host also has would reach this host.
             own = {each.address for each in interfaces.addresses()}
             if allowed[0].host not in own:
                 allowed = [each for each in allowed if each.host not in own]
-        return [zoned for address in allowed for zoned in interfaces.on_every_link(address)]
+        return [each for address in allowed for each in interfaces.with_each_zone(address)]
 
     async def _probe(self, probe: Probe, address: Address) -> None:
         try:
@@ -102,7 +103,7 @@ class PeerLinks:
                 except Error as error:
                     errors[reached[0]] = error
             left = [each for each in left if each not in errors]
-        # Any answer says more than silence does.
+        # An error from a host that answered tells more than a time-out does.
         raise min(map(errors.__getitem__, addresses), key=lambda e: e.cause == Cause.LINK_DOWN)
 
     async def _open(self, target: Target, address: Address, connection: socket.socket) -> None:
@@ -111,7 +112,7 @@ class PeerLinks:
             try:
                 stream.writer.write(preamble.pack(preamble.Purpose.LINK))
                 async with asyncio.timeout(self._runner.node.limits.handshake_timeout):
-                    framer = await stream.shake(handshake)
+                    framer = await stream.run_handshake(handshake)
             except Refused as refused:
                 message = f"no link to the daemon at {address}: {refused}"
                 raise refused.error.reworded(message) from refused
@@ -126,7 +127,7 @@ class PeerLinks:
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
                 async with self._unauthenticated.wait(origin):
-                    framer = await stream.shake(handshake)
+                    framer = await stream.run_handshake(handshake)
             except Refused as refused:
                 self._unauthenticated.reject(origin, Rejection.KEY, str(refused))
             except TimeoutError:
@@ -143,9 +144,9 @@ class PeerLinks:
         self, stream: Stream, framer: Framer, handshake: Handshake, target: Target | None
     ) -> None:
         number, peer = next(self._ids), handshake.peer
-        link = self._links[number] = Link(self._runner, number, stream, framer, handshake)
+        link = self._links[number] = LinkTraffic(self._runner, number, stream, framer, handshake)
         if link.key not in self._policy.identity.keys:
-            # A reload overtook the handshake.
+            # A reload removed the key during the handshake.
             link.stream.close()
         local_host = link.stream.writer.get_extra_info("sockname")[0].partition("%")[0]
         self._runner.submit(LinkUp(number, peer.node, peer.boot, local_host, target))

@@ -1,4 +1,4 @@
-"""Whom this daemon accepts and dials. A reload changes it in place."""
+"""Which addresses this daemon accepts and dials, and its keys. A reload changes them in place."""
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address
@@ -13,7 +13,7 @@ class Policy:
     identity: Identity
     allowed_networks: tuple[IPv4Network | IPv6Network, ...]
     served: tuple[Address, ...]
-    """The node's own addresses, which are all that it connects from."""
+    """The node's listen addresses. It connects only from these."""
 
     def allows(self, host: str) -> bool:
         """Loopback is always allowed: it carries this node's own TCP channels."""

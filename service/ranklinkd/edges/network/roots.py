@@ -11,7 +11,7 @@ from ranklinkd.core.records.values import Address, HostAddress
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
-# Each is dialled.
+# The limit on the addresses in `root`, each of which is dialled.
 _MOST_ADDRESSES = 256
 
 
@@ -32,11 +32,11 @@ class Roots:
             return ()
         here = tuple(each.address for each in machine)
         if node:
-            # Hosts share some, such as a container bridge's.
             if len(texts := listed.split(",")) > _MOST_ADDRESSES:
                 expected = f"at most {_MOST_ADDRESSES} addresses"
                 raise InvalidArgument.of("join", "root", root, expected)
             offered = map(self._literal, filter(None, texts))
+            # Several hosts can have one address, such as a container bridge's.
             addresses = tuple(each for each in offered if not self._is_own(each, True, here))
         else:
             host, port = _parse(root)
@@ -78,13 +78,14 @@ class Roots:
             for served in self._served
         ):
             return True
-        # Daemons that share a machine are told apart by address. A lone one answers to any.
+        # Daemons that share a machine are told apart by address. A daemon that has its machine to
+        # itself is the root for any of its addresses.
         shares_loopback = any(ip_address(served.host).is_loopback for served in self._served)
         return not port_given and (not self._has_key or (is_loopback and not shares_loopback))
 
 
 def _parse(root: str) -> tuple[str, int | None]:
-    # MASTER_ADDR and a table's host_ip never have a port, so a whole address is read as one.
+    # MASTER_ADDR and a table's host_ip have no port, so a valid IPv6 address is never split.
     if address := canonical_ip(root.strip()):
         return address, None
     try:

@@ -1,4 +1,4 @@
-"""Socket plumbing that the edges share."""
+"""Listening, accepting and connecting, and socket errors as ranklink errors."""
 
 import asyncio
 import errno
@@ -20,7 +20,7 @@ from ranklinkd.edges.host import interfaces
 # A job's ranks all connect at once. The kernel caps this at net.core.somaxconn.
 BACKLOG = 65535
 
-# How long one of a node's addresses has to itself, as in RFC 8305.
+# The delay before the next of a node's addresses is dialled too, as in RFC 8305.
 _HEAD_START = 0.25
 _ACCEPTS_PER_TURN = 16
 _ACCEPT_PAUSE = 0.1
@@ -102,21 +102,21 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _resolved(host: str, port: int) -> tuple[Any, ...]:
+def _sockaddr(host: str, port: int) -> tuple[Any, ...]:
     """What `bind` and `connect` take. Only this longer form can carry an IPv6 zone."""
     if ":" not in host:
         return host, port
     return socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)[0][4]
 
 
-def _own(host: str, port: int) -> tuple[Any, ...]:
-    return _resolved(interfaces.zoned(host), port)
+def _local(host: str, port: int) -> tuple[Any, ...]:
+    return _sockaddr(interfaces.with_zone(host), port)
 
 
 def listen(address: Address) -> socket.socket:
     """Raises Unavailable."""
     try:
-        return socket.create_server(_own(*address), family=_family(address.host), backlog=BACKLOG)
+        return socket.create_server(_local(*address), family=_family(address.host), backlog=BACKLOG)
     except OSError as error:
         fix = {
             errno.EADDRINUSE: "; another daemon or program has that port, so choose another",
@@ -141,10 +141,10 @@ def source_for(address: Address, served: Sequence[Address]) -> str | None:
     usable = [each for each in own if target.is_loopback or not each.is_loopback]
     if not usable:
         raise NoSource("this node listens on no address that leads there")
-    # A datagram socket asks the routing table, and sends nothing.
-    with suppress(OSError), socket.socket(_family(address.host), socket.SOCK_DGRAM) as asker:
-        asker.connect(_resolved(*address))
-        if (routed := _ip(asker.getsockname()[0])) in usable:
+    # Connecting a datagram socket looks the route up, and sends nothing.
+    with suppress(OSError), socket.socket(_family(address.host), socket.SOCK_DGRAM) as probe:
+        probe.connect(_sockaddr(*address))
+        if (routed := _ip(probe.getsockname()[0])) in usable:
             return own[routed]
     return own[min(usable, key=lambda each: (int(each) ^ int(target)).bit_length())]
 
@@ -168,9 +168,9 @@ async def connect(address: Address, patience: float, source: str | None) -> sock
         if source:
             # Otherwise the port is chosen at bind, and cannot be shared between destinations.
             connection.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
-            connection.bind(_own(source, 0))
-        # To this host, the first call gets through, and the second says so.
-        peer = _resolved(*address)
+            connection.bind(_local(source, 0))
+        # A connection to this host completes at once, which the second call reports.
+        peer = _sockaddr(*address)
         if (code := connection.connect_ex(peer)) == errno.EINPROGRESS:
             code = connection.connect_ex(peer)
         if code == errno.EALREADY:
@@ -200,7 +200,10 @@ async def connect_first(
     patience: float,
     failures: dict[Address, OSError],
 ) -> tuple[Address, socket.socket] | None:
-    """Races the addresses, the earlier ones with a head start. Each has half the time or more."""
+    """Dials the addresses in turn, overlapping, and returns the first connection made.
+
+    Each gets at least half of the time-out. `failures` receives the errors of the others.
+    """
     loop = asyncio.get_running_loop()
     deadline, head_start = loop.time() + patience, min(_HEAD_START, patience / 2 / len(addresses))
     waiting = list(addresses)
@@ -232,7 +235,7 @@ def _close_result(task: asyncio.Task[socket.socket]) -> None:
 
 
 async def read(connection: socket.socket, size: int) -> bytes:
-    """Short at the end of the stream. Reads not a byte more, since what follows is the ranks'."""
+    """Returns less at the end of the stream. Never reads ahead: what follows is for a rank."""
     loop, data = asyncio.get_running_loop(), b""
     while len(data) < size and (part := await loop.sock_recv(connection, size - len(data))):
         data += part
@@ -240,7 +243,7 @@ async def read(connection: socket.socket, size: int) -> bytes:
 
 
 def unreachable(address: Address, error: OSError) -> Error:
-    """Tells a host that is up from one that is not: only the first can refuse a connection."""
+    """The cause is daemon_down if the host refused the connection, and otherwise link_down."""
     if error.errno in _SHORTAGES:
         return shortage(f"connect to {address}", error)
     if isinstance(error, ConnectionError):
@@ -255,11 +258,11 @@ def unreachable(address: Address, error: OSError) -> Error:
     return Timeout(message, cause=Cause.LINK_DOWN)
 
 
-def shortage(deed: str, error: OSError) -> Unavailable:
+def shortage(action: str, error: OSError) -> Unavailable:
     fix = "raise its limit on open files, or destroy channels that are not needed"
     if error.errno == errno.EFBIG:
         fix = "raise its limit on file size (`ulimit -f`)"
-    return Unavailable(f"the daemon cannot {deed}: {errno_text(error)}; {fix}")
+    return Unavailable(f"the daemon cannot {action}: {errno_text(error)}; {fix}")
 
 
 def errno_text(error: OSError) -> str:

@@ -1,4 +1,4 @@
-"""A connection to another daemon."""
+"""The framing of a connection between daemons."""
 
 import asyncio
 import struct
@@ -19,7 +19,7 @@ class Stream:
         self.writer = writer
 
     def write(self, *frame: bytes) -> None:
-        """The pieces of one frame."""
+        """Writes one frame, given in pieces."""
         if (length := sum(map(len, frame))) and not self.writer.is_closing():
             parts = [_LENGTH.pack(length), *frame]
             self.writer.writelines(parts if length > _PART_BYTES else [b"".join(parts)])
@@ -35,7 +35,7 @@ class Stream:
             on_part()
         return frame
 
-    async def shake(self, handshake: Handshake) -> Framer:
+    async def run_handshake(self, handshake: Handshake) -> Framer:
         """Raises Refused, besides what `read` does."""
         self.write(handshake.start())
         while handshake.framer is None:

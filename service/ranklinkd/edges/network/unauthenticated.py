@@ -10,14 +10,14 @@ import structlog
 from ranklinkd.edges.runtime.rejections import Rejection
 from ranklinkd.edges.runtime.runner import Runner
 
-# Whatever the setting says, strangers get no more than this share of the descriptors.
-_SHARE = 4
+# Whatever the setting says, these connections get at most a quarter of the descriptors.
+_DESCRIPTOR_DIVISOR = 4
 
 _log = structlog.get_logger()
 
 
 class Unauthenticated:
-    """When it is full, the oldest connection of the busiest host goes.
+    """At the limit, the oldest connection of the busiest host is closed.
 
     Refusing the newest would let silent strangers lock out real peers, who need only milliseconds.
     """
@@ -29,10 +29,10 @@ class Unauthenticated:
 
     @asynccontextmanager
     async def wait(self, origin: str) -> AsyncIterator[None]:
-        """Counts and logs a connection that does not get through. Raises OSError for it."""
+        """Times the block. Logs and raises TimeoutError if the connection is slow or evicted."""
         limits = self._runner.node.limits
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if self._size >= min(limits.max_unauthenticated, files // _SHARE):
+        if self._size >= min(limits.max_unauthenticated, files // _DESCRIPTOR_DIVISOR):
             self._evict()
         try:
             async with asyncio.timeout(limits.handshake_timeout) as timeout:
@@ -41,9 +41,9 @@ class Unauthenticated:
                 try:
                     yield
                 finally:
-                    has_place = self._remove(origin, timeout)
+                    was_waiting = self._remove(origin, timeout)
         except TimeoutError:
-            if has_place:
+            if was_waiting:
                 self.reject(origin, Rejection.SILENT, "it was silent for all of handshake_timeout")
             else:
                 self.reject(origin, Rejection.LIMIT, "max_unauthenticated connections are waiting")

@@ -29,8 +29,9 @@ from ranklinkd.edges.runtime.runner import Runner
 
 VERSION = 1
 
-_TELLS_PER_CHECK = 16
-# A refusal is surely heard only if it answers the first packet, so a few may wait for theirs.
+_NOTICES_PER_CHECK = 16
+# A rank reliably reads a refusal only in answer to its first packet. So this many connections past
+# the quota may wait to send one.
 _WAITING_FOR_REFUSAL = 4
 
 _log = structlog.get_logger()
@@ -42,7 +43,7 @@ class Attach:
         self._sessions: dict[int, Session] = {}
         self._by_token: dict[str, Session] = {}
         self._by_uid: defaultdict[int, set[Session]] = defaultdict(set)
-        self._told: Counter[int] = Counter()
+        self._notices_sent: Counter[int] = Counter()
         self._unsent_bytes: Counter[int] = Counter()
         self._deadlines: dict[Session, asyncio.TimerHandle] = {}
         self._ids = count()
@@ -88,7 +89,7 @@ class Attach:
             connection.close()
             return
         self._by_uid[session.caller.uid].add(session)
-        if error := self._surplus(session.caller.uid, _WAITING_FOR_REFUSAL):
+        if error := self._quota_error(session.caller.uid, _WAITING_FOR_REFUSAL):
             self._refuse(session, Rejection.LIMIT, error)
             return
         silence = InvalidArgument("attach: no packet came; expected one within handshake_timeout")
@@ -97,12 +98,12 @@ class Attach:
             partial(self._refuse, session, Rejection.SILENT, silence),
         )
 
-    def _surplus(self, uid: int, leeway: int = 0) -> Error | None:
-        count, most = len(self._by_uid[uid]), descriptor_quota.per_user(self._runner)
-        if (count - leeway) * PER_SESSION <= most:
+    def _quota_error(self, uid: int, allowance: int = 0) -> Error | None:
+        count, limit = len(self._by_uid[uid]), descriptor_quota.per_user(self._runner)
+        if (count - allowance) * PER_SESSION <= limit:
             return None
         state = f"this user has {count} ranks attached, at {PER_SESSION} descriptors each"
-        return over_quota(descriptor_quota.SETTING, most, "attach", state)
+        return over_quota(descriptor_quota.SETTING, limit, "attach", state)
 
     def _refuse(self, session: Session, kind: Rejection, error: Error) -> None:
         self._runner.rejected[kind] += 1
@@ -118,7 +119,7 @@ class Attach:
             deadline.cancel()
         page = session.page
         self._runner.submit(
-            Detached(session.caller.session, page.read(), session.deed, page.goodbye())
+            Detached(session.caller.session, page.read(), session.end_reason, page.goodbye())
         )
 
     def _on_packet(self, session: Session, packet: pb.FromRank) -> None:
@@ -139,8 +140,8 @@ class Attach:
             self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))
 
     def _attach(self, session: Session, packet: pb.FromRank) -> None:
-        if surplus := self._surplus(session.caller.uid):
-            self._refuse(session, Rejection.LIMIT, surplus)
+        if refusal := self._quota_error(session.caller.uid):
+            self._refuse(session, Rejection.LIMIT, refusal)
             return
         try:
             if not packet.HasField("attach"):
@@ -172,25 +173,27 @@ class Attach:
         if session is None:
             passed.close()
             return
-        session.tell(packets.of(tell.notice), packets.cost(tell.notice), passed)
+        session.enqueue(packets.of(tell.notice), packets.cost(tell.notice), passed)
         if session.unsent_bytes:
             self._check_unsent(session)
         if tell.descriptors:
-            self._check_share(session.caller.uid)
+            self._check_descriptors(session.caller.uid)
 
     def _check_unsent(self, session: Session) -> None:
         """Cuts off the rank that is furthest behind, if its user's packets take too much memory."""
         uid = session.caller.uid
         if self._unsent_bytes[uid] > self._runner.node.limits.max_bytes_per_user:
-            laggard = max(self._by_uid[uid], key=lambda each: each.unsent_bytes)
-            laggard.drop("its user's max_bytes_per_user")
+            slowest = max(self._by_uid[uid], key=lambda each: each.unsent_bytes)
+            slowest.cut_off("its user's max_bytes_per_user")
 
-    def _check_share(self, uid: int) -> None:
-        """Cuts off the rank that is furthest behind, if its user is past the share."""
-        self._told[uid] += 1
-        if self._told[uid] % _TELLS_PER_CHECK:
+    def _check_descriptors(self, uid: int) -> None:
+        """Cuts off the rank that is furthest behind, if its user holds too many descriptors."""
+        self._notices_sent[uid] += 1
+        if self._notices_sent[uid] % _NOTICES_PER_CHECK:
             return
         backlogs = {session: session.backlog() for session in self._by_uid[uid]}
         held = len(backlogs) * PER_SESSION + sum(backlogs.values())
         if held > descriptor_quota.per_user(self._runner):
-            max(backlogs, key=backlogs.__getitem__).drop(f"its user's {descriptor_quota.SETTING}")
+            max(backlogs, key=backlogs.__getitem__).cut_off(
+                f"its user's {descriptor_quota.SETTING}"
+            )

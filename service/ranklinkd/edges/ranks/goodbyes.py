@@ -1,7 +1,7 @@
-"""The files in which ranks say that they left while no daemon could hear them.
+"""Goodbye files, in which ranks record that they left while their daemon was down.
 
-Any user may add one, but only the daemon can list them. A name holds the generation's random id,
-so a stranger cannot speak for a job.
+Any user may add a file, but only the daemon can list them. A file's name holds the generation's
+random id, so a stranger cannot forge one.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from ranklink.v1.types_pb2 import Fault
 
 _MODE = 0o1733
 _LARGEST = 4096
-# A job that is still running has claimed its files long before this.
+# The daemon reads the files of a running job long before this.
 _KEPT_SECONDS = 600.0
 
 
@@ -33,7 +33,7 @@ class Goodbyes:
             ) from error
 
     def take(self, generation: str, rank: int) -> Error | None:
-        # A rank's Restore supplies the id, so it could be a path.
+        # The id comes from a rank's Restore call, so it could hold a path.
         if not generation.isalnum():
             return None
         path = self._directory / f"{generation}-{rank}"

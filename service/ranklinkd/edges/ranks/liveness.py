@@ -1,7 +1,8 @@
-"""Notices that a rank's process has died or is frozen.
+"""Notices that the process of a rank on this node has died or is frozen.
 
 Each Session holds an ExitWatch. A rank that has not attached again since the daemon restarted has
-no session, so Liveness watches it. core/membership/jobs.py then tells the rest of the job.
+no session, so Liveness watches it. core/membership/jobs.py then tells the rest of the job. A dead
+node is noticed in core/network/liveness.py.
 """
 
 import asyncio

@@ -15,7 +15,7 @@ from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.work import chunks
 from ranklinkd.wire import codec, schema
 
-# So many of the largest regions still fit in a packet.
+# This many regions of the largest size still fit in a packet.
 _REGIONS_PER_PACKET = 100
 _NOTICE_BYTES = 4 * ITEM_BYTES
 _REGION_BYTES = ITEM_BYTES + REGION_NAME_BYTES + OPAQUE_BYTES
@@ -24,7 +24,7 @@ _MOST_QUEUE_PAIRS = 32
 
 
 def cost(notice: effects.Notice) -> int:
-    """About the most memory that it takes while it waits."""
+    """An estimate of the memory that a notice takes until it has been sent."""
     match notice:
         case effects.ChannelReady(channel):
             regions = len(channel.remote_regions)
@@ -36,7 +36,7 @@ def cost(notice: effects.Notice) -> int:
 
 
 def of(notice: effects.Notice) -> Iterator[bytes]:
-    """Those with regions are made only when they are asked for."""
+    """The notice's packets. Those that list regions are serialized lazily."""
     match notice:
         case effects.ChannelReady(channel):
             if channel.local_regions or channel.remote_regions:
@@ -64,7 +64,7 @@ def _memory_packets(
 
 
 def transports(attach: attach_pb2.Attach) -> tuple[str, ...]:
-    """Those that both the rank and this daemon have a driver for."""
+    """The transports that both the rank and this daemon have a driver for."""
     claimed = schema.decode_transports(attach)
     return tuple(name for name in DRIVERS if name in claimed)
 

@@ -1,7 +1,7 @@
 """Reads the page in which a rank shows what it is doing. docs/wire.md gives the layout.
 
 The rank may be writing, frozen half-way or hostile. So the page is copied, never mapped, and
-whatever does not make sense is left out.
+invalid entries are left out.
 """
 
 import fcntl
@@ -45,16 +45,16 @@ class Page:
         self._file: int | None = None
 
     def take(self, descriptor: int) -> None:
-        """Keeps a copy if it is a memfd. Reading any other kind of file could block."""
+        """Keeps a duplicate of the descriptor if it is a memfd. Reading other files could block."""
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
             copy = os.dup(descriptor)
             self.close()
             self._file = copy
-            TRAFFIC.follow(self._counts, self._earlier_counts())
+            TRAFFIC.add(self._counts, self._earlier_counts())
 
     def _earlier_counts(self) -> Counts:
-        """What a rank that comes back after a restart did under the last daemon."""
+        """What the rank had counted before this daemon started, which the totals leave out."""
         activity, uptime = self.read(), time.monotonic() - TRAFFIC.since
         if activity is None or any(
             o.number == 1 and o.seconds_ago < uptime for o in activity.history
@@ -74,7 +74,7 @@ class Page:
 
     def goodbye(self) -> Error | None:
         data = self._copy()
-        listed = _listed(data) if len(data) == SIZE else PageWaits()
+        listed = _page_waits(data) if len(data) == SIZE else PageWaits()
         return Error.from_fault(listed.goodbye) if listed.HasField("goodbye") else None
 
     def _copy(self) -> bytes:
@@ -85,7 +85,7 @@ class Page:
 
     def close(self) -> None:
         if self._file is not None:
-            TRAFFIC.drop(self._counts)
+            TRAFFIC.remove(self._counts)
             os.close(self._file)
             self._file = None
 
@@ -96,10 +96,10 @@ def parse(data: bytes, now: float) -> Activity | None:
     version, operations, failures, bytes_out, bytes_in, collectives = _HEADER.unpack_from(data)
     if version != _VERSION:
         return None
-    listed, moved = _listed(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
+    listed, moved = _page_waits(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
     waits, history = _waits(listed, moved, operations, now), _history(data, operations, now)
     silent = tuple(listed.silent_peers[:_MOST_PEERS])
-    running = tuple(map(tidy, listed.running[:_MOST_WAITS]))
+    running = tuple(map(sanitize, listed.running[:_MOST_WAITS]))
     counts = operations, failures, bytes_out, bytes_in, collectives
     return Activity(*counts, waits, history, silent, running)
 
@@ -116,7 +116,7 @@ def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
     return tuple(history)
 
 
-def _listed(data: bytes) -> PageWaits:
+def _page_waits(data: bytes) -> PageWaits:
     length, checksum = _WAITS_HEADER.unpack_from(data, _WAITS_AT)
     body = data[_WAITS_AT + _WAITS_HEADER.size :][:length]
     try:
@@ -128,23 +128,25 @@ def _listed(data: bytes) -> PageWaits:
 def _waits(
     listed: PageWaits, moved: tuple[int, ...], operations: int, now: float
 ) -> tuple[Wait, ...]:
-    """`moved` has the time of the last byte for each peer, modulo its length."""
+    """`moved` has the time of the last byte to or from each peer, at peer % len(moved)."""
     waits = []
     for entry in listed.waits[:_MOST_WAITS]:
         if not entry.lapsed_at or entry.operations == operations:
             entry.wait.seconds = (entry.lapsed_at or now) - entry.since
-            wait = tidy(entry.wait, _seconds(now - entry.lapsed_at) if entry.lapsed_at else None)
+            wait = sanitize(
+                entry.wait, _seconds(now - entry.lapsed_at) if entry.lapsed_at else None
+            )
             last_byte = max([moved[peer % len(moved)] for peer in wait.peers] or moved) / 1e9
             waits.append(replace(wait, stalled=_seconds(now - max(entry.since, last_byte))))
     return tuple(waits)
 
 
-def tidy(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
-    """Bounds what a rank says of itself, and keeps it to one line."""
+def sanitize(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
+    """Truncates the fields of a wait that a rank reports, and strips control characters."""
     return Wait(
-        operation=_line(wait.operation, _LONGEST_NAME),
+        operation=_one_line(wait.operation, _LONGEST_NAME),
         peers=tuple(wait.peers[:_MOST_PEERS]),
-        detail=_line(wait.detail, _LONGEST_DETAIL),
+        detail=_one_line(wait.detail, _LONGEST_DETAIL),
         collective=wait.collective,
         one_sided=wait.one_sided,
         seconds=_seconds(wait.seconds),
@@ -152,7 +154,7 @@ def tidy(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
     )
 
 
-def _line(text: str, limit: int) -> str:
+def _one_line(text: str, limit: int) -> str:
     return "".join(filter(str.isprintable, text[:limit]))
 
 

@@ -1,4 +1,4 @@
-"""One connection to the attach socket: a process, and the packets on their way to it."""
+"""One connection to the attach socket: the process, and the packets waiting to be sent to it."""
 
 import array
 import asyncio
@@ -29,7 +29,7 @@ LARGEST_PACKET = 65536
 _CREDENTIALS = struct.Struct("iII")
 # Enough for the largest batch of channels. A rank further behind than this has stopped reading.
 _MOST_QUEUED = 1 << 18
-# About what a socket's buffer takes.
+# About how many packets fit in a socket's buffer.
 _MOST_IN_FLIGHT = 512
 # The kernel counts unread packets only in bytes, and charges at least this for each.
 _LEAST_CHARGE = 512
@@ -47,14 +47,17 @@ def credentials(connection: socket.socket) -> tuple[int, int]:
 @dataclass(slots=True)
 class _Notice:
     packet: bytes
-    """The next one, which has the descriptors if it is the first."""
+    """The notice's next packet. The descriptors go with the first."""
     descriptors: Descriptors
     rest: Iterator[bytes]
     cost: int
 
 
 class Session:
-    """It ends when the socket closes or the process does: a forked child may keep the socket."""
+    """A session ends when its socket closes or its process exits.
+
+    The socket alone is not enough, since a forked child may keep it open.
+    """
 
     def __init__(
         self,
@@ -78,8 +81,8 @@ class Session:
         self._queued = 0
         self._sent: deque[int] = deque(maxlen=_MOST_IN_FLIGHT)
         """How many descriptors went with each of the latest packets, the newest first."""
-        self.deed = "has died"
-        """What to tell the rank's peers when the session ends."""
+        self.end_reason = "has died"
+        """What the rank's peers are told when the session ends. It follows "rank N"."""
         pid, uid = credentials(connection)
         self.caller = Caller(number, uid, pid, processes.start_time(pid))
         self.page = Page()
@@ -89,12 +92,14 @@ class Session:
         self._loop.add_reader(connection.fileno(), self._on_readable)
 
     def backlog(self) -> int:
-        """The descriptors that the rank has yet to take, all of which count against the daemon."""
+        """How many descriptors the rank has yet to receive. They count against the daemon."""
         (charged,) = struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))
         return self._queued + sum(islice(self._sent, charged // _LEAST_CHARGE))
 
-    def drop(self, setting: str) -> None:
-        self.deed = f"was cut off: it has stopped reading its attach socket, and is past {setting}"
+    def cut_off(self, setting: str) -> None:
+        self.end_reason = (
+            f"was cut off: it has stopped reading its attach socket, and is past {setting}"
+        )
         self.close()
 
     def _on_readable(self) -> None:
@@ -102,7 +107,7 @@ class Session:
         if reading.done():
             reading.result()
         elif self._is_open:
-            # Until its turn comes, the loop would report the socket each time round.
+            # Otherwise the loop would report the socket in every turn until the read runs.
             self._loop.remove_reader(self._connection.fileno())
             reading.add_done_callback(self._on_read)
 
@@ -116,7 +121,7 @@ class Session:
             yield
 
     def _take_packet(self) -> bool:
-        """False if none is waiting."""
+        """Handles one packet. Returns False if none is waiting."""
         try:
             packet = self._receive()
         except BlockingIOError:
@@ -140,10 +145,10 @@ class Session:
         return packet
 
     def send(self, packet: ToRank) -> None:
-        self.tell(iter([packet.SerializeToString()]), 0, Descriptors())
+        self.enqueue(iter([packet.SerializeToString()]), 0, Descriptors())
 
-    def tell(self, packets: Iterator[bytes], cost: int, descriptors: Descriptors) -> None:
-        """`cost` is the memory that they take until the last has gone."""
+    def enqueue(self, packets: Iterator[bytes], cost: int, descriptors: Descriptors) -> None:
+        """`cost` is the memory that the packets take until the last has been sent."""
         if not self._is_open:
             descriptors.close()
             return
@@ -151,7 +156,7 @@ class Session:
         self._queued += len(descriptors.numbers)
         self._count_unsent(cost)
         if len(self._queue) > _MOST_QUEUED:
-            self.drop(f"the limit of {_MOST_QUEUED} packets")
+            self.cut_off(f"the limit of {_MOST_QUEUED} packets")
         elif len(self._queue) == 1:
             self._write()
 
@@ -159,7 +164,7 @@ class Session:
         self.unsent_bytes += nbytes
         self._unsent_by_user[self.caller.uid] += nbytes
 
-    def _on_room(self) -> None:
+    def _on_writable(self) -> None:
         self._loop.remove_writer(self._connection.fileno())
         self._write()
 
@@ -169,7 +174,7 @@ class Session:
         room = _BYTES_PER_TURN
         while self._queue:
             if room <= 0:
-                self._loop.add_writer(self._connection.fileno(), self._on_room)
+                self._loop.add_writer(self._connection.fileno(), self._on_writable)
                 return
             notice = self._queue[0]
             numbers = array.array("i", notice.descriptors.numbers)
@@ -177,7 +182,7 @@ class Session:
             try:
                 self._connection.sendmsg([notice.packet], rights)
             except BlockingIOError:
-                self._loop.add_writer(self._connection.fileno(), self._on_room)
+                self._loop.add_writer(self._connection.fileno(), self._on_writable)
                 return
             except OSError as error:
                 # Descriptors that ranks have yet to read count against the sender's limit.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-# No rank counts this fast. A wilder figure would also drown other ranks' in a float's rounding.
+# No rank counts this fast. A larger rise is ignored, since a float total would lose the others'.
 _MOST_PER_SECOND = 1 << 42
 
 
@@ -15,19 +15,19 @@ class Counts(NamedTuple):
     bytes_in: int = 0
 
 
-Source = Callable[[], Counts | None]
+Reader = Callable[[], Counts | None]
 
 
 class Traffic:
     def __init__(self) -> None:
         self.since = time.monotonic()
         self._total = Counts()
-        self._seen: dict[Source, tuple[Counts, float]] = {}
+        self._seen: dict[Reader, tuple[Counts, float]] = {}
 
-    def follow(self, source: Source, start: Counts) -> None:
+    def add(self, source: Reader, start: Counts) -> None:
         self._seen[source] = start, time.monotonic()
 
-    def drop(self, source: Source) -> None:
+    def remove(self, source: Reader) -> None:
         """Takes a last reading, which stays in the totals."""
         self._read(source)
         del self._seen[source]
@@ -37,7 +37,7 @@ class Traffic:
             self._read(source)
         return self._total
 
-    def _read(self, source: Source) -> None:
+    def _read(self, source: Reader) -> None:
         (seen, when), now = self._seen[source], time.monotonic()
         counts = Counts(*map(max, seen, source() or seen))
         rises = [new - old for new, old in zip(counts, seen, strict=True)]
@@ -47,4 +47,4 @@ class Traffic:
 
 
 TRAFFIC = Traffic()
-"""Of every page that this process has been shown."""
+"""The totals of every page that this daemon has been given."""

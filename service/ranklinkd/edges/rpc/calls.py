@@ -1,4 +1,4 @@
-"""The calls in flight, and what each user's may take: their number, memory and turns."""
+"""The calls in flight, and each user's limits on their number, their memory and uploads."""
 
 import asyncio
 from collections import Counter
@@ -20,16 +20,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
-# What gRPC takes in of a request that has not been asked for.
+# How much of a request gRPC buffers before the daemon reads it.
 UNREAD_BYTES = 16 << 10
-# gRPC tells a request's size only once it has it all, so few may be on their way at once.
+# gRPC gives a request's size only once it has all of it, so few may be uploading at once.
 _UPLOADS_PER_USER = 4
 _UPLOAD_SECONDS = 20.0
-# One that is expected to be small does not wait for its turn, but has little time to grow.
+# A request that should be small is read at once. The short time-out bounds its real size.
 _SMALL_SECONDS = 2.0
-# Counting these keeps a stall of the daemon from counting against a caller.
-_TICKS = 10
-# So that no call is refused for want of a little memory, such as the one that would free some.
+# A time-out is counted in timer ticks, so that a stall of the daemon is not blamed on a caller.
+_TIMEOUT_TICKS = 10
+# A call this small is never refused for memory, since it may be the one that would free some.
 _FREE_BYTES = 8 << 10
 
 
@@ -40,20 +40,20 @@ class Call:
         self.token = token
         self.user = user_of(caller)
         self.queue: Hashable = caller.session if caller else name
-        """Callers with no token cannot be told apart, except by what they ask."""
+        """Its queue in the scheduler. Callers with no token share one for each method."""
         self.files: dict[str, memoryview] = {}
-        """By field, the files that the request carries."""
+        """The files that the request carries, by field name."""
         self._held = 0
 
     def hold(self, nbytes: int) -> None:
         """Counts memory against the user until the call ends. Raises an Error if there is none."""
-        most = self._calls.runner.node.limits.max_bytes_per_user
-        if (own := self._held + nbytes) > max(most, _FREE_BYTES):
-            expected = f"at most {most}, which is the daemon's max_bytes_per_user"
+        limit = self._calls.runner.node.limits.max_bytes_per_user
+        if (own := self._held + nbytes) > max(limit, _FREE_BYTES):
+            expected = f"at most {limit}, which is the daemon's max_bytes_per_user"
             raise InvalidArgument.of(self.name, "the memory that the call needs", own, expected)
-        if (total := self._calls.held[self.user] + nbytes) > most and own > _FREE_BYTES:
+        if (total := self._calls.held[self.user] + nbytes) > limit and own > _FREE_BYTES:
             state = f"that makes {total} bytes for this user's calls"
-            raise over_quota("max_bytes_per_user", most, self.name, state)
+            raise over_quota("max_bytes_per_user", limit, self.name, state)
         self._calls.held[self.user], self._held = total, own
 
     def release(self, nbytes: int | None = None) -> None:
@@ -80,12 +80,12 @@ class Calls:
         self._uploads = KeyedSemaphore(_UPLOADS_PER_USER)
 
     def on_progress(self) -> None:
-        """gRPC has brought a call, or sent an answer."""
+        """Called when gRPC has delivered a call, or sent an answer."""
         self.progress += 1
-        self.runner.scheduler.give_way()
+        self.runner.scheduler.note_grpc_activity()
 
     def admit(self, call: Call, context: Context, *, is_counted: bool) -> None:
-        """Until gRPC has sent the answer, which a caller can be slow to take."""
+        """Counts the call until gRPC has sent its answer, which a caller can be slow to read."""
         if is_counted:
             total = self.pending[call.user] + 1
             self.runner.node.limits.check_quota(
@@ -102,13 +102,16 @@ class Calls:
 
     @asynccontextmanager
     async def upload(self, call: Call, context: Context) -> AsyncIterator[bytes | None]:
-        """Reads a request that may be large. The caller's next waits for the end of the block."""
+        """Reads a request that may be large.
+
+        The caller's next upload waits until the block ends.
+        """
         async with self._queues.enter(call.queue), self._uploads.enter(call.user):
             yield await read(call.name, context, _UPLOAD_SECONDS)
 
 
 async def read_small(kind: type[M], context: Context) -> M | None:
-    """For gRPC's own services, which need no admission. Raises an Error."""
+    """Reads a health or reflection request, which needs no admission. Raises an Error."""
     name = kind.DESCRIPTOR.name
     if (data := await read(name, context)) is None:
         return None
@@ -123,12 +126,12 @@ async def read_small(kind: type[M], context: Context) -> M | None:
 async def read(name: str, context: Context, seconds: float = _SMALL_SECONDS) -> bytes | None:
     """The next request, or None if the caller has no more. Raises Unavailable."""
     loop = asyncio.get_running_loop()
-    timer = loop.call_later(seconds / _TICKS, lambda: tick(_TICKS - 1))
+    timer = loop.call_later(seconds / _TIMEOUT_TICKS, lambda: tick(_TIMEOUT_TICKS - 1))
 
     def tick(left: int) -> None:
         nonlocal timer
         if left:
-            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+            timer = loop.call_later(seconds / _TIMEOUT_TICKS, tick, left - 1)
         else:
             timeout.reschedule(0)
 

@@ -1,4 +1,4 @@
-"""Sizes up a request's bytes against the limits, and only then parses them."""
+"""Checks a request's bytes against the limits, and only then parses them."""
 
 from collections import defaultdict
 from functools import cache
@@ -14,7 +14,7 @@ from ranklinkd.core.work import ITEMS_PER_STEP, Steps
 from ranklinkd.edges.rpc.calls import Call
 from ranklinkd.wire import pieces
 
-# These can be as large as the request, so they are left where they are.
+# These fields can be as large as the request, so they are not copied out of it.
 _FILES = ("rank_table", "topology")
 _BATCHES = (
     "CreateChannelsRequest.channels",
@@ -31,7 +31,7 @@ _MOST_ITEMS = {
     "Roster.sites": (limits.WORLD_SIZE, "nodes in a job"),
     "RestoreRequest.departures": (limits.WORLD_SIZE, "ranks in a job"),
 }
-# Text that is past TEXT_BYTES is refused here, with its own limit if it has one.
+# Any text over TEXT_BYTES is refused here. For these fields, the error gives their own limit.
 _MOST_BYTES = {
     "JoinRequest.job": limits.JOB_NAME_BYTES,
     "Roster.job": limits.JOB_NAME_BYTES,
@@ -49,8 +49,8 @@ _NUMBERS_BYTES = 4 * limits.WORLD_SIZE
 class _Rule(NamedTuple):
     name: str
     is_item: bool
-    """Whether each one takes memory of its own."""
-    most_bytes: float
+    """Whether the field is repeated, and each of its items takes memory of its own."""
+    max_bytes: float
     inner: Descriptor | None
     has_lists: bool
 
@@ -65,7 +65,7 @@ class RequestParser:
         self._items = 0
 
     def parse(self, message: Message, data: memoryview) -> Steps[None]:
-        # This also stands for the core's copy of the text, which is made once the bytes have gone.
+        # This also covers the core's copy of the text, which is made after `data` is freed.
         self._call.hold(len(data))
         kind, start = cast(Descriptor, message.DESCRIPTOR), 0
         yield from self._check(kind, data)
@@ -106,30 +106,30 @@ class RequestParser:
                 counts[rule.name] += 1
                 self._check_count(rule.name, counts[rule.name])
             else:
-                # The parts of a message, or of a list of numbers, add up.
+                # A message, or a packed list of numbers, may come in several parts.
                 size = sizes[rule.name] = sizes[rule.name] + size
-            if size > rule.most_bytes:
-                expected = f"at most {_MOST_BYTES.get(rule.name, rule.most_bytes)} bytes"
+            if size > rule.max_bytes:
+                expected = f"at most {_MOST_BYTES.get(rule.name, rule.max_bytes)} bytes"
                 raise InvalidArgument.of(
                     self._call.name, f"the size of {rule.name}", size, expected
                 )
             if size <= _TINY_BYTES and rule.name in _BATCHES:
-                # Most are, and a guess at its items is much cheaper than a count.
+                # Most items of a batch are tiny, and an estimate is much cheaper than a count.
                 self._items += size // 4
             elif rule.inner and (rule.has_lists or size > limits.TEXT_BYTES):
                 yield from self._check(rule.inner, data[body:end])
 
     def _check_count(self, name: str, count: int) -> None:
         if name in _BATCHES:
-            most, why = self._limits.max_batch, ", which is the daemon's max_batch"
+            limit, why = self._limits.max_batch, ", which is the daemon's max_batch"
             name = "the batch's size"
         elif name in _MOST_ITEMS:
-            most, why = _MOST_ITEMS[name][0], f" {_MOST_ITEMS[name][1]}"
+            limit, why = _MOST_ITEMS[name][0], f" {_MOST_ITEMS[name][1]}"
             name = f"the length of {name}"
         else:
             return
-        if count > most:
-            message = f"{name} is {count} or more; expected at most {most}{why}"
+        if count > limit:
+            message = f"{name} is {count} or more; expected at most {limit}{why}"
             raise InvalidArgument(f"{self._call.name}: {message}")
 
 

@@ -1,4 +1,4 @@
-"""gRPC's reflection service, with its requests read as the health service's are."""
+"""gRPC's reflection service, with limits on the size of a request and the time that it takes."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -33,7 +33,7 @@ async def _requests(context: Context) -> AsyncIterator[ServerReflectionRequest]:
         while request := await read_small(ServerReflectionRequest, context):
             yield request
     except Unavailable:
-        # A stream that is idle ends, and its client opens another when it needs one.
+        # An idle stream ends here. Its client opens another when it needs one.
         return
     except Error as error:
         await statuses.abort(context, error)

@@ -15,7 +15,7 @@ from ranklinkd.core.wording import MOST_RANKS
 from ranklinkd.edges.rpc.calls import Context
 
 _DETAILS_KEY = "grpc-status-details-bin"
-# Clients take 8 KiB, with the names and the other trailers.
+# Clients accept 8 KiB of trailers, which includes their names and the other trailers.
 _MOST_BYTES = 7 << 10
 _SHORT_BYTES = 256
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
@@ -47,22 +47,25 @@ async def end(
 
 
 def _statuses(code: grpc.StatusCode, error: errors.Error) -> Iterator[Status]:
-    """Each is shorter than the last. The Fault's message, which the library shows, is cut last."""
+    """Yields ever shorter statuses. The Fault's message, which users see, is truncated last."""
     fault = Fault(**error.fault_fields())
     yield _status(code, fault, fault.message)
     del fault.ranks[MOST_RANKS:]
     yield _status(code, fault, fault.message)
-    short = _cut(fault.message, _SHORT_BYTES)
-    fault.cause, fault.node = _cut(fault.cause, _SHORT_BYTES), _cut(fault.node, 2 * _SHORT_BYTES)
+    short = _truncate(fault.message, _SHORT_BYTES)
+    fault.cause, fault.node = (
+        _truncate(fault.cause, _SHORT_BYTES),
+        _truncate(fault.node, 2 * _SHORT_BYTES),
+    )
     while True:
         yield _status(code, fault, short)
         del fault.ranks[len(fault.ranks) * 3 // 4 + 1 :]
-        fault.message = _cut(fault.message, len(fault.message.encode()) * 3 // 4)
+        fault.message = _truncate(fault.message, len(fault.message.encode()) * 3 // 4)
 
 
-def _cut(text: str, most: int) -> str:
+def _truncate(text: str, limit: int) -> str:
     data = text.encode()
-    return text if len(data) <= most else f"{data[:most].decode(errors='ignore')}..."
+    return text if len(data) <= limit else f"{data[:limit].decode(errors='ignore')}..."
 
 
 def _size(status: Status) -> int:

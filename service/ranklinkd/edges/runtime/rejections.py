@@ -1,4 +1,4 @@
-"""The reasons for refusing a connection, by which the log and the metrics count them."""
+"""The reasons for refusing a connection, as the log and the metrics name them."""
 
 from enum import StrEnum
 

@@ -25,7 +25,7 @@ class Stopping(Exception):
 
 
 class Runner:
-    """Feeds events to the node one at a time, and hands each effect to the edge that claimed it."""
+    """Feeds events to the node one at a time, and passes each effect to its handlers."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -41,19 +41,19 @@ class Runner:
         self.rejected: Counter[Rejection] = Counter()
         """Connections that the edges have turned away."""
         self.on_outcome: Callable[[Command, object, float], None] = lambda *_: None
-        """Hears each successful call's result, and how many seconds it took."""
+        """Called with each successful command, its result and the seconds that it took."""
         self.on_error: Callable[[Error], None] = lambda _: None
-        """Hears each Error that a caller is sent, whether from the core or from an edge."""
+        """Called with each Error that is sent to a caller, from the core or from an edge."""
         self._timer: asyncio.Handle | None = None
         self._timer_due: float | None = None
         self.stopped: asyncio.Future[None] = self._loop.create_future()
-        """Fails on a bug. A restart costs jobs less than tables that cannot be trusted."""
+        """Gets the exception of any bug. A restart harms jobs less than corrupt tables would."""
 
     def on(self, kind: type[E], handler: Callable[[E], None]) -> None:
         self._handlers.setdefault(kind, []).append(handler)
 
     def stop(self) -> None:
-        """From now on nothing reaches the core, so closing sockets is not taken for deaths."""
+        """Cuts the core off, so that it does not take the sockets that close for dead ranks."""
         if not self.stopped.done():
             self.stopped.set_result(None)
         if self._timer:
@@ -70,7 +70,7 @@ class Runner:
         if self.stopped.done():
             return
         self._events.append(event)
-        # An effect's handler may submit, and its event must wait for the effects before it.
+        # An effect's handler may submit an event, which must wait for the remaining effects.
         if len(self._events) > 1:
             return
         try:

@@ -7,11 +7,11 @@ from weakref import WeakValueDictionary
 
 
 class KeyedSemaphore:
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self._gates: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+    def __init__(self, value: int) -> None:
+        self._value = value
+        self._semaphores: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
     async def enter(self, key: Hashable) -> AsyncIterator[None]:
-        async with self._gates.setdefault(key, asyncio.Semaphore(self._width)):
+        async with self._semaphores.setdefault(key, asyncio.Semaphore(self._value)):
             yield

@@ -14,13 +14,13 @@ from ranklinkd.wire import rosters
 async def test_an_exception_in_a_callback_is_a_fault():
     loop = asyncio.get_running_loop()
     health = Health(loop.create_future())
-    assert (health.problems, health.obstacles) == ([], ["the daemon is starting"])
+    assert (health.problems, health.unready_reasons) == ([], ["the daemon is starting"])
     health.start()
-    assert health.obstacles == []
+    assert health.unready_reasons == []
     with capture_logs() as lines:
         loop.call_soon({}.pop, "a user's text")
         await asyncio.wait_for(health.changed.wait(), 30)
-    assert health.problems == health.obstacles == ["a callback raised KeyError"]
+    assert health.problems == health.unready_reasons == ["a callback raised KeyError"]
     assert [(line["log_level"], line["event"]) for line in lines] == [("error", "unhealthy")]
 
 

@@ -1,4 +1,4 @@
-"""One link's traffic. Jobs take turns at both ends, so that one's flood holds up no other's."""
+"""Sends and receives the messages of one link. Jobs take turns, so that none starves another."""
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
@@ -20,17 +20,17 @@ from ranklinkd.peers.handshake import Handshake
 from ranklinkd.peers.v1.peers_pb2 import Envelope
 from ranklinkd.wire import pieces
 
-# A daemon of an earlier release acts on a whole frame before it serves anyone else.
+# Frames are small, because a daemon of an earlier release handles a whole frame at once.
 _BATCH_BYTES = 8 << 10
 _LARGE_BYTES = 64 << 10
 _STEPS_PER_FRAME = 64
 _MESSAGES_PER_STEP = 8
-# A job's work pauses while it has this many messages and regions to send, until half have gone.
+# A job's work pauses when this many messages and regions wait to be sent, until half are gone.
 _CONGESTED_ITEMS = 1 << 14
-# Frames are read ahead, or one job's would keep another's waiting in the socket.
+# Frames are read ahead of their handling, so that a busy job's do not block the socket.
 _MOST_UNHANDLED_BYTES = 32 << 20
-# All links together get one user's share of the turns.
-_OWNER = "links"
+# In the scheduler, all links together count as one user.
+_SCHEDULER_OWNER = "links"
 
 _Encoded = Generator[list[bytes] | None, None, None]
 _log = structlog.get_logger()
@@ -44,7 +44,7 @@ class _Outbox:
     encoded: _Encoded = field(init=False)
 
 
-class Link:
+class LinkTraffic:
     def __init__(
         self, runner: Runner, number: int, stream: Stream, framer: Framer, handshake: Handshake
     ) -> None:
@@ -56,11 +56,11 @@ class Link:
         self._number = number
         self._framer = framer
         self._outboxes: OrderedDict[str, _Outbox] = OrderedDict()
-        self._has_mail = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._unhandled: dict[asyncio.Future[None], int] = {}
         self._unhandled_bytes = 0
         self._has_progressed = asyncio.Event()
-        self._fault: BaseException | None = None
+        self._error: BaseException | None = None
 
     def send(self, message: Message, queue: str) -> None:
         if (outbox := self._outboxes.get(queue)) is None:
@@ -68,7 +68,7 @@ class Link:
             outbox.encoded = self._drain(queue, outbox)
         outbox.waiting.append(message)
         outbox.items += _items(message)
-        self._has_mail.set()
+        self._has_output.set()
         if outbox.items > _CONGESTED_ITEMS:
             self._set_congested(queue, outbox, True)
 
@@ -85,19 +85,19 @@ class Link:
             self._runner.submit(Congested(self._number, queue, is_congested))
 
     async def write(self) -> None:
-        """Until it is cancelled, or the connection breaks."""
+        """Runs until it is cancelled, or the connection breaks."""
         with suppress(OSError):
-            while await self._has_mail.wait() and not self.stream.writer.is_closing():
+            while await self._has_output.wait() and not self.stream.writer.is_closing():
                 frame = await self._runner.scheduler.start(
-                    _OWNER, (self, "write"), self._next_frame()
+                    _SCHEDULER_OWNER, (self, "write"), self._next_frame()
                 )
                 self.stream.write(*frame)
                 await self.stream.writer.drain()
                 if not self._outboxes:
-                    self._has_mail.clear()
+                    self._has_output.clear()
 
     def _next_frame(self) -> Steps[list[bytes]]:
-        """Takes from the job that has waited longest, and from the next if there is room."""
+        """Fills a frame from the queue that has waited longest, then from the next ones."""
         body: list[bytes] = []
         size = 0
         for _ in range(_STEPS_PER_FRAME):
@@ -111,7 +111,7 @@ class Link:
         return (yield from self._framer.seal(body)) if body else []
 
     def _drain(self, queue: str, outbox: _Outbox) -> _Encoded:
-        """Each step gives what is ready to go, if anything."""
+        """Encodes the outbox's messages. Each step yields bytes that are ready to send, or None."""
         while outbox.waiting:
             message = outbox.waiting[0]
             encoded = yield from frames.encode(message, queue)
@@ -124,35 +124,37 @@ class Link:
                 encoded = []
             outbox.items -= _items(outbox.waiting.popleft())
             if not outbox.waiting:
-                # It has a reference to the outbox.
+                # Breaks the reference cycle between the outbox and this generator.
                 del self._outboxes[queue], outbox.encoded
             if outbox.items <= _CONGESTED_ITEMS // 2:
                 self._set_congested(queue, outbox, False)
             yield encoded
 
     async def read(self) -> None:
-        """Until the connection ends. Raises ValueError if the peer breaks the protocol."""
+        """Runs until the connection ends. Raises ValueError if the peer breaks the protocol."""
         scheduler = self._runner.scheduler
         with suppress(EOFError, OSError):
             while True:
-                # A large frame on a slow network is not silence.
+                # Each part counts as a sign of life, since a large frame can be slow to arrive.
                 frame = await self.stream.read(LARGEST_FRAME, self._on_part)
                 opening = self._framer.open(memoryview(frame))
-                self._sort(await scheduler.start(_OWNER, (self, "read"), opening), len(frame))
+                self._dispatch(
+                    await scheduler.start(_SCHEDULER_OWNER, (self, "read"), opening), len(frame)
+                )
                 del frame
-                await self._catch_up(_MOST_UNHANDLED_BYTES)
-        await self._catch_up(0)
+                await self._wait_for_handlers(_MOST_UNHANDLED_BYTES)
+        await self._wait_for_handlers(0)
 
     def _on_part(self) -> None:
         self._runner.submit(Received(self._number, ()))
 
-    def _sort(self, envelopes: Sequence[Envelope], size: int) -> None:
+    def _dispatch(self, envelopes: Sequence[Envelope], size: int) -> None:
         queues = defaultdict(list)
         for envelope in envelopes:
             queues[envelope.queue].append(envelope)
         for queue, listed in queues.items():
             steps = self._handle(listed, is_large=size > _LARGE_BYTES)
-            future = self._runner.scheduler.start(_OWNER, (self, "handle", queue), steps)
+            future = self._runner.scheduler.start(_SCHEDULER_OWNER, (self, "handle", queue), steps)
             if future.done():
                 future.result()
             else:
@@ -186,16 +188,16 @@ class Link:
     def _on_handled(self, future: asyncio.Future[None]) -> None:
         self._unhandled_bytes -= self._unhandled.pop(future)
         self._has_progressed.set()
-        if not future.cancelled() and (fault := future.exception()):
-            self._fault = fault
+        if not future.cancelled() and (error := future.exception()):
+            self._error = error
             self.stream.close()
 
-    async def _catch_up(self, most: int) -> None:
-        while self._unhandled_bytes > most and not self._fault:
+    async def _wait_for_handlers(self, limit: int) -> None:
+        while self._unhandled_bytes > limit and not self._error:
             self._has_progressed.clear()
             await self._has_progressed.wait()
-        if self._fault:
-            raise self._fault
+        if self._error:
+            raise self._error
 
 
 def _items(message: Message) -> int:

@@ -1,4 +1,4 @@
-"""Keeps Python's full collections, which stop the daemon, from walking its tables as they grow."""
+"""Runs Python's full collections only when needed, since each one pauses the daemon."""
 
 import asyncio
 import gc
@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from ranklinkd.core.node import Node
 
-# Young collections stay short, and a batch's own objects are mostly freed before one comes.
+# Automatic full collections are off. A batch's objects are mostly freed before a young one runs.
 _THRESHOLDS = 10_000, 2, 2**31 - 1
 _CHECK_SECONDS = 1.0
-# More than a channel end with no regions takes.
+# Estimates of allocated blocks. This one is an upper bound for an end with no regions.
 _BLOCKS_PER_END = 20
-# With its copy at the other end.
+# This includes the region's copy at the other end.
 _BLOCKS_PER_REGION = 8
 _BLOCKS_PER_CALL = 300
 _BUSY_BYTES = 8 << 20
@@ -25,7 +25,7 @@ _BUSY_SLACK_BLOCKS = 16 * _SLACK_BLOCKS
 async def collect(node: Node, call_count: Callable[[], int], call_bytes: Callable[[], int]) -> None:
     """Collects in full only when the heap has grown by more than the tables account for."""
 
-    def other_blocks() -> int:
+    def unexplained_blocks() -> int:
         held = sum(
             _BLOCKS_PER_END * lease.channel_count + _BLOCKS_PER_REGION * lease.region_count
             for lease in node.jobs.leases.values()
@@ -34,13 +34,13 @@ async def collect(node: Node, call_count: Callable[[], int], call_bytes: Callabl
 
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
-    least = settled = other_blocks()
+    at_start = baseline = unexplained_blocks()
     while True:
         await asyncio.sleep(_CHECK_SECONDS)
-        # Large work holds much that the tables do not show, and it would be walked for nothing.
+        # Work in progress holds many live objects that the tables do not show.
         is_busy = node.is_busy or call_bytes() > _BUSY_BYTES
         slack = _BUSY_SLACK_BLOCKS if is_busy else _SLACK_BLOCKS
-        if (blocks := other_blocks()) > _GROWTH * settled + slack:
+        if (blocks := unexplained_blocks()) > _GROWTH * baseline + slack:
             gc.collect()
-            settled = other_blocks()
-        settled = max(min(settled, blocks), least)
+            baseline = unexplained_blocks()
+        baseline = max(min(baseline, blocks), at_start)

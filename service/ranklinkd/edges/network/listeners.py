@@ -18,7 +18,7 @@ from ranklinkd.edges.runtime.tasks import Tasks
 from ranklinkd.peers import preamble
 
 
-class Ports:
+class TcpListeners:
     def __init__(
         self,
         runner: Runner,
@@ -57,13 +57,13 @@ class Ports:
             self._runner.submit(ListenerOpened(effect.address, None))
 
     def _on_connection(self, connection: socket.socket) -> None:
-        if ticket := self._ticket_at_hand(connection):
+        if ticket := self._peek_ticket(connection):
             self._on_data(ticket, connection.detach())
         else:
-            self._tasks.spawn(self._greet(connection))
+            self._tasks.spawn(self._read_preamble(connection))
 
-    def _ticket_at_hand(self, connection: socket.socket) -> bytes | None:
-        """A channel's connection has often said all when it is accepted, and needs no task."""
+    def _peek_ticket(self, connection: socket.socket) -> bytes | None:
+        """Takes a data connection's ticket if it has arrived already, which saves a task."""
         with suppress(OSError, ValueError):
             purpose, ticket = preamble.unpack(connection.recv(preamble.SIZE, socket.MSG_PEEK))
             is_expected = purpose is preamble.Purpose.DATA and self._runner.node.expects(ticket)
@@ -76,7 +76,7 @@ class Ports:
         # A connection from this host's own address is one of its own TCP channels.
         return self._policy.allows(origin) or origin == connection.getsockname()[0]
 
-    async def _greet(self, connection: socket.socket) -> None:
+    async def _read_preamble(self, connection: socket.socket) -> None:
         with connection:
             origin = "unknown"
             try:
@@ -96,7 +96,7 @@ class Ports:
             is_data = purpose in (preamble.Purpose.DATA, preamble.Purpose.RAIL)
             is_expected = self._runner.node.expects(ticket)
             if purpose is preamble.Purpose.RAIL:
-                # A dialler that has gone will not count this rail in.
+                # The send fails only if the dialler has gone, and it then leaves this rail out.
                 with suppress(OSError):
                     connection.send(preamble.answer(self._runner.node.name, is_taken=is_expected))
             if is_data and not is_expected:
