@@ -1,7 +1,7 @@
 """Channels between the ranks of a distributed training job. Start with `init`."""
 
 from ranklink import aio
-from ranklink._end import RemoteRegion
+from ranklink._channels.end import RemoteRegion
 from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint
 from ranklink.errors import (

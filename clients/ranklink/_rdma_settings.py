@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ranklink import _checks
-from ranklink._environment import first_set
+from ranklink._base import checks
+from ranklink._base.environment import first_set
 
 
 class RdmaSettings(NamedTuple):
@@ -29,4 +29,4 @@ def resolve() -> RdmaSettings:
 
 def _setting(ours: str, hccl: str, lowest: int, highest: int, *, default: int) -> int:
     named = first_set(f"RANKLINK_RDMA_{ours}", f"HCCL_RDMA_{hccl}", parse=int)
-    return _checks.integer("init", *named, lowest, highest) if named else default
+    return checks.integer("init", *named, lowest, highest) if named else default

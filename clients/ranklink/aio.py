@@ -8,22 +8,17 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, cast
 
-from ranklink import (
-    _entry_log,
-    _faults,
-    _membership,
-    _memory,
-    _options,
-    channel,
-    group,
-    plan,
-    work,
-)
-from ranklink._communicator import Communicator
-from ranklink._end import End, RemoteRegion
-from ranklink._member import Member
-from ranklink._steps import run_async
-from ranklink._transfer import Transfer
+from ranklink import channel, group, plan, work
+from ranklink._async.steps import run_async
+from ranklink._base import faults
+from ranklink._channels import publish
+from ranklink._channels.end import End, RemoteRegion
+from ranklink._config import options as _options
+from ranklink._diagnosis import entry_log
+from ranklink._ops.communicator import Communicator
+from ranklink._ops.transfer import Transfer
+from ranklink._session import membership
+from ranklink._session.member import Member
 from ranklink.pair import BaseEndpointPair, open_ends
 from ranklink.region import BaseRegion
 from ranklink.spec import ChannelSpec
@@ -90,7 +85,7 @@ class Channel(channel.BaseChannel):
     def __init__(self, member: Member, end: End, reused: bool) -> None:
         super().__init__(member, end, reused)
         self._blocking = channel.Channel(member, end, reused)
-        _entry_log.install(self, member, end)
+        entry_log.install(self, member, end)
 
     async def update_mem(
         self,
@@ -102,7 +97,7 @@ class Channel(channel.BaseChannel):
         await run_async(self._update_mem(add, remove, timeout))
 
     async def remote(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
-        return await run_async(_memory.remote(self._member, self._end, name, timeout))
+        return await run_async(publish.remote(self._member, self._end, name, timeout))
 
     async def destroy(self, *, timeout: float | None = None) -> None:
         await run_async(self._destroy(timeout))
@@ -113,7 +108,7 @@ class Channel(channel.BaseChannel):
     async def __aexit__(
         self, _kind: object, raised: BaseException | None, _traceback: object
     ) -> None:
-        await run_async(self._destroy(None, hurried=_faults.is_failure(raised)))
+        await run_async(self._destroy(None, hurried=faults.is_failure(raised)))
 
     send = _awaited(channel.Channel.send)
     recv = _awaited(channel.Channel.recv)
@@ -157,7 +152,7 @@ class Group(group.BaseGroup):
         super().__init__(communicator)
         self._blocking = group.Group(communicator)
         communicator.handle = self
-        _entry_log.install(self, self._member)
+        entry_log.install(self, self._member)
 
     def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
         return Group(self._communicator.subgroup(ranks, name))
@@ -182,10 +177,10 @@ class Group(group.BaseGroup):
         await run_async(self._close(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
-        return Region(self._member, _memory.register(self._member, buffer, name))
+        return Region(self._member, publish.register(self._member, buffer, name))
 
     def allocate(self, nbytes: int, name: str) -> Region:
-        return Region(self._member, _memory.allocate(self._member, nbytes, name))
+        return Region(self._member, publish.allocate(self._member, nbytes, name))
 
     async def create_channel(
         self, peer: int, tag: str, *, timeout: float | None = None, **spec: Any
@@ -247,7 +242,7 @@ def init(**options: Any) -> _Joining:
     """Takes the arguments of `ranklink.init`."""
 
     async def join() -> Group:
-        member = await run_async(_membership.join(_options.resolve(**options)))
+        member = await run_async(membership.join(_options.resolve(**options)))
         return Group(Communicator(member, range(member.size), member.name))
 
     return _Joining(join())

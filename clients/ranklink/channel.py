@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from ranklink import _channels, _checks, _faults, _memory, _native
-from ranklink._end import End, RemoteRegion
-from ranklink._member import Member
-from ranklink._steps import Steps, run
-from ranklink._transfer import Transfer
+from ranklink import _native
+from ranklink._async.steps import Steps, run
+from ranklink._base import checks, faults
+from ranklink._channels import create_or_reuse, publish
+from ranklink._channels.end import End, RemoteRegion
+from ranklink._ops.transfer import Transfer
+from ranklink._session.member import Member
 from ranklink.endpoint import Endpoint
 from ranklink.errors import Error, InvalidArgument, StaleHandle
 from ranklink.region import BaseRegion, listed, open_registrations, registration_of
@@ -60,13 +62,13 @@ class BaseChannel:
             if not isinstance(entry, str):
                 removed.append(registration_of(member, operation, "an entry of remove", entry))
             elif named := member.regions.get(
-                _checks.text(operation, "an entry of remove", entry, _memory.LONGEST_NAME)
+                checks.text(operation, "an entry of remove", entry, publish.LONGEST_NAME)
             ):
                 removed.append(named)
-        yield from _memory.update(member, self._end, added, removed, deadline)
+        yield from publish.update(member, self._end, added, removed, deadline)
 
     def _destroy(self, timeout: float | None, *, hurried: bool = False) -> Steps[None]:
-        return _channels.destroy_for_user(self._member, [self._end], timeout, hurried=hurried)
+        return create_or_reuse.destroy_for_user(self._member, [self._end], timeout, hurried=hurried)
 
 
 class Channel(BaseChannel):
@@ -84,7 +86,7 @@ class Channel(BaseChannel):
 
     def remote(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
         """The peer's region of that name, once the peer has published it."""
-        return run(_memory.remote(self._member, self._end, name, timeout))
+        return run(publish.remote(self._member, self._end, name, timeout))
 
     def destroy(self, *, timeout: float | None = None) -> None:
         """Finishes pending sends, then ends the channel at both ranks."""
@@ -94,7 +96,7 @@ class Channel(BaseChannel):
         return self
 
     def __exit__(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
-        run(self._destroy(None, hurried=_faults.is_failure(raised)))
+        run(self._destroy(None, hurried=faults.is_failure(raised)))
 
     # The transfers are spelt out, since a shared wrapper would be a tenth of a small one's time.
     # So would keyword-only arguments, which keep CPython from specialising a call.
@@ -223,4 +225,4 @@ class Channel(BaseChannel):
         if type(remote) is not RemoteRegion or remote._end is not self._end:
             raise self._refuse(operation, remote)
         named = dict(zip(("local_offsets", "remote_offsets", "lengths"), columns, strict=True))
-        return memory, remote._token, remote.nbytes, _checks.integer_table(operation, named)
+        return memory, remote._token, remote.nbytes, checks.integer_table(operation, named)

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from typing import Self
 from urllib.parse import urlsplit
 
-from ranklink import _checks
+from ranklink._base import checks
 from ranklink.errors import InvalidArgument
 from ranklink.v1 import types_pb2
 
@@ -59,7 +59,7 @@ def to_wire(operation: str, parameter: str, given: object) -> types_pb2.Endpoint
         raise InvalidArgument.of(operation, parameter, given, expected)
     return types_pb2.Endpoint(
         address=str(endpoint.address),
-        port=_checks.integer(operation, f"{parameter}'s port", endpoint.port, 0, _HIGHEST_PORT),
+        port=checks.integer(operation, f"{parameter}'s port", endpoint.port, 0, _HIGHEST_PORT),
         protocol=str(endpoint.protocol),
         location=str(endpoint.location),
     )

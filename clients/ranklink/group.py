@@ -5,23 +5,19 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from ranklink import (
-    _channels,
-    _checks,
-    _entry_log,
-    _faults,
-    _membership,
-    _memory,
-    _native,
-    _options,
-)
-from ranklink._collective_calls import CollectiveCalls
-from ranklink._communicator import Communicator
-from ranklink._end import End
-from ranklink._member import Member
-from ranklink._options import PathLike
-from ranklink._steps import Steps, run
-from ranklink._transfer import Transfer
+from ranklink import _native
+from ranklink._async.steps import Steps, run
+from ranklink._base import checks, faults
+from ranklink._channels import create_or_reuse, publish
+from ranklink._channels.end import End
+from ranklink._config import options
+from ranklink._config.options import PathLike
+from ranklink._diagnosis import entry_log
+from ranklink._ops.collective_calls import CollectiveCalls
+from ranklink._ops.communicator import Communicator
+from ranklink._ops.transfer import Transfer
+from ranklink._session import membership
+from ranklink._session.member import Member
 from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument
@@ -42,7 +38,7 @@ class BaseGroup:
 
     def _in_job(self, operation: str, parameter: str, rank: int) -> int:
         return self._communicator.ranks[
-            _checks.integer(operation, parameter, rank, 0, self.size - 1)
+            checks.integer(operation, parameter, rank, 0, self.size - 1)
         ]
 
     def _create(
@@ -55,12 +51,12 @@ class BaseGroup:
                 else spec
                 for spec in specs
             ]
-        return _channels.create(self._member, specs, timeout)
+        return create_or_reuse.create(self._member, specs, timeout)
 
     def _close(self, timeout: float | None, raised: BaseException | None) -> Steps[None]:
         if self._communicator.is_job:
-            return _membership.leave(self._member, timeout, raised)
-        patience = 0 if _faults.is_failure(raised) else timeout
+            return membership.leave(self._member, timeout, raised)
+        patience = 0 if faults.is_failure(raised) else timeout
         return self._communicator.close(self._member.setup_deadline("close", patience))
 
     def endpoints(self, rank: int) -> list[Endpoint]:
@@ -104,11 +100,11 @@ class Group(BaseGroup, CollectiveCalls):
 
     def register(self, buffer: object, name: str) -> Region:
         """Names writable memory, and keeps it alive, so that channels can publish it."""
-        return Region(self._member, _memory.register(self._member, buffer, name))
+        return Region(self._member, publish.register(self._member, buffer, name))
 
     def allocate(self, nbytes: int, name: str) -> Region:
         """A region of zeros that peers on this node map directly."""
-        return Region(self._member, _memory.allocate(self._member, nbytes, name))
+        return Region(self._member, publish.allocate(self._member, nbytes, name))
 
     def create_channel(
         self,
@@ -146,7 +142,7 @@ class Group(BaseGroup, CollectiveCalls):
     def _handle(self, end: End, reused: bool) -> Channel:
         channel = Channel(self._member, end, reused)
         channel.peer = self._communicator.place_of(channel.peer)
-        _entry_log.install(channel, self._member, end)
+        entry_log.install(channel, self._member, end)
         return channel
 
     def endpoint_pairs(self) -> list[EndpointPair]:
@@ -205,7 +201,7 @@ class Group(BaseGroup, CollectiveCalls):
 
 def _hand_out(communicator: Communicator) -> Group:
     group = communicator.handle = Group(communicator)
-    _entry_log.install(group, communicator.member)
+    entry_log.install(group, communicator.member)
     return group
 
 
@@ -222,7 +218,7 @@ def init(
     timeout: float | None = None,
 ) -> Group:
     """Joins a job, and returns once every rank has. The environment fills in what is left out."""
-    return group_of(run(_membership.join(_options.resolve(**locals()))))
+    return group_of(run(membership.join(options.resolve(**locals()))))
 
 
 def group_of(member: Member) -> Group:
@@ -231,7 +227,7 @@ def group_of(member: Member) -> Group:
 
 def get_group(name: str) -> Any:
     """The open group of that name; the newest, if there are several."""
-    groups = [each for member in _membership.live.copy() for each in member.groups.copy().values()]
+    groups = [each for member in membership.live.copy() for each in member.groups.copy().values()]
     for each in reversed(groups):
         if each.name == name and each.handle:
             return each.handle

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ranklink import _channels
-from ranklink._end import End
-from ranklink._member import Member
-from ranklink._steps import Steps, run
+from ranklink._async.steps import Steps, run
+from ranklink._channels import create_or_reuse
+from ranklink._channels.end import End
+from ranklink._session.member import Member
 from ranklink.channel import BaseChannel, Channel
 from ranklink.endpoint import Endpoint
 
@@ -45,7 +45,7 @@ class BaseEndpointPair(Generic[C]):
         member = self._member
         if not member.is_closed:
             ends = open_ends(member).get(self._key, [])
-            yield from _channels.destroy_for_user(member, ends, timeout)
+            yield from create_or_reuse.destroy_for_user(member, ends, timeout)
 
     def __repr__(self) -> str:
         return f"<EndpointPair {self.local} to rank {self.peer} at {self.remote}>"

@@ -4,10 +4,12 @@ import time
 from types import TracebackType
 from typing import Any, Self
 
-from ranklink import _explain, _lanes, _native
-from ranklink._collective import Collective
-from ranklink._communicator import Communicator
-from ranklink._steps import Steps, run
+from ranklink import _native
+from ranklink._async.steps import Steps, run
+from ranklink._channels import default_channels
+from ranklink._diagnosis import explain
+from ranklink._ops.collective import Collective
+from ranklink._ops.communicator import Communicator
 from ranklink.errors import InvalidArgument, StaleHandle
 from ranklink.v1.diagnosis_pb2 import Wait
 from ranklink.work import Work
@@ -77,7 +79,7 @@ class BasePlan:
         scratch = bytearray(self.scratch_bytes) if self._scratch is None else self._scratch
         self._recording.use_scratch(scratch)
         peers, started = set(self._recording.peers), time.monotonic()
-        _lanes.ensure(member, *peers)
+        default_channels.ensure(member, *peers)
 
         def missing() -> list[int]:
             """A lane that has failed is left for run() to report."""
@@ -90,7 +92,7 @@ class BasePlan:
         deadline = member.setup_deadline("capture", None)
         if not (yield from member.changes.until(lambda: not missing(), deadline)):
             wait = Wait(operation="capture", peers=missing(), one_sided=True)
-            error = yield from _explain.timeout(member, wait, started)
+            error = yield from explain.timeout(member, wait, started)
             raise member.in_context(error, "capture", started)
         self._is_ready = True
 

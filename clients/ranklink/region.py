@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from ranklink import _memory
-from ranklink._end import Registration
-from ranklink._member import Member
-from ranklink._steps import Steps, run
+from ranklink._async.steps import Steps, run
+from ranklink._channels import publish
+from ranklink._channels.end import Registration
+from ranklink._session.member import Member
 from ranklink.errors import InvalidArgument, StaleHandle
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class BaseRegion:
         member.worker.check()
         if not member.is_closed:
             deadline = member.setup_deadline("close", timeout)
-            yield from _memory.close(member, self._registration, deadline)
+            yield from publish.close(member, self._registration, deadline)
 
     def __repr__(self) -> str:
         return f"<Region {self.name!r}, {self.nbytes} bytes>"

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Any, Protocol
 
-from ranklink._steps import Steps, run, run_async
+from ranklink._async.steps import Steps, run, run_async
 
 
 class Operation(Protocol):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ranklink import _table_files
+from ranklink._config import table_files
 from ranklink.v1.topology_pb2 import DescribeTableRequest, PlanLinksRequest
 from ranklink.v1.topology_pb2_grpc import TopologyServiceStub
 from tests.tools import clusters
@@ -42,7 +42,7 @@ def timed(call, *arguments, **options):
 def measure(size, indent):
     def describe():
         """From the file, as a rank does."""
-        files["rank_table"] = _table_files.read("bench", "table", path)
+        files["rank_table"] = table_files.read("bench", "table", path)
         return stub.DescribeTable(DescribeTableRequest(**files), PATIENCE)
 
     files = {"topology": json.dumps(clusters.topology()).encode()}

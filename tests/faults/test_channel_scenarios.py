@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import ranklink
-from ranklink._end import End
+from ranklink._channels.end import End
 from tests.tools.daemons import eventually, free_port, holdings
 from tests.tools.inside import freeze, raises, thaw
 

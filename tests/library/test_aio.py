@@ -8,8 +8,8 @@ import pytest
 
 import ranklink
 from ranklink import aio
-from ranklink._listener import Listener
-from ranklink._transfer import Transfer
+from ranklink._ops.transfer import Transfer
+from ranklink._session.listener import Listener
 from tests.tools.daemons import eventually, holdings
 from tests.tools.inside import pattern
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ranklink.collectives.names import Algorithm
+from ranklink.collectives.algorithms import Algorithm
 from ranklink.collectives.schedule import Operation
 
 PRIME = 100_003

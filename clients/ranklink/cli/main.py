@@ -8,22 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ranklink import console
-from ranklink.cli import (
-    bench,
-    channels,
-    doctor,
-    events,
-    explain,
-    health,
-    keygen,
-    nics,
-    run,
-    sizes,
-    status,
-    table,
-    why,
-)
+from ranklink.cli import keygen, sizes
+from ranklink.cli.doctor import command as doctor
+from ranklink.cli.launch import bench, run
+from ranklink.cli.offline import explain, table
 from ranklink.cli.output import printable
+from ranklink.cli.reports import channels, events, health, nics, status, why
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import Error, InvalidArgument
 

@@ -5,18 +5,19 @@ from contextlib import closing
 
 from google.protobuf.message import Message
 
-from ranklink import _daemon, _options, _place
-from ranklink._daemon import Disconnected, Response
-from ranklink._steps import run
+from ranklink._async.steps import run
+from ranklink._config import options
+from ranklink._daemon import connection, run_dirs
+from ranklink._daemon.connection import Disconnected, Response
 from ranklink.errors import Unavailable
 
 REPORT_SECONDS = 10.0
 
 
-def connect(run_dir: str | None) -> _daemon.Daemon:
+def connect(run_dir: str | None) -> connection.Daemon:
     """Fails at once if no daemon is running."""
-    place = _place.find(run_dir)
-    daemon = run(_daemon.try_connect(place, time.monotonic() + REPORT_SECONDS))
+    place = run_dirs.find(run_dir)
+    daemon = run(connection.try_connect(place, time.monotonic() + REPORT_SECONDS))
     if daemon is None:
         raise Unavailable(
             f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
@@ -31,21 +32,23 @@ def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Respon
 
 def ask_as_a_rank(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
     """Waits for the daemon, or starts the private one, as init() does."""
-    deadline = time.monotonic() + _options.SETUP_TIMEOUT
-    return _call(run(_daemon.connect(_place.find(run_dir), deadline)), request, answer, deadline)
+    deadline = time.monotonic() + options.SETUP_TIMEOUT
+    return _call(
+        run(connection.connect(run_dirs.find(run_dir), deadline)), request, answer, deadline
+    )
 
 
 def _call(
-    daemon: _daemon.Daemon, request: Message, answer: type[Response], deadline: float
+    daemon: connection.Daemon, request: Message, answer: type[Response], deadline: float
 ) -> Response:
     with closing(daemon):
         return call(daemon, request, answer, deadline - time.monotonic())
 
 
 def call(
-    daemon: _daemon.Daemon, request: Message, answer: type[Response], seconds: float
+    daemon: connection.Daemon, request: Message, answer: type[Response], seconds: float
 ) -> Response:
     try:
         return run(daemon.call(request, answer, time.monotonic() + seconds))
     except Disconnected:
-        raise _daemon.daemon_down(daemon.place, "stopped before it answered") from None
+        raise connection.daemon_down(daemon.place, "stopped before it answered") from None

@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from ranklink.collectives import ownership, patterns, thresholds
+from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout, Tree, ranks_of
-from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.ownership import Interval, Owners, Piece, Team
 from ranklink.collectives.patterns import Moves, Pattern
 from ranklink.collectives.schedule import Call, Operation

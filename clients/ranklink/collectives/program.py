@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ranklink import _native
+from ranklink.collectives.algorithms import Choice
 from ranklink.collectives.coverage import Coverage
-from ranklink.collectives.names import Choice
 from ranklink.collectives.ownership import Interval
 from ranklink.collectives.schedule import (
     Area,

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranklink.collectives import compose, thresholds
+from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.names import Algorithm, Choice
+from ranklink.collectives.preferences import Wish
 from ranklink.collectives.schedule import Call, Operation
-from ranklink.collectives.wishes import Wish
 from ranklink.rules import Decision, Match, Registry
 
 _MOST_IN_MESH = 16

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ranklink import _exit, _membership
+from ranklink._session import membership, process_exit
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
-from ranklink.torch import _errors, _futures, _meeting
+from ranklink.torch import _errors, _futures, _joining
 from ranklink.torch._process_group import BACKEND, ProcessGroup
 
 __all__ = ["group"]
@@ -32,10 +32,10 @@ def _create(options: Any, _backend_options: object) -> ProcessGroup:
             sends_indices = dist.group.WORLD.sends_indices
         else:
             label = options.group_id if dist.is_initialized() else ""
-            made, sends_indices = _meeting.join(
+            made, sends_indices = _joining.join(
                 options.store, options.group_rank, options.group_size, seconds, label
             )
-            _exit.when_a_worker_ends(_stop)
+            process_exit.when_a_worker_ends(_stop)
     return ProcessGroup(made, seconds, sends_indices=sends_indices)
 
 
@@ -44,10 +44,10 @@ def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     try:
         for each in dist.distributed_c10d._world.pg_map:
-            if isinstance(each, ProcessGroup) and not _exit.ending_failure():
+            if isinstance(each, ProcessGroup) and not process_exit.ending_failure():
                 each.start_queued()
     finally:
-        _membership.leave_all()
+        membership.leave_all()
         _futures.join_all()
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ranklink import _faults
-from ranklink._steps import poll, run
+from ranklink._async.steps import poll, run
+from ranklink._base import faults
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _futures, _options
@@ -288,7 +288,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         # In a `finally` after an error, the peers may never match what is pending.
-        if (raised := sys.exception()) and _faults.is_failure(raised):
+        if (raised := sys.exception()) and faults.is_failure(raised):
             self._leave_after(raised)
             return
         self.start_queued()

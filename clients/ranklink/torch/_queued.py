@@ -7,9 +7,9 @@ ranks would start them in different orders, and sum tensors that do not belong t
 import time
 from collections.abc import Callable
 
-from ranklink._communicator import Communicator
-from ranklink._steps import Signal, Steps, until_set
-from ranklink._transfer import Transfer
+from ranklink._async.steps import Signal, Steps, until_set
+from ranklink._ops.communicator import Communicator
+from ranklink._ops.transfer import Transfer
 from ranklink.errors import Error, StaleHandle, Timeout
 
 

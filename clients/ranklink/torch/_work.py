@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ranklink._steps import run
-from ranklink._transfer import Transfer
+from ranklink._async.steps import run
+from ranklink._ops.transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
 from ranklink.torch._queued import Queued

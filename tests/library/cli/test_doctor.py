@@ -10,7 +10,7 @@ import grpc
 import psutil
 import pytest
 
-from ranklink.cli.checks import limits, single_copy
+from ranklink.cli.doctor import limits, single_copy
 from ranklink.cli.keygen import write_key
 from ranklink.v1 import node_pb2
 from ranklink.v1.node_pb2_grpc import NodeServiceStub

@@ -16,14 +16,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ranklink.cli.launcher import launch
+from ranklink.cli.launch.launcher import launch
 from ranklink.errors import InvalidArgument
 
 DEADLINE = 60
 
 DRIVER = """
 import sys
-from ranklink.cli import launcher
+from ranklink.cli.launch import launcher
 size, launcher._STOP_SECONDS = int(sys.argv[1]), float(sys.argv[2])
 sys.exit(launcher.launch(sys.argv[3:], [{"RANK": str(rank)} for rank in range(size)]))
 """

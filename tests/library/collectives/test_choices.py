@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import ranklink
 from ranklink.cli.main import main
-from ranklink.collectives import selection, wishes
+from ranklink.collectives import preferences, selection
+from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.names import Algorithm, Choice
 from ranklink.collectives.schedule import Call, Operation
 from tests.tools.documents import TABLES
 from tests.tools.inside import raises
@@ -24,7 +24,7 @@ ALGORITHMS = st.sampled_from(Algorithm)
 
 def chosen(operation, nbytes, servers, ranks, setting=""):
     layout = Layout((0, rank // ranks) for rank in range(servers * ranks))
-    wish = wishes.from_setting("HCCL_ALGO", setting).get(operation, wishes.Wish())
+    wish = preferences.from_setting("HCCL_ALGO", setting).get(operation, preferences.Wish())
     return str(selection.select(Call(Operation(operation), nbytes), layout, wish).choice)
 
 
@@ -71,13 +71,13 @@ def test_a_setting_overrides_the_rules_where_it_suits(setting, all_reduce, all_g
 @pytest.mark.parametrize("text", ["tree", "level1:ring;level1:nb", "sum=ring", "9-9-9", "a=b=c"])
 def test_a_bad_setting_is_named(text):
     with raises(ranklink.InvalidArgument, "RANKLINK_ALGO", repr(text), "nhr_v1"):
-        wishes.from_setting("RANKLINK_ALGO", text)
+        preferences.from_setting("RANKLINK_ALGO", text)
 
 
 @given(st.lists(st.sampled_from([*"-/=:; 058x\0é²\udc80", "level1", "ring", "alltoallv"])))
 def test_any_setting_is_read_or_refused(words):
     with suppress(ranklink.InvalidArgument):
-        assert set(wishes.from_setting("HCCL_ALGO", "".join(words))) <= set(Operation)
+        assert set(preferences.from_setting("HCCL_ALGO", "".join(words))) <= set(Operation)
 
 
 def test_our_variable_wins_over_hccl_s_in_a_running_job(launch):

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from ranklink.collectives import patterns, planner, selection, thresholds
+from ranklink.collectives import patterns, scheduler, selection, thresholds
+from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.names import Algorithm, Choice
+from ranklink.collectives.preferences import Wish
 from ranklink.collectives.schedule import Call, Operation, Receive, Reduce, Send
-from ranklink.collectives.wishes import Wish
 from tests.tools.symbolic import Machine
 
 SERVED = [(a, operation) for a in Algorithm for operation in Operation if a.serves(operation)]
@@ -29,7 +29,7 @@ def calls_of(operation, size, count, root=0):
 
 def prove(calls, layout, asked, **options):
     choice = selection.select(calls[0], layout, Wish(asked)).choice
-    schedules = [planner.schedule(call, layout, choice, r) for r, call in enumerate(calls)]
+    schedules = [scheduler.schedule(call, layout, choice, r) for r, call in enumerate(calls)]
     Machine(calls, schedules, **options).run()
 
 
@@ -38,7 +38,7 @@ def cost(call, layout, asked, counted=Send):
     choice = selection.select(call, layout, Wish(asked)).choice
     steps, elements = [], []
     for rank in range(layout.size):
-        (only,) = planner.payload(call, layout, choice, rank).passes
+        (only,) = scheduler.payload(call, layout, choice, rank).passes
         moves = (step for turn in only.rounds for step in turn.steps if isinstance(step, counted))
         steps.append(sum(bool(turn.peers) for turn in only.rounds))
         elements.append(sum(step.length for step in moves))
@@ -125,7 +125,7 @@ def test_a_large_barrier_needs_one_lane_for_each_rank(size):
     lanes = {
         frozenset((rank, peer))
         for rank in range(size)
-        for turn in planner.schedule(calls[0], layout, choice, rank).passes[0].rounds
+        for turn in scheduler.schedule(calls[0], layout, choice, rank).passes[0].rounds
         for peer in turn.peers
     }
     assert len(lanes) == size - 1
@@ -180,7 +180,7 @@ def test_scratch_memory_is_bounded(count, ranks, nbytes):
     for algorithm, operation in SERVED:
         call = calls_of(operation, layout.size, nbytes)[-1]
         choice = selection.select(call, layout, Wish(algorithm)).choice
-        scratch = planner.schedule(call, layout, choice, layout.size - 1).scratch
+        scratch = scheduler.schedule(call, layout, choice, layout.size - 1).scratch
         assert scratch <= (thresholds.ONE_SHOT if operation in in_place else thresholds.SCRATCH)
 
 
@@ -220,7 +220,7 @@ def test_the_logarithmic_ones_at_1024_ranks(sliced, repeats, algorithm):
         prove(calls_of(operation, layout.size, 5, layout.size // 3), layout, algorithm)
     whole, choice = Call(Operation.ALL_REDUCE, layout.size), Choice(algorithm)
     for rank in (0, layout.size // 3, layout.size - 1):
-        (only,) = planner.payload(whole, layout, choice, rank).passes
+        (only,) = scheduler.payload(whole, layout, choice, rank).passes
         sends = [[s.length for s in turn.steps if isinstance(s, Send)] for turn in only.rounds]
         assert sum(map(bool, sends)) == 2 * log2(layout.size)
         assert sum(map(sum, sends)) == 2 * (layout.size - 1)
@@ -237,7 +237,7 @@ def test_a_ring_s_scatter_is_what_tracing_gives(pattern):
 def test_the_checker_finds_faults(sliced, fault):
     calls, layout = calls_of(Operation.ALL_REDUCE, 3, 3), servers(3)
     choice = Choice(across_servers=Algorithm.RING)
-    schedules = [planner.schedule(call, layout, choice, rank) for rank, call in enumerate(calls)]
+    schedules = [scheduler.schedule(call, layout, choice, rank) for rank, call in enumerate(calls)]
     for schedule in schedules:
         rounds = schedule.passes[0].rounds
         first = rounds[0]._make

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranklink import InvalidArgument, _table_files
-from ranklink._launchers import first_host
-from ranklink._options import resolve
+from ranklink import InvalidArgument
+from ranklink._config import table_files
+from ranklink._config.launchers import first_host
+from ranklink._config.options import resolve
 
 SBATCH = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 8}
 SRUN = SBATCH | {
@@ -199,17 +200,17 @@ def test_a_bad_value_is_named(name, value):
 
 def test_the_topology_file_is_ours_else_the_drivers(tmp_path, monkeypatch):
     info, drivers, ours = tmp_path / "info", tmp_path / "drivers", tmp_path / "ours"
-    monkeypatch.setattr(_table_files, "ROOT_INFO", info)
-    assert _table_files.read_topology("init") == b""
+    monkeypatch.setattr(table_files, "ROOT_INFO", info)
+    assert table_files.read_topology("init") == b""
     info.write_text(f'\ufeff{{"topo_file_path": "{drivers}"}}\r\n')
-    assert _table_files.read_topology("init") == b""
+    assert table_files.read_topology("init") == b""
     drivers.write_text("1")
-    assert _table_files.read_topology("init") == b"1"
+    assert table_files.read_topology("init") == b"1"
     info.write_text("[]")
     with pytest.raises(InvalidArgument, match="info is not valid"):
-        _table_files.read_topology("init")
+        table_files.read_topology("init")
     monkeypatch.setenv("RANKLINK_TOPOLOGY_FILE", str(ours))
     with pytest.raises(InvalidArgument, match=r"RANKLINK_TOPOLOGY_FILE is .*No such file"):
-        _table_files.read_topology("init")
+        table_files.read_topology("init")
     ours.write_text("2")
-    assert _table_files.read_topology("init") == b"2"
+    assert table_files.read_topology("init") == b"2"

@@ -1,0 +1,118 @@
+"""Finding the daemon's run directory."""
+
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ranklink._base.environment import variable
+from ranklink._config.options import PathLike
+from ranklink.errors import InvalidArgument, PermissionDenied, Unavailable
+
+SYSTEM_RUN_DIR = Path("/run/ranklink")
+
+_LONGEST_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Place:
+    directory: Path
+    is_private: bool = False
+
+    @property
+    def api(self) -> Path:
+        return self.directory / "api.sock"
+
+    @property
+    def attach(self) -> Path:
+        return self.directory / "attach.sock"
+
+
+def find(run_dir: PathLike | None) -> Place:
+    if named := run_dir or variable("RANKLINK_RUN_DIR"):
+        return _named(named)
+    if os.path.isdir(SYSTEM_RUN_DIR):  # noqa: PTH112
+        return Place(SYSTEM_RUN_DIR)
+    obstacles = []
+    for directory in _private_directories():
+        if not (reason := obstacle(place := Place(directory, is_private=True))):
+            return place
+        obstacles.append(f"{directory}: {reason}")
+    raise Unavailable(
+        f"a private daemon has nowhere to put its sockets ({', '.join(obstacles)}); set "
+        "XDG_RUNTIME_DIR to a directory of your own"
+    )
+
+
+def _named(named: object) -> Place:
+    if not isinstance(named, str | os.PathLike):
+        raise InvalidArgument.of("init", "run_dir", named, "a path")
+    try:
+        place = Place(Path(named).absolute())
+    except FileNotFoundError:
+        expected = "a full path, since the working directory is gone"
+        raise InvalidArgument.of("init", "the run directory", str(named), expected) from None
+    if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
+        expected = (
+            "a path short enough to hold a Unix socket; set RANKLINK_RUN_DIR to a shorter one"
+        )
+        raise InvalidArgument.of("init", "the run directory", str(place.directory), expected)
+    return place
+
+
+def _private_directories() -> Iterator[Path]:
+    runtime = Path(variable("XDG_RUNTIME_DIR"))
+    # Under sudo it is the other user's, whom a directory of root's would lock out.
+    if runtime.is_absolute() and _owner(runtime) == os.geteuid():
+        yield runtime / "ranklink"
+    # TMPDIR is last, since schedulers set it for each task and remove it when that ends.
+    for shared in map(Path, ("/tmp", "/dev/shm", "/var/tmp", variable("TMPDIR"))):
+        if shared.is_absolute():
+            yield shared / f"ranklink-{os.geteuid()}"
+
+
+def _owner(path: Path) -> int | None:
+    try:
+        return path.stat().st_uid
+    except OSError:
+        return None
+
+
+def obstacle(place: Place) -> str:
+    """Why a private directory, which need not exist yet, will not do. Empty if it will."""
+    if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
+        return "too long for a Unix socket"
+    try:
+        if not os.path.lexists(place.directory):
+            return _obstacle_to_making(place.directory)
+        status = place.directory.lstat()
+    except OSError as error:
+        return str(error.strerror)
+    # Anyone can put something there, and that must not stop this user's jobs.
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+        return "not a directory of this user's"
+    if status.st_mode & 0o022:
+        raise PermissionDenied(
+            f"{place.directory} is not a directory that only this user can write to, so a daemon "
+            "there cannot be trusted; remove it, or set XDG_RUNTIME_DIR to a directory of your own"
+        )
+    return "" if _is_writable(place.directory) or is_served(place) else "read-only"
+
+
+def _obstacle_to_making(directory: Path) -> str:
+    room = os.statvfs(directory.parent)
+    if (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail):
+        return "full"
+    return "" if _is_writable(directory.parent) else "read-only"
+
+
+def _is_writable(directory: Path) -> bool:
+    return directory.is_dir() and os.access(directory, os.W_OK | os.X_OK, effective_ids=True)
+
+
+def is_served(place: Place) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(bytes(place.attach)) == 0

@@ -1,0 +1,68 @@
+"""RDMA, as a rank started from this shell would find it, and as the daemon does."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ranklink import nics
+from ranklink.cli.doctor.finding import Finding, ok, text_and_fix, warning
+from ranklink.errors import Unavailable
+from ranklink.v1.node_pb2 import GetStatusResponse
+
+# Linux 5.9 began to copy pinned pages at a fork, and 5.12 huge ones too.
+_COPIES_ON_FORK = (5, 12)
+_ACCESS = (
+    "install the NIC's driver (ibverbs-providers), load the module ib_uverbs, and let this user "
+    "or container read and write /dev/infiniband/uverbs*"
+)
+
+
+def has_device() -> bool:
+    return bool(nics.device_marks())
+
+
+def check() -> Iterator[Finding]:
+    try:
+        ports = nics.list_ports()
+    except Unavailable as error:
+        if has_device():
+            yield warning("rdma.unavailable", *text_and_fix(str(error), _ACCESS))
+        else:
+            yield ok("rdma.none", f"this host has no RDMA device, and could use none: {error}")
+        return
+    if ports:
+        yield from map(_port, ports)
+        yield _fork()
+    elif has_device():
+        yield warning("rdma.unavailable", "libibverbs can use none of the RDMA devices", _ACCESS)
+    else:
+        yield ok("rdma.none", "this host has no RDMA device")
+
+
+def check_daemon(status: GetStatusResponse) -> Iterator[Finding]:
+    if status.nic_absence and has_device():
+        reason, fix = text_and_fix(status.nic_absence, _ACCESS)
+        yield warning("rdma.unserved", f"the daemon has no RDMA NIC: {reason}", fix)
+
+
+def _port(port: nics.Port) -> Finding:
+    layer = "Ethernet" if port.is_ethernet else "InfiniBand"
+    speed = f", {port.megabits / 1000:g} Gbit/s" if port.megabits else ""
+    text = f"{port.device} port {port.number} is {port.state}: {layer}, MTU {port.mtu}{speed}"
+    if port.state == "active":
+        return ok("rdma.ok", text)
+    other = "interface" if port.is_ethernet else "subnet manager"
+    return warning("rdma.down", text, f"check its cable and its {other}")
+
+
+def _fork() -> Finding:
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _COPIES_ON_FORK:
+        return ok("fork.ok", f"Linux {release} keeps registered memory safe across a fork")
+    return warning(
+        "fork.unsafe",
+        f"on Linux {release}, RDMA may miss a rank's registered memory once the rank has forked, "
+        "as a data loader does",
+        "use Linux 5.12 or later, or one where `rdma system` says copy-on-fork on; until then, "
+        "set RDMAV_FORK_SAFE=1 for the ranks, or start their children with spawn",
+    )

@@ -1,0 +1,66 @@
+"""ranklink health"""
+
+import os
+from argparse import Namespace
+from urllib.parse import quote
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from ranklink._daemon import run_dirs
+from ranklink.cli.output import print_json, printable
+from ranklink.errors import Unavailable
+
+_CHECK = "/grpc.health.v1.Health/Check"
+_PROBLEM_KEY = "ranklink-problem-bin"
+_WARNING_KEY = "ranklink-warning-bin"
+
+
+def main(arguments: Namespace) -> int:
+    found, warnings = examine(run_dirs.find(arguments.run_dir), arguments.timeout)
+    if arguments.json:
+        print_json({"healthy": not found, "problems": found, "warnings": warnings})
+    elif not found:
+        print("healthy", *(f"warning: {printable(text)}" for text in warnings), sep="\n")
+    if found:
+        raise Unavailable(f"unhealthy: {'; '.join(found)}")
+    return 0
+
+
+def problems(place: run_dirs.Place, timeout: float) -> list[str]:
+    """Empty if the daemon is healthy."""
+    return examine(place, timeout)[0]
+
+
+def examine(place: run_dirs.Place, timeout: float) -> tuple[list[str], list[str]]:
+    """Problems and warnings. It does not attach, so no user's quota can fail a probe."""
+    options = [("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", options) as channel:
+        check = channel.unary_unary(
+            _CHECK, HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString
+        )
+        try:
+            answer, call = check.with_call(HealthCheckRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            return [_why_no_answer(place, error, timeout)], []
+    found, warnings = (
+        [os.fsdecode(value) for key, value in call.trailing_metadata() if key == wanted]
+        for wanted in (_PROBLEM_KEY, _WARNING_KEY)
+    )
+    if answer.status == HealthCheckResponse.SERVING:
+        return [], warnings
+    return found or ["the daemon is not serving"], warnings
+
+
+def _why_no_answer(place: run_dirs.Place, error: grpc.RpcError, timeout: float) -> str:
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return (
+            f"the daemon in {place.directory} did not answer within {timeout:g} s; "
+            "it may be stopped or overloaded"
+        )
+    if "Permission denied" in (error.details() or ""):
+        return f"this user may not open {place.api}; ask for access to that directory"
+    return (
+        f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
+        "with --run-dir or RANKLINK_RUN_DIR"
+    )

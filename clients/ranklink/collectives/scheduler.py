@@ -1,0 +1,105 @@
+"""From a call and a choice of algorithms to one rank's schedule."""
+
+from itertools import accumulate
+
+from ranklink.collectives import compose, patterns, thresholds
+from ranklink.collectives.addressing import Placement
+from ranklink.collectives.algorithms import Algorithm, Choice
+from ranklink.collectives.layout import Layout, Tree
+from ranklink.collectives.schedule import (
+    Area,
+    Call,
+    Copy,
+    Operation,
+    Pass,
+    Place,
+    Receive,
+    Round,
+    Schedule,
+    Send,
+    Step,
+)
+
+_NOWHERE = Place(Area.SCRATCH, 0)
+# A rank can finish its part of these while another disagrees.
+_ONE_WAY = (Operation.ALL_TO_ALL, *(each for each in Operation if each.is_rooted))
+_NEEDING_NO_SCRATCH = (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.ALL_GATHER)
+
+
+def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+    """No rank ends it before hearing, if only indirectly, that every other made the same call."""
+    passes, scratch = payload(call, layout, choice, rank)
+    if call.operation in _ONE_WAY or (call.count == 0 and call.operation is not Operation.BARRIER):
+        passes.append(_signals(patterns.BRUCK.gather(layout.size, rank)))
+    return Schedule(passes, scratch)
+
+
+def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
+    """The part of a schedule that does what was asked."""
+    if call.operation is Operation.BARRIER:
+        return Schedule([_signals(_barrier(choice[layout.top], layout.size, rank))])
+    if call.operation is Operation.ALL_TO_ALL:
+        return Schedule([_all_to_all(call, layout, choice, rank)])
+    width = _pass_width(call, layout, choice)
+    repeats, rest = divmod(call.count, width)
+    passes, scratch = [], 0
+    for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
+        if length and times:
+            placement = Placement(call, rank, start, length)
+            exchanges = compose.Composer(call, layout, choice, rank, length).exchanges()
+            passes.append(Pass(placement.rounds(exchanges), times, length))
+            scratch = max(scratch, placement.scratch)
+    return Schedule(passes, scratch)
+
+
+def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
+    nbytes, blocks = thresholds.MESSAGE, layout.size if call.operation.has_blocks else 1
+    if not call.operation.has_blocks:
+        tree, tiers = compose.tiers_of(layout, choice)
+        nodes: list[Tree] = [tree]
+        for algorithm in reversed(tiers):
+            children = [node for node in nodes if not isinstance(node, int)]
+            members = max(map(len, children))
+            nbytes *= 1 if compose.moves_whole(call, algorithm, members) else members
+            nodes = [child for node in children for child in node]
+    if call.operation not in _NEEDING_NO_SCRATCH:
+        nbytes = min(nbytes, thresholds.SCRATCH // blocks)
+    return max(nbytes // call.itemsize, 1)
+
+
+def _barrier(algorithm: Algorithm, size: int, rank: int) -> list[patterns.Turn]:
+    if algorithm is Algorithm.MESH and size > thresholds.BARRIER_FAN:
+        return patterns.hubs(size, rank, thresholds.BARRIER_FAN)
+    return compose.STRANDS[algorithm][0].gather(size, rank)
+
+
+def _signals(turns: list[patterns.Turn]) -> Pass:
+    """Messages with nothing in them."""
+    rounds = []
+    for turn in turns:
+        steps: list[Step] = [Send(peer, _NOWHERE, 0) for peer, _ in turn.sends]
+        steps += [Receive(peer, _NOWHERE, 0) for peer, _ in turn.receives]
+        if steps:
+            rounds.append(Round(steps))
+    return Pass(rounds)
+
+
+def _all_to_all(call: Call, layout: Layout, choice: Choice, rank: int) -> Pass:
+    """Every block goes straight to its rank: all at once on a mesh level, and otherwise in turn."""
+    outputs = [Place(Area.OUTPUT, start) for start in accumulate(call.out_splits, initial=0)]
+    inputs = [Place(Area.INPUT, start) for start in accumulate(call.in_splits, initial=0)]
+
+    def steps(distances: range, algorithm: Algorithm) -> list[Step]:
+        def peers(way: int) -> list[int]:
+            found = ((rank + way * distance) % layout.size for distance in distances)
+            return [each for each in found if choice[layout.level_between(rank, each)] is algorithm]
+
+        return [
+            *(Send(peer, inputs[peer], call.in_splits[peer]) for peer in peers(+1)),
+            *(Receive(peer, outputs[peer], call.out_splits[peer]) for peer in peers(-1)),
+        ]
+
+    at_once = steps(range(1, layout.size), Algorithm.MESH)
+    in_turn = (steps(range(d, d + 1), Algorithm.PAIRWISE) for d in range(1, layout.size))
+    own = Copy(outputs[rank], inputs[rank], call.in_splits[rank])
+    return Pass([Round([*at_once, own]), *map(Round, filter(None, in_turn))])

@@ -1,0 +1,216 @@
+"""Joins a job by what rank 0 offers in PyTorch's store.
+
+A store may hold the keys of earlier groups and attempts. So each rank takes a number, and trusts
+only an offer that has seen it. Rank 0 keeps its offer up to date until the job has formed.
+
+A rank table that the job did not ask for is only tried. Any rank that it does not suit vetoes it in
+the store, and all then join without it, under another secret.
+"""
+
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, cast
+
+import torch.distributed as dist
+from google.protobuf.message import Message
+
+from ranklink._async.background import Background
+from ranklink._async.steps import Steps, poll, run
+from ranklink._base.environment import variable
+from ranklink._config import options as _options
+from ranklink._config import table_files
+from ranklink._daemon import connection, run_dirs, shared_run_dir
+from ranklink._daemon.connection import Response
+from ranklink._daemon.run_dirs import Place
+from ranklink._session import membership
+from ranklink._session.member import Member
+from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
+from ranklink.group import Group, group_of
+from ranklink.v1.node_pb2 import DescribeHostRequest, DescribeHostResponse
+from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
+
+_NUMBER = "ranklink/number"
+_OFFER = "ranklink/offer"
+_VETO = "ranklink/veto/{secret}"
+_INDICES = "ranklink/indices/{secret}"
+_REFRESH_SECONDS = 0.002
+_VETO_SECONDS = 0.25
+
+# Rank 0 may still be offering a job that has formed, when a quick rank is back for the next.
+_joined: set[str] = set()
+_log = logging.getLogger("ranklink")
+
+
+def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[Group, bool]:
+    """`label` is empty for the default group.
+
+    Also returns whether every rank sends a sparse tensor's indices. The first release does not.
+    """
+    deadline = time.monotonic() + seconds
+    options = _options.resolve(rank=rank, world_size=size, timeout=seconds)
+    if label:
+        # A table describes the whole launch.
+        options = replace(options, job=f"{options.job}/{label}", rank_table=None)
+
+    def join_by(offer: dict[str, str]) -> tuple[Group, bool]:
+        store.add(senders := _INDICES.format(secret=offer["secret"]), 1)
+        root = options.root if variable("RANKLINK_ROOT") else offer["root"]
+        table = None if offer.get("table") == "unused" else options.rank_table
+        chosen = replace(
+            options, job=offer["job"], secret=offer["secret"], root=root, rank_table=table
+        )
+        if offer.get("table") in ("one server", "several servers"):
+            member = _try_table(store, chosen, offer, deadline)
+        else:
+            member = run(membership.join(chosen, deadline))
+        _joined.add(chosen.secret)
+        try:
+            return group_of(member), store.add(senders, 0) == size
+        except dist.DistError:
+            # Rank 0 has ended already, and taken the store away.
+            return group_of(member), True
+
+    if rank > 0:
+        return join_by(_await_offer(store, deadline, seconds))
+    # A job is its name and its secret, so nothing of an earlier attempt can join this one.
+    options = replace(options, secret=secrets.token_hex(16))
+    background = Background()
+    try:
+        # The offer names this daemon, so no other rank may get to choose the private one.
+        place = run(shared_run_dir.place(options, background, deadline))
+        root = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+        offer = {"job": options.job, "secret": options.secret, "root": root}
+        offer["table"] = _table_use(options, place, deadline)
+        with _offering(store, offer):
+            return join_by(offer)
+    finally:
+        background.stop()
+
+
+def _ask(place: Place, request: Message, answer: type[Response], deadline: float) -> Response:
+    while True:
+        daemon = run(connection.connect(place, deadline))
+        with closing(daemon), suppress(connection.Disconnected):
+            return run(daemon.call(request, answer, deadline))
+        if time.monotonic() >= deadline:
+            raise connection.daemon_down(place, "stopped before it answered")
+
+
+def _table_use(options: _options.Options, place: Place, deadline: float) -> str:
+    """HCCL's table may not be this job's: images and profiles set it for other programs."""
+    if not options.rank_table:
+        return "unused"
+    if options.rank_table[0] != "RANK_TABLE_FILE":
+        return "required"
+    try:
+        request = DescribeTableRequest(
+            rank_table=table_files.read("init", *options.rank_table),
+            topology=table_files.read_topology("init"),
+        )
+        table = _ask(place, request, DescribeTableResponse, deadline)
+    except Error as error:
+        if error.cause not in (Cause.INVALID, Cause.INITIALIZING):
+            raise
+        problem = str(error).removeprefix("init: ")
+    else:
+        if table.world_size == options.world_size:
+            return "one server" if len(table.servers) == 1 else "several servers"
+        problem = f"its world size is {table.world_size}"
+    _warn_of_table(problem)
+    return "unused"
+
+
+def _warn_of_table(problem: str) -> None:
+    _log.warning(
+        "ranklink: RANK_TABLE_FILE is ignored: %s; set RANKLINK_RANK_TABLE to insist", problem
+    )
+
+
+def _try_table(
+    store: Any, options: _options.Options, offer: dict[str, str], deadline: float
+) -> Member:
+    veto = _VETO.format(secret=options.secret)
+    try:
+        if offer["table"] == "one server" and options.rank_table:
+            _check_same_node(options, offer["root"], deadline)
+        if member := run(_unless_vetoed(membership.join(options, deadline), store, veto)):
+            return member
+    except (InvalidArgument, Mismatch) as error:
+        store.set(veto, f"at rank {options.rank}, {str(error).removeprefix('init: ')}")
+    if options.rank == 0:
+        _warn_of_table(store.get(veto).decode())
+    without = replace(options, secret=f"{options.secret}-", rank_table=None)
+    return run(membership.join(without, deadline))
+
+
+def _check_same_node(options: _options.Options, root: str, deadline: float) -> None:
+    """A table of one server would make each node's daemon the root of a job of its own."""
+    place = run_dirs.find(options.run_dir)
+    if not place.is_private:
+        own = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+        if own.rpartition("=")[0] != root.rpartition("=")[0]:
+            raise InvalidArgument("it has one server, but the job has several nodes")
+
+
+def _unless_vetoed(joining: Steps[Member], store: Any, veto: str) -> Steps[Member | None]:
+    next_look = time.monotonic() + _VETO_SECONDS
+    with closing(joining):
+        while True:
+            try:
+                yield next(joining)
+            except StopIteration as formed:
+                return cast(Member, formed.value)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _VETO_SECONDS
+                # Rank 0 may have joined, and taken the store away since.
+                with suppress(dist.DistError):
+                    if store.check([veto]):
+                        return None
+
+
+@contextmanager
+def _offering(store: Any, offer: dict[str, str]) -> Iterator[None]:
+    formed = threading.Event()
+
+    def refresh(seen: int) -> None:
+        # If the store has gone, the other ranks say so.
+        with suppress(dist.DistError):
+            while not formed.wait(_REFRESH_SECONDS):
+                if (number := int(store.get(_NUMBER))) != seen:
+                    store.set(_OFFER, json.dumps([seen := number, offer]))
+
+    store.set(_OFFER, json.dumps([first := store.add(_NUMBER, 1), offer]))
+    thread = threading.Thread(target=refresh, args=[first], name="ranklink-offer")
+    thread.start()
+    try:
+        yield
+    finally:
+        formed.set()
+        thread.join()
+
+
+def _await_offer(store: Any, deadline: float, seconds: float) -> dict[str, str]:
+    number = store.add(_NUMBER, 1)
+    offer: dict[str, str] = {}
+
+    def is_fresh() -> bool:
+        nonlocal offer
+        if not store.check([_OFFER]):
+            return False
+        seen, offer = json.loads(store.get(_OFFER))
+        return bool(seen >= number) and offer["secret"] not in _joined
+
+    if not run(poll(is_fresh, deadline)):
+        raise Timeout(
+            f"init timed out after {seconds:g} s: rank 0 has not started this process group, or "
+            "uses another store or back end",
+            cause=Cause.NEVER_JOINED,
+            ranks=[0],
+        )
+    return offer
