@@ -15,7 +15,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
-.PHONY: release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
+.PHONY: docs release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -218,6 +218,10 @@ lint: install build/generated
 	buf lint protos
 	diff -r -x __init__.py -x __pycache__ build/generated/ranklink/v1 clients/ranklink/v1
 	diff -r -x __init__.py -x __pycache__ build/generated/ranklinkd/peers/v1 service/ranklinkd/peers/v1
+
+# The manual, with its generated reference, in build/site/. A broken link or anchor fails it.
+docs: install
+	mkdocs build
 
 format: install
 	ruff check --fix-only

@@ -1,4 +1,4 @@
-"""The rotation of docs/operations.md, by SIGHUP. tests/system does it by restarts under systemd."""
+"""The rotation of docs/guides/operations.md, by SIGHUP. tests/system does it under systemd."""
 
 import signal
 

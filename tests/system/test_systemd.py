@@ -1,4 +1,4 @@
-"""Follows docs/operations.md on two hosts. It is one story, because each install takes seconds."""
+"""Follows docs/guides/operations.md on two hosts. It is one test, as each install takes seconds."""
 
 import json
 import shutil

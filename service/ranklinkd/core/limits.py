@@ -1,4 +1,4 @@
-"""The bounds on what a caller may ask for. docs/settings.md states the same numbers."""
+"""The bounds on what a caller may ask for. docs/reference/settings.md states the same numbers."""
 
 from dataclasses import dataclass
 

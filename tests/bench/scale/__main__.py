@@ -1,4 +1,4 @@
-"""How set-up and the daemon scale. docs/scale.md gives the method.
+"""How set-up and the daemon scale. docs/performance.md gives the method.
 
 python -m tests.bench.scale [PART ...]
 """

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import ranklink
+from docs.generate import on_page_markdown
 from ranklink.v1 import attach_pb2, job_pb2
 from tests.tools.daemons import Daemon, eventually, free_port
 from tests.tools.inside import raises
@@ -133,7 +134,8 @@ def test_each_refused_call_counts_once_wherever_it_is_refused(metered):
 
 def test_alerts_and_docs_name_what_is_served(metered):
     _, probes = metered
-    samples, manual = probes.samples(), (ROOT / "docs/monitoring.md").read_text()
+    samples = probes.samples()
+    manual = on_page_markdown((ROOT / "docs/guides/monitoring.md").read_text())
     for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]:
         assert f"`{rule['alert']}`" in manual
         assert f"alertname: {rule['alert']}\n" in ALERTS.with_name("alerts_test.yml").read_text()

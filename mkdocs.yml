@@ -1,0 +1,49 @@
+site_name: ranklink
+site_dir: build/site
+theme: readthedocs
+strict: true
+exclude_docs: "*.py"
+hooks: [docs/generate.py]
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [clients]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            members_order: source
+            filters: ["!^_"]
+
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/channels.md
+      - guides/collectives.md
+      - guides/pytorch.md
+      - guides/failures.md
+      - guides/launchers.md
+      - guides/operations.md
+      - guides/monitoring.md
+      - guides/rdma.md
+      - guides/rank-tables.md
+  - Reference:
+      - reference/python.md
+      - reference/commands.md
+      - reference/settings.md
+      - reference/environment.md
+      - reference/grpc.md
+      - reference/security.md
+      - wire.md
+      - glossary.md
+  - performance.md
+  - architecture.md
