@@ -167,7 +167,7 @@ fuzz: build/native/fuzz_frames
 soak: fuzz soak-scenarios soak-chaos soak-rdma
 
 SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
-	daemon/edges/api/test_floods.py daemon/core/test_channels.py system/test_failures.py \
+	daemon/edges/api/test_floods.py daemon/core/channels/test_channels.py system/test_failures.py \
 	system/test_huge_transfers.py)
 soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)

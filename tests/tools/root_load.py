@@ -44,7 +44,7 @@ class Meter:
             unpack(link, frame)
         done, outgoing = self._handle(event, now), defaultdict(list)
         for effect in done:
-            if isinstance(effect, effects.Send):
+            if isinstance(effect, effects.SendMessage):
                 outgoing[effect.connection].append(effect.message)
         for messages in outgoing.values():
             self._pack(self._framer, messages)

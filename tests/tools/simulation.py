@@ -226,7 +226,7 @@ class Host:
     def _carry_out(self, effect):
         cluster = self.cluster
         match effect:
-            case effects.Send(number, message, queue):
+            case effects.SendMessage(number, message, queue):
                 cluster.messages += 1
                 if connection := self.connections.get(number):
                     received = events.Received(connection.other.number, (message,))
@@ -235,7 +235,7 @@ class Host:
                 pass
             case effects.Reply(number, outcome):
                 self.calls.pop(number).finish(outcome)
-            case effects.Tell(session, notice, descriptors):
+            case effects.SendNotice(session, notice, descriptors):
                 for pipe in descriptors:
                     assert pipe.channel_id == notice.channel.id
                     cluster.pipes.remove(pipe)
@@ -249,23 +249,23 @@ class Host:
                 self._after(cluster.delay(), partial(self._connect, effect))
             case effects.Dial(target, patience):
                 self._after(cluster.delay(), partial(self._dial, target, patience))
-            case effects.Probe(number, target):
+            case effects.ProbeHost(number, target):
                 if cluster.reaches(self, cluster.host_at(target.addresses[0])):
-                    self.answer(events.Probed(number, target.node), cluster.delay())
+                    self.answer(events.HostAnswered(number, target.node), cluster.delay())
             case effects.HangUp(number):
                 if connection := self.connections.pop(number, None):
                     cluster.transmit(connection, events.LinkDown(connection.other.number))
-            case effects.Watch(generation, rank, member):
+            case effects.WatchProcess(generation, rank, member):
                 ended = events.ProcessEnded(generation, rank)
                 self.watches[ended] = member.pid
                 if member.pid and not self.processes[member.pid].is_alive:
                     self.answer(ended)
-            case effects.Unwatch(generation, rank):
+            case effects.UnwatchProcess(generation, rank):
                 del self.watches[events.ProcessEnded(generation, rank)]
-            case effects.Examine(number, ranks):
+            case effects.ObserveRanks(number, ranks):
                 seen = {rank: self.processes[pid] for rank, (pid, _) in ranks.items()}
                 observations = {r: Observation(p.is_stopped, p.activity) for r, p in seen.items()}
-                self.answer(events.Examined(number, observations))
+                self.answer(events.RanksObserved(number, observations))
             case effects.OpenListener(address) if address.port in self.taken_ports:
                 error = Unavailable(f"cannot listen on {address}")
                 self.answer(events.ListenerOpened(address, error))

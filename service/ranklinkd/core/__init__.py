@@ -1,1 +1,1 @@
-"""Everything that the daemon decides. It does no I/O: see `node.Node.handle`."""
+"""Everything that the daemon decides, with no I/O. Start at `node.Node.handle`."""

@@ -17,7 +17,7 @@ from ranklinkd.core.work import Steps, Work
 Action = Callable[[], None]
 
 _TIMERS_PER_TICK = 32
-# Not 0, so that a virtual clock also lets other events in between slices.
+# The delay between slices of work. It is not 0, so that a simulated clock also lets events in.
 SLICE_PAUSE = 0.0001
 
 
@@ -29,7 +29,7 @@ class Config:
     port_range: tuple[int, int]
     node_timeout: float
     roster_size: Callable[[Roster], int]
-    """Its bytes on the wire, whose format the core does not know."""
+    """Measures a roster's bytes on the wire, whose format the core does not know."""
     limits: Limits = field(default_factory=Limits)
     has_shm: bool = True
     """False if the daemon may not make the memory for such a channel."""
@@ -61,7 +61,7 @@ class Context:
         self._order = count()
         self._calls: dict[int, _Call] = {}
         self.open_calls: set[int] = set()
-        """Those that are neither answered nor cancelled."""
+        """The calls that are neither answered nor cancelled."""
         self._unstarted: dict[int, tuple[str, Steps[None]]] = {}
         self.work = Work()
 
@@ -88,7 +88,7 @@ class Context:
             return
         timer.action = None
         self._cancelled_timers += 1
-        # Most timers are long and never fire, so waiting for them to surface would hoard them.
+        # Most timers are long and never fire, so cancelled ones would pile up in the heap.
         if self._cancelled_timers > len(self._timers) // 2:
             self._timers = sorted(live for live in self._timers if live.action)
             self._cancelled_timers = 0
@@ -124,7 +124,7 @@ class Context:
         self.work.add(*self._unstarted[call])
 
     def defer(self, call: int, timeout: float, on_timeout: Action, on_cancel: Action) -> None:
-        """Says what to do with a call that is not answered yet, replacing any earlier word."""
+        """Sets, or replaces, what happens if an open call times out or is cancelled."""
         if call not in self.open_calls:
             on_cancel()
             return

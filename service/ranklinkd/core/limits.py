@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from ranklink.errors import Error, InvalidArgument, Unavailable
 
 JOB_NAME_BYTES = 255
-# Of a lease, a generation, a channel or a node, and of a word such as a protocol.
+# The limit for the id of a lease, generation, channel or node, or a word such as a protocol.
 ID_BYTES = 512
-# Of any other text in a request.
+# The limit for any other text in a request.
 TEXT_BYTES = 64 << 10
 WORLD_SIZE = 1 << 20
 # These two are HCCL's.
@@ -16,7 +16,7 @@ REGION_NAME_BYTES = 254
 OPAQUE_BYTES = 256
 REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
-# It must fit in a frame of the link, with the messages that share it.
+# A roster must fit in one frame of a link, with room for other messages.
 ROSTER_BYTES = 63 << 20
 # What max_bytes_per_user counts for a region, a rank or any other item, besides its text.
 ITEM_BYTES = 256
@@ -24,7 +24,7 @@ ITEM_BYTES = 256
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Those that an operator can change. Each field is a setting."""
+    """The limits that an operator can change. Each field is a setting."""
 
     max_ranks_per_job: int = WORLD_SIZE
     max_channels_per_rank: int = 1 << 17

@@ -1,4 +1,4 @@
-"""The core's one door: routes each event to the part that it concerns."""
+"""The core's entry point: passes each event to the part that handles it."""
 
 from random import Random
 from typing import assert_never
@@ -7,14 +7,14 @@ from ranklink.errors import Error
 from ranklinkd.core.channels.commands import Channels
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Config, Context
-from ranklinkd.core.diagnosis.inquiries import Diagnosing
+from ranklinkd.core.diagnosis.diagnoser import Diagnoser
 from ranklinkd.core.diagnosis.inspection import Inspection
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.membership.agreement import Agreement
 from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import Joining
 from ranklinkd.core.membership.quotas import Quotas
+from ranklinkd.core.membership.reconciliation import Reconciler
 from ranklinkd.core.membership.restoring import Restoring
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
@@ -38,15 +38,15 @@ class Node:
         self._syncs = Syncs(context, links)
         self._pairing = Pairing(context, links, listeners)
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
-        self._agreement = Agreement(context, links, jobs, self._pairing)
+        self._reconciler = Reconciler(context, links, jobs, self._pairing)
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
         self._restoring = Restoring(
-            context, jobs, self._agreement, self._pairing, self._gathering, quotas
+            context, jobs, self._reconciler, self._pairing, self._gathering, quotas
         )
         self._inspection = Inspection(context, links, jobs, self._gathering)
-        self._diagnosing = Diagnosing(context, links, jobs, self.joining)
+        self._diagnoser = Diagnoser(context, links, jobs, self.joining)
         self._channels = Channels(
-            context, links, listeners, self._pairing, self._syncs, self._diagnosing, quotas
+            context, links, listeners, self._pairing, self._syncs, self._diagnoser, quotas
         )
 
     @property
@@ -56,7 +56,7 @@ class Node:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it has long work under way, which goes on with each Tick."""
+        """Whether long work is under way, which continues at each Tick."""
         return self._context.work.is_ready
 
     @property
@@ -89,7 +89,7 @@ class Node:
                 except Error as error:
                     self._context.reply(event.call, error.with_traceback(None))
             case events.Received():
-                if node := self.links.sender(event.connection):
+                if node := self.links.on_received(event.connection):
                     for message in event.messages:
                         self._on_message(node, message)
             case events.Connected():
@@ -100,18 +100,18 @@ class Node:
                 self._pairing.on_connect_failed(event)
             case events.Cancelled():
                 self._context.cancel(event.call)
-            case events.Adopted():
-                self.jobs.on_adopted(event)
+            case events.LeaseAttached():
+                self.jobs.on_lease_attached(event)
             case events.Detached():
                 self.joining.on_detached(event.session)
                 self._restoring.on_detached(event.session)
                 self.jobs.on_detached(event)
             case events.ProcessEnded():
                 self.jobs.on_process_ended(event)
-            case events.Examined():
-                self._inspection.on_examined(event)
-            case events.Probed():
-                self._diagnosing.on_probed(event)
+            case events.RanksObserved():
+                self._inspection.on_observed(event)
+            case events.HostAnswered():
+                self._diagnoser.on_host_answered(event)
             case events.PathNoted():
                 if end := self._ready_end(event.session, event.channel_id):
                     self._pairing.on_path_noted(end, event)
@@ -166,7 +166,7 @@ class Node:
             case events.Restore():
                 self._restoring.restore(call, command)
             case events.Diagnose():
-                self._diagnosing.diagnose(call, command)
+                self._diagnoser.diagnose(call, command)
             case events.Renew():
                 self._context.reply(call, jobs.renew(jobs.lease(command.lease)))
             case events.Leave():
@@ -178,7 +178,7 @@ class Node:
     def _on_message(self, node: str, message: messages.Message) -> None:
         match message:
             case messages.AboutChannel():
-                self._agreement.on_channel_message(node, message)
+                self._reconciler.on_channel_message(node, message)
             case messages.Sync():
                 self.links.send(node, messages.Synced(message.number))
             case messages.Synced():
@@ -193,42 +193,42 @@ class Node:
             case messages.Rejected():
                 self.joining.on_rejected(message)
             case messages.Formed():
-                self._agreement.on_formed(node, message)
+                self._reconciler.on_formed(node, message)
                 self._gathering.on_formed(message)
             case messages.Running():
-                self._agreement.on_running(node, message)
+                self._reconciler.on_running(node, message)
             case messages.Missed():
-                self._agreement.on_missed(node, message)
+                self._reconciler.on_missed(node, message)
             case messages.Gone():
-                self._agreement.on_gone(node, message)
+                self._reconciler.on_gone(node, message)
             case messages.Inspect():
                 self._inspection.on_inspect(node, message)
             case messages.Inspected():
-                self._diagnosing.on_inspected(node, message)
+                self._diagnoser.on_inspected(node, message)
             case messages.Ping():
                 pass
             case _:
                 assert_never(message)
 
-    # What follows is links.LinkUser.
+    # The methods below implement links.LinkHandler.
 
     def wants(self, target: Target) -> bool:
-        return self._agreement.wants(target) if target.node else self.joining.wants(target)
+        return self._reconciler.wants(target) if target.node else self.joining.wants(target)
 
     def on_link_up(self, node: str) -> None:
         self._gathering.forget_node(node)
-        self.joining.restate(node)
-        self._agreement.on_link_up(node)
-        self._diagnosing.on_link_up(node)
-        self._syncs.restate(node)
+        self.joining.resend(node)
+        self._reconciler.on_link_up(node)
+        self._diagnoser.on_link_up(node)
+        self._syncs.resend(node)
 
     def on_link_down(self, node: str) -> None:
         self._gathering.forget_node(node)
         self.joining.on_link_down(node)
-        self._agreement.on_link_down(node)
+        self._reconciler.on_link_down(node)
 
     def on_node_lost(self, target: Target) -> None:
-        self._agreement.on_node_lost(target)
+        self._reconciler.on_node_lost(target)
         self._syncs.on_node_lost(target)
 
     def on_reached(self, target: Target, node: str) -> None:

@@ -19,14 +19,14 @@ from ranklinkd.core.records.values import JobKey, Region, Viewer
 from ranklinkd.core.state.tables import End, Generation, Lease, State
 from ranklinkd.core.work import Steps, chunks
 
-_MOST_NOTES = 8
+_MAX_NOTES = 8
 _ENDS_PER_STEP = 256
 
 
 def channels(
     node: Node, viewer: Viewer, own: Lease | None, job: str
 ) -> Iterator[Steps[ChannelReport]]:
-    """With a lease of the viewer's own, only its ends, and with their regions' keys."""
+    """With the viewer's `own` lease, lists only its ends, and includes the regions' keys."""
     if own:
         leases = [own]
     else:
@@ -64,7 +64,7 @@ def _without_keys(regions: tuple[Region, ...]) -> Steps[tuple[Region, ...]]:
 
 
 def pairs(lease: Lease) -> Iterator[PairReport]:
-    """Automatic channels are left out, so a pair or an engine may have none."""
+    """Default channels are left out, so a pair or an engine may have no channels."""
     for peer in sorted(lease.pairs):
         for pair in list(lease.pairs.get(peer, {}).values()):
             by_engine = {str(e): _reports(list(ends.values())) for e, ends in pair.channels.items()}
@@ -144,8 +144,8 @@ def _job(here: str, generation: Generation) -> Steps[JobStatus]:
 
 
 def _first(notes: list[str], count: int, what: str) -> tuple[str, ...]:
-    if count > _MOST_NOTES:
-        return (*notes[:_MOST_NOTES], f"and {count - _MOST_NOTES} more {what}")
+    if count > _MAX_NOTES:
+        return (*notes[:_MAX_NOTES], f"and {count - _MAX_NOTES} more {what}")
     return tuple(notes)
 
 
@@ -162,7 +162,7 @@ def _rank(generation: Generation, rank: int) -> Steps[RankStatus]:
         yield
     notes = [
         f"channel {end.key.name!r}: {end.note or f'rank {end.peer} is alive, has not asked yet'}"
-        for end in noted[:_MOST_NOTES]
+        for end in noted[:_MAX_NOTES]
     ]
     shown = _first(notes, len(noted), "channels")
     return RankStatus(rank, pid, RUNNING, len(lease.ready), shown, started)

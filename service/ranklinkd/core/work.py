@@ -1,7 +1,7 @@
 """Work that can be too long for one event. It runs in slices, and jobs take turns.
 
-A piece of work is a generator that yields after each step. One job's pieces run in order, one at
-a time, but any event may be handled between two steps.
+A piece of work is a generator that yields after each step. A slice is a run of steps. One job's
+pieces run in order, one at a time, but any event may be handled between two steps.
 """
 
 from collections import OrderedDict
@@ -13,7 +13,7 @@ Steps = Generator[None, None, T]
 
 # A step is about the cost of opening one channel, and a slice takes a few milliseconds.
 STEPS_PER_SLICE = 32
-# So many regions, ranks or other plain values cost about one step.
+# This many regions, ranks or other plain values cost about one step.
 ITEMS_PER_STEP = 64
 
 
@@ -37,7 +37,7 @@ class Work:
         self._new: dict[str, None] = {}
         """The generations that had no work before this event."""
         self._paused: dict[str, set[int]] = {}
-        """With the connections that each is waiting for."""
+        """The paused generations, each with the congested connections that it waits for."""
         self._steps_left = 0
 
     @property
@@ -69,7 +69,7 @@ class Work:
         self._steps_left -= items // ITEMS_PER_STEP
 
     def take_turn(self) -> None:
-        """Makes the next slice that of the job which has waited longest."""
+        """Gives the next slice to the job that has waited longest."""
         for generation in self._queues:
             if generation not in self._paused:
                 self._queues.move_to_end(generation)

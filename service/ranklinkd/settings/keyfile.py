@@ -10,7 +10,7 @@ from ranklink.errors import InvalidArgument, PermissionDenied
 
 _KEY_DIGITS = 64
 _LARGEST_FILE = 64 * 1024
-_MOST_KEYS = 2
+_MAX_KEYS = 2
 _EXPECTED = (
     f"expected a line of {_KEY_DIGITS} hex digits, as `ranklink keygen FILE` writes, "
     "or two during a rotation"
@@ -33,8 +33,8 @@ def read_keys(path: Path) -> tuple[bytes, ...]:
             raise _malformed(path, f"has a character that is not a hex digit on line {number}")
         if len(line) != _KEY_DIGITS:
             raise _malformed(path, f"has {len(line)} digits on line {number}")
-    if len(filled) > _MOST_KEYS:
-        raise _malformed(path, f"has a third key on line {filled[_MOST_KEYS][0]}")
+    if len(filled) > _MAX_KEYS:
+        raise _malformed(path, f"has a third key on line {filled[_MAX_KEYS][0]}")
     return tuple(bytes.fromhex(line) for _, line in filled)
 
 

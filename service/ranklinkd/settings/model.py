@@ -17,7 +17,7 @@ from ranklinkd.settings.values import DEFAULT_PORT, Address, Network
 PREFIX = "RANKLINKD_"
 
 _LARGEST_LIMIT = (1 << 31) - 1
-_MOST_BYTES = 1 << 39
+_MAX_BYTES = 1 << 39
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["text", "json"]
@@ -161,7 +161,7 @@ class Settings(BaseSettings):
         "One user's calls and event streams whose answers gRPC has yet to send. More is "
         "`Unavailable`, but `Renew` and `Leave` are never refused.",
     )
-    max_bytes_per_user: Annotated[int, _parsed_by(values.count(_MOST_BYTES)), Flag("N")] = _limit(
+    max_bytes_per_user: Annotated[int, _parsed_by(values.count(_MAX_BYTES)), Flag("N")] = _limit(
         "max_bytes_per_user",
         "The memory for one user's calls in flight, as much again for its restored jobs, and as "
         "much for the packets that its ranks have yet to read. A request or an answer counts "

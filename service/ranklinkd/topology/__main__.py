@@ -15,12 +15,12 @@ from ranklink.errors import Error
 from ranklinkd.topology import RankTable, read_table
 
 # Twice what the largest real table takes. A file of tiny values could take far more.
-_MOST_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 
 
 def main() -> None:
     if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     # Millions of objects all live until the exit, so collecting would only double the time.
     gc.disable()
     files = memoryview(mmap.mmap(sys.stdin.fileno(), 0, prot=mmap.PROT_READ))

@@ -10,7 +10,7 @@ from ranklinkd.topology.json_objects import JsonObject, Parser, T, is_blank
 _LARGEST_INTEGER = 2**32 - 1
 _DECIMAL = re.compile(r"[0-9]{1,20}")
 _is_plain_eid = re.compile(r"[0-9a-f]{32}").fullmatch
-_MOST_ADDRESSES = 64
+_MAX_ADDRESSES = 64
 _EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
 
 
@@ -105,8 +105,8 @@ def address(value: object) -> str:
 def addresses(value: object) -> tuple[str, ...]:
     parts = value.split(",") if isinstance(value, str) else [value]
     # Each address is paired with each backup, and every node receives all the pairs.
-    if len(parts) > _MOST_ADDRESSES:
-        raise ValueError(f"at most {_MOST_ADDRESSES} addresses")
+    if len(parts) > _MAX_ADDRESSES:
+        raise ValueError(f"at most {_MAX_ADDRESSES} addresses")
     try:
         return tuple(dict.fromkeys(address(part) for part in parts if not is_blank(part)))
     except ValueError as error:

@@ -13,8 +13,8 @@ from ranklinkd.topology.json_objects import JsonObject, Parser
 from ranklinkd.topology.table import Device, RankTable, Server, Uplink
 from ranklinkd.topology.topology_file import SPARE, AddressEntry, PortGroups
 
-_MOST_RANKS = 65536
-_MOST_ADDRESSES = 24
+_MAX_RANKS = 65536
+_MAX_ADDRESSES = 24
 _layer = fields.integer_in(0, 7)
 _name = fields.text_up_to(1024)
 _ports = fields.set_of(fields.port_name, 16)
@@ -56,8 +56,8 @@ class _Network:
 
 def read(document: JsonObject, topology: dict[int, PortGroups] | None) -> RankTable:
     listed = document.children("rank_list")
-    if len(document.values["rank_list"]) > _MOST_RANKS:
-        raise document.invalid("rank_list", f"at most {_MOST_RANKS:,} ranks")
+    if len(document.values["rank_list"]) > _MAX_RANKS:
+        raise document.invalid("rank_list", f"at most {_MAX_RANKS:,} ranks")
     entries = list(listed)
     fields.check_count(document, "rank_count", len(entries), "the length of rank_list")
     ranks = fields.check_ranks(entries)
@@ -194,8 +194,8 @@ def _items(level: JsonObject) -> list[JsonObject]:
     if type(compacted := level.values.get(KEY)) is CompactList:
         level.values[KEY] = compacted.expand()
     items = level.children(KEY, may_be_empty=True)
-    if len(level.values[KEY]) > _MOST_ADDRESSES:
-        raise level.invalid(KEY, f"at most {_MOST_ADDRESSES} addresses")
+    if len(level.values[KEY]) > _MAX_ADDRESSES:
+        raise level.invalid(KEY, f"at most {_MAX_ADDRESSES} addresses")
     return list(items)
 
 

@@ -1,27 +1,12 @@
 """Long work goes in slices, between which the daemon serves others."""
 
-import asyncio
-import socket
-import time
-from contextlib import ExitStack, closing
-from types import SimpleNamespace
-
 import pytest
-from google.protobuf.message import DecodeError
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from ranklink.v1.channel_pb2 import UpdateMemoryRequest
-from ranklink.v1.job_pb2 import RestoreRequest
 from ranklinkd.core.context import SLICE_PAUSE
 from ranklinkd.core.records import events, messages
 from ranklinkd.core.records.values import ChannelSpec, Region
-from ranklinkd.core.work import STEPS_PER_SLICE, finish
-from ranklinkd.edges.monitoring.probe_connections import ProbeConnections
-from ranklinkd.edges.runtime.scheduler import Scheduler
-from ranklinkd.wire import pieces
+from ranklinkd.core.work import STEPS_PER_SLICE
 from tests.tools.inside import raises
-from tests.tools.messages import messages_of
 from tests.tools.simulation import Cluster
 
 
@@ -96,77 +81,3 @@ def test_calls_that_wait_cannot_together_pass_the_limit_on_regions(monkeypatch):
     call = a.host.call(events.UpdateMemory(a.lease, swap, 60))
     cluster.run()
     assert len(call.result()) == 2
-
-
-@settings(max_examples=40)
-@given(st.sampled_from([RestoreRequest, UpdateMemoryRequest]), st.integers(1, 60), st.data())
-def test_parsing_in_pieces_agrees_with_protobuf(kind, size, data):
-    parts = data.draw(st.lists(messages_of(kind), max_size=2))
-    whole = bytearray(b"".join(part.SerializeToString() for part in parts))
-    whole = whole[: data.draw(st.none() | st.integers(0, len(whole)))]
-
-    def outcome(parse):
-        try:
-            parse(message := kind())
-        except DecodeError:
-            return None
-        return message.SerializeToString(deterministic=True)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_BYTES", size)
-        in_pieces = outcome(lambda message: finish(pieces.merge(message, memoryview(whole))))
-    assert in_pieces == outcome(lambda message: message.MergeFromString(bytes(whole)))
-
-
-async def test_owners_take_turns_however_many_lanes_each_has():
-    taken = []
-
-    def work(name, steps):
-        for _ in range(steps):
-            taken.append(name)
-            # Longer than a slice.
-            time.sleep(0.001)
-            yield
-        return name
-
-    scheduler = Scheduler()
-    flood = [scheduler.start("greedy", queue, work("greedy", 100)) for queue in range(50)]
-    first, second = (scheduler.start("modest", 0, work(name, 2)) for name in ("first", "second"))
-    assert await second == "second"
-    assert first.done()
-    assert taken.count("greedy") < 10
-    assert [name for name in taken if name != "greedy"] == ["first"] * 2 + ["second"] * 2
-    for future in flood:
-        future.cancel()
-    before = len(taken)
-    await asyncio.sleep(0.01)
-    assert len(taken) == before
-
-
-async def test_a_probe_has_many_turns_before_the_strays_behind_it_push_it_out():
-    outcome = asyncio.get_running_loop().create_future()
-
-    async def serve(slot):
-        slot.has_sent = True
-        if slot.connection.recv(5) == b"stray":
-            await asyncio.Event().wait()
-        try:
-            for _ in range(50):
-                await asyncio.sleep(0)
-        except asyncio.CancelledError:
-            outcome.set_result("pushed out")
-            raise
-        outcome.set_result("answered")
-
-    with ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
-        for words in [b"probe"] + [b"stray"] * 100:
-            stack.enter_context(socket.create_connection(listener.getsockname())).sendall(words)
-        slots = ProbeConnections(
-            64, SimpleNamespace(spawn=asyncio.create_task), serve, lambda: None
-        )
-        with closing(slots.fill_from(listener)):
-            assert await outcome == "answered"
-        for task in slots.serving.values():
-            task.cancel()
-        await asyncio.gather(*slots.serving.values(), return_exceptions=True)

@@ -8,7 +8,7 @@ from ranklinkd.core.channels.endpoints import candidates, check_port, choose_rou
 from ranklinkd.core.channels.reuse import Batch
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Context
-from ranklinkd.core.diagnosis.inquiries import Diagnosing
+from ranklinkd.core.diagnosis.diagnoser import Diagnoser
 from ranklinkd.core.membership.quotas import Quotas
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
@@ -37,11 +37,11 @@ class Channels:
         listeners: Listeners,
         pairing: Pairing,
         syncs: Syncs,
-        diagnosing: Diagnosing,
+        diagnoser: Diagnoser,
         quotas: Quotas,
     ) -> None:
         self._quotas = quotas
-        self._diagnosing = diagnosing
+        self._diagnoser = diagnoser
         self._context = context
         self._links = links
         self._listeners = listeners
@@ -90,7 +90,7 @@ class Channels:
         channels, regions = len(batch.new_keys), batch.regions.total
         with self._quotas.reserve("create_channel", lease, channels=channels, regions=regions):
             self._quotas.check_listeners("create_channel", lease, batch.addresses)
-            parts = self._links, self._pairing, self._syncs, self._diagnosing, self._quotas
+            parts = self._links, self._pairing, self._syncs, self._diagnoser, self._quotas
             creation = Creation(call, lease, self._context, *parts)
             yield from creation.start(batch.items, deadline, brief=command.brief)
 

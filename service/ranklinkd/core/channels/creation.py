@@ -7,7 +7,7 @@ from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.channels.reuse import Resolved, find_or_add
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Context
-from ranklinkd.core.diagnosis.inquiries import Diagnosing
+from ranklinkd.core.diagnosis.diagnoser import Diagnoser
 from ranklinkd.core.membership.quotas import Quotas
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.pairing.ends import Pairing
@@ -15,7 +15,7 @@ from ranklinkd.core.records.reports import Created
 from ranklinkd.core.records.values import ChannelSpec
 from ranklinkd.core.state.regions import Growth
 from ranklinkd.core.state.tables import End, Lease, State
-from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.wording import MAX_RANKS
 from ranklinkd.core.work import Steps, chunks
 
 # Adding an end to the tables, or reporting it, costs a fraction of opening it.
@@ -31,7 +31,7 @@ class Creation:
         links: Links,
         pairing: Pairing,
         syncs: Syncs,
-        diagnosing: Diagnosing,
+        diagnoser: Diagnoser,
         quotas: Quotas,
     ) -> None:
         self._call = call
@@ -40,7 +40,7 @@ class Creation:
         self._links = links
         self._pairing = pairing
         self._syncs = syncs
-        self._diagnosing = diagnosing
+        self._diagnoser = diagnoser
         self._quotas = quotas
         self._items: list[tuple[End, ChannelSpec]] = []
         self._unready: dict[End, None] = {}
@@ -148,12 +148,12 @@ class Creation:
             return
         end, now = next(iter(self._unready)), self._context.now
         lease, generation = end.lease, end.lease.generation
-        peers = tuple(islice(dict.fromkeys(end.peer for end in self._unready), MOST_RANKS))
+        peers = tuple(islice(dict.fromkeys(end.peer for end in self._unready), MAX_RANKS))
         wait = replace(end.wait(now), peers=peers)
         lease.timed_out_create = wait, now
         failure = end.connect_error
         if not self._links.is_up(generation.node_of(end.peer)):
-            failure = self._links.trouble(generation.target_of(end.peer))
+            failure = self._links.dial_error(generation.target_of(end.peer))
         if failure:
             what = f"is out of reach, so channel {end.key.name!r} is not ready: {failure}"
             self._fail(generation.blame(type(failure), failure.cause, end.peer, what))
@@ -167,4 +167,4 @@ class Creation:
         if end.key.automatic:
             self._context.reply(self._call, error)
         else:
-            self._diagnosing.explain(self._call, lease, wait, error)
+            self._diagnoser.explain(self._call, lease, wait, error)

@@ -76,7 +76,7 @@ class Syncs:
             if target.node and wait.unsynced.get(target.node) == target:
                 self.on_synced(target.node, Synced(number))
 
-    def restate(self, node: str) -> None:
+    def resend(self, node: str) -> None:
         for number, wait in self._waits.items():
             if node in wait.unsynced:
                 self._send_later(number, [node])
@@ -86,7 +86,7 @@ class Syncs:
 
     def _time_out(self, number: int) -> None:
         wait = self._waits.pop(number)
-        trouble = self._links.trouble(next(iter(wait.unsynced.values())))
+        trouble = self._links.dial_error(next(iter(wait.unsynced.values())))
         self._context.reply(
             wait.call,
             trouble.reworded(f"the change is made here, but the peer has not heard: {trouble}"),

@@ -1,1 +1,1 @@
-"""Finds out which rank holds the others up."""
+"""Finds out which rank holds the others up, for `ranklink why` and for time-outs."""

@@ -16,12 +16,12 @@ from ranklinkd.core.records.activity import (
     RankState,
     Wait,
 )
-from ranklinkd.core.records.effects import Examine
-from ranklinkd.core.records.events import Examined
+from ranklinkd.core.records.effects import ObserveRanks
+from ranklinkd.core.records.events import RanksObserved
 from ranklinkd.core.records.messages import Inspect, Inspected
 from ranklinkd.core.state.tables import Generation, Lease, State
 
-_MOST_WAITS = 16
+_MAX_WAITS = 16
 
 
 class Inspection:
@@ -30,14 +30,14 @@ class Inspection:
         self._links = links
         self._jobs = jobs
         self._gathering = gathering
-        self._examining: dict[int, tuple[str, Inspect, Generation]] = {}
+        self._pending: dict[int, tuple[str, Inspect, Generation]] = {}
         self._numbers = count()
 
     def on_inspect(self, node: str, message: Inspect) -> None:
         generation = self._jobs.known(message.generation)
         if generation is None:
-            roll = self._gathering.roll_call(message.ticket)
-            self._links.send(node, Inspected(message.number, roll))
+            states = self._gathering.rank_states(message.ticket)
+            self._links.send(node, Inspected(message.number, states))
             return
         members = generation.roster.members
         ranks: dict[int, tuple[int, int | None]] = {
@@ -47,26 +47,26 @@ class Inspection:
             if lease.caller:
                 ranks[rank] = lease.caller.pid, lease.caller.session
         number = next(self._numbers)
-        self._examining[number] = node, message, generation
-        self._context.emit(Examine(number, ranks))
+        self._pending[number] = node, message, generation
+        self._context.emit(ObserveRanks(number, ranks))
 
-    def on_examined(self, event: Examined) -> None:
-        node, message, generation = self._examining.pop(event.number)
+    def on_observed(self, event: RanksObserved) -> None:
+        node, message, generation = self._pending.pop(event.number)
         states = []
         for rank in generation.ranks_by_node[self._context.node]:
-            state, activity = self._look_at(generation, rank, event.observations.get(rank))
+            state, activity = self._state_of(generation, rank, event.observations.get(rank))
             if activity and not message.history:
                 activity = replace(activity, history=activity.history[-1:])
             pid = generation.roster.members[rank].pid
             states.append(RankState(rank, self._context.node, pid, state, activity))
         self._links.send(node, Inspected(message.number, tuple(states)))
 
-    def _look_at(
+    def _state_of(
         self, generation: Generation, rank: int, seen: Observation | None
     ) -> tuple[str, Activity | None]:
         if rank in generation.gone:
-            remains = generation.last_activity.get(rank)
-            return generation.departure_cause(rank), remains and self._aged(*remains)
+            last = generation.last_activity.get(rank)
+            return generation.departure_cause(rank), last and self._aged(*last)
         lease = generation.leases.get(rank)
         activity = seen.activity if seen else None
         if lease and (creates := self._creates(lease)):
@@ -80,7 +80,7 @@ class Inspection:
         """Only the daemon knows which channels of a batch are still waiting."""
         now = self._context.now
         unready = (e for e in lease.ends() if e.state is not State.READY and not e.key.automatic)
-        waits = [end.wait(now) for end in islice(unready, _MOST_WAITS)]
+        waits = [end.wait(now) for end in islice(unready, _MAX_WAITS)]
         if lease.timed_out_create and not waits:
             wait, lapsed_at = lease.timed_out_create
             waits.append(replace(wait, lapsed=now - lapsed_at))

@@ -1,1 +1,1 @@
-"""Who is in a job: joining, leases, departures, and restoring them after a restart."""
+"""Who is in a job: joining, leases, ranks that die or leave, and restoring after a restart."""

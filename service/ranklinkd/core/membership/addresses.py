@@ -1,4 +1,4 @@
-"""Which addresses a rank that is joining may use, of its rank table's and its node's."""
+"""Chooses the addresses that a joining rank may use, from its rank table and its node."""
 
 from ipaddress import ip_address
 
@@ -9,7 +9,7 @@ from ranklinkd.core.records.events import Join
 from ranklinkd.core.records.values import AddressFilter, Interface, Placement
 
 
-def place(context: Context, listeners: Listeners, request: Join) -> Placement:
+def choose_addresses(context: Context, listeners: Listeners, request: Join) -> Placement:
     offered = {endpoint.address: endpoint.port for endpoint in listeners.offered()}
     low, high = context.config.port_range
     refused: set[int] = set()
@@ -28,7 +28,7 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
         return interface._replace(endpoint=endpoint._replace(port=port))
 
     table = request.placement
-    hosts = _narrow(context, listeners, request.address_filter)
+    hosts = _filter_hosts(context, listeners, request.address_filter)
     hosts = hosts or tuple(host for host in table.hosts if host in offered)
     interfaces, host_port = tuple(map(resolve, table.interfaces)), allowed(table.host_port)
     note = ", and ".join(
@@ -39,7 +39,7 @@ def place(context: Context, listeners: Listeners, request: Join) -> Placement:
     return Placement(interfaces, hosts, host_port, note, pod=table.pod)
 
 
-def _narrow(
+def _filter_hosts(
     context: Context, listeners: Listeners, address_filter: AddressFilter
 ) -> tuple[str, ...]:
     if address_filter == AddressFilter():
@@ -72,7 +72,7 @@ def _narrow(
 
 
 def _matching(nics: dict[str, str], address_filter: AddressFilter) -> list[str]:
-    """Of addresses, given with their NICs' names. Those that an earlier name matches lead."""
+    """`nics` maps addresses to NIC names. The result follows the order of the filter's names."""
     if address_filter.host_address:
         return [host for host in nics if host == address_filter.host_address]
     if address_filter.family not in ("", "ipv4", "ipv6"):

@@ -12,10 +12,10 @@ from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.activity import JOINING, RankState
 from ranklinkd.core.records.messages import Enrol, Formed, Rejected, Withdraw
 from ranklinkd.core.records.values import JobKey, Member, Roster, Site
-from ranklinkd.core.wording import MOST_RANKS, name_ranks
+from ranklinkd.core.wording import MAX_RANKS, name_ranks
 
-# Long enough for a killed predecessor to be noticed on another node.
-_RIVAL_PATIENCE = 2.0
+# How long a second process with the same rank waits: enough to notice that the first has died.
+_DUPLICATE_SECONDS = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -27,10 +27,10 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Forming:
-    seated: dict[int, _Entry] = field(default_factory=dict)
-    rivals: list[_Entry] = field(default_factory=list)
-    """Those who asked for a rank that is taken."""
-    gave_up: set[int] = field(default_factory=set)
+    holders: dict[int, _Entry] = field(default_factory=dict)
+    duplicates: list[_Entry] = field(default_factory=list)
+    """Joins that asked for a rank that is taken."""
+    timed_out: set[int] = field(default_factory=set)
 
 
 class Gathering:
@@ -49,17 +49,19 @@ class Gathering:
         forming = self._forming.setdefault(enrol.job, _Forming())
         entry = self._entries[enrol.ticket] = _Entry(node, enrol)
         self._by_node.setdefault(node, {})[entry] = None
-        first = next(iter(forming.seated.values()), entry)
-        if mismatch := _disagreement(first, entry):
-            forming.rivals.append(entry)
-            for refused in (*forming.rivals, *forming.seated.values()):
+        first = next(iter(forming.holders.values()), entry)
+        if mismatch := _mismatch(first, entry):
+            forming.duplicates.append(entry)
+            for refused in (*forming.duplicates, *forming.holders.values()):
                 self._reject(refused, mismatch)
-        elif enrol.rank in forming.seated:
-            forming.rivals.append(entry)
-            entry.timer = self._context.after(_RIVAL_PATIENCE, lambda: self._reject_rival(entry))
+        elif enrol.rank in forming.holders:
+            forming.duplicates.append(entry)
+            entry.timer = self._context.after(
+                _DUPLICATE_SECONDS, lambda: self._reject_duplicate(entry)
+            )
         else:
-            forming.seated[enrol.rank] = entry
-            if len(forming.seated) == enrol.world_size:
+            forming.holders[enrol.rank] = entry
+            if len(forming.holders) == enrol.world_size:
                 return self._form(forming, enrol.job)
         return None
 
@@ -73,15 +75,15 @@ class Gathering:
         enrol = entry.enrol
         forming = self._forming[enrol.job]
         absent = _absent(forming, enrol.world_size)
-        came = len(forming.seated.keys() | forming.gave_up)
+        arrived = len(forming.holders.keys() | forming.timed_out)
         error = Timeout(
             f"{name_ranks(absent)} of job {enrol.job.name!r} never joined "
-            f"({came} of {enrol.world_size} came to the root, {self._context.node}); "
+            f"({arrived} of {enrol.world_size} came to the root, {self._context.node}); "
             "check that every rank was started, with the same job name, root, and secret or user",
             cause=Cause.NEVER_JOINED,
             ranks=absent,
         )
-        forming.gave_up.add(enrol.rank)
+        forming.timed_out.add(enrol.rank)
         self._reject(entry, error)
 
     def on_formed(self, formed: Formed) -> None:
@@ -94,20 +96,20 @@ class Gathering:
         for node in sorted(nodes):
             self._links.send(node, formed)
 
-    def roll_call(self, ticket: str) -> tuple[RankState, ...]:
-        """Who is there, and who is not, in the job that a ticket is joining."""
+    def rank_states(self, ticket: str) -> tuple[RankState, ...]:
+        """Which ranks have and have not arrived, in the job that a ticket is joining."""
         entry = self._entries.get(ticket)
         if entry is None:
             return ()
         forming = self._forming[entry.enrol.job]
         absent = _absent(forming, entry.enrol.world_size)
         return (
-            *(RankState(rank, e.node, e.enrol.pid, JOINING) for rank, e in forming.seated.items()),
+            *(RankState(rank, e.node, e.enrol.pid, JOINING) for rank, e in forming.holders.items()),
             *(RankState(rank, "", 0, Cause.NEVER_JOINED) for rank in absent),
         )
 
     def forget_node(self, node: str) -> None:
-        """Those of its ranks that still want to join will enrol again."""
+        """Drops the node's joins. Its ranks that still wait will enrol again."""
         for entry in list(self._by_node.get(node, ())):
             self._remove(entry)
 
@@ -118,24 +120,24 @@ class Gathering:
         if not self._by_node[entry.node]:
             del self._by_node[entry.node]
         self._context.stop(entry.timer)
-        if entry in forming.rivals:
-            forming.rivals.remove(entry)
-        elif heir := next((r for r in forming.rivals if r.enrol.rank == enrol.rank), None):
-            forming.rivals.remove(heir)
-            self._context.stop(heir.timer)
-            forming.seated[enrol.rank] = heir
+        if entry in forming.duplicates:
+            forming.duplicates.remove(entry)
+        elif successor := next((r for r in forming.duplicates if r.enrol.rank == enrol.rank), None):
+            forming.duplicates.remove(successor)
+            self._context.stop(successor.timer)
+            forming.holders[enrol.rank] = successor
         else:
-            del forming.seated[enrol.rank]
-        if not forming.seated:
+            del forming.holders[enrol.rank]
+        if not forming.holders:
             del self._forming[enrol.job]
 
     def _reject(self, entry: _Entry, error: Error) -> None:
         self._remove(entry)
         self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
 
-    def _reject_rival(self, rival: _Entry) -> None:
-        enrol = rival.enrol
-        holder = self._forming[enrol.job].seated[enrol.rank]
+    def _reject_duplicate(self, duplicate: _Entry) -> None:
+        enrol = duplicate.enrol
+        holder = self._forming[enrol.job].holders[enrol.rank]
         message = (
             f"join: rank {enrol.rank} of job {enrol.job.name!r} is taken by pid "
             f"{holder.enrol.pid} on node {holder.node}; expected each process to have its own "
@@ -144,23 +146,23 @@ class Gathering:
         error = InvalidArgument(
             message, ranks=[enrol.rank], node=holder.node, pid=holder.enrol.pid or None
         )
-        self._reject(rival, error)
+        self._reject(duplicate, error)
 
     def _form(self, forming: _Forming, job: JobKey) -> Formed | None:
-        for rival in list(forming.rivals):
-            self._reject_rival(rival)
-        entries = [entry for _, entry in sorted(forming.seated.items())]
+        for duplicate in list(forming.duplicates):
+            self._reject_duplicate(duplicate)
+        entries = [entry for _, entry in sorted(forming.holders.items())]
         for entry in entries:
             self._remove(entry)
         here = self._context.node
         enrols = {entry.node: entry.enrol for entry in entries}
-        facing = {node: self._links.local_host(node) or "" for node in enrols}
+        root_addresses = {node: self._links.local_host(node) or "" for node in enrols}
         sites = {
-            node: Site(node, e.endpoints, e.subnets, facing[node], e.rdma)
+            node: Site(node, e.endpoints, e.subnets, root_addresses[node], e.rdma)
             for node, e in enrols.items()
         }
         # Only now is it known which addresses the other nodes reach this one at.
-        sites[here] = self._listeners.site(*dict.fromkeys(filter(None, facing.values())))
+        sites[here] = self._listeners.site(*dict.fromkeys(filter(None, root_addresses.values())))
         roster = Roster(
             generation=self._context.new_id(),
             job=job.name,
@@ -187,13 +189,13 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
 
     def member(node: str, enrol: Enrol) -> Member:
         placement = enrol.placement
-        # Most of a large table is each server's inner wiring, which no daemon has a use for.
+        # Most of a large table is each server's internal cabling, which no daemon uses.
         useful = tuple(
             each
             for each in placement.interfaces
             if not each.is_absent or len(nodes[each.layer, each.network]) > 1
         )
-        # One stays, to show that the rank has a table.
+        # One interface is kept, to show that the rank has a table.
         interfaces = useful or placement.interfaces[:1]
         process = enrol.pid, enrol.ticket, enrol.started
         hosts = placement.hosts, placement.host_port
@@ -211,19 +213,19 @@ def _too_large(roster: Roster, size: int) -> Error:
 
 
 def _absent(forming: _Forming, world_size: int) -> list[int]:
-    """Ranks that came and timed out are to blame only if no other rank is missing."""
+    """The absent ranks. Those that came and timed out count only if no other is missing."""
     never_seen = (
         rank
         for rank in range(world_size)
-        if rank not in forming.seated and rank not in forming.gave_up
+        if rank not in forming.holders and rank not in forming.timed_out
     )
     return (
-        list(islice(never_seen, MOST_RANKS))
-        or sorted(forming.gave_up - forming.seated.keys())[:MOST_RANKS]
+        list(islice(never_seen, MAX_RANKS))
+        or sorted(forming.timed_out - forming.holders.keys())[:MAX_RANKS]
     )
 
 
-def _disagreement(first: _Entry, later: _Entry) -> Mismatch | None:
+def _mismatch(first: _Entry, later: _Entry) -> Mismatch | None:
     a, b = first.enrol, later.enrol
     if a.world_size != b.world_size:
         what, values = "world_size", (str(a.world_size), str(b.world_size))

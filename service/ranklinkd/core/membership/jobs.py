@@ -1,6 +1,7 @@
-"""Generations and leases: who is in a job, and spreading the news when a rank goes.
+"""Generations and leases: who is in a job, and what happens when a rank dies or leaves.
 
-A node tells the root and the nodes that it has channels with; the root tells every node.
+Every departure goes through `_record_departure`. The rank's node tells the root and the nodes that
+it has channels with, and the root tells every node.
 """
 
 from collections.abc import Iterable
@@ -11,8 +12,8 @@ from ranklinkd.core.membership.joining import Joining
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.pairing.ends import Pairing
-from ranklinkd.core.records.effects import RankGone, Tell, Unwatch, Watch
-from ranklinkd.core.records.events import Adopted, Detached, Leave, ProcessEnded
+from ranklinkd.core.records.effects import RankGone, SendNotice, UnwatchProcess, WatchProcess
+from ranklinkd.core.records.events import Detached, LeaseAttached, Leave, ProcessEnded
 from ranklinkd.core.records.messages import Formed, Gone, Missed, Running
 from ranklinkd.core.records.reports import Joined
 from ranklinkd.core.records.values import Caller
@@ -20,10 +21,10 @@ from ranklinkd.core.state.tables import Generation, Lease, Returning
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 
 _LEASE_BYTES = 16
-# An ended generation is remembered, for diagnosis and to tell late messages what became of it.
+# An ended generation is kept for diagnosis, and to answer messages that arrive late.
 _REMEMBERED_SECONDS = 600.0
-_MOST_REMEMBERED = 128
-_ORPHAN_CHECK_SECONDS = 60.0
+_MAX_REMEMBERED = 128
+_REMOTE_CHECK_SECONDS = 60.0
 # How long a rank whose process cannot be watched has to come back after a restart.
 _RETURN_SECONDS = 60.0
 _RELAY_SECONDS_PER_NODE = 0.001
@@ -71,8 +72,8 @@ class Jobs:
             )
 
     def on_formed(self, formed: Formed) -> Generation:
-        """Seats the ranks that are waiting here. The others joined before a restart."""
-        generation = self.known(formed.roster.generation) or self._learn(formed)
+        """Gives a lease to each rank that waits here. The others joined before a restart."""
+        generation = self.known(formed.roster.generation) or self._add_generation(formed)
         absent = []
         for rank in list(generation.returning):
             member = generation.roster.members[rank]
@@ -80,7 +81,7 @@ class Jobs:
                 request = joiner.request
                 lease_id = self._context.new_id(_LEASE_BYTES)
                 lease = Lease(lease_id, generation, rank, request.caller, request.lease_ttl)
-                missed = self.seat(lease, "joined")
+                missed = self.add_lease(lease, "joined")
                 self._context.reply(
                     joiner.call, Joined(lease.id, self.renew(lease), generation.roster)
                 )
@@ -89,10 +90,10 @@ class Jobs:
                 absent.append(rank)
         if absent:
             self._context.work.add(generation.id, self._await_returns(generation, absent))
-        self._review(generation)
+        self._end_if_empty(generation)
         return generation
 
-    def _learn(self, formed: Formed) -> Generation:
+    def _add_generation(self, formed: Formed) -> Generation:
         roster, here = formed.roster, self._context.node
         generation = self.running[roster.generation] = Generation(roster, formed.owner)
         generation.returning = {rank: Returning() for rank in generation.living(here)}
@@ -119,11 +120,11 @@ class Jobs:
         if cause := self._joining.withdrawn.pop(member.ticket, None):
             self.end(generation, rank, cause, f"{cause} just as the job formed")
         elif not returning.is_awaited:
-            self._context.emit(Watch(generation.id, rank, member))
+            self._context.emit(WatchProcess(generation.id, rank, member))
             if not member.pid:
-                deed = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
+                what = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
                 returning.expiry = self._context.after(
-                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, deed)
+                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, what)
                 )
         returning.is_awaited = True
 
@@ -131,17 +132,17 @@ class Jobs:
         returning = generation.returning.pop(rank, None) or Returning()
         self._context.stop(returning.expiry)
         if returning.is_awaited:
-            self._context.emit(Unwatch(generation.id, rank))
+            self._context.emit(UnwatchProcess(generation.id, rank))
         return returning.missed
 
     def formed_with(self, rank: int, ticket: str) -> Formed | None:
-        """The generation that a join is part of already, if its answer was lost."""
+        """The generation that a join already belongs to, if its Formed message was lost."""
         for generation in self.running.values():
             if rank < generation.size and generation.roster.members[rank].ticket == ticket:
                 return Formed(generation.roster, generation.owner)
         return None
 
-    def seat(self, lease: Lease, how: str) -> set[str]:
+    def add_lease(self, lease: Lease, how: str) -> set[str]:
         """Returns the nodes whose messages for the rank were dropped while it was away."""
         generation = lease.generation
         self.leases[lease.id] = generation.leases[lease.rank] = lease
@@ -161,11 +162,11 @@ class Jobs:
         self.by_session[caller.session] = lease
         lease.generation.uids |= {caller.uid}
         if gone := lease.generation.gone.copy():
-            self._context.work.add(lease.generation.id, self._tell_departures(caller, gone))
+            self._context.work.add(lease.generation.id, self._send_departures(caller, gone))
 
-    def _tell_departures(self, caller: Caller, gone: dict[int, Error]) -> Steps[None]:
+    def _send_departures(self, caller: Caller, gone: dict[int, Error]) -> Steps[None]:
         for rank, error in gone.items():
-            self._context.emit(Tell(caller.session, RankGone(rank, error)))
+            self._context.emit(SendNotice(caller.session, RankGone(rank, error)))
             yield
 
     def renew(self, lease: Lease) -> float:
@@ -173,9 +174,9 @@ class Jobs:
         self._context.stop(lease.expiry)
         if lease.caller:
             return 0.0
-        deed = f"did not renew its lease within {lease.ttl:g} s"
+        what = f"did not renew its lease within {lease.ttl:g} s"
         lease.expiry = self._context.after(
-            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, deed)
+            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, what)
         )
         return lease.ttl
 
@@ -185,7 +186,7 @@ class Jobs:
             raise InvalidArgument("attach: the lease is attached already; expected one that is not")
         return lease
 
-    def on_adopted(self, event: Adopted) -> None:
+    def on_lease_attached(self, event: LeaseAttached) -> None:
         lease = self.unattached(event.lease)
         self._attach(lease, event.caller)
         self.renew(lease)
@@ -200,7 +201,7 @@ class Jobs:
     def on_detached(self, event: Detached) -> None:
         if lease := self.by_session.pop(event.session, None):
             generation = lease.generation
-            death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.deed)
+            death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.reason)
             self.depart(generation, lease.rank, event.goodbye or death)
             if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
                 generation.last_activity[lease.rank] = event.activity, self._context.now
@@ -208,15 +209,15 @@ class Jobs:
     def on_process_ended(self, event: ProcessEnded) -> None:
         generation = self.running.get(event.generation)
         if generation and event.rank in generation.returning:
-            deed = "ended while its daemon was down"
-            death = generation.blame(PeerLost, Cause.DIED, event.rank, deed)
+            what = "ended while its daemon was down"
+            death = generation.blame(PeerLost, Cause.DIED, event.rank, what)
             self.depart(generation, event.rank, event.goodbye or death)
 
     def lose(self, generation: Generation, node: str) -> None:
         generation.lost.add(node)
-        deed = "is cut off: its node has stopped answering"
+        what = "is cut off: its node has stopped answering"
         errors = (
-            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, deed))
+            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, what))
             for rank in generation.living(node)
         )
         self._context.work.add(generation.id, self.depart_all(generation, errors))
@@ -224,14 +225,14 @@ class Jobs:
     def depart_all(
         self, generation: Generation, errors: Iterable[tuple[int, Error]]
     ) -> Steps[None]:
-        """For ranks that have no lease here."""
+        """Records the departures of ranks that have no lease on this node."""
         for rank, error in errors:
             if rank not in generation.gone and rank not in generation.leases:
                 yield from self._record_departure(generation, rank, error)
             yield
 
-    def end(self, generation: Generation, rank: int, cause: Cause, deed: str) -> None:
-        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, deed))
+    def end(self, generation: Generation, rank: int, cause: Cause, what: str) -> None:
+        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, what))
 
     def depart(self, generation: Generation, rank: int, error: Error) -> None:
         if rank not in generation.gone:
@@ -240,32 +241,32 @@ class Jobs:
     def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
         """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
         generation.gone[rank] = error
-        here, source, fate = (
+        here, source, cause = (
             self._context.node,
             generation.node_of(rank),
             generation.departure_cause(rank),
         )
-        self._context.emit(generation.announcement("rank_gone", rank, str(error), cause=fate))
-        if source == here and fate != Cause.LEFT:
+        self._context.emit(generation.announcement("rank_gone", rank, str(error), cause=cause))
+        if source == here and cause != Cause.LEFT:
             job = generation.roster.job
             self._context.log("warning", "rank lost", job=job, rank=rank, reason=str(error))
-        audience = self._stop_awaiting(generation, rank)
+        recipients = self._stop_awaiting(generation, rank)
         if lease := generation.leases.pop(rank, None):
             self._free(lease)
-        if here == generation.roster.root != source and fate == Cause.LEFT:
+        if here == generation.roster.root != source and cause == Cause.LEFT:
             self._relay_later(generation, rank)
         elif here in (source, generation.roster.root):
-            audience.update(generation.needed())
-            audience.discard(source)
-        if fate == Cause.NODE_LOST:
-            # If it can still hear, it must learn that it is out of the job.
+            recipients.update(generation.needed())
+            recipients.discard(source)
+        if cause == Cause.NODE_LOST:
+            # In case it still receives: that node must learn that it is out of the job.
             generation.lost.add(source)
-            audience.add(source)
-        for node in sorted(audience - {here}):
+            recipients.add(source)
+        for node in sorted(recipients - {here}):
             self._links.send(node, Gone(generation.id, rank, error))
-        self._context.work.spend(len(audience) * ITEMS_PER_STEP)
-        self._review(generation)
-        # The survivors come first, since they are waiting for the news.
+        self._context.work.spend(len(recipients) * ITEMS_PER_STEP)
+        self._end_if_empty(generation)
+        # The survivors come first, since they may be waiting for this rank.
         leases = [*generation.leases.values(), *filter(None, [lease])]
         return self._close_channels(leases, rank, error)
 
@@ -273,14 +274,14 @@ class Jobs:
         for lease in leases:
             yield from self._pairing.on_rank_gone(lease, rank, error)
             if lease.caller:
-                self._context.emit(Tell(lease.caller.session, RankGone(rank, error)))
+                self._context.emit(SendNotice(lease.caller.session, RankGone(rank, error)))
             yield
 
     def _relay_later(self, generation: Generation, rank: int) -> None:
-        """When a job ends, most nodes have no rank left to tell by then.
+        """Delays the root's relay of a clean leave, since most nodes soon have no rank to tell.
 
-        Relaying at once would cost the root a message for each rank and node. Nodes that have
-        channels with the rank hear from its own.
+        Relaying at once would cost the root a message for each rank and node when a job ends. Nodes
+        that have channels with the rank hear from the rank's node.
         """
         if not generation.unrelayed:
             delay = _RELAY_SECONDS_PER_NODE * len(generation.targets)
@@ -304,36 +305,36 @@ class Jobs:
         for address in lease.listening:
             self._listeners.release(address, lease)
 
-    def _review(self, generation: Generation) -> None:
-        """Ends a generation that has no rank here, unless it is the root of others that do."""
+    def _end_if_empty(self, generation: Generation) -> None:
+        """Ends a generation with no rank left here. Its root waits for the ranks elsewhere too."""
         if generation.id not in self.running or generation.has_living(self._context.node):
             return
         self._context.stop(generation.timer)
         if generation.roster.root != self._context.node or len(generation.gone) == generation.size:
-            self._remember(generation)
+            self._end_generation(generation)
         else:
             generation.timer = self._context.after(
-                _ORPHAN_CHECK_SECONDS, lambda: self._review_orphan(generation)
+                _REMOTE_CHECK_SECONDS, lambda: self._check_remote_ranks(generation)
             )
 
-    def _review_orphan(self, generation: Generation) -> None:
+    def _check_remote_ranks(self, generation: Generation) -> None:
         linked = [
             n for n in generation.targets if self._links.is_up(n) and generation.has_living(n)
         ]
         if not linked:
-            self._remember(generation)
+            self._end_generation(generation)
             return
-        # One that has restarted may not know that it had ranks to account for.
+        # A node that has restarted may not know that it has departures to report.
         for node in linked:
             self._links.send(node, Running(generation.id))
-        self._review(generation)
+        self._end_if_empty(generation)
 
-    def _remember(self, generation: Generation) -> None:
+    def _end_generation(self, generation: Generation) -> None:
         self._context.log("info", "job ended", job=generation.roster.job, generation=generation.id)
         self.ended[generation.id] = self.running.pop(generation.id)
         generation.timer = self._context.after(_REMEMBERED_SECONDS, lambda: self.forget(generation))
-        if len(self.ended) > _MOST_REMEMBERED:
-            # Those that ended well go first, since nobody will ask why.
+        if len(self.ended) > _MAX_REMEMBERED:
+            # Generations that ended cleanly are forgotten first, since they need no diagnosis.
             self.forget(min(self.ended.values(), key=lambda ended: bool(ended.last_activity)))
 
     def forget(self, generation: Generation) -> None:

@@ -1,4 +1,4 @@
-"""A member's side of joining: keeps each waiting rank enrolled at its root."""
+"""The joining rank's side: its node keeps it enrolled at the root until the job forms."""
 
 from dataclasses import dataclass
 from hashlib import sha256
@@ -6,7 +6,7 @@ from hashlib import sha256
 from ranklink.errors import Cause, Error, InvalidArgument, PermissionDenied, StaleHandle, Timeout
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
-from ranklinkd.core.membership.addresses import place
+from ranklinkd.core.membership.addresses import choose_addresses
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.effects import Announce
@@ -16,8 +16,8 @@ from ranklinkd.core.records.reports import UserEvent
 from ranklinkd.core.records.values import Caller, JobKey, Placement, Target
 
 # How long a join that has timed out waits for the root to say who is absent.
-_ROOT_PATIENCE = 0.5
-_MOST_WITHDRAWN = 4096
+_ROOT_ANSWER_SECONDS = 0.5
+_MAX_WITHDRAWN = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +46,7 @@ class Joining:
         self._listeners = listeners
         self.joiners: dict[str, Joiner] = {}
         self.withdrawn: dict[str, Cause] = {}
-        """Why recent joins ended early, in case the root has counted them in already."""
+        """By ticket, why recent joins ended early, in case the root has already counted them."""
         self._roots: dict[Target, str] = {}
         self._by_target: dict[Target, dict[Joiner, None]] = {}
         self._by_session: dict[int, Joiner] = {}
@@ -56,7 +56,7 @@ class Joining:
         self._listeners.refresh(request.interfaces)
         job = job_key("join", request.job, request.secret, request.caller)
         unique = repr((job, request.rank, request.request_id or self._context.new_id()))
-        placement = place(self._context, self._listeners, request)
+        placement = choose_addresses(self._context, self._listeners, request)
         joiner = Joiner(call, sha256(unique.encode()).hexdigest()[:24], job, request, placement)
         if joiner.ticket in self.joiners:
             raise InvalidArgument.of("join", "request_id", request.request_id, "one not in use")
@@ -75,7 +75,7 @@ class Joining:
             self._links.dial(joiner.target)
 
     def take(self, ticket: str) -> Joiner | None:
-        """It waits no more."""
+        """Removes a join from those that wait, and returns it."""
         if joiner := self.joiners.pop(ticket, None):
             del self._by_target[joiner.target][joiner]
             if not self._by_target[joiner.target]:
@@ -110,7 +110,7 @@ class Joining:
 
     def _note_withdrawn(self, joiner: Joiner, cause: Cause) -> None:
         self.withdrawn[joiner.ticket] = cause
-        if len(self.withdrawn) > _MOST_WITHDRAWN:
+        if len(self.withdrawn) > _MAX_WITHDRAWN:
             del self.withdrawn[next(iter(self.withdrawn))]
 
     def _refuse(self, joiner: Joiner, error: Error) -> None:
@@ -127,8 +127,8 @@ class Joining:
 
     def _time_out(self, joiner: Joiner) -> None:
         def blame_root() -> None:
-            trouble = self._links.trouble(joiner.target)
-            error = trouble.reworded(f"join: cannot reach the root: {trouble}")
+            problem = self._links.dial_error(joiner.target)
+            error = problem.reworded(f"join: cannot reach the root: {problem}")
             error.ranks = [0]
             self._fail(joiner, error)
 
@@ -137,7 +137,9 @@ class Joining:
             return
         # The root decides, since the generation may have formed a moment ago.
         self._links.send(joiner.root, Withdraw(joiner.ticket, timed_out=True))
-        self._context.defer(joiner.call, _ROOT_PATIENCE, blame_root, lambda: self._withdraw(joiner))
+        self._context.defer(
+            joiner.call, _ROOT_ANSWER_SECONDS, blame_root, lambda: self._withdraw(joiner)
+        )
 
     def on_rejected(self, message: Rejected) -> None:
         if joiner := self.take(message.ticket):
@@ -168,7 +170,7 @@ class Joining:
             for joiner in self._unenrolled(target):
                 self._fail(joiner, error.reworded(f"join: {error}"))
 
-    def restate(self, node: str) -> None:
+    def resend(self, node: str) -> None:
         for joiner in self.joiners.values():
             if joiner.root == node:
                 self._enrol(joiner, node)

@@ -1,4 +1,4 @@
-"""Keeps each rank and each user within the limits. A user is a uid, or None for the tokenless."""
+"""Keeps each rank and user within the limits. A user is a uid, or None with no token."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,11 +19,11 @@ class Quotas:
         self._jobs = jobs
         self._joining = joining
         self._listeners = listeners
-        self._growing: set[Lease] = set()
-        """Those with a reservation, which Restore makes before the lease is seated."""
+        self._reserving: set[Lease] = set()
+        """The leases with a reservation. Restore makes one before its lease is added."""
 
     def _leases(self, user: int | None) -> list[Lease]:
-        leases = self._growing.union(self._jobs.leases.values())
+        leases = self._reserving.union(self._jobs.leases.values())
         return [lease for lease in leases if lease.user == user]
 
     def check_ranks(self, operation: str, caller: Caller | None, size: int, more: int) -> None:
@@ -43,33 +43,33 @@ class Quotas:
     def reserve(
         self, operation: str, lease: Lease, *, channels: int, regions: int
     ) -> Iterator[None]:
-        """Keeps the room while the block fills it, since other jobs' commands run meanwhile.
+        """Reserves channels and regions for the block, since other commands run meanwhile.
 
         A call that adds nothing passes, even if a reload has lowered the limits.
         """
         check = self._context.limits.check_quota
-        promised = lease.channel_count + channels, lease.region_count + regions
+        reserved = lease.channel_count + channels, lease.region_count + regions
         others = set(self._leases(lease.user)) - {lease} if max(channels, regions) > 0 else set()
         if channels > 0:
-            total = promised[0]
+            total = reserved[0]
             check("max_channels_per_rank", operation, total, f"channels at rank {lease.rank}")
             total += sum(max(each.channel_count, each.reserved[0]) for each in others)
             check("max_channels_per_user", operation, total, "channels for this user here")
         if regions > 0:
-            total = promised[1]
+            total = reserved[1]
             check("max_regions_per_rank", operation, total, f"regions at rank {lease.rank}")
             total += sum(max(each.region_count, each.reserved[1]) for each in others)
             check("max_regions_per_user", operation, total, "regions for this user here")
-        lease.reserved = promised
-        self._growing.add(lease)
+        lease.reserved = reserved
+        self._reserving.add(lease)
         try:
             yield
         finally:
             lease.reserved = 0, 0
-            self._growing.remove(lease)
+            self._reserving.remove(lease)
 
     def check_restored(self, user: int | None, nbytes: int) -> None:
-        """Makes room, if it can, by forgetting restored jobs of the user's that have ended."""
+        """Checks max_bytes_per_user, and forgets the user's ended jobs to make room."""
 
         def total(generations: Iterable[Generation]) -> int:
             return nbytes + sum(each.restored_bytes[user] for each in generations)

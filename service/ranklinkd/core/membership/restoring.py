@@ -1,15 +1,15 @@
-"""Taking a rank's word for what it held before the daemon restarted."""
+"""Restore: rebuilds a rank's lease and channels from its own account, after a restart."""
 
 from itertools import zip_longest
 
 from ranklink.errors import InvalidArgument, PermissionDenied, StaleHandle
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
-from ranklinkd.core.membership.agreement import Agreement
 from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import job_key
 from ranklinkd.core.membership.quotas import Quotas
+from ranklinkd.core.membership.reconciliation import Reconciler
 from ranklinkd.core.pairing.ends import Pairing
 from ranklinkd.core.records.events import HeldChannel, Restore
 from ranklinkd.core.records.messages import Formed
@@ -22,7 +22,7 @@ _SHORTEST_LEASE = 32
 _MEMBERS_PER_STEP = 512
 # The memory of an Error besides its message, and of each rank that it names.
 _ERROR_BYTES, _RANK_BYTES = 1024, 40
-_NOT_ITS_OWN = "restore: that generation has another owner, or other members"
+_WRONG_OWNER = "restore: that generation has another owner, or other members"
 
 
 class Restoring:
@@ -30,7 +30,7 @@ class Restoring:
         self,
         context: Context,
         jobs: Jobs,
-        agreement: Agreement,
+        reconciler: Reconciler,
         pairing: Pairing,
         gathering: Gathering,
         quotas: Quotas,
@@ -38,11 +38,11 @@ class Restoring:
         self._quotas = quotas
         self._context = context
         self._jobs = jobs
-        self._agreement = agreement
+        self._reconciler = reconciler
         self._pairing = pairing
         self._gathering = gathering
         self._calls: dict[int, int] = {}
-        """By session, the latest call of each. It may be over."""
+        """Each session's latest Restore call, which may have finished."""
 
     def restore(self, call: int, command: Restore) -> None:
         self._jobs.check_unused("restore", command.caller)
@@ -59,27 +59,27 @@ class Restoring:
             self._context.reply(call, StaleHandle("restore: the caller's attach socket has closed"))
 
     def _restore(self, call: int, command: Restore, owner: str) -> Steps[None]:
-        mates = yield from _check_roster(command, self._context.node)
+        local_ranks = yield from _check_roster(command, self._context.node)
         regions, addresses, nbytes = yield from _check_channels(command)
-        generation = yield from self._generation(command, owner, mates)
+        generation = yield from self._generation(command, owner, local_ranks)
         nbytes += yield from _check_departures(command, generation)
         lease = Lease(command.lease, generation, command.rank, command.caller, command.lease_ttl)
-        self._check_seat(lease)
+        self._check_vacant(lease)
         channels = len(command.channels)
         with self._quotas.reserve("restore", lease, channels=channels, regions=regions):
             departed = {rank for rank, _ in command.departures if rank not in generation.leases}
-            # Peers must find every end in place, or they would be told that it is gone.
+            # Every end is added before the lease, or peers would be told that it is gone.
             for held in command.channels:
                 if held.spec.peer not in departed and held.spec.peer not in generation.gone:
                     self._add_end(lease, held)
                 yield
             if call not in self._context.open_calls:
                 return
-            self._check_seat(lease)
+            self._check_vacant(lease)
             self._quotas.check_listeners("restore", lease, addresses)
             self._quotas.check_restored(lease.user, nbytes)
             generation.restored_bytes[lease.user] += nbytes
-            missed = self._jobs.seat(lease, "restored")
+            missed = self._jobs.add_lease(lease, "restored")
         self._jobs.renew(lease)
         yield from self._jobs.depart_all(generation, command.departures)
         for end in lease.ends():
@@ -89,7 +89,7 @@ class Restoring:
         self._jobs.ask_again(lease, missed)
         self._context.reply(call, 0.0 if lease.rank in generation.gone else self._jobs.renew(lease))
 
-    def _check_seat(self, lease: Lease) -> None:
+    def _check_vacant(self, lease: Lease) -> None:
         self._jobs.check_unused("restore", lease.caller)
         if error := lease.generation.gone.get(lease.rank):
             raise StaleHandle(f"restore: the rank is no longer in the job: {error}")
@@ -113,29 +113,29 @@ class Restoring:
     def _check_owner(self, command: Restore, owner: str) -> Generation | None:
         generation = self._jobs.known(command.roster.generation)
         if generation and generation.owner != owner:
-            raise PermissionDenied(_NOT_ITS_OWN)
+            raise PermissionDenied(_WRONG_OWNER)
         return generation
 
-    def _generation(self, command: Restore, owner: str, mates: int) -> Steps[Generation]:
+    def _generation(self, command: Restore, owner: str, local_ranks: int) -> Steps[Generation]:
         roster, user = command.roster, user_of(command.caller)
         if generation := self._check_owner(command, owner):
             if not (yield from _is_same(generation.roster, roster)):
-                raise PermissionDenied(_NOT_ITS_OWN)
+                raise PermissionDenied(_WRONG_OWNER)
             return generation
-        self._quotas.check_ranks("restore", command.caller, len(roster.members), mates)
+        self._quotas.check_ranks("restore", command.caller, len(roster.members), local_ranks)
         self._quotas.check_restored(user, command.roster_bytes)
         formed = Formed(roster, owner)
         generation = self._jobs.on_formed(formed)
         generation.uids |= {command.caller.uid} if command.caller else set()
         generation.restored_bytes[user] += command.roster_bytes
         self._gathering.on_formed(formed)
-        self._agreement.catch_up(generation)
+        self._reconciler.catch_up(generation)
         self._context.work.spend(len(roster.members))
         return generation
 
 
-def _require(is_sound: bool) -> None:
-    if not is_sound:
+def _require(is_valid: bool) -> None:
+    if not is_valid:
         raise InvalidArgument("restore: the request is inconsistent; expected what Join returned")
 
 
@@ -153,11 +153,11 @@ def _check_roster(command: Restore, here: str) -> Steps[int]:
             nodes.add(site.node)
         yield
     _require(roster.root in nodes and len(nodes) == len(roster.sites))
-    own, mates = roster.members[command.rank].site, 0
+    own, local_ranks = roster.members[command.rank].site, 0
     for members in chunks(roster.members, _MEMBERS_PER_STEP):
         numbers = [member.site for member in members]
         _require(max(numbers) < len(nodes))
-        mates += numbers.count(own)
+        local_ranks += numbers.count(own)
         yield
     for departures in chunks(command.departures, _MEMBERS_PER_STEP):
         _require(all(rank < len(roster.members) for rank, _ in departures))
@@ -167,7 +167,7 @@ def _check_roster(command: Restore, here: str) -> Steps[int]:
             f"restore: the rank joined on node {node}, and this daemon is node {here}; "
             "restart it with the same --node-name, --run-dir and --listen as before"
         )
-    return mates
+    return local_ranks
 
 
 def _check_channels(command: Restore) -> Steps[tuple[int, set[Address], int]]:
@@ -188,7 +188,7 @@ def _check_channels(command: Restore) -> Steps[tuple[int, set[Address], int]]:
 
 
 def _check_departures(command: Restore, generation: Generation) -> Steps[int]:
-    """Returns the memory for those that are news."""
+    """Returns the memory for the departures that this node has not heard of."""
     nbytes = 0
     for departures in chunks(command.departures):
         for rank, error in departures:

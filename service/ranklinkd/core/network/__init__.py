@@ -1,1 +1,1 @@
-"""This node's listeners and NICs, and its links to other daemons."""
+"""This node's listeners and NICs, its links to other daemons, and noticing a dead node."""

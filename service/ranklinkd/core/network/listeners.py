@@ -11,7 +11,7 @@ from ranklinkd.core.records.events import ListenerOpened
 from ranklinkd.core.records.reports import ListenerStatus
 from ranklinkd.core.records.values import Address, Endpoint, HostAddress, RdmaAddress, Site, Subnet
 
-Then = Callable[[Error | None], None]
+OnOpened = Callable[[Error | None], None]
 
 
 @dataclass(slots=True)
@@ -19,8 +19,8 @@ class _Listener:
     on_demand: bool
     is_open: bool
     holders: dict[object, int | None] = field(default_factory=dict)
-    """With the user of each."""
-    waiting: list[tuple[object, Then]] = field(default_factory=list)
+    """Each holder, with its user."""
+    waiting: list[tuple[object, OnOpened]] = field(default_factory=list)
 
 
 def covers(served: Address, host: str) -> bool:
@@ -29,7 +29,7 @@ def covers(served: Address, host: str) -> bool:
 
 
 def is_implied(host: str, *, with_loopback: bool) -> bool:
-    """By a wildcard. A link-local address is not: it means something on one link only."""
+    """Whether a wildcard listener offers this address. Never if it is link-local."""
     address = ip_address(host)
     return not address.is_link_local and (with_loopback or not address.is_loopback)
 
@@ -50,7 +50,7 @@ class Listeners:
         self._machine = {each.address: each for each in machine}
 
     def addresses(self) -> list[str]:
-        """This machine's, served or not."""
+        """All this machine's addresses, whether the daemon listens on them or not."""
         hosts = dict.fromkeys((*self._machine, *(served.host for served in self._served)))
         return [host for host in hosts if not ip_address(host).is_unspecified]
 
@@ -60,7 +60,7 @@ class Listeners:
     def subnet(self, host: str) -> Subnet:
         if known := self._machine.get(host):
             return known.subnet
-        # The loopback interface answers to all of 127.0.0.0/8, and lists one.
+        # The loopback interface accepts all of 127.0.0.0/8, but lists only one address.
         return Subnet("lo" if ip_address(host).is_loopback else "")
 
     def offered(self) -> tuple[Endpoint, ...]:
@@ -68,10 +68,10 @@ class Listeners:
         return self._endpoints((), with_loopback=False)
 
     def site(self, *via: str) -> Site:
-        """This node's endpoints, led by `via`: the addresses that other nodes reach it at.
+        """This node's endpoints, with `via` first: the addresses that other nodes reach it at.
 
-        With no `via` the job is on this node alone. Otherwise a wildcard listener does not stand
-        for loopback, which would mean another machine to another node.
+        With no `via`, the job is on this node alone. Otherwise a wildcard listener does not offer
+        loopback, since on another node that address is the other node.
         """
         found = self._endpoints(via, with_loopback=not via)
         found = tuple(sorted(found, key=lambda endpoint: endpoint.address not in via))
@@ -110,15 +110,15 @@ class Listeners:
         hosts = [served for served in self._served if covers(served, address.host)]
         if hosts and low <= address.port <= high:
             return address
-        # A job that is older than this daemon may name a port that its predecessor was given.
+        # A job from before a restart may name a port that only the previous daemon had.
         return (hosts or self._served)[0]
 
     def reachable_at(self, address: Address) -> Address:
         """Where to connect to one of this node's own endpoints."""
         return Address(address.host, self._listening_address(address).port)
 
-    def hold(self, address: Address, holder: object, user: int | None, then: Then) -> None:
-        """Calls `then` once the listener is open or has failed, unless it is released first."""
+    def hold(self, address: Address, holder: object, user: int | None, on_opened: OnOpened) -> None:
+        """Calls `on_opened` once the listener is open or has failed, unless released first."""
         address = self._listening_address(address)
         listener = self._listeners.get(address)
         if listener is None:
@@ -126,9 +126,9 @@ class Listeners:
             self._context.emit(OpenListener(address))
         listener.holders[holder] = user
         if listener.is_open:
-            then(None)
+            on_opened(None)
         else:
-            listener.waiting.append((holder, then))
+            listener.waiting.append((holder, on_opened))
 
     def release(self, address: Address, holder: object) -> None:
         address = self._listening_address(address)
@@ -158,9 +158,9 @@ class Listeners:
         else:
             listener.is_open = True
             self._close_if_unused(event.address, listener)
-        for holder, then in waiting:
+        for holder, on_opened in waiting:
             if holder in listener.holders:
-                then(event.error)
+                on_opened(event.error)
 
     def _close_if_unused(self, address: Address, listener: _Listener) -> None:
         if listener.on_demand and listener.is_open and not listener.holders:

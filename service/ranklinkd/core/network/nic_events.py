@@ -1,4 +1,4 @@
-"""What there is to tell when a node's RDMA NICs change."""
+"""The events that users see when a node's RDMA NICs change."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from ranklinkd.core.records.values import Inventory, Nic
 
 
 def between(before: Inventory, after: Inventory) -> Iterator[UserEvent]:
-    """One has a cause if an active port was lost."""
+    """An event has a cause only if an active port was lost."""
     old, new = ({nic.name: nic for nic in each.nics} for each in (before, after))
     for name in old | new:
         if (was := old.get(name)) == (nic := new.get(name)):

@@ -28,7 +28,7 @@ from ranklinkd.core.records.effects import (
     MemoryChanged,
     Notice,
     PreparePaths,
-    Tell,
+    SendNotice,
 )
 from ranklinkd.core.records.events import (
     Connected,
@@ -103,7 +103,7 @@ class Pairing:
             address = end.endpoints[0].socket_address
             self._listeners.hold(address, end, end.lease.user, lambda _: None)
             self._keep_link(end)
-            self.restate(end)
+            self.resend(end)
 
     def destroy(self, end: End, reason: Error | None = None) -> None:
         """Ends the channel, or withdraws the request for it. The peer is not told the reason."""
@@ -138,7 +138,7 @@ class Pairing:
             self._report(end, "memory_updated", f"{added} regions added, {removed} removed")
         return bool(added or removed)
 
-    def restate(self, end: End) -> None:
+    def resend(self, end: End) -> None:
         """Sends the message that describes this end's state. Sending it twice does no harm."""
         lease = end.lease
         self._context.work.spend(len(end.local.regions))
@@ -187,7 +187,7 @@ class Pairing:
             if end.is_server:
                 self._finish_exchange(end, exchange)
             else:
-                self.restate(end)
+                self.resend(end)
 
     def on_path_noted(self, end: End, event: PathNoted) -> None:
         before, end.note = end.paths, event.note
@@ -251,7 +251,7 @@ class Pairing:
             case Offer() if end and end.id == message.id and end.open_exchange:
                 self._on_choice(end, message)
             case Offer() | Propose() if end and end.id == message.id:
-                self.restate(end)
+                self.resend(end)
             case Offer() | Propose() if (
                 end and end.state is State.WAITING and end.want_id == message.want_id
             ):
@@ -309,7 +309,7 @@ class Pairing:
             end.paths = paths
             self._connections.connect(end, driver, message.ticket)
         else:
-            self.restate(end)
+            self.resend(end)
 
     def _on_hold(self, end: End, hold: Hold) -> None:
         self._tell_change(end, end.remote.replace(hold.version, hold.regions))
@@ -334,7 +334,7 @@ class Pairing:
             self._pair(end, end.lease.wants.pop(end.key))
         else:
             end.want_id = self._context.new_id()
-            self.restate(end)
+            self.resend(end)
 
     def _pair(self, end: End, want: Want) -> None:
         """At the server end, once both ranks have asked."""
@@ -380,7 +380,7 @@ class Pairing:
             if end.data_path:
                 end.paths = choice.paths
                 self._connections.expect(end, driver)
-        self.restate(end)
+        self.resend(end)
 
     def _start_exchange(
         self, end: End, driver: Driver, paths: tuple[Path, ...], choice: Choice | None
@@ -405,12 +405,12 @@ class Pairing:
         exchange, end.exchange = end.exchange, None
         if end.lease.caller:
             ready = ChannelReady(end.report(), (exchange and exchange.theirs) or ())
-            self._context.emit(Tell(end.lease.caller.session, ready, descriptors))
+            self._context.emit(SendNotice(end.lease.caller.session, ready, descriptors))
         self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
         if end.note:
             self._report(end, "downgraded", end.note)
         if end.is_server:
-            self.restate(end)
+            self.resend(end)
         for waiter in list(end.waiters):
             waiter.on_ready(end)
 
@@ -464,7 +464,7 @@ class Pairing:
 
     def _tell(self, end: End, notice: Notice) -> None:
         if end.lease.caller:
-            self._context.emit(Tell(end.lease.caller.session, notice))
+            self._context.emit(SendNotice(end.lease.caller.session, notice))
 
     def _tell_change(self, end: End, change: Change) -> None:
         if change and end.state is State.READY:

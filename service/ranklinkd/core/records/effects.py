@@ -1,4 +1,4 @@
-"""What a node asks its edges to do, in order."""
+"""Effects: what the core asks the edges to do, in order."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -60,7 +60,7 @@ Notice = ChannelReady | PreparePaths | FreePaths | ChannelClosed | MemoryChanged
 
 
 @dataclass(frozen=True, slots=True)
-class Tell:
+class SendNotice:
     """Pushes a notice to an attached rank. The edge closes its copy of the descriptors."""
 
     session: int
@@ -107,24 +107,24 @@ class Connect:
 
 @dataclass(frozen=True, slots=True)
 class Dial:
-    """Answered by LinkUp or DialFailed. `patience` is for connecting, to all addresses in turn."""
+    """Answered by LinkUp or DialFailed. `timeout` covers connecting to all the addresses."""
 
     target: Target
-    patience: float
+    timeout: float
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
-    """Tries a bare connection to a node. Answered by Probed if its host is there."""
+class ProbeHost:
+    """Opens a bare connection to a node. Answered by HostAnswered if its host is up."""
 
     number: int
     target: Target
-    patience: float
+    timeout: float
 
 
 @dataclass(frozen=True, slots=True)
-class Watch:
-    """Asks for ProcessEnded when a rank that has not come back ends or leaves, or if it has."""
+class WatchProcess:
+    """Watches a rank that has not come back since a restart. Answered by ProcessEnded."""
 
     generation: str
     rank: int
@@ -132,14 +132,17 @@ class Watch:
 
 
 @dataclass(frozen=True, slots=True)
-class Unwatch:
+class UnwatchProcess:
     generation: str
     rank: int
 
 
 @dataclass(frozen=True, slots=True)
-class Examine:
-    """Answered by Examined. Each rank comes with its pid, and its session if it has one."""
+class ObserveRanks:
+    """Reads ranks' states and pages.
+
+    `ranks` has each pid and session. Answered by RanksObserved.
+    """
 
     number: int
     ranks: dict[int, tuple[int, int | None]]
@@ -147,14 +150,14 @@ class Examine:
 
 @dataclass(frozen=True, slots=True)
 class Announce:
-    """For those who watch events. With no uids, and no job, it is about the node."""
+    """An event for `ranklink events`. With no uids and no job, it is about the node."""
 
     event: UserEvent
     uids: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
-class Send:
+class SendMessage:
     connection: int
     message: Message
     queue: str
@@ -186,17 +189,17 @@ class Log:
 
 Effect = (
     Reply
-    | Tell
+    | SendNotice
     | Release
     | ShareMemory
     | Connect
     | Dial
-    | Probe
-    | Watch
-    | Unwatch
-    | Examine
+    | ProbeHost
+    | WatchProcess
+    | UnwatchProcess
+    | ObserveRanks
     | Announce
-    | Send
+    | SendMessage
     | HangUp
     | OpenListener
     | CloseListener

@@ -1,4 +1,4 @@
-"""What can happen to a node."""
+"""Events: everything that goes into the core. A command is the event of one gRPC call."""
 
 from dataclasses import dataclass, field
 
@@ -41,7 +41,7 @@ class Join:
     timeout: float
     request_id: str = ""
     placement: Placement = field(default_factory=Placement)
-    """As the rank table has it."""
+    """The rank's addresses as the rank table gives them."""
     address_filter: AddressFilter = field(default_factory=AddressFilter)
 
 
@@ -169,7 +169,7 @@ class Cancelled:
 
 
 @dataclass(frozen=True, slots=True)
-class Adopted:
+class LeaseAttached:
     """A rank that joined over gRPC alone has attached."""
 
     lease: str
@@ -182,9 +182,9 @@ class Detached:
 
     session: int
     activity: Activity | None = None
-    deed: str = "has died"
+    reason: str = "has died"
     goodbye: Error | None = None
-    """What the rank meant to leave with, if it did."""
+    """The error that the rank was leaving with, if it had begun to leave."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,17 +192,17 @@ class ProcessEnded:
     generation: str
     rank: int
     goodbye: Error | None = None
-    """What the rank left with while the daemon was down. Its process may then still run."""
+    """Set if the rank left while the daemon was down. Its process may then still run."""
 
 
 @dataclass(frozen=True, slots=True)
-class Examined:
+class RanksObserved:
     number: int
     observations: dict[int, Observation]
 
 
 @dataclass(frozen=True, slots=True)
-class Probed:
+class HostAnswered:
     """A node's host has answered, even if only to refuse."""
 
     number: int
@@ -215,7 +215,7 @@ class PathNoted:
     channel_id: str
     note: str
     lost_paths: int = 0
-    """A bit for each."""
+    """Bit N is set if path N has been lost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,7 +269,7 @@ class Received:
 
 @dataclass(frozen=True, slots=True)
 class Congested:
-    """A job has so much waiting to cross a link that its work must pause, or no longer has."""
+    """Whether so many of a job's messages wait to cross a link that its work must pause."""
 
     connection: int
     generation: str
@@ -321,11 +321,11 @@ class Tick:
 Event = (
     Called
     | Cancelled
-    | Adopted
+    | LeaseAttached
     | Detached
     | ProcessEnded
-    | Examined
-    | Probed
+    | RanksObserved
+    | HostAnswered
     | PathNoted
     | PathsPrepared
     | ChannelCut

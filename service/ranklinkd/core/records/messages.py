@@ -1,8 +1,8 @@
-"""What daemons say to each other, and a daemon to itself when both ranks are on its node.
+"""The messages between daemons. A daemon sends them to itself when both ranks are on its node.
 
-A link keeps each job's messages in order, but loses any that are in flight when it breaks. So
-nothing is sent twice for being lost: when a link comes up, each side states again all that it
-holds, and every message is safe to receive twice.
+A link keeps each job's messages in order, but loses those in flight when it breaks. There are no
+acknowledgements or retries. Instead, when a link comes up, each side resends all its state, and
+every message is safe to receive twice.
 """
 
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class Formed:
 
 @dataclass(frozen=True, slots=True)
 class Missed:
-    """Asks to hear again all that concerns one of the sender's ranks, which has just come back.
+    """Asks for the state that concerns one of the sender's ranks, which has just come back.
 
     With no rank, the sender does not know the generation at all, and needs its roster too.
     """
@@ -130,7 +130,7 @@ class AboutChannel:
 
 @dataclass(frozen=True, slots=True)
 class Want(AboutChannel):
-    """From a waiting client end. A server end sends it only to invite an automatic channel."""
+    """Asks for a channel, from a client end. A server end sends it only for a default channel."""
 
     want_id: str
     """Tells a new request from a repeat of the last."""
@@ -139,7 +139,7 @@ class Want(AboutChannel):
     regions: tuple[Region, ...]
     names_endpoints: bool
     transports: tuple[str, ...] = ()
-    """Those whose paths the rank can prepare."""
+    """The transports whose paths the rank can prepare."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,8 +203,10 @@ class Publish(AboutChannel):
 
 @dataclass(frozen=True, slots=True)
 class Drop(AboutChannel):
-    """This end does not have the channel. An other end that is not ready yet goes back to waiting,
-    unless there is an error.
+    """This end does not have the channel.
+
+    If the other end is not ready yet, it goes back to waiting, or fails with `error` if that is
+    set.
     """
 
     id: str
@@ -218,7 +220,7 @@ Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage
 
 
 def queue_of(message: Message) -> str:
-    """Those in one lane stay in order. A generation's id names its lane."""
+    """Messages in one queue stay in order. Each generation has a queue, named by its id."""
     match message:
         case AboutChannel():
             return message.key.generation

@@ -1,6 +1,6 @@
 """The values that the core's tables are keyed by and its messages are made of.
 
-Those that are made or hashed for each channel or rank are named tuples, which do both in C.
+Values that are built or hashed for each channel or rank are named tuples, which are faster.
 """
 
 from collections.abc import Container
@@ -50,7 +50,7 @@ class Endpoint(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """An endpoint's place in a network. Two on the same layer, network and plane are linked."""
+    """An endpoint and its network. Two on the same layer, network and plane can be connected."""
 
     endpoint: Endpoint
     layer: int = 0
@@ -106,7 +106,7 @@ class Nic:
     lid: int = 0
     gids: tuple[Gid, ...] = ()
     addresses: tuple[str, ...] = ()
-    """Those that the daemon's listeners cover: its GIDs' or, on InfiniBand, its IPoIB ones."""
+    """Its IP addresses that the daemon listens on: its GIDs' or, on InfiniBand, its IPoIB ones."""
 
     @property
     def name(self) -> str:
@@ -211,11 +211,11 @@ class Caller:
     pid: int
     started: int
     transports: tuple[str, ...] = ()
-    """Those for which it answers PreparePaths."""
+    """The transports for which it answers PreparePaths."""
 
 
 def user_of(caller: Caller | None) -> int | None:
-    """Whose quotas a caller draws on. All callers with no token count as one user."""
+    """The user whose quotas a caller draws on. All callers with no token count as one."""
     return caller.uid if caller else None
 
 
@@ -309,7 +309,7 @@ class ChannelKey(NamedTuple):
         return Role.SERVER if rank == self.lower else Role.CLIENT
 
     def endpoints(self, rank: int) -> tuple[Endpoint, Endpoint]:
-        """That rank's, and the other's."""
+        """That rank's endpoint, and its peer's."""
         return (self.server, self.client) if rank == self.lower else (self.client, self.server)
 
 
@@ -327,7 +327,7 @@ class Viewer:
     uid: int | None = None
     sees_all: bool = False
     generation: str = ""
-    """That of a lease which the caller has shown."""
+    """The generation of the lease that the caller has shown, if any."""
 
     def sees(self, uids: Container[int], generation: str = "") -> bool:
         return (

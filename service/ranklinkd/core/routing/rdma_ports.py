@@ -6,9 +6,9 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ranklinkd.core.records.values import Address, Endpoint, GidSlot, Nic, Path, RdmaAddress, Roster
-from ranklinkd.core.routing.selection import MOST_RAILS
+from ranklinkd.core.routing.selection import MAX_RAILS
 
-MOST_PATHS = 16
+MAX_PATHS = 16
 
 
 class RdmaRoute(NamedTuple):
@@ -87,7 +87,7 @@ def choose(
             paths[a.address, b.address] = _path(a, b, min(a.speed, b.speed))
         if paths and not gaps and mine.node != theirs.node:
             gaps += _unpaired(mine, theirs, list(paths))
-    ordered = sorted(paths.values(), key=lambda path: not path.weight)[:MOST_PATHS]
+    ordered = sorted(paths.values(), key=lambda path: not path.weight)[:MAX_PATHS]
     return RdmaRoute(tuple(ordered), tuple(dict.fromkeys(gaps if paths else gaps + plain)))
 
 
@@ -114,12 +114,12 @@ def _by_order(
         if b := next((each for each in free if a.prefix and each.prefix == a.prefix), None):
             free.remove(b)
             pairs.append((a, b))
-    return pairs[: max(MOST_RAILS - len(taken), 0)]
+    return pairs[: max(MAX_RAILS - len(taken), 0)]
 
 
 def _unpaired(mine: _Side, theirs: _Side, taken: list[tuple[str, str]]) -> Iterator[str]:
     for side, other, end in ((mine, theirs, 0), (theirs, mine, 1)):
-        if len(taken) < MOST_RAILS and (spare := _spare(side, [pair[end] for pair in taken])):
+        if len(taken) < MAX_RAILS and (spare := _spare(side, [pair[end] for pair in taken])):
             names = ", ".join(dict.fromkeys(each.nic.device for each in spare))
             yield f"node {other.node} has no RDMA port to match {names} of node {side.node}"
 

@@ -15,7 +15,7 @@ from ranklinkd.core.routing.table_links import (
     outermost,
 )
 
-MOST_RAILS = 8
+MAX_RAILS = 8
 OPERATIONS = ("create_channel", "send", "recv")
 
 
@@ -167,7 +167,7 @@ def select(
             f"{operation}: ranks {pair.lower} and {pair.higher} have no link: {_why_not(pair)}"
         )
         raise Unavailable(message, ranks=[rank, peer])
-    chosen, candidates = decision.answer[:MOST_RAILS], pair.candidates
+    chosen, candidates = decision.answer[:MAX_RAILS], pair.candidates
     downgrade = _downgrade(candidates) if chosen else ""
     if rank > peer:
         chosen, candidates = ([link.reversed() for link in each] for each in (chosen, candidates))

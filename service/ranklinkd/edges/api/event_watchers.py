@@ -17,8 +17,8 @@ from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.wire import codec
 
-_MOST_QUEUED = 4096
-_MOST_PER_RESPONSE = 256
+_MAX_QUEUED = 4096
+_MAX_PER_RESPONSE = 256
 _WOKEN_PER_TURN = 8
 # gRPC holds a response until its watcher takes it.
 _RESPONSE_CHARACTERS = 8 << 10
@@ -30,7 +30,7 @@ class _Feed:
     def __init__(self, viewer: Viewer, runner: Runner) -> None:
         self.viewer = viewer
         self.runner = runner
-        self.events: deque[tuple[float, UserEvent]] = deque(maxlen=_MOST_QUEUED)
+        self.events: deque[tuple[float, UserEvent]] = deque(maxlen=_MAX_QUEUED)
         self.count = 0
         self.watchers = 0
         self.sleepers: OrderedDict[asyncio.Event, int] = OrderedDict()
@@ -82,7 +82,7 @@ class Watcher:
         kept = min(feed.count - self._seen, len(feed.events))
         response = WatchEventsResponse(dropped=feed.count - self._seen - kept)
         self._seen, first, room = feed.count - kept, len(feed.events) - kept, _RESPONSE_CHARACTERS
-        for when, event in list(islice(feed.events, first, first + _MOST_PER_RESPONSE)):
+        for when, event in list(islice(feed.events, first, first + _MAX_PER_RESPONSE)):
             response.events.add(time=when, **codec.encode(event))
             self._seen += 1
             room -= len(event.message) + len(event.job) + len(event.channel)

@@ -19,7 +19,7 @@ from ranklinkd.edges.runtime.semaphores import KeyedSemaphore
 from ranklinkd.topology import RankTable, read_table
 from ranklinkd.topology.syntax import is_gzip
 
-_MOST_KEPT = 4
+_MAX_KEPT = 4
 # The JSON parser holds the GIL throughout. At this size that is a few milliseconds.
 _LARGEST_IN_PROCESS = 256 << 10
 _PARSE_SECONDS = 120
@@ -91,7 +91,7 @@ class RankTables:
 
     def _forget_oldest(self) -> None:
         begun = [digest for digest, parse in self._parses.items() if parse.has_begun]
-        for digest in begun[:-_MOST_KEPT]:
+        for digest in begun[:-_MAX_KEPT]:
             del self._parses[digest]
 
 

@@ -22,9 +22,9 @@ from ranklinkd.core.records.values import (
     Region,
     Roster,
 )
-from ranklinkd.core.routing.rdma_ports import MOST_PATHS
+from ranklinkd.core.routing.rdma_ports import MAX_PATHS
 from ranklinkd.core.transports.registry import DRIVERS
-from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.wording import MAX_RANKS
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.wire import codec
 
@@ -61,7 +61,7 @@ def lease_ttl(operation: str, request: job_pb2.JoinRequest | job_pb2.RestoreRequ
 
 
 def fault(given: types_pb2.Fault) -> Error:
-    del given.ranks[MOST_RANKS:]
+    del given.ranks[MAX_RANKS:]
     return Error.from_fault(given)
 
 
@@ -137,7 +137,7 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
     engine, transport = _choices(given.engine, given.transport)
     memory = yield from codec.unpack_all(Region, given.local_regions)
     remote_regions = yield from codec.unpack_all(Region, given.remote_regions)
-    paths = given.paths[: MOST_PATHS + 1]
+    paths = given.paths[: MAX_PATHS + 1]
     if (size := max((path.ByteSize() for path in paths), default=0)) > ID_BYTES:
         raise InvalidArgument.of("restore", "a path's size", size, f"at most {ID_BYTES} bytes")
     return HeldChannel(

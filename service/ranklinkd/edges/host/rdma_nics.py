@@ -17,7 +17,7 @@ from ranklinkd.edges.host import interfaces
 
 # libibverbs has no event for a new device, so the devices are polled.
 _POLL_SECONDS = 1.0
-_MOST_NAMED = 16
+_MAX_NAMED = 16
 _NO_DEVICE = "its host has no RDMA device"
 _log = structlog.get_logger()
 
@@ -49,8 +49,8 @@ class RdmaNics:
     def warnings(self) -> list[str]:
         """One line at most, since gRPC refuses a long trailer."""
         names = [nic.name for nic in self.failed]
-        more = ", ..." * (len(names) > _MOST_NAMED)
-        return [f"RDMA ports are down: {', '.join(names[:_MOST_NAMED])}{more}"] if names else []
+        more = ", ..." * (len(names) > _MAX_NAMED)
+        return [f"RDMA ports are down: {', '.join(names[:_MAX_NAMED])}{more}"] if names else []
 
     def on_change(self, callback: Callable[[Inventory, Inventory], None]) -> None:
         """The callback gets the inventory before and after each change."""

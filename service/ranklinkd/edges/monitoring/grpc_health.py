@@ -17,7 +17,7 @@ STOP_GRACE = 0.5
 
 _LONGEST_QUEUED = 24 * 3600
 # Warnings travel in trailers, which clients cap at 8 KiB.
-_MOST_WARNINGS = 8
+_MAX_WARNINGS = 8
 _PROBLEM_KEY = "ranklink-problem-bin"
 _WARNING_KEY = "ranklink-warning-bin"
 
@@ -56,7 +56,7 @@ class _HealthService:
             await statuses.end(
                 context, grpc.StatusCode.NOT_FOUND, f"name no service, or one of {known}"
             )
-        warnings = self._health.warnings()[:_MOST_WARNINGS]
+        warnings = self._health.warnings()[:_MAX_WARNINGS]
         trailers = [(_PROBLEM_KEY, text.encode()) for text in self._health.problems]
         trailers += [(_WARNING_KEY, text.encode()) for text in warnings]
         context.set_trailing_metadata(trailers)

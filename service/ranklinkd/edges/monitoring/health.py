@@ -14,7 +14,7 @@ from ranklinkd.edges.network.sockets import ListenerDied
 
 _CHECK_SECONDS = 0.25
 _CONNECT_SECONDS = 1.0
-_MOST_FAULTS = 8
+_MAX_FAULTS = 8
 _HUNG = "the gRPC server does not answer"
 _log = structlog.get_logger()
 
@@ -67,7 +67,7 @@ class Health:
         is_new = fault not in self._faults
         if is_new or error:
             _log.error("unhealthy", reason=fault, fix="restart the daemon", exc_info=error)
-        if is_new and len(self._faults) < _MOST_FAULTS:
+        if is_new and len(self._faults) < _MAX_FAULTS:
             self._faults.append(fault)
             self._signal_change()
 

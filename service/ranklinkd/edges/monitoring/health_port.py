@@ -21,7 +21,7 @@ from ranklinkd.edges.monitoring.probe_connections import ProbeConnection, ProbeC
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.runtime.tasks import Tasks
 
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 
 _NAME = "the health port"
 _STREAMS = 8
@@ -32,7 +32,7 @@ _OPTIONS = [
     ("grpc.max_concurrent_streams", _STREAMS),
     ("grpc.server_handshake_timeout_ms", 1000 * _HANDSHAKE_SECONDS),
     ("grpc.max_connection_idle_ms", 10_000),
-    *queue_options(2 * _STREAMS * MOST_CONNECTIONS),
+    *queue_options(2 * _STREAMS * MAX_CONNECTIONS),
 ]
 
 
@@ -48,7 +48,7 @@ async def serve_health(
         inner.chmod(0o600)
         await server.start()
         tasks.spawn(health.watch_grpc_listener(inner))
-        probes = ProbeConnections(MOST_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
+        probes = ProbeConnections(MAX_CONNECTIONS, tasks, partial(_relay, inner), on_rejected)
         try:
             with closing(probes.fill_from(listener, _NAME)):
                 yield Address(address.host, listener.getsockname()[1])

@@ -16,7 +16,7 @@ from ranklinkd.edges.network import sockets
 from ranklinkd.edges.runtime.tasks import Tasks
 
 LARGEST_REQUEST = 8192
-MOST_CONNECTIONS = 128
+MAX_CONNECTIONS = 128
 DEADLINE = 5.0
 
 _PLAIN = "text/plain; charset=utf-8"
@@ -34,7 +34,7 @@ class HttpProbes:
         """Raises Unavailable."""
         self._health = health
         self._metrics = counters
-        probes = ProbeConnections(MOST_CONNECTIONS, tasks, self._serve, counters.on_rejected_probe)
+        probes = ProbeConnections(MAX_CONNECTIONS, tasks, self._serve, counters.on_rejected_probe)
         listener = sockets.listen(address)
         self.address = Address(*listener.getsockname()[:2])
         self._acceptor = probes.fill_from(listener)

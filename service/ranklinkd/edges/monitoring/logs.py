@@ -22,7 +22,7 @@ BURST = 20
 PERIOD = 10.0
 
 _STDERR = 2
-_MOST_QUEUED = 1024
+_MAX_QUEUED = 1024
 _FLUSH_SECONDS = 1.0
 _PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6, "debug": 7}
 # Tokens and leases look like this, and an exception may quote one.
@@ -86,7 +86,7 @@ class Log:
     def __call__(self, _logger: object, level: str, entry: EventDict) -> EventDict:
         if _PRIORITIES[level] <= self._least_urgent:
             kind = level, entry["event"]
-            if self.limiter.admits(kind) and self._lines.qsize() < _MOST_QUEUED:
+            if self.limiter.admits(kind) and self._lines.qsize() < _MAX_QUEUED:
                 self._lines.put(self._render(level, entry))
             else:
                 self.limiter.drop(kind)

@@ -28,7 +28,7 @@ _MESSAGES_PER_STEP = 8
 # A job's work pauses when this many messages and regions wait to be sent, until half are gone.
 _CONGESTED_ITEMS = 1 << 14
 # Frames are read ahead of their handling, so that a busy job's do not block the socket.
-_MOST_UNHANDLED_BYTES = 32 << 20
+_MAX_UNHANDLED_BYTES = 32 << 20
 # In the scheduler, all links together count as one user.
 _SCHEDULER_OWNER = "links"
 
@@ -142,7 +142,7 @@ class LinkTraffic:
                     await scheduler.start(_SCHEDULER_OWNER, (self, "read"), opening), len(frame)
                 )
                 del frame
-                await self._wait_for_handlers(_MOST_UNHANDLED_BYTES)
+                await self._wait_for_handlers(_MAX_UNHANDLED_BYTES)
         await self._wait_for_handlers(0)
 
     def _on_part(self) -> None:

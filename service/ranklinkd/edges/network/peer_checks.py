@@ -18,7 +18,7 @@ from ranklinkd.edges.network.stream import Stream
 from ranklinkd.peers import preamble
 from ranklinkd.peers.handshake import Handshake, Reason, Refused
 
-_MOST_PEERS = 64
+_MAX_PEERS = 64
 _ADDRESSES_PER_NAME = 4
 _ROUND_TRIPS = 2
 
@@ -35,11 +35,11 @@ class PeerChecks:
     async def run(
         self, uid: int, peers: Sequence[str], own_port: int, timeout: float
     ) -> list[PeerCheck]:
-        if len(peers) > _MOST_PEERS:
-            raise InvalidArgument.of("check", "len(peers)", len(peers), f"at most {_MOST_PEERS}")
-        if self._in_flight[uid] + len(peers) > _MOST_PEERS:
+        if len(peers) > _MAX_PEERS:
+            raise InvalidArgument.of("check", "len(peers)", len(peers), f"at most {_MAX_PEERS}")
+        if self._in_flight[uid] + len(peers) > _MAX_PEERS:
             raise Unavailable(
-                f"check: a user may have at most {_MOST_PEERS} peers under way; try again shortly"
+                f"check: a user may have at most {_MAX_PEERS} peers under way; try again shortly"
             )
         wanted = [(peer, _parse(peer, own_port)) for peer in peers]
         if not self.has_key:

@@ -8,8 +8,8 @@ from itertools import count
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout
-from ranklinkd.core.records.effects import Dial, HangUp, Probe, Send
-from ranklinkd.core.records.events import DialFailed, LinkDown, LinkUp, Probed
+from ranklinkd.core.records.effects import Dial, HangUp, ProbeHost, SendMessage
+from ranklinkd.core.records.events import DialFailed, HostAnswered, LinkDown, LinkUp
 from ranklinkd.core.records.values import Address, Target
 from ranklinkd.edges.host import interfaces
 from ranklinkd.edges.network import sockets
@@ -38,8 +38,8 @@ class PeerLinks:
         self._links: dict[int, LinkTraffic] = {}
         self._ids = count()
         runner.on(Dial, self._on_dial)
-        runner.on(Probe, self._on_probe)
-        runner.on(Send, self._on_send)
+        runner.on(ProbeHost, self._on_probe)
+        runner.on(SendMessage, self._on_send)
         runner.on(HangUp, self._on_hang_up)
 
     def close_revoked(self) -> None:
@@ -49,9 +49,9 @@ class PeerLinks:
                 link.stream.close()
 
     def _on_dial(self, effect: Dial) -> None:
-        self._tasks.spawn(self._dial(effect.target, effect.patience))
+        self._tasks.spawn(self._dial(effect.target, effect.timeout))
 
-    def _on_probe(self, probe: Probe) -> None:
+    def _on_probe(self, probe: ProbeHost) -> None:
         for address in self._allowed(probe.target):
             self._tasks.spawn(self._probe(probe, address))
 
@@ -65,15 +65,15 @@ class PeerLinks:
                 allowed = [each for each in allowed if each.host not in own]
         return [each for address in allowed for each in interfaces.with_each_zone(address)]
 
-    async def _probe(self, probe: Probe, address: Address) -> None:
+    async def _probe(self, probe: ProbeHost, address: Address) -> None:
         try:
-            (await sockets.connect_from(self._policy.served, address, probe.patience)).close()
+            (await sockets.connect_from(self._policy.served, address, probe.timeout)).close()
         except OSError as error:
             if not isinstance(error, ConnectionError):
                 return
-        self._runner.submit(Probed(probe.number, probe.target.node or ""))
+        self._runner.submit(HostAnswered(probe.number, probe.target.node or ""))
 
-    def _on_send(self, effect: Send) -> None:
+    def _on_send(self, effect: SendMessage) -> None:
         if link := self._links.get(effect.connection):
             link.send(effect.message, effect.queue)
 
@@ -81,21 +81,21 @@ class PeerLinks:
         if link := self._links.get(effect.connection):
             link.stream.close()
 
-    async def _dial(self, target: Target, patience: float) -> None:
+    async def _dial(self, target: Target, timeout: float) -> None:
         try:
-            await self._dial_any(target, patience)
+            await self._dial_any(target, timeout)
         except Error as error:
             error.node = target.node
             self._runner.submit(DialFailed(target, error))
 
-    async def _dial_any(self, target: Target, patience: float) -> None:
+    async def _dial_any(self, target: Target, timeout: float) -> None:
         """Serves the link until it ends. Raises an Error if it comes up at no address."""
         addresses = left = self._allowed(target) or list(target.addresses[:1])
         self._policy.check_dial(addresses[0])
         errors: dict[Address, Error] = {}
         while left:
             failures: dict[Address, OSError] = {}
-            reached = await sockets.connect_first(self._policy.served, left, patience, failures)
+            reached = await sockets.connect_first(self._policy.served, left, timeout, failures)
             errors |= {each: sockets.unreachable(each, why) for each, why in failures.items()}
             if reached:
                 try:

@@ -12,7 +12,7 @@ from ranklinkd.core.records.values import Address, HostAddress
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
 # The limit on the addresses in `root`, each of which is dialled.
-_MOST_ADDRESSES = 256
+_MAX_ADDRESSES = 256
 
 
 class Roots:
@@ -32,8 +32,8 @@ class Roots:
             return ()
         here = tuple(each.address for each in machine)
         if node:
-            if len(texts := listed.split(",")) > _MOST_ADDRESSES:
-                expected = f"at most {_MOST_ADDRESSES} addresses"
+            if len(texts := listed.split(",")) > _MAX_ADDRESSES:
+                expected = f"at most {_MAX_ADDRESSES} addresses"
                 raise InvalidArgument.of("join", "root", root, expected)
             offered = map(self._literal, filter(None, texts))
             # Several hosts can have one address, such as a container bridge's.

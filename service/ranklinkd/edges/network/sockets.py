@@ -154,12 +154,12 @@ def _ip(host: str) -> IPv4Address | IPv6Address:
 
 
 async def connect_from(
-    served: Sequence[Address], address: Address, patience: float
+    served: Sequence[Address], address: Address, timeout: float
 ) -> socket.socket:
-    return await connect(address, patience, source_for(address, served))
+    return await connect(address, timeout, source_for(address, served))
 
 
-async def connect(address: Address, patience: float, source: str | None) -> socket.socket:
+async def connect(address: Address, timeout: float, source: str | None) -> socket.socket:
     """Raises OSError, of which TimeoutError is one."""
     connection = socket.socket(_family(address.host))
     try:
@@ -174,7 +174,7 @@ async def connect(address: Address, patience: float, source: str | None) -> sock
         if (code := connection.connect_ex(peer)) == errno.EINPROGRESS:
             code = connection.connect_ex(peer)
         if code == errno.EALREADY:
-            await _writable(connection, patience)
+            await _writable(connection, timeout)
             code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
@@ -184,11 +184,11 @@ async def connect(address: Address, patience: float, source: str | None) -> sock
     return connection
 
 
-async def _writable(connection: socket.socket, patience: float) -> None:
+async def _writable(connection: socket.socket, timeout: float) -> None:
     loop, is_writable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_writer(connection.fileno(), is_writable.set)
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await is_writable.wait()
     finally:
         loop.remove_writer(connection.fileno())
@@ -197,7 +197,7 @@ async def _writable(connection: socket.socket, patience: float) -> None:
 async def connect_first(
     served: Sequence[Address],
     addresses: Sequence[Address],
-    patience: float,
+    timeout: float,
     failures: dict[Address, OSError],
 ) -> tuple[Address, socket.socket] | None:
     """Dials the addresses in turn, overlapping, and returns the first connection made.
@@ -205,13 +205,13 @@ async def connect_first(
     Each gets at least half of the time-out. `failures` receives the errors of the others.
     """
     loop = asyncio.get_running_loop()
-    deadline, head_start = loop.time() + patience, min(_HEAD_START, patience / 2 / len(addresses))
+    deadline, head_start = loop.time() + timeout, min(_HEAD_START, timeout / 2 / len(addresses))
     waiting = list(addresses)
     racing: dict[asyncio.Task[socket.socket], Address] = {}
     try:
         while waiting or racing:
             if waiting:
-                address, left = waiting.pop(0), max(deadline - loop.time(), patience / 2)
+                address, left = waiting.pop(0), max(deadline - loop.time(), timeout / 2)
                 racing[asyncio.create_task(connect_from(served, address, left))] = address
             done, _ = await asyncio.wait(
                 racing, timeout=head_start if waiting else None, return_when=asyncio.FIRST_COMPLETED

@@ -17,7 +17,13 @@ from ranklink.v1.types_pb2 import Fault
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
 from ranklinkd.core.records import effects
 from ranklinkd.core.records.activity import Activity
-from ranklinkd.core.records.events import Adopted, ChannelCut, Detached, PathNoted, PathsPrepared
+from ranklinkd.core.records.events import (
+    ChannelCut,
+    Detached,
+    LeaseAttached,
+    PathNoted,
+    PathsPrepared,
+)
 from ranklinkd.core.records.values import Caller
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.network import sockets
@@ -51,7 +57,7 @@ class Attach:
         listener.bind(str(path))
         listener.listen(sockets.BACKLOG)
         self._acceptor = sockets.Acceptor(listener, self._on_connection)
-        runner.on(effects.Tell, self._tell)
+        runner.on(effects.SendNotice, self._send_notice)
 
     @property
     def is_idle(self) -> bool:
@@ -165,18 +171,18 @@ class Attach:
         )
         session.send(pb.ToRank(attached=attached))
         if packet.attach.lease and session.caller.session in self._sessions:
-            self._runner.submit(Adopted(packet.attach.lease, session.caller))
+            self._runner.submit(LeaseAttached(packet.attach.lease, session.caller))
 
-    def _tell(self, tell: effects.Tell) -> None:
-        session = self._sessions.get(tell.session)
-        passed = descriptors.gather(*tell.descriptors)
+    def _send_notice(self, effect: effects.SendNotice) -> None:
+        session = self._sessions.get(effect.session)
+        passed = descriptors.gather(*effect.descriptors)
         if session is None:
             passed.close()
             return
-        session.enqueue(packets.of(tell.notice), packets.cost(tell.notice), passed)
+        session.enqueue(packets.of(effect.notice), packets.cost(effect.notice), passed)
         if session.unsent_bytes:
             self._check_unsent(session)
-        if tell.descriptors:
+        if effect.descriptors:
             self._check_descriptors(session.caller.uid)
 
     def _check_unsent(self, session: Session) -> None:

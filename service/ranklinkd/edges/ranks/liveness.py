@@ -11,8 +11,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ranklinkd.core.records.activity import Activity, Observation
-from ranklinkd.core.records.effects import Examine, Unwatch, Watch
-from ranklinkd.core.records.events import Examined, ProcessEnded
+from ranklinkd.core.records.effects import ObserveRanks, UnwatchProcess, WatchProcess
+from ranklinkd.core.records.events import ProcessEnded, RanksObserved
 from ranklinkd.edges.host import cgroups, processes
 from ranklinkd.edges.ranks.goodbyes import Goodbyes
 from ranklinkd.edges.runtime.runner import Runner
@@ -43,25 +43,25 @@ class Liveness:
         self._goodbyes = goodbyes
         self._loop = asyncio.get_running_loop()
         self._watched: dict[tuple[str, int], ExitWatch | asyncio.TimerHandle] = {}
-        runner.on(Examine, self._examine)
-        runner.on(Watch, self._watch)
-        runner.on(Unwatch, lambda it: self._unwatch(it.generation, it.rank))
+        runner.on(ObserveRanks, self._observe)
+        runner.on(WatchProcess, self._watch)
+        runner.on(UnwatchProcess, lambda it: self._unwatch(it.generation, it.rank))
 
     def close(self) -> None:
         for key in list(self._watched):
             self._unwatch(*key)
 
-    def _examine(self, examine: Examine) -> None:
+    def _observe(self, request: ObserveRanks) -> None:
         observations = {
             rank: Observation(
                 processes.is_stopped(pid) or cgroups.is_frozen(pid),
                 None if session is None else self._activity_of(session),
             )
-            for rank, (pid, session) in examine.ranks.items()
+            for rank, (pid, session) in request.ranks.items()
         }
-        self._runner.submit(Examined(examine.number, observations))
+        self._runner.submit(RanksObserved(request.number, observations))
 
-    def _watch(self, watch: Watch) -> None:
+    def _watch(self, watch: WatchProcess) -> None:
         key, member = (watch.generation, watch.rank), watch.member
         self._watched.pop(key, None)
         if goodbye := self._goodbyes.take(*key):

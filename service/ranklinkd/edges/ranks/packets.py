@@ -10,7 +10,7 @@ from ranklink.v1.attach_pb2 import ToRank
 from ranklinkd.core.limits import ITEM_BYTES, NOTE_CHARACTERS, OPAQUE_BYTES, REGION_NAME_BYTES
 from ranklinkd.core.records import effects
 from ranklinkd.core.records.values import PathData, Region
-from ranklinkd.core.routing.rdma_ports import MOST_PATHS
+from ranklinkd.core.routing.rdma_ports import MAX_PATHS
 from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.work import chunks
 from ranklinkd.wire import codec, schema
@@ -20,7 +20,7 @@ _REGIONS_PER_PACKET = 100
 _NOTICE_BYTES = 4 * ITEM_BYTES
 _REGION_BYTES = ITEM_BYTES + REGION_NAME_BYTES + OPAQUE_BYTES
 _GID_BYTES = 16
-_MOST_QUEUE_PAIRS = 32
+_MAX_QUEUE_PAIRS = 32
 
 
 def cost(notice: effects.Notice) -> int:
@@ -71,7 +71,7 @@ def transports(attach: attach_pb2.Attach) -> tuple[str, ...]:
 
 def path_data(given: Sequence[types_pb2.Queues]) -> tuple[PathData, ...]:
     """An answer that the peer could not use becomes a refusal."""
-    return tuple(map(_path_data, given[:MOST_PATHS]))
+    return tuple(map(_path_data, given[:MAX_PATHS]))
 
 
 def _path_data(given: types_pb2.Queues) -> PathData:
@@ -82,7 +82,7 @@ def _path_data(given: types_pb2.Queues) -> PathData:
     is_sound = (
         not given.opaque
         and len(given.gid) == _GID_BYTES
-        and 0 < len(given.numbers) <= _MOST_QUEUE_PAIRS
+        and 0 < len(given.numbers) <= _MAX_QUEUE_PAIRS
         and max(given.lid, given.mtu, given.reads) < 1 << 16
     )
     return (

@@ -37,7 +37,7 @@ _OPERATIONS = (
 )
 _OUTCOMES = ("started", "ok", "failed")
 _LONGEST_NAME, _LONGEST_DETAIL = 32, 600
-_MOST_WAITS, _MOST_PEERS = 32, 1024
+_MAX_WAITS, _MAX_PEERS = 32, 1024
 
 
 class Page:
@@ -98,8 +98,8 @@ def parse(data: bytes, now: float) -> Activity | None:
         return None
     listed, moved = _page_waits(data), _MOVEMENT.unpack_from(data, _MOVEMENT_AT)
     waits, history = _waits(listed, moved, operations, now), _history(data, operations, now)
-    silent = tuple(listed.silent_peers[:_MOST_PEERS])
-    running = tuple(map(sanitize, listed.running[:_MOST_WAITS]))
+    silent = tuple(listed.silent_peers[:_MAX_PEERS])
+    running = tuple(map(sanitize, listed.running[:_MAX_WAITS]))
     counts = operations, failures, bytes_out, bytes_in, collectives
     return Activity(*counts, waits, history, silent, running)
 
@@ -130,7 +130,7 @@ def _waits(
 ) -> tuple[Wait, ...]:
     """`moved` has the time of the last byte to or from each peer, at peer % len(moved)."""
     waits = []
-    for entry in listed.waits[:_MOST_WAITS]:
+    for entry in listed.waits[:_MAX_WAITS]:
         if not entry.lapsed_at or entry.operations == operations:
             entry.wait.seconds = (entry.lapsed_at or now) - entry.since
             wait = sanitize(
@@ -145,7 +145,7 @@ def sanitize(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
     """Truncates the fields of a wait that a rank reports, and strips control characters."""
     return Wait(
         operation=_one_line(wait.operation, _LONGEST_NAME),
-        peers=tuple(wait.peers[:_MOST_PEERS]),
+        peers=tuple(wait.peers[:_MAX_PEERS]),
         detail=_one_line(wait.detail, _LONGEST_DETAIL),
         collective=wait.collective,
         one_sided=wait.one_sided,

@@ -28,9 +28,9 @@ LARGEST_PACKET = 65536
 
 _CREDENTIALS = struct.Struct("iII")
 # Enough for the largest batch of channels. A rank further behind than this has stopped reading.
-_MOST_QUEUED = 1 << 18
+_MAX_QUEUED = 1 << 18
 # About how many packets fit in a socket's buffer.
-_MOST_IN_FLIGHT = 512
+_MAX_IN_FLIGHT = 512
 # The kernel counts unread packets only in bytes, and charges at least this for each.
 _LEAST_CHARGE = 512
 _BYTES_PER_TURN = 8 << 10
@@ -79,7 +79,7 @@ class Session:
         self.unsent_bytes = 0
         self._is_open = True
         self._queued = 0
-        self._sent: deque[int] = deque(maxlen=_MOST_IN_FLIGHT)
+        self._sent: deque[int] = deque(maxlen=_MAX_IN_FLIGHT)
         """How many descriptors went with each of the latest packets, the newest first."""
         self.end_reason = "has died"
         """What the rank's peers are told when the session ends. It follows "rank N"."""
@@ -155,8 +155,8 @@ class Session:
         self._queue.append(_Notice(next(packets), descriptors, packets, cost))
         self._queued += len(descriptors.numbers)
         self._count_unsent(cost)
-        if len(self._queue) > _MOST_QUEUED:
-            self.cut_off(f"the limit of {_MOST_QUEUED} packets")
+        if len(self._queue) > _MAX_QUEUED:
+            self.cut_off(f"the limit of {_MAX_QUEUED} packets")
         elif len(self._queue) == 1:
             self._write()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 # No rank counts this fast. A larger rise is ignored, since a float total would lose the others'.
-_MOST_PER_SECOND = 1 << 42
+_MAX_PER_SECOND = 1 << 42
 
 
 class Counts(NamedTuple):
@@ -42,7 +42,7 @@ class Traffic:
         counts = Counts(*map(max, seen, source() or seen))
         rises = [new - old for new, old in zip(counts, seen, strict=True)]
         self._seen[source] = counts, now
-        if max(rises) <= _MOST_PER_SECOND * (now - when + 1):
+        if max(rises) <= _MAX_PER_SECOND * (now - when + 1):
             self._total = Counts(*map(sum, zip(self._total, rises, strict=True)))
 
 

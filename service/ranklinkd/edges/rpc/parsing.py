@@ -22,7 +22,7 @@ _BATCHES = (
     "UpdateMemoryRequest.updates",
 )
 _REGIONS = limits.REGIONS_PER_END, "regions at one end of a channel"
-_MOST_ITEMS = {
+_MAX_ITEMS = {
     "ChannelSpec.memory": _REGIONS,
     "MemoryUpdate.add": _REGIONS,
     "Channel.local_regions": _REGIONS,
@@ -32,7 +32,7 @@ _MOST_ITEMS = {
     "RestoreRequest.departures": (limits.WORLD_SIZE, "ranks in a job"),
 }
 # Any text over TEXT_BYTES is refused here. For these fields, the error gives their own limit.
-_MOST_BYTES = {
+_MAX_BYTES = {
     "JoinRequest.job": limits.JOB_NAME_BYTES,
     "Roster.job": limits.JOB_NAME_BYTES,
     "ChannelSpec.tag": limits.TAG_BYTES,
@@ -109,7 +109,7 @@ class RequestParser:
                 # A message, or a packed list of numbers, may come in several parts.
                 size = sizes[rule.name] = sizes[rule.name] + size
             if size > rule.max_bytes:
-                expected = f"at most {_MOST_BYTES.get(rule.name, rule.max_bytes)} bytes"
+                expected = f"at most {_MAX_BYTES.get(rule.name, rule.max_bytes)} bytes"
                 raise InvalidArgument.of(
                     self._call.name, f"the size of {rule.name}", size, expected
                 )
@@ -123,8 +123,8 @@ class RequestParser:
         if name in _BATCHES:
             limit, why = self._limits.max_batch, ", which is the daemon's max_batch"
             name = "the batch's size"
-        elif name in _MOST_ITEMS:
-            limit, why = _MOST_ITEMS[name][0], f" {_MOST_ITEMS[name][1]}"
+        elif name in _MAX_ITEMS:
+            limit, why = _MAX_ITEMS[name][0], f" {_MAX_ITEMS[name][1]}"
             name = f"the length of {name}"
         else:
             return
@@ -141,7 +141,7 @@ def _rules(kind: Descriptor) -> dict[int, _Rule]:
 def _rule(name: str, field: FieldDescriptor) -> _Rule:
     if (inner := field.message_type) or field.name in _FILES:
         has_lists = bool(inner and any(f.is_repeated or f.message_type for f in inner.fields))
-        return _Rule(name, field.is_repeated, _MOST_BYTES.get(name, float("inf")), inner, has_lists)
+        return _Rule(name, field.is_repeated, _MAX_BYTES.get(name, float("inf")), inner, has_lists)
     if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
         return _Rule(name, field.is_repeated, limits.TEXT_BYTES, None, False)
     return _Rule(name, False, _NUMBERS_BYTES, None, False)

@@ -11,12 +11,12 @@ from google.rpc.status_pb2 import Status
 
 from ranklink import errors
 from ranklink.v1.types_pb2 import Fault
-from ranklinkd.core.wording import MOST_RANKS
+from ranklinkd.core.wording import MAX_RANKS
 from ranklinkd.edges.rpc.calls import Context
 
 _DETAILS_KEY = "grpc-status-details-bin"
 # Clients accept 8 KiB of trailers, which includes their names and the other trailers.
-_MOST_BYTES = 7 << 10
+_MAX_BYTES = 7 << 10
 _SHORT_BYTES = 256
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _CODES = {
@@ -32,7 +32,7 @@ _CODES = {
 
 async def abort(context: Context, error: errors.Error) -> NoReturn:
     code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
-    status = next(each for each in _statuses(code, error) if _size(each) <= _MOST_BYTES)
+    status = next(each for each in _statuses(code, error) if _size(each) <= _MAX_BYTES)
     await end(context, code, status.message, (_DETAILS_KEY, status.SerializeToString()))
 
 
@@ -50,7 +50,7 @@ def _statuses(code: grpc.StatusCode, error: errors.Error) -> Iterator[Status]:
     """Yields ever shorter statuses. The Fault's message, which users see, is truncated last."""
     fault = Fault(**error.fault_fields())
     yield _status(code, fault, fault.message)
-    del fault.ranks[MOST_RANKS:]
+    del fault.ranks[MAX_RANKS:]
     yield _status(code, fault, fault.message)
     short = _truncate(fault.message, _SHORT_BYTES)
     fault.cause, fault.node = (

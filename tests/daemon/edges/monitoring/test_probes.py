@@ -126,7 +126,7 @@ def test_strays_cannot_use_up_descriptors(probed):
             for _ in range(count)
         ]
         assert probes.get("/healthz") == (200, "ok\n")
-        most = http_probes.MOST_CONNECTIONS + health_port.MOST_CONNECTIONS
+        most = http_probes.MAX_CONNECTIONS + health_port.MAX_CONNECTIONS
         assert process.num_fds() <= before + most + 2
         for stray in strays:
             with suppress(ConnectionResetError):
@@ -143,7 +143,7 @@ def test_strays_cannot_crowd_a_probe_out(probed, opening):
     _, probes = probed
     with ExitStack() as stack, probes.grpc() as channel:
         for port, data in ((probes.grpc_port, opening), (probes.http_port, opening[:3])):
-            for _ in range(health_port.MOST_CONNECTIONS + 40):
+            for _ in range(health_port.MAX_CONNECTIONS + 40):
                 stray = socket.create_connection(("127.0.0.1", port), PATIENCE)
                 stack.enter_context(stray).sendall(data)
         assert check(channel) == "SERVING"

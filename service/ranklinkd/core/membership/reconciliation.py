@@ -1,4 +1,4 @@
-"""Keeps nodes in agreement about a generation, across broken links and restarts."""
+"""Sends a generation's state again after a link has broken or a daemon has restarted."""
 
 from ranklink.errors import Cause
 from ranklinkd.core.context import Context
@@ -11,14 +11,14 @@ from ranklinkd.core.state.tables import Generation, State
 from ranklinkd.core.work import Steps
 
 
-class Agreement:
+class Reconciler:
     def __init__(self, context: Context, links: Links, jobs: Jobs, pairing: Pairing) -> None:
         self._context = context
         self._links = links
         self._jobs = jobs
         self._pairing = pairing
         self._asked: set[tuple[str, str]] = set()
-        """Rosters that are on their way, by node and generation."""
+        """The rosters that this node has asked for, by node and generation."""
 
     def _find(self, node: str, generation_id: str) -> Generation | None:
         generation = self._jobs.known(generation_id)
@@ -31,12 +31,12 @@ class Agreement:
         self._asked.discard((node, formed.roster.generation))
         is_new = self._jobs.known(formed.roster.generation) is None
         generation = self._jobs.on_formed(formed)
-        # What the root has heard of other nodes' ranks is lost if this daemon has restarted.
+        # A roster that is not from its root means a restart, which lost the other nodes' state.
         if is_new and node != generation.roster.root:
             self.catch_up(generation)
 
     def catch_up(self, generation: Generation) -> None:
-        """For a generation that was not learnt from its root."""
+        """Tells the generation's nodes that this one has it, so that they resend departures."""
 
         def ask() -> Steps[None]:
             for node in generation.needed():
@@ -49,7 +49,7 @@ class Agreement:
     def on_running(self, node: str, message: Running) -> None:
         if (generation := self._find(node, message.generation)) and node in generation.targets:
             generation.contacts.add(node)
-            self._restate_gone(generation, node)
+            self._resend_gone(generation, node)
 
     def on_gone(self, node: str, message: Gone) -> None:
         generation, rank = self._jobs.known(message.generation), message.rank
@@ -57,7 +57,7 @@ class Agreement:
             return
         is_mine = generation.node_of(rank) == self._context.node
         if is_mine and message.error.cause == Cause.NODE_LOST and message.error.ranks == [rank]:
-            # That node has given up on this one, so nothing more will come from it.
+            # That node considers this one lost, so nothing more will come from it.
             self._jobs.lose(generation, node)
         elif rank not in generation.leases:
             self._jobs.depart(generation, rank, message.error)
@@ -67,14 +67,14 @@ class Agreement:
         generation = self._find(node, key.generation)
         if generation is None:
             return
-        is_sound = key.lower < key.higher < generation.size and sender in (key.lower, key.higher)
-        if not is_sound or generation.node_of(sender) != node:
+        is_valid = key.lower < key.higher < generation.size and sender in (key.lower, key.higher)
+        if not is_valid or generation.node_of(sender) != node:
             self._context.log("warning", "a node spoke for a rank that is not its own", node=node)
             return
         generation.contacts.add(node)
         rank = key.other(sender)
         if gone := [each for each in (sender, rank) if each in generation.gone]:
-            self._tell_gone(generation, node, gone)
+            self._send_gone(generation, node, gone)
         elif rank in generation.returning:
             generation.returning[rank].missed.add(node)
         elif rank in generation.leases:
@@ -86,30 +86,30 @@ class Agreement:
             return
         if message.rank is None:
             self._links.send(node, Formed(generation.roster, generation.owner))
-            self._restate_gone(generation, node)
+            self._resend_gone(generation, node)
         if message.rank is None or message.rank in generation.ranks_by_node[node]:
-            self._restate(generation, node, self._ends(generation, node, message.rank))
+            self._resend(generation, node, self._ends(generation, node, message.rank))
 
     def on_link_up(self, node: str) -> None:
         self._asked = {asked for asked in self._asked if asked[0] != node}
         for generation in self._jobs.ended.values():
             if node in generation.contacts:
-                self._restate_gone(generation, node)
+                self._resend_gone(generation, node)
         for generation in self._jobs.running.values():
             if node in generation.targets:
                 self._links.send(node, Running(generation.id))
                 self._forget_wants(generation, node)
-                self._restate(generation, node, self._ends(generation, node, None))
+                self._resend(generation, node, self._ends(generation, node, None))
 
     def _forget_wants(self, generation: Generation, node: str) -> None:
-        """An Unwant may have been lost. Those that still stand are about to be repeated."""
+        """An Unwant may have been lost. The node is about to repeat the Wants that still hold."""
         for lease in generation.leases.values():
             if lease.wants:
                 steps = self._pairing.forget_wants(lease, lambda r: generation.node_of(r) == node)
                 self._context.work.add(generation.id, steps)
 
-    def _restate(self, generation: Generation, node: str, steps: Steps[None]) -> None:
-        """It stops if the link breaks, since the next link starts again."""
+    def _resend(self, generation: Generation, node: str, steps: Steps[None]) -> None:
+        """Runs the steps until the link breaks, since the next link starts them again."""
         connection = self._links.connection(node)
 
         def while_linked() -> Steps[None]:
@@ -118,32 +118,32 @@ class Agreement:
 
         self._context.work.add(generation.id, while_linked())
 
-    def _restate_gone(self, generation: Generation, node: str) -> None:
+    def _resend_gone(self, generation: Generation, node: str) -> None:
         if generation.gone:
-            self._restate(generation, node, self._departures(generation, node))
+            self._resend(generation, node, self._departures(generation, node))
 
     def _departures(self, generation: Generation, node: str) -> Steps[None]:
         here, gone = self._context.node, list(generation.gone)
-        # Its own come first: if it is out of the job, it must not believe the rest.
+        # The node's own ranks come first: if it is out of the job, it must ignore the rest.
         for is_theirs in (True, False):
             for rank in gone:
                 source = generation.node_of(rank)
                 if (source == node) == is_theirs and (
                     is_theirs or here in (source, generation.roster.root)
                 ):
-                    self._tell_gone(generation, node, [rank])
+                    self._send_gone(generation, node, [rank])
                 yield
 
-    def _tell_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
+    def _send_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
         for rank in ranks:
             self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
 
     def _ends(self, generation: Generation, node: str, rank: int | None) -> Steps[None]:
-        """Restates those that lead to a node, or to one of its ranks."""
+        """Resends the channel ends that lead to a node, or to one of its ranks."""
         for lease in list(generation.leases.values()):
             for end in lease.ends() if rank is None else lease.ends_to(rank):
                 if end.state is not State.CLOSED and generation.node_of(end.peer) == node:
-                    self._pairing.restate(end)
+                    self._pairing.resend(end)
                 yield
             yield
 

@@ -1,5 +1,3 @@
-import struct
-import zlib
 from dataclasses import replace
 
 import pytest
@@ -7,15 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranklink import errors
-from ranklink.v1.attach_pb2 import PageWait, PageWaits
-from ranklink.v1.node_pb2 import DiagnoseResponse
-from ranklinkd.core.diagnosis.blame import WaitGraph
+from ranklinkd.core.diagnosis.wait_graph import WaitGraph
 from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import Activity, Operation, RankState, Wait
 from ranklinkd.core.records.values import ChannelSpec, Viewer
 from ranklinkd.core.work import ITEMS_PER_STEP, finish
-from ranklinkd.edges.ranks import page
-from ranklinkd.wire import codec
 from tests.tools.simulation import NODE_TIMEOUT, Cluster
 
 TIMEOUT_CAUSES = {"not_calling", "frozen", "deadlock", "daemon_down", "link_down"}
@@ -52,7 +46,7 @@ def states(*ranks):
     ],
 )
 def test_a_time_out_blames_the_end_of_its_chain(ranks, cause, culprits):
-    error = finish(WaitGraph(states(*ranks), ranks[0].seconds).judge_call(0, ranks[0])).error
+    error = finish(WaitGraph(states(*ranks), ranks[0].seconds).diagnose_call(0, ranks[0])).error
     assert (error.cause, error.ranks, error.pid) == (cause, culprits, 100 + culprits[0])
 
 
@@ -64,11 +58,11 @@ def test_a_collective_waits_for_every_rank_that_is_behind():
         else RankState(rank, "n", 1, "running", Activity(collectives=640))
         for rank in range(8)
     }
-    assert [c.rank for c in finish(WaitGraph(ranks).judge_job()).culprits] == [1, 2, 3, 4, 6, 7]
+    assert [c.rank for c in finish(WaitGraph(ranks).diagnose_job()).culprits] == [1, 2, 3, 4, 6, 7]
 
 
 def blamed(ranks):
-    return [(c.rank, c.cause) for c in finish(WaitGraph(ranks).judge_job()).culprits]
+    return [(c.rank, c.cause) for c in finish(WaitGraph(ranks).diagnose_job()).culprits]
 
 
 def inside(operation, *peers, **fields):
@@ -99,7 +93,7 @@ def test_a_wait_over_a_silent_connection_is_link_down():
     ranks = states(recv(1, stalled=9), recv(0, stalled=9), None)
     ranks[1] = replace(ranks[1], activity=replace(ranks[1].activity, silent_peers=(0,)))
     assert blamed(ranks) == [(0, "link_down"), (1, "link_down")]
-    error = finish(WaitGraph(ranks).judge_call(0, recv(1))).error
+    error = finish(WaitGraph(ranks).diagnose_call(0, recv(1))).error
     assert (error.cause, error.ranks) == ("link_down", [1])
 
 
@@ -114,9 +108,9 @@ class CountedStates(dict):
 @pytest.mark.parametrize(
     "wait", [recv(stalled=9), recv(stalled=0.01), Wait("barrier", collective=1, stalled=0.01)]
 )
-def test_the_cost_of_a_verdict_follows_the_number_of_ranks(wait):
+def test_the_cost_of_a_diagnosis_follows_the_number_of_ranks(wait):
     ranks = CountedStates(states(None, *[wait] * 999))
-    finish(WaitGraph(ranks).judge_job())
+    finish(WaitGraph(ranks).diagnose_job())
     assert ranks.looks < 20 * len(ranks)
 
 
@@ -130,10 +124,10 @@ def test_the_cost_of_a_verdict_follows_the_number_of_ranks(wait):
     ],
     ids=["ring", "chain", "star"],
 )
-def test_a_large_job_is_judged_in_short_steps(others, cause, count, is_call):
+def test_a_large_job_is_diagnosed_in_short_steps(others, cause, count, is_call):
     ranks = CountedStates(states(recv(1), *others))
     graph = WaitGraph(ranks)
-    steps = graph.judge_call(0, recv(1)) if is_call else graph.judge_job()
+    steps = graph.diagnose_call(0, recv(1)) if is_call else graph.diagnose_job()
 
     def counted():
         while True:
@@ -164,14 +158,14 @@ waits = st.builds(
         waits | st.none() | st.sampled_from(["frozen", "died", "left", "link_down"]), max_size=7
     ),
 )
-def test_any_graph_gets_a_verdict(own, others):
+def test_any_graph_gets_a_diagnosis(own, others):
     ranks = states(own, *others)
     graph = WaitGraph(ranks)
-    verdict = finish(graph.judge_job())
-    for rank, peer in zip(verdict.cycle, (*verdict.cycle[1:], *verdict.cycle[:1]), strict=True):
+    finding = finish(graph.diagnose_job())
+    for rank, peer in zip(finding.cycle, (*finding.cycle[1:], *finding.cycle[:1]), strict=True):
         assert peer in graph.first_awaited(rank)
-    assert {r for r, s in ranks.items() if s.state == "died"} <= {c.rank for c in verdict.culprits}
-    if error := finish(WaitGraph(ranks).judge_call(0, own)).error:
+    assert {r for r, s in ranks.items() if s.state == "died"} <= {c.rank for c in finding.culprits}
+    if error := finish(WaitGraph(ranks).diagnose_call(0, own)).error:
         assert error.cause in TIMEOUT_CAUSES
         assert set(error.ranks) <= ranks.keys()
 
@@ -197,7 +191,7 @@ def test_silent_nodes_give_a_partial_answer_that_tells_a_daemon_from_a_link():
     ]
 
 
-def test_a_wait_that_has_only_just_begun_gets_a_second_look():
+def test_a_wait_that_has_only_just_begun_is_asked_about_again():
     cluster = Cluster(1)
     asker, between, _ = cluster.start_job([0, 0, 0])
     between.process.activity = Activity(waits=(recv(2, stalled=0.05),))
@@ -210,8 +204,8 @@ def test_a_wait_that_has_only_just_begun_gets_a_second_look():
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_judgement_can_be_cancelled_or_outlast_its_patience(monkeypatch, is_cancelled):
-    monkeypatch.setattr("ranklinkd.core.diagnosis.blame.ITEMS_PER_STEP", 1)
+def test_a_diagnosis_can_be_cancelled_or_outlast_its_time_out(monkeypatch, is_cancelled):
+    monkeypatch.setattr("ranklinkd.core.diagnosis.wait_graph.ITEMS_PER_STEP", 1)
     monkeypatch.setattr("ranklinkd.core.work.STEPS_PER_SLICE", 1)
     for slices in range(20, 80, 4):
         monkeypatch.setattr("ranklinkd.core.context.SLICE_PAUSE", 0.003)
@@ -221,7 +215,7 @@ def test_a_judgement_can_be_cancelled_or_outlast_its_patience(monkeypatch, is_ca
         wait = recv(1, seconds=1)
         call = asker.host.call(events.Diagnose(Viewer(1000), asker.lease, "", wait, False, 60))
         cluster.run(slices * 0.003)
-        # A second look would now get no answer, and begin after the call's time-out.
+        # A second query would now get no answer, and begin after the call's time-out.
         cluster.hosts[1].kill()
         monkeypatch.setattr("ranklinkd.core.context.SLICE_PAUSE", 1.5)
         if is_cancelled:
@@ -298,26 +292,3 @@ def test_a_stranger_cannot_restore_another_user_s_rank():
     with pytest.raises(errors.InvalidArgument, match="inconsistent"):
         ranks[1].restore(rank=9).result()
     assert ranks[1].restore().result() == 0
-
-
-def page_with(waits=b"", operations=0, entries=b""):
-    header = struct.pack("<I4xQ", 1, operations).ljust(64, b"\0")
-    listed = struct.pack("<II", len(waits), zlib.crc32(waits)) + waits
-    return (header + entries).ljust(4096, b"\0") + listed.ljust(4096, b"\0")
-
-
-@given(st.binary(max_size=99), st.integers(0, 2**64 - 1), st.binary(max_size=2560))
-def test_any_page_can_be_read_and_reported(waits, operations, entries):
-    activity = page.parse(page_with(waits, operations, entries), 10.0)
-    report = DiagnoseResponse(ranks=[codec.encode(RankState(0, "n", 1, "running", activity))])
-    assert report.ranks[0].activity.operations == operations
-
-
-def test_a_page_is_distrusted():
-    wait = PageWait(wait={"operation": "a\nb" * 99, "peers": [1]}, since=float("nan"))
-    data = page_with(PageWaits(waits=[wait]).SerializeToString())
-    (seen,) = page.parse(data, 10.0).waits
-    assert (seen.operation, seen.seconds) == ("ab" * 10 + "a", 0)
-    torn = data[:4110] + b"x" + data[4111:]
-    assert page.parse(torn, 10.0).waits == ()
-    assert page.parse(data[:-1], 10.0) is None

@@ -1,6 +1,6 @@
-"""Follows chains of waits to their ends. A pure function of what the ranks are doing.
+"""Finds the culprits by following chains of waits to their ends, from the ranks' states alone.
 
-A wait is a link in a chain only if there is evidence that it needs its peer to make a call.
+A wait is a hop in a chain only if there is evidence that it needs its peer to make a call.
 """
 
 from collections import deque
@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ranklink.errors import Cause, Error, Timeout
 from ranklinkd.core.records.activity import JOINING, RUNNING, Activity, Culprit, RankState, Wait
-from ranklinkd.core.wording import MOST_RANKS, name_ranks
+from ranklinkd.core.wording import MAX_RANKS, name_ranks
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps
 
 T = TypeVar("T")
@@ -20,16 +20,17 @@ U = TypeVar("U")
 STALL_SECONDS = 0.25
 """A wait in which a byte has moved more recently than this is making progress."""
 
-# Ranks that wait for each other time out moments apart, and should all tell the same story.
-_LAPSED_SECONDS = 3.0
-_MOST_LINKS_TOLD = 8
-# Naming a culprit costs about as much as so many looks at a rank.
-_LOOKS_PER_CULPRIT = 4
+# A wait that timed out this recently still counts. Ranks that wait for each other time out moments
+# apart, and should all get the same diagnosis.
+_TIMED_OUT_SECONDS = 3.0
+_MAX_HOPS_SHOWN = 8
+# In units of one visit to a rank.
+_COST_OF_CULPRIT = 4
 _CREATE = "create_channel"
 _MATCHING = {"send": "recv", "recv": "send", _CREATE: _CREATE}
 
-# The gravest first.
-_DEEDS: dict[str, str] = {
+# The most severe cause first.
+_DESCRIPTIONS: dict[str, str] = {
     Cause.DIED: "has died",
     Cause.NODE_LOST: "is cut off: its node has stopped answering",
     Cause.LINK_DOWN: "is out of reach: its node does not answer",
@@ -44,20 +45,21 @@ _COLLECTIVES = (
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather"),
     *("reduce_scatter", "gather", "scatter", "all_to_all"),
 )
-_FAILURES = _DEEDS.keys() - {Cause.LEFT}
-# A rank that waits for one of these fails by itself. Until it acts on that, it is not calling.
+_FAILURES = _DESCRIPTIONS.keys() - {Cause.LEFT}
+# A call that waits for such a rank fails without a time-out. Until the waiting rank acts on that
+# failure, it counts as not calling.
 _GONE = (Cause.DIED, Cause.NODE_LOST, Cause.LEFT)
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Finding:
     culprits: tuple[Culprit, ...]
     cycle: tuple[int, ...]
     error: Error | None = None
 
 
 class WaitGraph:
-    """Judges in steps, since a job can have a million ranks. A small job takes only one."""
+    """Works in steps, since a job can have a million ranks. A small job takes only one."""
 
     def __init__(
         self,
@@ -67,27 +69,27 @@ class WaitGraph:
     ) -> None:
         self._states = states
         self._stalled_for = stalled_for
-        self._lapsed_within = min(lapsed_within, _LAPSED_SECONDS)
+        self._lapsed_within = min(lapsed_within, _TIMED_OUT_SECONDS)
         self._silent: dict[int, set[int]] = {}
-        """Between running ranks, by either end. Only an end that has sent something may know."""
+        """Silent connections between running ranks, listed at both ends. Only a sender notices."""
         self._present: list[int] = []
-        self._halted: list[int] = []
+        self._not_running: list[int] = []
         self._absent: tuple[int, ...] = ()
         self._behind: dict[int, tuple[int, ...]] = {}
         self._waits: dict[int, list[Wait]] = {}
-        self._looks = 0
-        self.has_young_waits = False
-        """Once judged: whether some wait has not been still for long enough to count."""
+        self._cost = 0
+        self.has_moving_waits = False
+        """After a diagnosis: whether some wait was ignored because it has not stalled yet."""
 
     def _is_step_over(self) -> bool:
-        """Counts one look at a rank."""
-        self._looks += 1
-        if is_over := self._looks >= ITEMS_PER_STEP:
-            self._looks = 0
+        """Counts one visit to a rank."""
+        self._cost += 1
+        if is_over := self._cost >= ITEMS_PER_STEP:
+            self._cost = 0
         return is_over
 
-    def _gather(self, items: Iterable[T], pick: Callable[[T], U | None]) -> Steps[list[U]]:
-        """What `pick` makes of each item, unless that is None."""
+    def _collect(self, items: Iterable[T], pick: Callable[[T], U | None]) -> Steps[list[U]]:
+        """The results of `pick` that are not None, in steps."""
         picked = []
         for item in items:
             if (value := pick(item)) is not None:
@@ -96,9 +98,9 @@ class WaitGraph:
                 yield
         return picked
 
-    def _survey(self) -> Steps[None]:
+    def _index(self) -> Steps[None]:
         states = self._states
-        absent = yield from self._gather(
+        absent = yield from self._collect(
             states, lambda rank: rank if states[rank].state == Cause.NEVER_JOINED else None
         )
         self._absent = tuple(absent)
@@ -107,10 +109,10 @@ class WaitGraph:
             if state.state not in _GONE:
                 self._present.append(rank)
                 if state.state != RUNNING:
-                    self._halted.append(rank)
+                    self._not_running.append(rank)
             if activity := state.activity:
-                self.has_young_waits |= any(map(self._is_moving, activity.waits))
-                self._looks += len(activity.waits) + len(activity.silent_peers)
+                self.has_moving_waits |= any(map(self._is_moving, activity.waits))
+                self._cost += len(activity.waits) + len(activity.silent_peers)
                 for peer in activity.silent_peers if state.state == RUNNING else ():
                     if peer != rank and peer in states and states[peer].state == RUNNING:
                         self._silent.setdefault(rank, set()).add(peer)
@@ -138,11 +140,11 @@ class WaitGraph:
         is_stuck = needs_call and not self._is_moving(wait)
         peers: Iterable[int] = behind or wait.peers or self._present
         if not is_stuck and peers is not wait.peers:
-            peers = self._halted  # The same answer, without a look at every rank.
+            peers = self._not_running  # The same answer, without visiting every rank.
         elif wait.operation in _COLLECTIVES and not wait.collective:
-            peers = self._past_running(wait.detail, peers)
+            peers = self._through_background(wait.detail, peers)
         for peer in peers:
-            self._looks += 1
+            self._cost += 1
             if peer == rank or peer not in self._states:
                 continue
             if self._states[peer].state != RUNNING or (
@@ -152,14 +154,14 @@ class WaitGraph:
             ):
                 yield peer
 
-    def _past_running(self, group: str, peers: Iterable[int]) -> Iterator[int]:
-        """A peer that runs the group's collective in the background stands for those it awaits."""
+    def _through_background(self, group: str, peers: Iterable[int]) -> Iterator[int]:
+        """Replaces a peer that runs the collective in the background with the ranks it awaits."""
         seen, queue = set(), deque(peers)
         while queue:
             if (peer := queue.popleft()) in seen or peer not in self._states:
                 continue
             seen.add(peer)
-            self._looks += 1
+            self._cost += 1
             state = self._states[peer]
             running = state.activity.running if state.activity and state.state == RUNNING else ()
             if theirs := next((wait for wait in running if wait.detail == group), None):
@@ -171,7 +173,7 @@ class WaitGraph:
         return wait.stalled is not None and wait.stalled < self._stalled_for
 
     def _is_matched(self, rank: int, wait: Wait, peer: int) -> bool:
-        """Whether the peer is in the other half of the same call, so that only bytes are due."""
+        """Whether the peer has made the matching call, so that only the transfer remains."""
         return any(
             (theirs.operation, theirs.detail) == (_MATCHING.get(wait.operation), wait.detail)
             and (not theirs.peers or rank in theirs.peers)
@@ -179,7 +181,7 @@ class WaitGraph:
             for theirs in self._waits[peer]
         )
 
-    def _cut_off(self, ranks: Iterable[int]) -> Steps[list[Culprit]]:
+    def _unreachable(self, ranks: Iterable[int]) -> Steps[list[Culprit]]:
         """The ranks that these wait for over a silent connection."""
         culprits = {}
         for rank in ranks if self._silent else ():
@@ -195,17 +197,17 @@ class WaitGraph:
                         yield
             if self._is_step_over():
                 yield
-        deed = "cannot be reached: its connection to rank {} carries no packets"
+        what = "cannot be reached: its connection to rank {} carries no packets"
         return (
-            yield from self._gather(
-                culprits, lambda r: self._culprit(r, Cause.LINK_DOWN, deed.format(culprits[r]))
+            yield from self._collect(
+                culprits, lambda r: self._culprit(r, Cause.LINK_DOWN, what.format(culprits[r]))
             )
         )
 
     def _ranks_behind(self, collective: int) -> tuple[int, ...]:
-        """Those that have not entered it, or cannot be shown to be taking part."""
+        """The ranks that have not entered the collective, or that are not running."""
         if collective not in self._behind:
-            self._looks += len(self._present)
+            self._cost += len(self._present)
             self._behind[collective] = tuple(
                 rank
                 for rank in self._present
@@ -223,7 +225,7 @@ class WaitGraph:
 
     def first_awaited(self, rank: int) -> tuple[int, ...]:
         peers = (peer for wait in self._waits[rank] for peer in self._peers(rank, wait))
-        return tuple(dict.fromkeys(islice(peers, MOST_RANKS)))
+        return tuple(dict.fromkeys(islice(peers, MAX_RANKS)))
 
     def _explore(self, starts: Iterable[int]) -> Steps[tuple[list[int], dict[int, int | None]]]:
         """The ranks at the ends of chains, and for each rank reached the one before it."""
@@ -231,7 +233,9 @@ class WaitGraph:
         ends, queue, followed = [], deque(came_from), set()
         while queue:
             rank = queue.popleft()
-            if not self._waits[rank] or not any(self._is_held(rank, w) for w in self._waits[rank]):
+            if not self._waits[rank] or not any(
+                self._is_blocked(rank, w) for w in self._waits[rank]
+            ):
                 ends.append(rank)
             for wait in self._waits[rank]:
                 if self._is_shared(wait):
@@ -249,11 +253,11 @@ class WaitGraph:
         return ends, came_from
 
     def _is_shared(self, wait: Wait) -> bool:
-        """All who are stuck in one collective, or receive from any rank, await the same ranks."""
+        """Whether all such waits await the same ranks: one collective, or any-source receives."""
         is_wide = bool(self._ranks_behind(wait.collective)) if wait.collective else not wait.peers
         return is_wide and not wait.one_sided and not self._is_moving(wait)
 
-    def _is_held(self, rank: int, wait: Wait) -> bool:
+    def _is_blocked(self, rank: int, wait: Wait) -> bool:
         return next(iter(self._peers(rank, wait)), None) is not None
 
     def _next(self, rank: int) -> int | None:
@@ -270,25 +274,25 @@ class WaitGraph:
         cleared.update(path)
         return tuple(path)[path[rank] :] if rank is not None and rank in path else ()
 
-    def judge_job(self) -> Steps[Verdict]:
-        yield from self._survey()
+    def diagnose_job(self) -> Steps[Finding]:
+        yield from self._index()
         states = self._states
-        waiting = yield from self._gather(states, lambda r: None if self._next(r) is None else r)
+        waiting = yield from self._collect(states, lambda r: None if self._next(r) is None else r)
         ends, came_from = yield from self._explore(waiting)
-        ends = yield from self._gather(
+        ends = yield from self._collect(
             ends, lambda end: None if self._is_busy(end, came_from[end]) else end
         )
-        failed = yield from self._gather(
+        failed = yield from self._collect(
             states, lambda rank: rank if states[rank].state in _FAILURES else None
         )
-        culprits = yield from self._cut_off(states)
+        culprits = yield from self._unreachable(states)
         explained = self._silent if culprits else {}
-        culprits += yield from self._gather(
+        culprits += yield from self._collect(
             dict.fromkeys(ends + failed), lambda r: None if r in explained else self._culprit(r)
         )
         cycle = yield from self._first_deadlock(waiting)
         culprits += yield from self._deadlocked(cycle)
-        return Verdict((yield from self._gravest_first(culprits)), cycle)
+        return Finding((yield from self._by_severity(culprits)), cycle)
 
     def _first_deadlock(self, waiting: list[int]) -> Steps[tuple[int, ...]]:
         cleared: set[int] = set()
@@ -302,55 +306,55 @@ class WaitGraph:
         return ()
 
     def _deadlocked(self, ranks: Iterable[int]) -> Steps[list[Culprit]]:
-        return self._gather(ranks, lambda rank: self._culprit(rank, Cause.DEADLOCK))
+        return self._collect(ranks, lambda rank: self._culprit(rank, Cause.DEADLOCK))
 
-    def _gravest_first(self, culprits: list[Culprit]) -> Steps[tuple[Culprit, ...]]:
-        by_cause: dict[str, dict[int, Culprit]] = {cause: {} for cause in _DEEDS}
-        yield from self._gather(culprits, lambda c: by_cause[c.cause].setdefault(c.rank, c))
+    def _by_severity(self, culprits: list[Culprit]) -> Steps[tuple[Culprit, ...]]:
+        by_cause: dict[str, dict[int, Culprit]] = {cause: {} for cause in _DESCRIPTIONS}
+        yield from self._collect(culprits, lambda c: by_cause[c.cause].setdefault(c.rank, c))
         return tuple(alike[rank] for alike in by_cause.values() for rank in sorted(alike))
 
     def _is_busy(self, rank: int, waiter: int | None) -> bool:
-        """Whether a rank has been in one call, which needs nobody, since its waiter got stuck."""
+        """Whether the rank has been inside a call that needs no peer since its waiter stalled."""
         if waiter is None:
             return False
         stuck = max(wait.stalled or wait.seconds for wait in self._waits[waiter])
         return any(wait.seconds + STALL_SECONDS >= stuck for wait in self._waits[rank])
 
     def _is_deadlock(self, cycle: tuple[int, ...]) -> Steps[bool]:
-        """Ranks that are all in collectives of one group only wait for each other's bytes."""
-        links = pairwise((*cycle, *cycle[:1]))
-        waits = yield from self._gather(links, lambda link: self.wait_for(*link))
+        """A cycle of collectives on one group is no deadlock: its ranks only wait for data."""
+        hops = pairwise((*cycle, *cycle[:1]))
+        waits = yield from self._collect(hops, lambda hop: self.wait_for(*hop))
         is_one_group = len({wait.detail for wait in waits}) == 1
         return bool(cycle) and not (
             is_one_group and all(w.operation in _COLLECTIVES for w in waits)
         )
 
-    def judge_call(self, rank: int, wait: Wait) -> Steps[Verdict]:
-        yield from self._survey()
-        verdict = yield from self._follow(rank, wait)
-        if not verdict.error or wait.operation != _CREATE:
-            return verdict
+    def diagnose_call(self, rank: int, wait: Wait) -> Steps[Finding]:
+        yield from self._index()
+        finding = yield from self._follow(rank, wait)
+        if not finding.error or wait.operation != _CREATE:
+            return finding
         # The peer may have asked for a channel that differs, given up and moved on.
-        story = str(verdict.error)
-        for peer in wait.peers[:_MOST_LINKS_TOLD]:
+        text = str(finding.error)
+        for peer in wait.peers[:_MAX_HOPS_SHOWN]:
             activity = self._states[peer].activity if peer in self._states else None
             for theirs in activity.waits if activity else ():
                 if (
                     theirs.operation == _CREATE
                     and rank in theirs.peers
-                    and theirs.detail not in story
+                    and theirs.detail not in text
                 ):
-                    story += f"; rank {peer} has asked for another channel ({theirs.detail})"
-        return replace(verdict, error=verdict.error.reworded(story))
+                    text += f"; rank {peer} has asked for another channel ({theirs.detail})"
+        return replace(finding, error=finding.error.reworded(text))
 
-    def _follow(self, rank: int, wait: Wait) -> Steps[Verdict]:
+    def _follow(self, rank: int, wait: Wait) -> Steps[Finding]:
         shown = (w for w in self._waits[rank] if w.operation == wait.operation)
         is_moving = any(map(self._is_moving, shown))
         self._waits[rank] = [replace(wait, stalled=None)]
         ends, came_from = yield from self._explore([rank])
-        if cut_off := (yield from self._cut_off(came_from)):
-            culprits = yield from self._gravest_first(cut_off)
-            return Verdict(culprits, (), _timeout(culprits, ""))
+        if unreachable := (yield from self._unreachable(came_from)):
+            culprits = yield from self._by_severity(unreachable)
+            return Finding(culprits, (), _timeout(culprits, ""))
         if self._next(rank) is None:
             return (yield from self._unfinished(wait))
         if not ends:
@@ -359,52 +363,56 @@ class WaitGraph:
                 return (yield from self._unfinished(wait))
             others_first = sorted(cycle, key=rank.__eq__)
             culprits = tuple((yield from self._deadlocked(others_first)))
-            story = f"deadlock: {self._tell([*cycle, cycle[0]])}"
-            return Verdict(culprits, cycle, _timeout(culprits, story, told=True))
-        blamed = yield from self._gather(ends, lambda end: self._standing_in(end, came_from, rank))
-        culprits = yield from self._gravest_first(blamed)
+            text = f"deadlock: {self._describe_chain([*cycle, cycle[0]])}"
+            return Finding(culprits, cycle, _timeout(culprits, text, is_complete=True))
+        blamed = yield from self._collect(
+            ends, lambda end: self._timeout_culprit(end, came_from, rank)
+        )
+        culprits = yield from self._by_severity(blamed)
         chain = [culprits[0].rank]
         while (before := came_from[chain[-1]]) is not None:
             chain.append(before)
         chain.reverse()
-        return Verdict(
-            culprits, (), _timeout(culprits, self._tell(chain if wait.detail else chain[1:]))
+        return Finding(
+            culprits,
+            (),
+            _timeout(culprits, self._describe_chain(chain if wait.detail else chain[1:])),
         )
 
-    def _unfinished(self, wait: Wait) -> Steps[Verdict]:
+    def _unfinished(self, wait: Wait) -> Steps[Finding]:
         peers = (peer for peer in wait.peers if peer in self._states)
-        deed = "is alive, but has not finished it in time"
+        what = "is alive, but has not finished it in time"
         culprits = tuple(
-            (yield from self._gather(peers, lambda r: self._culprit(r, Cause.NOT_CALLING, deed)))
+            (yield from self._collect(peers, lambda r: self._culprit(r, Cause.NOT_CALLING, what)))
         )
-        return Verdict(culprits, (), _timeout(culprits, "") if culprits else None)
+        return Finding(culprits, (), _timeout(culprits, "") if culprits else None)
 
-    def _standing_in(self, end: int, came_from: dict[int, int | None], asker: int) -> Culprit:
-        """A Timeout's cause is never that of a PeerLost."""
+    def _timeout_culprit(self, end: int, came_from: dict[int, int | None], caller: int) -> Culprit:
+        """Blames the rank before one that is gone, since a Timeout cannot have such a cause."""
         if self._states[end].state not in _GONE:
             return self._culprit(end)
         before = came_from[end]
-        blamed = end if before in (None, asker) else before
+        blamed = end if before in (None, caller) else before
         assert blamed is not None
         return self._culprit(blamed, Cause.NOT_CALLING)
 
-    def _tell(self, chain: list[int]) -> str:
-        links = [
+    def _describe_chain(self, chain: list[int]) -> str:
+        hops = [
             f"rank {rank} waits for rank {peer} in {describe(self.wait_for(rank, peer))}"
-            for rank, peer in pairwise(chain[: _MOST_LINKS_TOLD + 1])
+            for rank, peer in pairwise(chain[: _MAX_HOPS_SHOWN + 1])
         ]
-        return "; ".join(links + ["and so on"] * (len(chain) > _MOST_LINKS_TOLD + 1))
+        return "; ".join(hops + ["and so on"] * (len(chain) > _MAX_HOPS_SHOWN + 1))
 
-    def _culprit(self, rank: int, cause: str = "", deed: str = "") -> Culprit:
-        self._looks += _LOOKS_PER_CULPRIT
+    def _culprit(self, rank: int, cause: str = "", what: str = "") -> Culprit:
+        self._cost += _COST_OF_CULPRIT
         state = self._states[rank]
-        cause = cause or (state.state if state.state in _DEEDS else Cause.NOT_CALLING)
-        deed = deed or _DEEDS[cause]
+        cause = cause or (state.state if state.state in _DESCRIPTIONS else Cause.NOT_CALLING)
+        what = what or _DESCRIPTIONS[cause]
         if state.activity and cause != Cause.DEADLOCK:
-            deed += _last_seen(state)
+            what += _last_seen(state)
         if not state.node:
-            return Culprit(rank, "", 0, str(cause), f"rank {rank} {deed}")
-        detail = str(Error.about(rank, state.node, state.pid, cause, deed))
+            return Culprit(rank, "", 0, str(cause), f"rank {rank} {what}")
+        detail = str(Error.about(rank, state.node, state.pid, cause, what))
         return Culprit(rank, state.node, state.pid, str(cause), detail)
 
 
@@ -415,7 +423,7 @@ def describe(wait: Wait) -> str:
 
 
 def _is_last(wait: Wait, activity: Activity) -> bool:
-    """A rank's page drops the waits that it has moved on from, but creates are not in the page."""
+    """Whether the rank has not moved on. Its page drops old waits, but does not list creates."""
     return wait.operation != _CREATE or all(op.operation == _CREATE for op in activity.history[-1:])
 
 
@@ -436,12 +444,12 @@ def _last_seen(state: RankState) -> str:
     return f"; its last operation was {what}{peer}, {last.seconds_ago:.1f} s ago{failed}"
 
 
-def _timeout(culprits: tuple[Culprit, ...], story: str, *, told: bool = False) -> Timeout:
-    """Names only the ranks that share the gravest cause, so that `cause` is true of each."""
+def _timeout(culprits: tuple[Culprit, ...], text: str, *, is_complete: bool = False) -> Timeout:
+    """Names only the ranks that share the most severe cause, so that `cause` is true of each."""
     first = culprits[0]
-    ranks = [culprit.rank for culprit in culprits if culprit.cause == first.cause][:MOST_RANKS]
-    parts = [story]
-    if not told:
+    ranks = [culprit.rank for culprit in culprits if culprit.cause == first.cause][:MAX_RANKS]
+    parts = [text]
+    if not is_complete:
         parts.append(first.detail)
         if len(ranks) > 1:
             parts.append(f"the same goes for {name_ranks(ranks[1:])}")
