@@ -4,14 +4,14 @@
 #include <cstdlib>
 #include <deque>
 
-#include "wire.h"
+#include "memory_transport.h"
 
 namespace ranklink::test {
 
 // Rank 0. Each buffer is an allocation of its own, so that a sanitizer sees an overrun.
 class Reader {
  public:
-  static constexpr size_t kSmall = 8, kLarge = Wire::kEagerLimit + 8;
+  static constexpr size_t kSmall = 8, kLarge = MemoryTransport::kEagerLimit + 8;
   static constexpr uint64_t kToken = 1;
 
   Reader() {
@@ -90,7 +90,7 @@ inline std::optional<Failure> read_stream(std::string_view input) {
   try {
     while (input.size() >= 2) {
       const std::string_view piece = input.substr(2, static_cast<uint8_t>(input[0]));
-      reader.end.wire.arrived = piece;
+      reader.end.transport.arrived = piece;
       while (reader.end.protocol.receive()) reader.end.protocol.transmit();
       reader.act(static_cast<uint8_t>(input[1]));
       input.remove_prefix(2 + piece.size());
@@ -121,14 +121,14 @@ inline std::string sample_stream() {
     do {
       peer.protocol.transmit();
       // Pieces of half a header leave the fuzzer places to act in the middle of a frame.
-      for (size_t at = 0; at < peer.wire.written.size(); at += sizeof(Frame) / 2) {
-        const std::string piece = peer.wire.written.substr(at, sizeof(Frame) / 2);
+      for (size_t at = 0; at < peer.transport.written.size(); at += sizeof(Frame) / 2) {
+        const std::string piece = peer.transport.written.substr(at, sizeof(Frame) / 2);
         input += std::string{static_cast<char>(piece.size()), 0} + piece;
       }
-      reader.end.wire.arrived += std::exchange(peer.wire.written, {});
+      reader.end.transport.arrived += std::exchange(peer.transport.written, {});
       reader.end.protocol.receive();
       reader.end.protocol.transmit();
-      peer.wire.arrived += std::exchange(reader.end.wire.written, {});
+      peer.transport.arrived += std::exchange(reader.end.transport.written, {});
     } while (peer.protocol.receive() || peer.protocol.has_backlog());
     if (round == 0) peer.close_subgroup();
   }

@@ -14,7 +14,7 @@
 
 namespace ranklink::test {
 
-enum class Path { kShm, kStream };
+enum class TransportKind { kShm, kStream };
 
 inline std::pair<Fd, Fd> socket_pair(int type) {
   int ends[2];
@@ -24,31 +24,31 @@ inline std::pair<Fd, Fd> socket_pair(int type) {
 
 class Job {
  public:
-  Job(int size, Path path) {
+  Job(int size, TransportKind over) {
     for (int rank = 0; rank < size; ++rank) {
       workers_.emplace_back(rank);
-      for (int lower = 0; lower < rank; ++lower) connect(lower, rank, path);
+      for (int lower = 0; lower < rank; ++lower) connect(lower, rank, over);
     }
   }
 
   Worker& operator[](int rank) { return workers_[rank]; }
 
   RequestPtr post(int rank, const RequestPtr& request) {
-    workers_[rank].post(lane_of(rank, *request), request);
+    workers_[rank].post(channel_of(rank, *request), request);
     return request;
   }
 
   // Returns whether it has succeeded.
   bool finish(int rank, const RequestPtr& request, Activity* own = nullptr) {
-    for (const Time deadline = Clock::now() + kPatience; Clock::now() < deadline;) {
+    for (const Time deadline = Clock::now() + kTimeout; Clock::now() < deadline;) {
       if (workers_[rank].wait(own, *request, 50ms)) break;
     }
     return has_succeeded(request);
   }
 
   bool call(int rank, const RequestPtr& request) {
-    Channel* lane = lane_of(rank, *request);
-    return finish(rank, post(rank, request), lane);
+    Channel* channel = channel_of(rank, *request);
+    return finish(rank, post(rank, request), channel);
   }
 
   // Runs `body(n)` for each n below `count`, each on a thread of its own.
@@ -58,7 +58,7 @@ class Job {
   }
 
   static bool eventually(auto condition) {
-    for (const Time deadline = Clock::now() + kPatience; Clock::now() < deadline;) {
+    for (const Time deadline = Clock::now() + kTimeout; Clock::now() < deadline;) {
       if (condition()) return true;
       std::this_thread::sleep_for(1ms);
     }
@@ -66,20 +66,20 @@ class Job {
   }
 
  private:
-  static constexpr Duration kPatience = 60s;
+  static constexpr Duration kTimeout = 60s;
 
-  Channel* lane_of(int rank, const Request& request) {
+  Channel* channel_of(int rank, const Request& request) {
     return request.peer == kAnySource ? nullptr : &workers_[rank].default_channel(request.peer);
   }
 
-  void connect(int lower, int higher, Path path) {
-    auto sockets = socket_pair(path == Path::kShm ? SOCK_SEQPACKET : SOCK_STREAM);
+  void connect(int lower, int higher, TransportKind over) {
+    auto sockets = socket_pair(over == TransportKind::kShm ? SOCK_SEQPACKET : SOCK_STREAM);
     const Fd memfd = create_memfd("test", sizeof(Segment));
     const auto open = [&](int rank, int peer, Fd socket) {
       Worker& worker = workers_[rank];
       worker.default_channel(peer).connect(
-          path == Path::kShm
-              ? open_shm(memfd, std::move(socket), rank > peer, worker.presence(), nullptr)
+          over == TransportKind::kShm
+              ? open_shm(memfd, std::move(socket), rank > peer, worker.polling_flag(), nullptr)
               : open_tcp(std::move(socket)));
     };
     open(lower, higher, std::move(sockets.first));

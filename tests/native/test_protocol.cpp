@@ -1,12 +1,12 @@
 #include <doctest/doctest.h>
 
 #include "fuzz_frames.h"
-#include "wire.h"
+#include "memory_transport.h"
 
 namespace ranklink::test {
 namespace {
 
-constexpr size_t kEager = Wire::kEagerLimit, kOffered = Wire::kEagerLimit + 1;
+constexpr size_t kEager = MemoryTransport::kEagerLimit, kOffered = MemoryTransport::kEagerLimit + 1;
 
 // Returns whether there was more to do after that many bytes.
 bool advance_by(End& one, End& other, size_t bytes) {
@@ -46,7 +46,7 @@ TEST_CASE("a send that is cancelled at any byte goes on from a copy") {
       CAPTURE(size);
       CAPTURE(bytes);
       End sender(0), receiver(1);
-      sender.wire.room = 1;
+      sender.transport.room = 1;
       Bytes sent = pattern(size, 1), got(size);
       const RequestPtr send = sender.post(Op::kSend, sent), receive = receiver.post(Op::kRecv, got);
       advance_by(sender, receiver, bytes);

@@ -16,7 +16,7 @@ struct Sum {
 
   RequestPtr post(Sequencer& sequencer, bool has_caller = true, Time deadline = Time::max()) {
     const uint64_t bytes = input.size() * sizeof input[0];
-    const Place in{Area::kInput, 0}, out{Area::kOutput, 0};
+    const AreaOffset in{Area::kInput, 0}, out{Area::kOutput, 0};
     std::vector<Step> steps{{Step::Kind::kCopy, Step::After::kNothing, 0, bytes, out, in}};
     for (const auto kind : {Step::Kind::kSend, Step::Kind::kReduce}) {
       for (int ahead = 1; ahead < kRanks; ++ahead) {
@@ -48,8 +48,8 @@ std::shared_ptr<Sequencer> join(Job& job, int rank, uint64_t context) {
 }
 
 TEST_CASE("collectives end in order, whether a caller or the progress thread runs them") {
-  for (const Path path : {Path::kShm, Path::kStream}) {
-    Job job(kRanks, path);
+  for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
+    Job job(kRanks, over);
     Job::in_threads(kRanks, [&](int rank) {
       const auto sequencer = join(job, rank, 0);
       for (int round = 0; round < 8; ++round) {
@@ -67,47 +67,49 @@ TEST_CASE("collectives end in order, whether a caller or the progress thread run
 }
 
 TEST_CASE("a sequencer stops at its deadline or a neighbour's other signature, and blames nobody") {
-  Job job(kRanks, Path::kShm);
+  Job job(kRanks, TransportKind::kShm);
   Sum sums[] = {{0, 1}, {1, 2}, {2, 1}};
   const auto first = join(job, 0, 0), second = join(job, 1, 0), late = join(job, 2, kSubgroup);
   const RequestPtr requests[] = {sums[0].post(*first, false), sums[1].post(*second, false),
                                  sums[2].post(*late, false, Clock::now())};
-  REQUIRE(Job::eventually([&] { return second->status().trouble && late->status().trouble; }));
-  const Sequencer::Trouble differs = *second->status().trouble, overdue = *late->status().trouble;
+  REQUIRE(
+      Job::eventually([&] { return second->status().stop_reason && late->status().stop_reason; }));
+  const Sequencer::StopReason differs = *second->status().stop_reason,
+                              overdue = *late->status().stop_reason;
   CHECK(differs.peer == 0);
   CHECK(differs.theirs.value().detail == (uint64_t{kInt64} << 48 | 1));
   CHECK_FALSE((overdue.failure || overdue.theirs));
   for (const RequestPtr& request : requests) CHECK_FALSE(request->done());
 
   second->abort({Code::kMismatch});
-  REQUIRE(Job::eventually([&] { return first->status().trouble.has_value(); }));
-  CHECK(first->status().trouble->failure.value().code == Code::kMismatch);
+  REQUIRE(Job::eventually([&] { return first->status().stop_reason.has_value(); }));
+  CHECK(first->status().stop_reason->failure.value().code == Code::kMismatch);
   for (const auto& sequencer : {first, late}) sequencer->abort({Code::kMismatch});
   for (const RequestPtr& request : requests) CHECK(has_failed(request, Code::kMismatch));
   CHECK(has_failed(sums[0].post(*first), Code::kMismatch));
 }
 
 TEST_CASE("subgroups that are aborted or closed at any moment leave the lanes working") {
-  for (const Path path : {Path::kShm, Path::kStream}) {
-    Job job(kRanks, path);
+  for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
+    Job job(kRanks, over);
     Job::in_threads(kRanks, [&](int rank) {
       std::mt19937 random(rank);
       const auto whole = join(job, rank, 0);
       for (uint64_t round = 1; round <= 30; ++round) {
         const auto some = join(job, rank, round * kSubgroup);
         {
-          Sum doomed(rank, 100'000);
-          const RequestPtr request = doomed.post(*some);
+          Sum cancelled(rank, 100'000);
+          const RequestPtr request = cancelled.post(*some);
           job[rank].wait(some.get(), *request, std::chrono::microseconds(random() % 4000));
           if (random() % 2) some->abort(kGivenUp);
           some->close(kGivenUp, {kGivenUp, /*breaks=*/random() % 2 == 0});
-          CHECK((has_failed(request, Code::kStale) || doomed.is_right()));
+          CHECK((has_failed(request, Code::kStale) || cancelled.is_right()));
         }
         Sum sum(rank, round % 2 ? 1 : 40'000);
         CHECK((job.finish(rank, sum.post(*whole), whole.get()) && sum.is_right()));
       }
-      Channel& lane = job[rank].default_channel((rank + 1) % kRanks);
-      CHECK(Job::eventually([&] { return !lane.is_sending(); }));
+      Channel& channel = job[rank].default_channel((rank + 1) % kRanks);
+      CHECK(Job::eventually([&] { return !channel.is_sending(); }));
     });
   }
 }

@@ -10,8 +10,8 @@ constexpr size_t kMessageSizes[] = {8, 3000, 300'000, 8, 1 << 20};
 
 TEST_CASE("threads that share a lane cancel their receives, and each gets its messages in order") {
   constexpr int kTags = 2, kMessages = 60;
-  for (const Path path : {Path::kShm, Path::kStream}) {
-    Job job(2, path);
+  for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
+    Job job(2, over);
     Job::in_threads(2 * kTags, [&](int thread) {
       const int rank = thread % 2, tag = thread / 2;
       std::mt19937 random(thread);
@@ -36,9 +36,9 @@ TEST_CASE("threads that share a lane cancel their receives, and each gets its me
 }
 
 TEST_CASE("puts, gets and notifies go both ways until a region is revoked under them") {
-  for (const Path path : {Path::kShm, Path::kStream}) {
+  for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
     Bytes regions[] = {Bytes(1 << 20), Bytes(1 << 20)};
-    Job job(2, path);
+    Job job(2, over);
     for (int rank : {0, 1})
       job[rank].default_channel(1 - rank).grant(1, {regions[rank].data(), 1 << 20});
     Job::in_threads(2, [&](int rank) {
@@ -67,8 +67,8 @@ TEST_CASE("puts, gets and notifies go both ways until a region is revoked under 
 }
 
 TEST_CASE("a worker that stops ends every request, at both ends") {
-  for (const Path path : {Path::kShm, Path::kStream}) {
-    Job job(2, path);
+  for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
+    Job job(2, over);
     Job::in_threads(3, [&](int thread) {
       if (thread == 2) {
         std::this_thread::sleep_for(20ms);
@@ -101,7 +101,7 @@ class Unwatchable final : public Transport {
 };
 
 TEST_CASE("a channel that cannot be watched fails, and says why") {
-  Job job(1, Path::kShm);
+  Job job(1, TransportKind::kShm);
   job[0].default_channel(1).connect(std::make_unique<Unwatchable>());
   const RequestPtr wait = on_slot(Op::kWait, 1, 0);
   job.call(0, wait);
@@ -110,14 +110,14 @@ TEST_CASE("a channel that cannot be watched fails, and says why") {
 }
 
 TEST_CASE("a note socket's errors come out of the next read, and a full one is no error") {
-  const Presence presence;
+  const PollingFlag polling_flag;
   const Fd memfd = create_memfd("test", sizeof(Segment));
   Sink nowhere;
   // A pipe is no socket, so every call on it fails.
   int ends[2];
   REQUIRE(pipe(ends) == 0);
-  const auto writer = open_shm(memfd, Fd(ends[1]), 0, presence, nullptr);
-  const auto reader = open_shm(memfd, Fd(ends[0]), 1, presence, nullptr);
+  const auto writer = open_shm(memfd, Fd(ends[1]), 0, polling_flag, nullptr);
+  const auto reader = open_shm(memfd, Fd(ends[0]), 1, polling_flag, nullptr);
   REQUIRE(reader->stop_polling(false) != 0);
   const iovec piece{ends, 1};
   writer->write({&piece, 1});
@@ -128,8 +128,8 @@ TEST_CASE("a note socket's errors come out of the next read, and a full one is n
   CHECK_THROWS_AS(reader->read(nowhere, 1), Failure);
 
   auto sockets = socket_pair(SOCK_SEQPACKET);
-  NoteSocket full(std::move(sockets.first));
-  for (int count = 0; count < 10'000; ++count) full.send({.kind = Note::kBell});
+  ControlSocket full(std::move(sockets.first));
+  for (int count = 0; count < 10'000; ++count) full.send({.kind = ControlMessage::kDoorbell});
   CHECK_FALSE(full.has_failed());
 }
 

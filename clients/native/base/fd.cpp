@@ -13,29 +13,29 @@ namespace {
 
 unsigned depth = 0;
 
-struct Registry {
+struct OwnedDescriptors {
   std::mutex mutex;
   std::vector<bool> owned;  // Indexed by descriptor, so that the child allocates nothing.
 };
 
-Registry& registry();
+OwnedDescriptors& owned_descriptors();
 
 void close_in_child() {
-  auto& owned = registry().owned;
+  auto& owned = owned_descriptors().owned;
   for (size_t number = 0; number < owned.size(); ++number) {
     if (owned[number]) ::close(static_cast<int>(number));
     owned[number] = false;
   }
   ++depth;
-  registry().mutex.unlock();
+  owned_descriptors().mutex.unlock();
 }
 
-Registry& registry() {
+OwnedDescriptors& owned_descriptors() {
   // Never destroyed, since descriptors may still be closing while the process exits.
-  static Registry* const instance = [] {
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   close_in_child);
-    return new Registry;
+  static OwnedDescriptors* const instance = [] {
+    pthread_atfork([] { owned_descriptors().mutex.lock(); },
+                   [] { owned_descriptors().mutex.unlock(); }, close_in_child);
+    return new OwnedDescriptors;
   }();
   return *instance;
 }
@@ -45,16 +45,16 @@ Registry& registry() {
 unsigned fork_depth() { return depth; }
 
 Fd::Fd(int number) : number_(number), depth_(depth) {
-  std::lock_guard lock(registry().mutex);
-  auto& owned = registry().owned;
+  std::lock_guard lock(owned_descriptors().mutex);
+  auto& owned = owned_descriptors().owned;
   if (owned.size() <= static_cast<size_t>(number)) owned.resize(number + 1);
   owned[number] = true;
 }
 
 Fd::~Fd() {
   if (number_ < 0 || depth_ != depth) return;
-  std::lock_guard lock(registry().mutex);
-  registry().owned[number_] = false;
+  std::lock_guard lock(owned_descriptors().mutex);
+  owned_descriptors().owned[number_] = false;
   ::close(number_);
 }
 

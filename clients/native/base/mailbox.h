@@ -11,7 +11,7 @@
 namespace ranklink {
 
 // An eventfd: readable from ring() until clear().
-class Bell {
+class EventFd {
  public:
   void ring() {
     std::lock_guard lock(mutex_);
@@ -36,31 +36,31 @@ class Bell {
 // News for Python, from threads that must never wait for the GIL.
 class Mailbox {
  public:
-  struct Letter {
+  struct Notice {
     uint64_t id;       // Of a watched request that is done, or of a channel.
     std::string text;  // Why the channel takes a slower path; empty if its peer has hung up.
     uint32_t lost_paths = 0;
   };
 
-  void post(Letter letter) {
+  void post(Notice notice) {
     std::lock_guard lock(mutex_);
-    if (letters_.empty()) bell_.ring();
-    letters_.push_back(std::move(letter));
+    if (notices_.empty()) wakeup_.ring();
+    notices_.push_back(std::move(notice));
   }
 
-  std::vector<Letter> collect() {
+  std::vector<Notice> collect() {
     std::lock_guard lock(mutex_);
-    bell_.clear();
-    return std::exchange(letters_, {});
+    wakeup_.clear();
+    return std::exchange(notices_, {});
   }
 
-  int fd() const { return bell_.fd(); }
-  void close() { bell_.close(); }
+  int fd() const { return wakeup_.fd(); }
+  void close() { wakeup_.close(); }
 
  private:
-  Bell bell_;
+  EventFd wakeup_;
   std::mutex mutex_;
-  std::vector<Letter> letters_;
+  std::vector<Notice> notices_;
 };
 
 }  // namespace ranklink

@@ -11,7 +11,7 @@ namespace {
 
 // Blocks come in powers of two, up to one that holds the largest eager message.
 constexpr size_t kSmallest = 32;
-constexpr size_t kShelves = 20;
+constexpr size_t kSizeClasses = 20;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kReuses = false;  // It would hide a use after free.
@@ -23,52 +23,52 @@ struct Block {
   Block* next;
 };
 
-struct Shelf {
+struct FreeList {
   Block* first = nullptr;
   size_t count = 0;
 };
 
-size_t shelf_for(size_t size) { return std::bit_width(std::max(size, kSmallest) - 1); }
-size_t room_on(size_t shelf) { return std::clamp<size_t>((1 << 20) >> shelf, 2, 32); }
+size_t size_class_of(size_t size) { return std::bit_width(std::max(size, kSmallest) - 1); }
+size_t capacity_of(size_t list) { return std::clamp<size_t>((1 << 20) >> list, 2, 32); }
 
 void free_all(Block* block) {
   while (block) ::operator delete(std::exchange(block, block->next));
 }
 
-struct Store {
-  std::array<Shelf, kShelves> shelves;
-  ~Store() {
-    for (Shelf& shelf : shelves) free_all(std::exchange(shelf, {}).first);
+struct ThreadCache {
+  std::array<FreeList, kSizeClasses> lists;
+  ~ThreadCache() {
+    for (FreeList& list : lists) free_all(std::exchange(list, {}).first);
   }
 };
 
-thread_local Store store;
+thread_local ThreadCache thread_cache;
 // Full shelves, on their way from a thread that mostly frees to one that mostly allocates.
-std::array<std::atomic<Block*>, kShelves> depot;
+std::array<std::atomic<Block*>, kSizeClasses> shared_lists;
 
 }  // namespace
 
 void* take(size_t size) {
-  const size_t number = shelf_for(size);
-  if (!kReuses || number >= kShelves) return ::operator new(size);
-  Shelf& shelf = store.shelves[number];
-  if (!shelf.first) {
-    shelf.first = depot[number].exchange(nullptr);
-    if (!shelf.first) return ::operator new(size_t{1} << number);
-    shelf.count = room_on(number);
+  const size_t number = size_class_of(size);
+  if (!kReuses || number >= kSizeClasses) return ::operator new(size);
+  FreeList& list = thread_cache.lists[number];
+  if (!list.first) {
+    list.first = shared_lists[number].exchange(nullptr);
+    if (!list.first) return ::operator new(size_t{1} << number);
+    list.count = capacity_of(number);
   }
-  --shelf.count;
-  return std::exchange(shelf.first, shelf.first->next);
+  --list.count;
+  return std::exchange(list.first, list.first->next);
 }
 
 void give(void* block, size_t size) {
-  const size_t number = shelf_for(size);
-  if (!kReuses || number >= kShelves) return ::operator delete(block);
-  Shelf& shelf = store.shelves[number];
-  if (shelf.count == room_on(number)) {
-    free_all(depot[number].exchange(std::exchange(shelf, {}).first));
+  const size_t number = size_class_of(size);
+  if (!kReuses || number >= kSizeClasses) return ::operator delete(block);
+  FreeList& list = thread_cache.lists[number];
+  if (list.count == capacity_of(number)) {
+    free_all(shared_lists[number].exchange(std::exchange(list, {}).first));
   }
-  shelf = {new (block) Block{shelf.first}, shelf.count + 1};
+  list = {new (block) Block{list.first}, list.count + 1};
 }
 
 }  // namespace ranklink::pool

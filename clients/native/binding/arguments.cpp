@@ -9,7 +9,7 @@
 namespace ranklink {
 namespace {
 
-constexpr Duration kSlice = 50ms;
+constexpr Duration kLongestWait = 50ms;
 constexpr size_t kLongestValue = 80;
 
 constexpr const char* kNotABuffer =
@@ -21,7 +21,7 @@ constexpr const char* kNotWritable = "writable memory, and this is read-only";
 
 TypeCode opaque(std::string_view format) {
   unsigned hash = 0;
-  for (const unsigned char letter : format) hash = hash * 31 + letter;
+  for (const unsigned char notice : format) hash = hash * 31 + notice;
   return static_cast<TypeCode>(static_cast<unsigned>(TypeCode::kFirstHashed) + hash % 127);
 }
 
@@ -42,9 +42,9 @@ TypeCode type_code(std::string_view format) {
 // Pointers mean nothing to another process, and receiving over them would crash this one.
 bool holds_objects(std::string_view format) {
   bool in_field_name = false;
-  for (const char letter : format) {
-    if (letter == ':') in_field_name = !in_field_name;
-    if (letter == 'O' && !in_field_name) return true;
+  for (const char notice : format) {
+    if (notice == ':') in_field_name = !in_field_name;
+    if (notice == 'O' && !in_field_name) return true;
   }
   return false;
 }
@@ -66,14 +66,14 @@ bool is_contiguous(const nb::ndarray<nb::ro>& tensor) {
 
 }  // namespace
 
-void Argument::refuse(const std::string& shown, const std::string& expected) const {
+void Argument::reject(const std::string& shown, const std::string& expected) const {
   throw Failure{Code::kInvalid,
                 std::string(operation) + ": " + name + " is " + shown + "; expected " + expected};
 }
 
-void Argument::refuse(nb::handle value, const std::string& expected) const {
+void Argument::reject(nb::handle value, const std::string& expected) const {
   const std::string shown = nb::repr(value).c_str();
-  refuse(shown.size() > kLongestValue ? shown.substr(0, kLongestValue) + "..." : shown, expected);
+  reject(shown.size() > kLongestValue ? shown.substr(0, kLongestValue) + "..." : shown, expected);
 }
 
 uint64_t Argument::integer(nb::handle value, uint64_t highest, const char* what) const {
@@ -82,40 +82,40 @@ uint64_t Argument::integer(nb::handle value, uint64_t highest, const char* what)
   const long long number = is_integer ? PyLong_AsLongLongAndOverflow(value.ptr(), &overflow) : -1;
   if (number < 0 || static_cast<uint64_t>(number) > highest) {
     PyErr_Clear();
-    refuse(value, std::string(what) + " from 0 to " + std::to_string(highest));
+    reject(value, std::string(what) + " from 0 to " + std::to_string(highest));
   }
   return number;
 }
 
-Duration patience(const char* operation, nb::handle timeout) {
-  if (timeout.is_none()) return kSlice;
+Duration wait_limit(const char* operation, nb::handle timeout) {
+  if (timeout.is_none()) return kLongestWait;
   const double seconds = PyBool_Check(timeout.ptr()) ? -1 : PyFloat_AsDouble(timeout.ptr());
   if (!(seconds >= 0)) {
     PyErr_Clear();
-    Argument{operation, "timeout"}.refuse(timeout, "a number of seconds, 0 or more");
+    Argument{operation, "timeout"}.reject(timeout, "a number of seconds, 0 or more");
   }
   using Seconds = std::chrono::duration<double>;
-  return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kSlice));
+  return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kLongestWait));
 }
 
-Buffer::Buffer(nb::handle object, Access access, Argument argument) : Buffer() {
+PythonBuffer::PythonBuffer(nb::handle object, Access access, Argument argument) : PythonBuffer() {
   const char* expected = PyObject_CheckBuffer(object.ptr()) ? open_buffer_protocol(object, access)
                                                             : open_dlpack(object, access);
-  if (expected) argument.refuse(std::string("a ") + Py_TYPE(object.ptr())->tp_name, expected);
+  if (expected) argument.reject(std::string("a ") + Py_TYPE(object.ptr())->tp_name, expected);
 }
 
-Buffer::Buffer(Buffer&& other) noexcept
+PythonBuffer::PythonBuffer(PythonBuffer&& other) noexcept
     : view_(std::exchange(other.view_, {})),
       tensor_(std::move(other.tensor_)),
       data_(other.data_),
       size_(other.size_),
       dtype_(other.dtype_) {}
 
-Buffer::~Buffer() {
+PythonBuffer::~PythonBuffer() {
   if (view_.obj) PyBuffer_Release(&view_);
 }
 
-const char* Buffer::open_buffer_protocol(nb::handle object, Access access) {
+const char* PythonBuffer::open_buffer_protocol(nb::handle object, Access access) {
   if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();
     view_ = {};
@@ -132,7 +132,7 @@ const char* Buffer::open_buffer_protocol(nb::handle object, Access access) {
   return nullptr;
 }
 
-const char* Buffer::open_dlpack(nb::handle object, Access access) {
+const char* PythonBuffer::open_dlpack(nb::handle object, Access access) {
   if (is_lazy_view(object))
     return "a tensor that holds its values; use resolve_conj().resolve_neg()";
   // With conversion, a receive could land in a temporary copy.

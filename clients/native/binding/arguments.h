@@ -19,8 +19,8 @@ struct Argument {
   const char* operation;
   const char* name;
 
-  [[noreturn]] void refuse(const std::string& shown, const std::string& expected) const;
-  [[noreturn]] void refuse(nb::handle value, const std::string& expected) const;
+  [[noreturn]] void reject(const std::string& shown, const std::string& expected) const;
+  [[noreturn]] void reject(nb::handle value, const std::string& expected) const;
 
   // An integer from 0 to `highest`.
   uint64_t integer(nb::handle value, uint64_t highest, const char* what = "an integer") const;
@@ -28,24 +28,24 @@ struct Argument {
 
 // How long a native wait may last for a `timeout` argument. It is always short, so that Python
 // runs its signal handlers and keeps the real deadline.
-Duration patience(const char* operation, nb::handle timeout);
+Duration wait_limit(const char* operation, nb::handle timeout);
 
 inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 
 enum class Access { kRead, kWrite };
 
 // Contiguous host memory, kept alive and in place. Make and destroy it with the GIL held.
-class Buffer {
+class PythonBuffer {
  public:
-  Buffer() = default;
-  Buffer(nb::handle object, Access access, Argument argument);
-  Buffer(Buffer&& other) noexcept;
-  Buffer& operator=(Buffer&&) = delete;
-  ~Buffer();
+  PythonBuffer() = default;
+  PythonBuffer(nb::handle object, Access access, Argument argument);
+  PythonBuffer(PythonBuffer&& other) noexcept;
+  PythonBuffer& operator=(PythonBuffer&&) = delete;
+  ~PythonBuffer();
 
   std::byte* data() const { return data_; }
   uint64_t size() const { return size_; }
-  bool overlaps(const Buffer& other) const {
+  bool overlaps(const PythonBuffer& other) const {
     return std::max(data_, other.data_) < std::min(data_ + size_, other.data_ + other.size_);
   }
   uint16_t dtype() const { return dtype_; }

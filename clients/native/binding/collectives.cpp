@@ -10,10 +10,10 @@ namespace {
 
 using nb::literals::operator""_a;
 
-constexpr size_t kMostPrograms = 1024;
+constexpr size_t kMaxPrograms = 1024;
 
 // How an operation names its arguments, and which of its buffers has a part for every rank.
-struct Form {
+struct Prototype {
   const char* name;
   const char* output;
   const char* input = nullptr;
@@ -22,15 +22,15 @@ struct Form {
   bool reduces = false;
 };
 
-constexpr Form kForms[] = {
+constexpr Prototype kPrototypes[] = {
     {"barrier", nullptr},
-    {"all_reduce", "buffer", nullptr, nullptr, Form::kNeither, true},
-    {"reduce", "buffer", nullptr, "dst", Form::kNeither, true},
+    {"all_reduce", "buffer", nullptr, nullptr, Prototype::kNeither, true},
+    {"reduce", "buffer", nullptr, "dst", Prototype::kNeither, true},
     {"broadcast", "buffer", nullptr, "src"},
-    {"all_gather", "out", "part", nullptr, Form::kOutput},
-    {"reduce_scatter", "part", "whole", nullptr, Form::kInput, true},
-    {"gather", "out", "part", "dst", Form::kOutput},
-    {"scatter", "part", "whole", "src", Form::kInput},
+    {"all_gather", "out", "part", nullptr, Prototype::kOutput},
+    {"reduce_scatter", "part", "whole", nullptr, Prototype::kInput, true},
+    {"gather", "out", "part", "dst", Prototype::kOutput},
+    {"scatter", "part", "whole", "src", Prototype::kInput},
     {"all_to_all", "out", "data"},
 };
 
@@ -49,34 +49,34 @@ ReduceOp reduce_op(nb::handle value, Argument argument) {
     found = std::ranges::find(kNames, text_of(value.attr("strip")().attr("lower")()));
   }
   if (found == std::end(kNames)) {
-    argument.refuse(value, "one of sum, prod, min, max, avg, band, bor, bxor");
+    argument.reject(value, "one of sum, prod, min, max, avg, band, bor, bxor");
   }
   return static_cast<ReduceOp>(found - kNames + 1);
 }
 
 Time deadline_of(const GroupHandle& self, const char* operation, nb::handle timeout) {
-  patience(operation, timeout);
+  wait_limit(operation, timeout);
   const std::chrono::duration<double> limit(timeout.is_none() ? self.default_timeout
                                                               : PyFloat_AsDouble(timeout.ptr()));
   return limit > 24h * 365 ? Time::max()
                            : Clock::now() + std::chrono::duration_cast<Duration>(limit);
 }
 
-nb::object start(GroupHandle& self, Sequencer::Run run, Pin pin, Manner manner, OperationKind deed,
-                 uint64_t collectives, uint64_t bytes) {
-  run.has_caller = !manner.async;
-  if (manner.async) run.deadline = deadline_of(self, manner.operation, manner.timeout);
-  patience(manner.operation, manner.timeout);
-  if (nb::object refusal = self.refuse_if_closed(manner.operation, kAnySource, self.entered + 1)) {
-    return refusal;
+nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive keep_alive, CallOptions options,
+                 OperationKind kind, uint64_t collectives, uint64_t bytes) {
+  run.has_caller = !options.async;
+  if (options.async) run.deadline = deadline_of(self, options.operation, options.timeout);
+  wait_limit(options.operation, options.timeout);
+  if (nb::object failed = self.fail_if_closed(options.operation, kAnySource, self.entered + 1)) {
+    return failed;
   }
   run.request = make_request(Op::kCollective, kAnySource);
   run.request->key = self.entered + 1;
   run.request->whole.length = bytes;
   self.entered += collectives;
   if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
-  return to_python(
-      Pending::start(self.runtime, self.sequencer, std::move(run), std::move(pin), manner, deed));
+  return to_python(Pending::start(self.runtime, self.sequencer, std::move(run),
+                                  std::move(keep_alive), options, kind));
 }
 
 // nanobind is quickest with up to eight arguments, so the input, the op, the root and the splits
@@ -86,38 +86,41 @@ template <Operation operation>
 nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, nb::handle third,
                       nb::handle algorithm, nb::handle planner, nb::handle timeout,
                       nb::handle async) {
-  constexpr Form form = kForms[static_cast<size_t>(operation)];
-  constexpr bool is_exchange = operation == Operation::kAllToAll;
-  const nb::handle input = second, op_name = form.input ? third : second;
-  const nb::handle root_rank = form.input || form.reduces ? third : second;
-  const nb::handle splits = is_exchange ? third : Py_None;
+  constexpr Prototype prototype = kPrototypes[static_cast<size_t>(operation)];
+  constexpr bool is_all_to_all = operation == Operation::kAllToAll;
+  const nb::handle input = second, op_name = prototype.input ? third : second;
+  const nb::handle root_rank = prototype.input || prototype.reduces ? third : second;
+  const nb::handle splits = is_all_to_all ? third : Py_None;
   const int rank = self.get().rank(), size = self.size();
-  const int root =
-      form.root ? Argument{form.name, form.root}.integer(root_rank, size - 1, "a rank") : 0;
-  const bool is_root = !form.root || rank == root;
-  const bool has_output = form.output && (is_root || form.whole != Form::kOutput);
-  const bool has_input = form.input && (is_root || form.whole != Form::kInput);
+  const int root = prototype.root ? Argument{prototype.name, prototype.root}.integer(
+                                        root_rank, size - 1, "a rank")
+                                  : 0;
+  const bool is_root = !prototype.root || rank == root;
+  const bool has_output = prototype.output && (is_root || prototype.whole != Prototype::kOutput);
+  const bool has_input = prototype.input && (is_root || prototype.whole != Prototype::kInput);
   const bool only_reads = (operation == Operation::kBroadcast && is_root) ||
                           (operation == Operation::kReduce && !is_root);
-  Pin pin;
-  Given out(pin.operands, {form.name, form.output}), in(pin.operands, {form.name, form.input});
+  KeepAlive keep_alive;
+  OperandArgument out(keep_alive.operands, {prototype.name, prototype.output}),
+      in(keep_alive.operands, {prototype.name, prototype.input});
   if (has_output) {
     out.open(output, only_reads ? Access::kRead : Access::kWrite,
-             is_exchange || form.whole == Form::kOutput ? size : 0);
+             is_all_to_all || prototype.whole == Prototype::kOutput ? size : 0);
   }
   if (has_input)
-    in.open(input, Access::kRead, is_exchange || form.whole == Form::kInput ? size : 0);
-  const Given& part = form.whole == Form::kOutput ? in : out;
-  if (form.whole != Form::kNeither && is_root) {
-    (form.whole == Form::kOutput ? out : in).check_whole_of(part, rank, size);
+    in.open(input, Access::kRead, is_all_to_all || prototype.whole == Prototype::kInput ? size : 0);
+  const OperandArgument& part = prototype.whole == Prototype::kOutput ? in : out;
+  if (prototype.whole != Prototype::kNeither && is_root) {
+    (prototype.whole == Prototype::kOutput ? out : in).check_whole_of(part, rank, size);
   }
-  nb::object cuts = nb::borrow(splits);
-  if (is_exchange) cuts = out.check_exchange_with(in, splits);
+  nb::object all_splits = nb::borrow(splits);
+  if (is_all_to_all) all_splits = out.check_all_to_all(in, splits);
 
   Task task{.input = in.operand(), .output = out.operand(), .dtype = part.dtype()};
-  const ReduceOp op = form.reduces ? reduce_op(op_name, {form.name, "op"}) : ReduceOp::kNone;
-  if (form.reduces && !(task.kernel = find_kernel(op, task.dtype))) {
-    Argument{form.name, "op"}.refuse(
+  const ReduceOp op =
+      prototype.reduces ? reduce_op(op_name, {prototype.name, "op"}) : ReduceOp::kNone;
+  if (prototype.reduces && !(task.kernel = find_kernel(op, task.dtype))) {
+    Argument{prototype.name, "op"}.reject(
         op_name, "one that suits " + dtype_name(task.dtype) +
                      ": bool and integers take all, floats of up to 64 bits all but the bitwise "
                      "ones, and complex numbers sum and avg");
@@ -127,34 +130,35 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
   const size_t width = element_bytes(task.dtype);
   const uint64_t count = part.size() / width;
   const GroupHandle::Shape shape{operation, count, width, root, std::string(text_of(algorithm))};
-  const bool is_plain = cuts.is_none() && (algorithm.is_none() || !shape.algorithm.empty()) &&
-                        (!is_exchange || in.size() == part.size());
-  if (const auto known = self.programs.find(shape); is_plain && known != self.programs.end()) {
+  const bool is_cacheable = all_splits.is_none() &&
+                            (algorithm.is_none() || !shape.algorithm.empty()) &&
+                            (!is_all_to_all || in.size() == part.size());
+  if (const auto known = self.programs.find(shape); is_cacheable && known != self.programs.end()) {
     task.program = known->second;
   } else {
     const nb::object made =
-        planner(form.name, count, in.size() / width, width, root, algorithm, cuts);
+        planner(prototype.name, count, in.size() / width, width, root, algorithm, all_splits);
     task.program = nb::cast<ProgramHandle&>(made).program;
-    if (self.programs.size() == kMostPrograms) self.programs.clear();
-    if (is_plain) self.programs.emplace(shape, task.program);
+    if (self.programs.size() == kMaxPrograms) self.programs.clear();
+    if (is_cacheable) self.programs.emplace(shape, task.program);
   }
   // In an all-to-all each pair has sizes of its own, which its messages are checked against.
   task.signature = Signature::of(operation, op, task.program->algorithm, root, task.dtype,
-                                 is_exchange ? 0 : count);
+                                 is_all_to_all ? 0 : count);
 
   if (PlanHandle* plan = self.capturing) {
     plan->recording->tasks.push_back(std::move(task));
-    plan->pins.push_back(std::move(pin));
+    plan->keep_alives.push_back(std::move(keep_alive));
     ++plan->collectives;
     return nb::bool_(true);
   }
-  const OperationKind deed =
+  const OperationKind kind =
       operation == Operation::kBarrier
           ? OperationKind::kBarrier
           : OperationKind(uint8_t(OperationKind::kAllReduce) + uint8_t(operation) - 1);
   const uint64_t bytes = std::max(out.size(), in.size());
-  return start(self, {.task = std::move(task)}, std::move(pin),
-               {form.name, timeout, is_true(async)}, deed, 1, bytes);
+  return start(self, {.task = std::move(task)}, std::move(keep_alive),
+               {prototype.name, timeout, is_true(async)}, kind, 1, bytes);
 }
 
 nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb::handle async) {
@@ -165,7 +169,7 @@ nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb
 
 template <size_t... index>
 void bind_each(nb::class_<GroupHandle>& group, std::index_sequence<index...>) {
-  (group.def(kForms[index].name, &collective<Operation(index)>, "output"_a.none(),
+  (group.def(kPrototypes[index].name, &collective<Operation(index)>, "output"_a.none(),
              "second"_a.none(), "third"_a.none(), "algorithm"_a.none(), "planner"_a,
              "timeout"_a.none(), "async_op"_a.none()),
    ...);
@@ -174,7 +178,7 @@ void bind_each(nb::class_<GroupHandle>& group, std::index_sequence<index...>) {
 }  // namespace
 
 void bind_collectives(nb::class_<GroupHandle>& group) {
-  bind_each(group, std::make_index_sequence<std::size(kForms)>());
+  bind_each(group, std::make_index_sequence<std::size(kPrototypes)>());
   group.def("replay", &replay, "recording"_a, "timeout"_a.none(), "async_op"_a.none());
 }
 

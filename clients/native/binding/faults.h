@@ -12,9 +12,9 @@ namespace ranklink {
 
 namespace nb = nanobind;
 
-using NoGil = nb::call_guard<Unlocked>;
+using NoGil = nb::call_guard<GilRelease>;
 
-inline Failure stated(const nb::bytes& fault) {
+inline Failure from_fault(const nb::bytes& fault) {
   return {Code::kStated, {fault.c_str(), fault.size()}};
 }
 
@@ -27,9 +27,9 @@ inline nb::object to_python(const std::optional<Failure>& why) {
 template <class Handle, class Target>
 auto with_fault(void (Target::*method)(const Failure&)) {
   return [method](Handle& self, const nb::bytes& fault) {
-    const Failure why = stated(fault);
+    const Failure why = from_fault(fault);
     Target& target = self.get();
-    const Unlocked unlocked;
+    const GilRelease released;
     (target.*method)(why);
   };
 }

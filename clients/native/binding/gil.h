@@ -6,14 +6,14 @@
 namespace ranklink {
 
 // Releases the GIL for a scope.
-class Unlocked {
+class GilRelease {
  public:
-  Unlocked() : state_(PyEval_SaveThread()) {}
-  Unlocked(const Unlocked&) = delete;
+  GilRelease() : state_(PyEval_SaveThread()) {}
+  GilRelease(const GilRelease&) = delete;
 
   // At exit, Python ends a daemon thread that asks for the GIL by unwinding it, which would abort
   // the process here and release buffers without the GIL further up. So the thread waits instead.
-  ~Unlocked() {
+  ~GilRelease() {
     try {
       PyEval_RestoreThread(state_);
     } catch (...) {

@@ -22,12 +22,12 @@ void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
                   uint16_t algorithm) {
   auto program = std::make_shared<Program>(Program{{}, scratch_bytes, algorithm});
   for (const nb::handle entry : passes) {
-    const Buffer table(entry[0], Access::kRead, {"plan", "steps"});
+    const PythonBuffer table(entry[0], Access::kRead, {"plan", "steps"});
     Pass pass{{}, nb::cast<uint64_t>(entry[1]), nb::cast<uint64_t>(entry[2])};
     for (const Row& row :
          std::span(reinterpret_cast<Row*>(table.data()), table.size() / sizeof(Row))) {
       const auto place = [&](int index) {
-        return Place{Area(row.places[index][0]), uint64_t(row.places[index][1])};
+        return AreaOffset{Area(row.places[index][0]), uint64_t(row.places[index][1])};
       };
       pass.steps.push_back({Step::Kind(row.kind), Step::After(row.after), int(row.peer),
                             uint64_t(row.bytes), place(0), place(1), place(2)});
@@ -39,12 +39,12 @@ void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
 
 void make_group(GroupHandle* self, WorkerHandle& worker, std::vector<int> ranks, uint64_t context,
                 double default_timeout) {
-  std::unordered_map<int, int> place_of;
-  for (const int rank : ranks) place_of.emplace(rank, place_of.size());
-  const int place = place_of.at(worker.get().rank());
+  std::unordered_map<int, int> rank_in_group;
+  for (const int rank : ranks) rank_in_group.emplace(rank, rank_in_group.size());
+  const int place = rank_in_group.at(worker.get().rank());
   auto sequencer = std::make_shared<Sequencer>(worker.get(), std::move(ranks), place, context);
   new (self)
-      GroupHandle{worker.runtime, std::move(sequencer), std::move(place_of), default_timeout};
+      GroupHandle{worker.runtime, std::move(sequencer), std::move(rank_in_group), default_timeout};
 }
 
 nb::object to_python(const Signature& signature) {
@@ -54,17 +54,17 @@ nb::object to_python(const Signature& signature) {
 nb::object status_of(GroupHandle& self) {
   Sequencer& sequencer = self.get();
   const auto status = [&] {
-    const Unlocked unlocked;
+    const GilRelease released;
     return sequencer.status();
   }();
-  nb::object trouble = nb::none();
-  if (const auto& found = status.trouble) {
-    trouble = nb::make_tuple(found->peer, ranklink::to_python(found->failure),
-                             found->theirs ? to_python(*found->theirs) : nb::none());
+  nb::object stop_reason = nb::none();
+  if (const auto& found = status.stop_reason) {
+    stop_reason = nb::make_tuple(found->peer, ranklink::to_python(found->failure),
+                                 found->theirs ? to_python(*found->theirs) : nb::none());
   }
   return nb::make_tuple(status.number, to_python(status.signature),
                         std::chrono::duration<double>(status.started.time_since_epoch()).count(),
-                        status.awaited, trouble);
+                        status.awaited, stop_reason);
 }
 
 uint64_t scratch_bytes(const PlanHandle& plan) {
@@ -90,30 +90,31 @@ std::vector<int> peers(const PlanHandle& plan) {
 
 void fail_any_source(GroupHandle& self, nb::bytes fault) {
   if (self.closed) return;
-  self.runtime->worker().lane_matcher().seal(kAnySource, self.sequencer->context(), stated(fault));
+  self.runtime->worker().group_matcher().seal(kAnySource, self.sequencer->context(),
+                                              from_fault(fault));
 }
 
 void close_group(GroupHandle& self, nb::bytes own, nb::bytes told, bool breaks) {
   Sequencer& sequencer = self.get();
   if (self.closed) return;
-  const Protocol::Seal seal{stated(told), breaks};
-  self.closed = stated(own);
-  const Unlocked unlocked;
+  const Protocol::Seal seal{from_fault(told), breaks};
+  self.closed = from_fault(own);
+  const GilRelease released;
   sequencer.close(*self.closed, seal);
 }
 
 void use_scratch(PlanHandle& self, nb::handle object) {
   const Argument argument{"capture", "scratch"};
-  const Buffer& scratch = self.scratch.emplace(object, Access::kWrite, argument);
+  const PythonBuffer& scratch = self.scratch.emplace(object, Access::kWrite, argument);
   if (scratch.size() < scratch_bytes(self)) {
-    argument.refuse(
+    argument.reject(
         std::to_string(scratch.size()) + " bytes",
         "at least " + std::to_string(scratch_bytes(self)) + ", the plan's scratch_bytes");
   }
-  const auto overlaps = [&](const Buffer& buffer) { return buffer.overlaps(scratch); };
-  for (const Pin& pin : self.pins) {
-    if (overlaps(pin.buffer) || std::ranges::any_of(pin.operands, overlaps)) {
-      argument.refuse("overlapping a recorded buffer", "memory of its own");
+  const auto overlaps = [&](const PythonBuffer& buffer) { return buffer.overlaps(scratch); };
+  for (const KeepAlive& keep_alive : self.keep_alives) {
+    if (overlaps(keep_alive.buffer) || std::ranges::any_of(keep_alive.operands, overlaps)) {
+      argument.reject("overlapping a recorded buffer", "memory of its own");
     }
   }
   self.recording->scratch = scratch.data();
@@ -121,7 +122,7 @@ void use_scratch(PlanHandle& self, nb::handle object) {
 
 }  // namespace
 
-nb::object GroupHandle::refuse_if_closed(const char* operation, int peer, uint64_t tag) const {
+nb::object GroupHandle::fail_if_closed(const char* operation, int peer, uint64_t tag) const {
   if (!closed) [[likely]]
     return {};
   const auto request = make_request(Op::kCollective, peer);

@@ -14,8 +14,8 @@ struct ProgramHandle {
 
 struct PlanHandle {
   std::shared_ptr<Recording> recording = std::make_shared<Recording>();
-  std::deque<Pin> pins;
-  std::optional<Buffer> scratch;
+  std::deque<KeepAlive> keep_alives;
+  std::optional<PythonBuffer> scratch;
   uint64_t collectives = 0;
 };
 
@@ -31,7 +31,7 @@ struct GroupHandle {
 
   std::shared_ptr<Runtime> runtime;
   std::shared_ptr<Sequencer> sequencer;
-  std::unordered_map<int, int> place_of;  // Each member's rank here, by its rank in the job.
+  std::unordered_map<int, int> rank_in_group;  // Each member's rank here, by its rank in the job.
   double default_timeout;
   std::map<Shape, std::shared_ptr<const Program>> programs;
   uint64_t entered = 0;
@@ -43,7 +43,7 @@ struct GroupHandle {
     return *sequencer;
   }
   // Null unless the group is closed. Then it is a call that has failed.
-  nb::object refuse_if_closed(const char* operation, int peer, uint64_t tag) const;
+  nb::object fail_if_closed(const char* operation, int peer, uint64_t tag) const;
   int size() const { return static_cast<int>(sequencer->ranks().size()); }
 };
 

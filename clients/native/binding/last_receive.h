@@ -5,7 +5,7 @@
 #include "binding/gil.h"
 #include "binding/pending.h"
 
-namespace ranklink::latest {
+namespace ranklink::last_receive {
 
 // The handle, and the buffer or slot. They are only ever compared.
 using Call = std::pair<const void*, const PyObject*>;
@@ -31,8 +31,8 @@ inline void undo(Call made, nb::handle result, Runtime& runtime, Channel* channe
   if (std::exchange(call, {}) != made || runtime.is_inherited()) return;
   const RequestPtr taken = std::move(request());
   Worker& worker = runtime.worker();
-  const Unlocked unlocked;
+  const GilRelease released;
   worker.undo(channel, taken, interruption(worker, taken->op == Op::kRecv ? "recv" : "wait"));
 }
 
-}  // namespace ranklink::latest
+}  // namespace ranklink::last_receive

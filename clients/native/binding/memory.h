@@ -29,7 +29,7 @@ class Memory {
   void unshare() { file_ = {}; }
 
  private:
-  Buffer buffer_;
+  PythonBuffer buffer_;
   Fd file_;
   std::optional<Mapping> mapping_;
   size_t size_ = 0;

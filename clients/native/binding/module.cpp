@@ -54,8 +54,8 @@ void bind_recorder(nb::module_& module) {
       .value("DESTROY", OperationKind::kDestroy);
   nb::class_<Recorder>(module, "Recorder")
       .def_prop_ro("operations", &Recorder::operations)
-      .def("begin", [](Recorder& self, OperationKind deed, int peer,
-                       uint64_t tag) { return self.begin(deed, peer, tag, 0); })
+      .def("begin", [](Recorder& self, OperationKind kind, int peer,
+                       uint64_t tag) { return self.begin(kind, peer, tag, 0); })
       .def("end", &Recorder::end)
       .def("show_waits",
            [](Recorder& self, nb::bytes bytes) { self.show_waits({bytes.c_str(), bytes.size()}); })
@@ -78,7 +78,8 @@ void bind_pending(nb::module_& module) {
       .def("done", &Pending::done)
       .def("wait", &Pending::wait, "timeout"_a.none())
       .def("watch", &Pending::watch)
-      .def("abandon", [](Pending& self, nb::bytes fault) { return self.abandon(stated(fault)); })
+      .def("abandon",
+           [](Pending& self, nb::bytes fault) { return self.abandon(from_fault(fault)); })
       .def("undo", &Pending::undo)
       .def("failure", [](Pending& self) {
         return self.done() ? to_python(self.request().failure) : nb::none();
@@ -98,7 +99,7 @@ void bind_transports(nb::module_& module) {
 nb::bytes expose_region(ChannelHandle& self, uint64_t token) {
   Channel& channel = self.get();
   const std::string keys = [&] {
-    const Unlocked unlocked;
+    const GilRelease released;
     return channel.expose(token);
   }();
   return nb::bytes(keys.data(), keys.size());
@@ -107,7 +108,7 @@ nb::bytes expose_region(ChannelHandle& self, uint64_t token) {
 void learn_keys(ChannelHandle& self, uint64_t token, nb::bytes keys) {
   Channel& channel = self.get();
   const std::string_view view(keys.c_str(), keys.size());
-  const Unlocked unlocked;
+  const GilRelease released;
   channel.learn(token, view);
 }
 
@@ -124,7 +125,7 @@ void bind_channel(nb::module_& module) {
               worker.mailbox().post({id, std::move(reason), lost_paths});
             };
             self.get().connect(
-                factory.make({worker.rank(), self.channel->peer(), worker.presence(), report}));
+                factory.make({worker.rank(), self.channel->peer(), worker.polling_flag(), report}));
           },
           NoGil())
       .def(
@@ -186,12 +187,12 @@ void bind_worker(nb::module_& module) {
       .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
       .def("collect",
            [](WorkerHandle& self) {
-             nb::list letters;
-             for (const auto& letter : self.get().mailbox().collect()) {
-               self.runtime->finished(letter.id);
-               letters.append(nb::make_tuple(letter.id, letter.text, letter.lost_paths));
+             nb::list notices;
+             for (const auto& notice : self.get().mailbox().collect()) {
+               self.runtime->finished(notice.id);
+               notices.append(nb::make_tuple(notice.id, notice.text, notice.lost_paths));
              }
-             return letters;
+             return notices;
            })
       .def("stop", [](WorkerHandle& self) { self.get().stop(); }, NoGil());
 }
@@ -214,7 +215,7 @@ NB_MODULE(_native, module) {
   module.def(
       "describe",
       [](nb::handle object) {
-        const Buffer buffer(object, Access::kRead, {"describe", "buffer"});
+        const PythonBuffer buffer(object, Access::kRead, {"describe", "buffer"});
         return nb::make_tuple(buffer.size() / element_bytes(buffer.dtype()),
                               dtype_name(buffer.dtype()));
       },

@@ -8,10 +8,11 @@
 
 namespace ranklink {
 
-class Given {
+class OperandArgument {
  public:
   // Its buffers go into `pinned`. Until it is opened, it is no bytes.
-  Given(pool::Vector<Buffer>& pinned, Argument argument) : pinned_(pinned), argument_(argument) {}
+  OperandArgument(pool::Vector<PythonBuffer>& held, Argument argument)
+      : held_(held), argument_(argument) {}
 
   // Unless `blocks` is 0, the object may also be a list of that many buffers.
   void open(nb::handle object, Access access, size_t blocks);
@@ -20,17 +21,17 @@ class Given {
   uint16_t dtype() const { return dtype_; }
   Operand operand() const;
 
-  void check_whole_of(const Given& part, int rank, int ranks) const;
+  void check_whole_of(const OperandArgument& part, int rank, int ranks) const;
   // Returns the splits, which lists give by their buffers' lengths.
-  nb::object check_exchange_with(const Given& input, nb::handle splits) const;
+  nb::object check_all_to_all(const OperandArgument& input, nb::handle splits) const;
 
  private:
-  std::span<const Buffer> buffers() const { return std::span(pinned_).subspan(first_, count_); }
-  bool overlaps(const Given& other) const;
-  nb::object splits(nb::handle stated) const;
+  std::span<const PythonBuffer> buffers() const { return std::span(held_).subspan(first_, count_); }
+  bool overlaps(const OperandArgument& other) const;
+  nb::object splits(nb::handle given) const;
   std::string shown(uint64_t size) const;
 
-  pool::Vector<Buffer>& pinned_;
+  pool::Vector<PythonBuffer>& held_;
   const Argument argument_;
   size_t first_ = 0;
   size_t count_ = 0;

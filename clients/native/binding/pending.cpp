@@ -9,10 +9,10 @@ namespace {
 
 // From this size an asynchronous operation is worth waking the progress thread for. A smaller one
 // is picked up by the caller's next wait, or within two milliseconds.
-constexpr uint64_t kWorthWaking = 64 << 10;
+constexpr uint64_t kWakeBytes = 64 << 10;
 
 // Up to here an operation starts with the GIL held, since letting it go would cost more.
-constexpr uint64_t kBriefBytes = 16 << 10;
+constexpr uint64_t kKeepGilBytes = 16 << 10;
 
 uint64_t begin_record(Recorder& recorder, const Request& request) {
   // A put's key is a token, which is not for the daemon's reports.
@@ -38,49 +38,50 @@ Worker& Runtime::worker() const {
 }
 
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
-                                        const RequestPtr& request, Pin pin, Manner manner) {
+                                        const RequestPtr& request, KeepAlive keep_alive,
+                                        CallOptions options) {
   Worker& worker = runtime->worker();
-  const Duration limit = patience(manner.operation, manner.timeout);
+  const Duration limit = wait_limit(options.operation, options.timeout);
   const uint64_t record = begin_record(runtime->recorder(), *request);
-  std::optional<Unlocked> unlocked;
-  if (request->whole.length > kBriefBytes) unlocked.emplace();
+  std::optional<GilRelease> released;
+  if (request->whole.length > kKeepGilBytes) released.emplace();
   // The peer may see an offer before the polling starts.
-  if (unlocked && !manner.async && request->op == Op::kSend) worker.show_polling(true);
+  if (released && !options.async && request->op == Op::kSend) worker.show_polling(true);
   worker.post(channel, request);
   const Time started = request->done() ? Time{} : Clock::now();
   // Python has yet to ask the daemon for a lane that is not connected.
-  const bool waits = !manner.async && !request->done() && (!channel || channel->was_connected());
-  if (waits && !(channel && worker.glance(*channel, *request, started))) {
-    if (!unlocked) unlocked.emplace();
+  const bool waits = !options.async && !request->done() && (!channel || channel->was_connected());
+  if (waits && !(channel && worker.poll_briefly(*channel, *request, started))) {
+    if (!released) released.emplace();
     worker.wait(channel, *request, limit);
-  } else if (manner.async && channel && !request->done() &&
-             (request->whole.length >= kWorthWaking || channel->is_threaded())) {
+  } else if (options.async && channel && !request->done() &&
+             (request->whole.length >= kWakeBytes || channel->is_threaded())) {
     channel->hand_over();
   }
   worker.show_polling(false);
-  unlocked.reset();
-  auto pending = keep(runtime, request, pin, manner, started, record);
+  released.reset();
+  auto pending = keep(runtime, request, keep_alive, options, started, record);
   if (pending && channel) pending->channel_ = channel->shared_from_this();
   return pending;
 }
 
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, Pin pin, Manner manner,
-                                        OperationKind deed) {
+                                        Sequencer::Run run, KeepAlive keep_alive,
+                                        CallOptions options, OperationKind kind) {
   Worker& worker = runtime->worker();
-  const Duration limit = patience(manner.operation, manner.timeout);
+  const Duration limit = wait_limit(options.operation, options.timeout);
   const RequestPtr request = run.request;
   const uint64_t record =
-      runtime->recorder().begin(deed, kAnySource, request->key, request->whole.length);
+      runtime->recorder().begin(kind, kAnySource, request->key, request->whole.length);
   const Time started = run.started = Clock::now();
-  std::optional<Unlocked> unlocked;
-  if (run.recording || request->whole.length > kBriefBytes) unlocked.emplace();
-  if (unlocked && !manner.async) worker.show_polling(true);
+  std::optional<GilRelease> released;
+  if (run.recording || request->whole.length > kKeepGilBytes) released.emplace();
+  if (released && !options.async) worker.show_polling(true);
   sequencer->post(std::move(run));
-  if (!request->done() && (manner.async || !worker.glance(*sequencer, *request, started))) {
-    if (!unlocked) unlocked.emplace();
-    if (manner.async) {
+  if (!request->done() && (options.async || !worker.poll_briefly(*sequencer, *request, started))) {
+    if (!released) released.emplace();
+    if (options.async) {
       sequencer->hand_over();
       worker.hand_over();
     } else {
@@ -88,45 +89,47 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
     }
   }
   worker.show_polling(false);
-  unlocked.reset();
-  auto pending = keep(runtime, request, pin, manner, started, record);
+  released.reset();
+  auto pending = keep(runtime, request, keep_alive, options, started, record);
   if (pending) pending->sequencer_ = sequencer;
   return pending;
 }
 
 std::unique_ptr<Pending> Pending::failed(const std::shared_ptr<Runtime>& runtime,
                                          const RequestPtr& request, const char* operation) {
-  Pin none;
+  KeepAlive none;
   return keep(runtime, request, none, {operation}, {}, 0);
 }
 
 std::unique_ptr<Pending> Pending::keep(const std::shared_ptr<Runtime>& runtime,
-                                       const RequestPtr& request, Pin& pin, Manner manner,
-                                       Time started, uint64_t record) {
-  if (!manner.async && request->done() && !request->failure) {
+                                       const RequestPtr& request, KeepAlive& keep_alive,
+                                       CallOptions options, Time started, uint64_t record) {
+  if (!options.async && request->done() && !request->failure) {
     runtime->recorder().end(record, true);
     return nullptr;
   }
   if (started == Time{}) started = Clock::now();
-  std::unique_ptr<Pending> pending(new Pending(runtime, request, std::move(pin), manner, started));
+  std::unique_ptr<Pending> pending(
+      new Pending(runtime, request, std::move(keep_alive), options, started));
   pending->record_ = record;
   return pending;
 }
 
-Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, Pin pin, Manner manner,
-                 Time started)
+Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
+                 CallOptions options, Time started)
     : runtime_(std::move(runtime)),
       request_(std::move(request)),
-      pin_(std::move(pin)),
-      operation_(manner.operation),
-      async_(manner.async),
+      keep_alive_(std::move(keep_alive)),
+      operation_(options.operation),
+      async_(options.async),
       started_(started),
       id_(runtime_->worker().next_id()) {}
 
 Pending::~Pending() {
   if (runtime_->is_inherited() || done()) return;
   if (async_) {
-    if (request_->watch(runtime_->worker().mailbox(), id_)) runtime_->adopt(id_, std::move(pin_));
+    if (request_->watch(runtime_->worker().mailbox(), id_))
+      runtime_->adopt(id_, std::move(keep_alive_));
     return;
   }
   // A signal handler raised as the blocking call returned, before Python could take charge.
@@ -142,9 +145,9 @@ bool Pending::done() {
 
 bool Pending::wait(nb::handle timeout) {
   Worker& worker = runtime_->worker();
-  const Duration limit = patience("wait", timeout);
+  const Duration limit = wait_limit("wait", timeout);
   if (request_->done()) return true;
-  const Unlocked unlocked;
+  const GilRelease released;
   return worker.wait(sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(),
                      *request_, limit);
 }
@@ -152,7 +155,7 @@ bool Pending::wait(nb::handle timeout) {
 bool Pending::watch() {
   Worker& worker = runtime_->worker();
   if (!request_->watch(worker.mailbox(), id_)) return false;
-  const Unlocked unlocked;
+  const GilRelease released;
   if (sequencer_) sequencer_->hand_over();
   worker.hand_over();
   return true;
@@ -160,7 +163,7 @@ bool Pending::watch() {
 
 bool Pending::abandon(const Failure& why) {
   Worker& worker = runtime_->worker();
-  const Unlocked unlocked;
+  const GilRelease released;
   if (!sequencer_) return worker.abandon(channel_.get(), request_, why);
   if (request_->done()) return false;
   sequencer_->abort(why);
@@ -170,7 +173,7 @@ bool Pending::abandon(const Failure& why) {
 void Pending::undo() {
   if (runtime_->is_inherited() || (request_->op != Op::kRecv && request_->op != Op::kWait)) return;
   Worker& worker = runtime_->worker();
-  const Unlocked unlocked;
+  const GilRelease released;
   worker.undo(channel_.get(), request_, interruption(worker, operation_));
 }
 

@@ -12,15 +12,15 @@
 namespace ranklink {
 
 // Whatever keeps an operation's bytes alive.
-struct Pin {
-  Buffer buffer;
+struct KeepAlive {
+  PythonBuffer buffer;
   nb::object memory;
-  pool::Vector<Buffer> operands;
+  pool::Vector<PythonBuffer> operands;
 };
 
 class Runtime {
  public:
-  explicit Runtime(int rank) : worker_(new Worker(rank, &recorder_.movement())) {}
+  explicit Runtime(int rank) : worker_(new Worker(rank, &recorder_.transfer_times())) {}
   ~Runtime();
 
   // Throws in a forked child, which has no progress thread and may have inherited held locks.
@@ -33,18 +33,18 @@ class Runtime {
   }
 
   // Keeps the bytes of an operation that Python has forgotten until it is done.
-  void adopt(uint64_t id, Pin pin) { orphans_.emplace(id, std::move(pin)); }
+  void adopt(uint64_t id, KeepAlive keep_alive) { orphans_.emplace(id, std::move(keep_alive)); }
   void finished(uint64_t id) { orphans_.erase(id); }
 
  private:
   const unsigned depth_ = fork_depth();
   Recorder recorder_;
-  std::unordered_map<uint64_t, Pin> orphans_;
+  std::unordered_map<uint64_t, KeepAlive> orphans_;
   std::unique_ptr<Worker> worker_;
 };
 
 // How Python wants an operation run.
-struct Manner {
+struct CallOptions {
   const char* operation;
   nb::handle timeout;
   bool async;
@@ -55,11 +55,12 @@ class Pending {
  public:
   // Posts a request. Returns nothing if it was to block and has succeeded within its patience.
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
-                                        const RequestPtr& request, Pin pin, Manner manner);
+                                        const RequestPtr& request, KeepAlive keep_alive,
+                                        CallOptions options);
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, Pin pin, Manner manner,
-                                        OperationKind deed);
+                                        Sequencer::Run run, KeepAlive keep_alive,
+                                        CallOptions options, OperationKind kind);
   static std::unique_ptr<Pending> failed(const std::shared_ptr<Runtime>& runtime,
                                          const RequestPtr& request, const char* operation);
   ~Pending();
@@ -81,16 +82,16 @@ class Pending {
  private:
   // Returns nothing if the call is over.
   static std::unique_ptr<Pending> keep(const std::shared_ptr<Runtime>& runtime,
-                                       const RequestPtr& request, Pin& pin, Manner manner,
-                                       Time started, uint64_t record);
-  Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, Pin pin, Manner manner,
-          Time started);
+                                       const RequestPtr& request, KeepAlive& keep_alive,
+                                       CallOptions options, Time started, uint64_t record);
+  Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
+          CallOptions options, Time started);
 
   const std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<Channel> channel_;  // It has at most one of these.
   std::shared_ptr<Sequencer> sequencer_;
   const RequestPtr request_;
-  Pin pin_;
+  KeepAlive keep_alive_;
   const char* const operation_;
   const bool async_;
   const Time started_;

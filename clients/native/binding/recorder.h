@@ -38,16 +38,16 @@ class Recorder {
   Recorder() { page().version = 1; }
 
   // Returns the operation's number.
-  uint64_t begin(OperationKind deed, int peer, uint64_t tag, uint64_t bytes) {
+  uint64_t begin(OperationKind kind, int peer, uint64_t tag, uint64_t bytes) {
     Page& page = this->page();
     timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    if (deed == OperationKind::kSend || deed == OperationKind::kPut) page.bytes_out += bytes;
-    if (deed == OperationKind::kRecv || deed == OperationKind::kGet) page.bytes_in += bytes;
-    if (deed >= OperationKind::kAllReduce) page.bytes_out += bytes;
+    if (kind == OperationKind::kSend || kind == OperationKind::kPut) page.bytes_out += bytes;
+    if (kind == OperationKind::kRecv || kind == OperationKind::kGet) page.bytes_in += bytes;
+    if (kind >= OperationKind::kAllReduce) page.bytes_out += bytes;
     const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
     ++operations_;
-    page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, deed};
+    page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, kind};
     return page.operations = operations_;
   }
 
@@ -63,7 +63,7 @@ class Recorder {
     std::memcpy(page().waits, bytes.data(), std::min(bytes.size(), kWaitsBytes));
   }
 
-  Movement& movement() { return page().movement; }
+  TransferTimes& transfer_times() { return page().transfer_times; }
   uint64_t operations() const { return operations_; }
   int fd() const { return file_.get(); }
   void unshare() { file_ = {}; }
@@ -78,7 +78,7 @@ class Recorder {
     uint64_t tag;
     uint64_t bytes;
     int32_t peer;
-    OperationKind deed;
+    OperationKind kind;
     Outcome outcome;
   };
   struct Page {
@@ -89,10 +89,11 @@ class Recorder {
     uint64_t bytes_in;
     uint64_t collectives;
     alignas(64) Entry history[kHistory];
-    alignas(1024) Movement movement;
+    alignas(1024) TransferTimes transfer_times;
     alignas(4096) std::byte waits[kWaitsBytes];
   };
-  static_assert(sizeof(Entry) == 40 && offsetof(Page, movement) == 3072 && sizeof(Page) == 8192);
+  static_assert(sizeof(Entry) == 40 && offsetof(Page, transfer_times) == 3072 &&
+                sizeof(Page) == 8192);
 
   Page& page() { return *reinterpret_cast<Page*>(mapping_.data()); }
 

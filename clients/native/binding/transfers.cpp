@@ -15,7 +15,8 @@ using nb::literals::operator""_a;
 constexpr uint64_t kMaxTag = INT64_MAX;
 constexpr uint64_t kMaxBatch = 1 << 24;
 
-RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag, const Buffer& buffer) {
+RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag,
+                        const PythonBuffer& buffer) {
   auto request = make_request(op, peer);
   request->context = context;
   request->key = tag;
@@ -35,11 +36,11 @@ int slot_of(nb::handle value, Argument argument) {
 // Checks the other end of a message, and gives its rank in the job.
 int peer_of(const GroupHandle& group, nb::handle value, Argument argument) {
   const int rank = static_cast<int>(argument.integer(value, group.size() - 1, "a rank"));
-  if (rank == group.get().rank()) argument.refuse(value, "a rank other than the caller's own");
+  if (rank == group.get().rank()) argument.reject(value, "a rank other than the caller's own");
   return group.sequencer->ranks()[rank];
 }
 
-void record_message(PlanHandle& plan, const Request& message, Pin pin, bool async) {
+void record_message(PlanHandle& plan, const Request& message, KeepAlive keep_alive, bool async) {
   const Step step{.kind = message.op == Op::kSend ? Step::Kind::kSend : Step::Kind::kReceive,
                   .peer = message.peer,
                   .bytes = message.whole.length};
@@ -49,7 +50,7 @@ void record_message(PlanHandle& plan, const Request& message, Pin pin, bool asyn
        .signature = {message.key},
        .input = {message.whole.local},
        .dtype = message.dtype});
-  plan.pins.push_back(std::move(pin));
+  plan.keep_alives.push_back(std::move(keep_alive));
 }
 
 // A receive that is done returns its source.
@@ -57,43 +58,44 @@ template <Op op>
 nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, nb::handle tag,
                          nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
-  if (op == Op::kRecv) latest::forget();
-  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
+  if (op == Op::kRecv) last_receive::forget();
+  KeepAlive keep_alive{PythonBuffer(object, access_for(op), {name, "buffer"})};
   const int peer = op == Op::kRecv && rank.is_none() && !self.capturing
                        ? kAnySource
                        : peer_of(self, rank, {name, op == Op::kSend ? "dst" : "src"});
   auto request = make_message(op, peer, self.sequencer->context(),
-                              Argument{name, "tag"}.integer(tag, kMaxTag), pin.buffer);
-  if (nb::object refusal = self.refuse_if_closed(name, peer, request->key)) return refusal;
+                              Argument{name, "tag"}.integer(tag, kMaxTag), keep_alive.buffer);
+  if (nb::object failed = self.fail_if_closed(name, peer, request->key)) return failed;
   if (self.capturing) {
-    record_message(*self.capturing, *request, std::move(pin), is_true(async));
+    record_message(*self.capturing, *request, std::move(keep_alive), is_true(async));
     return nb::bool_(true);
   }
-  Channel* lane = peer == kAnySource ? nullptr : &self.runtime->worker().default_channel(peer);
-  auto pending =
-      Pending::start(self.runtime, lane, request, std::move(pin), {name, timeout, is_true(async)});
+  Channel* channel = peer == kAnySource ? nullptr : &self.runtime->worker().default_channel(peer);
+  auto pending = Pending::start(self.runtime, channel, request, std::move(keep_alive),
+                                {name, timeout, is_true(async)});
   if (op == Op::kSend) return to_python(std::move(pending));
-  nb::object result = pending ? to_python(std::move(pending))
-                      : lane  ? nb::int_(rank)
-                              : nb::int_(self.place_of.at(request->peer));
-  latest::remember({&self, object.ptr()}, std::move(request));
+  nb::object result = pending   ? to_python(std::move(pending))
+                      : channel ? nb::int_(rank)
+                                : nb::int_(self.rank_in_group.at(request->peer));
+  last_receive::remember({&self, object.ptr()}, std::move(request));
   return result;
 }
 
-nb::object start(ChannelHandle& self, const RequestPtr& request, Pin pin, Manner manner) {
+nb::object start(ChannelHandle& self, const RequestPtr& request, KeepAlive keep_alive,
+                 CallOptions options) {
   return to_python(
-      Pending::start(self.runtime, self.channel.get(), request, std::move(pin), manner));
+      Pending::start(self.runtime, self.channel.get(), request, std::move(keep_alive), options));
 }
 
 template <Op op>
 nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle timeout,
                            nb::handle async) {
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
-  if (op == Op::kRecv) latest::forget();
-  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
-  auto request = make_message(op, self.channel->peer(), 0, 0, pin.buffer);
-  nb::object result = start(self, request, std::move(pin), {name, timeout, is_true(async)});
-  if (op == Op::kRecv) latest::remember({&self, object.ptr()}, std::move(request));
+  if (op == Op::kRecv) last_receive::forget();
+  KeepAlive keep_alive{PythonBuffer(object, access_for(op), {name, "buffer"})};
+  auto request = make_message(op, self.channel->peer(), 0, 0, keep_alive.buffer);
+  nb::object result = start(self, request, std::move(keep_alive), {name, timeout, is_true(async)});
+  if (op == Op::kRecv) last_receive::remember({&self, object.ptr()}, std::move(request));
   return result;
 }
 
@@ -101,18 +103,18 @@ template <Op op>
 nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uint64_t size,
                      nb::handle offset, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put" : "get";
-  Pin pin{Buffer(object, access_for(op), {name, "buffer"})};
-  const auto request = make_message(op, self.channel->peer(), 0, token, pin.buffer);
+  KeepAlive keep_alive{PythonBuffer(object, access_for(op), {name, "buffer"})};
+  const auto request = make_message(op, self.channel->peer(), 0, token, keep_alive.buffer);
   Extent& whole = request->whole;
   whole.offset = Argument{name, "offset"}.integer(offset, size, "a byte offset");
   if (!fits(whole.offset, whole.length, size)) {
-    Argument{name, "buffer"}.refuse(std::to_string(whole.length) + " bytes",
+    Argument{name, "buffer"}.reject(std::to_string(whole.length) + " bytes",
                                     "at most " + std::to_string(size - whole.offset) +
                                         ", for offset " + std::to_string(whole.offset) +
                                         " in a region of " + std::to_string(size));
   }
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
-  return start(self, request, std::move(pin), {name, timeout, is_true(async)});
+  return start(self, request, std::move(keep_alive), {name, timeout, is_true(async)});
 }
 
 // `table` is int64, in three rows: local offsets, remote offsets and lengths.
@@ -121,10 +123,10 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
                  nb::handle table, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put_batch" : "get_batch";
   const Region local = nb::cast<const Memory&>(memory).region();
-  const Buffer rows(table, Access::kRead, {name, "lengths"});
+  const PythonBuffer rows(table, Access::kRead, {name, "lengths"});
   const uint64_t count = rows.size() / (3 * sizeof(int64_t));
   if (count > kMaxBatch) {
-    Argument{name, "lengths"}.refuse(std::to_string(count) + " entries",
+    Argument{name, "lengths"}.reject(std::to_string(count) + " entries",
                                      "at most " + std::to_string(kMaxBatch));
   }
   const auto* numbers = reinterpret_cast<const int64_t*>(rows.data());
@@ -132,7 +134,7 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
                          uint64_t limit) {
     if (offset >= 0 && length >= 0 && fits(offset, length, limit)) return;
     const std::string entry = std::string(row) + "[" + std::to_string(index) + "]";
-    Argument{name, entry.c_str()}.refuse(
+    Argument{name, entry.c_str()}.reject(
         std::to_string(offset) + ", with length " + std::to_string(length),
         "a range within the region's " + std::to_string(limit) + " bytes");
   };
@@ -155,11 +157,11 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
 template <Op op>
 nb::object signal(ChannelHandle& self, nb::handle slot, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kNotify ? "notify" : "wait";
-  if (op == Op::kWait) latest::forget();
+  if (op == Op::kWait) last_receive::forget();
   auto request = make_request(op, self.channel->peer());
   request->slot = slot_of(slot, {name, "slot"});
   nb::object result = start(self, request, {}, {name, timeout, is_true(async)});
-  if (op == Op::kWait) latest::remember({&self, slot.ptr()}, std::move(request));
+  if (op == Op::kWait) last_receive::remember({&self, slot.ptr()}, std::move(request));
   return result;
 }
 
@@ -175,7 +177,7 @@ void bind_group_messages(nb::class_<GroupHandle>& group) {
   group.def(
       "undo",
       [](GroupHandle& self, nb::handle buffer, nb::handle result) {
-        latest::undo({&self, buffer.ptr()}, result, *self.runtime, nullptr);
+        last_receive::undo({&self, buffer.ptr()}, result, *self.runtime, nullptr);
       },
       "buffer"_a.none(), "result"_a.none());
 }
@@ -198,7 +200,7 @@ void bind_channel_transfers(nb::class_<ChannelHandle>& channel) {
   channel.def(
       "undo",
       [](ChannelHandle& self, nb::handle subject, nb::handle result) {
-        latest::undo({&self, subject.ptr()}, result, *self.runtime, self.channel.get());
+        last_receive::undo({&self, subject.ptr()}, result, *self.runtime, self.channel.get());
       },
       "subject"_a.none(), "result"_a.none());
 }

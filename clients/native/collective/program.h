@@ -13,7 +13,7 @@ namespace ranklink {
 
 enum class Area : uint8_t { kInput, kOutput, kScratch };
 
-struct Place {
+struct AreaOffset {
   Area area;
   uint64_t offset;
 };
@@ -34,9 +34,9 @@ struct Step {
   After after;
   int peer;  // Its rank in the job.
   uint64_t bytes;
-  Place target;
-  Place left;
-  Place right;
+  AreaOffset target;
+  AreaOffset left;
+  AreaOffset right;
 };
 
 // Steps that are run again and again, each time further along the input and the output.

@@ -23,8 +23,8 @@ Sequencer::Sequencer(Worker& worker, std::vector<int> ranks, int rank, uint64_t 
   if (!is_subgroup(context)) return;
   std::vector<int> others = ranks_;
   std::erase(others, worker.rank());
-  worker.lane_matcher().open(context, std::move(others));
-  worker.lane_matcher().open(collectives_of(context), {});
+  worker.group_matcher().open(context, std::move(others));
+  worker.group_matcher().open(collectives_of(context), {});
 }
 
 void Sequencer::post(Run run) {
@@ -43,14 +43,14 @@ bool Sequencer::is_busy() {
 // Returns whether any step started or ended.
 bool Sequencer::advance() {
   has_moved_ = false;
-  while (!runs_.empty() && !trouble_) {
+  while (!runs_.empty() && !stop_reason_) {
     Run& run = runs_.front();
     const auto tasks = run.recording ? std::span<const Task>(run.recording->tasks)
                                      : std::span<const Task>(&run.task, 1);
     for (; at_.task < tasks.size(); at_ = {at_.task + 1}) {
       if (!run_task(tasks[at_.task])) return has_moved_;
     }
-    if (!have_ended(in_background_)) break;
+    if (!have_completed(in_background_)) break;
     at_ = {};
     runs_without_caller_ -= !run.has_caller;
     run.request->complete();
@@ -63,7 +63,7 @@ bool Sequencer::advance() {
 bool Sequencer::run_task(const Task& task) {
   if (task.kind == Task::Kind::kWait) {
     collect(in_background_);
-    return !trouble_ && std::ranges::count(in_background_, task.awaited, &Posted::task) == 0;
+    return !stop_reason_ && std::ranges::count(in_background_, task.awaited, &Posted::task) == 0;
   }
   if (!at_.has_begun && !begin(task)) return false;
   const auto& passes = task.program->passes;
@@ -72,15 +72,15 @@ bool Sequencer::run_task(const Task& task) {
       if (!run_pass(task, passes[at_.pass])) return false;
     }
   }
-  return have_ended(receives_) && have_ended(sends_);
+  return have_completed(receives_) && have_completed(sends_);
 }
 
 bool Sequencer::begin(const Task& task) {
   signature_ = task.signature;
   if (task.kind == Task::Kind::kCollective) {
     signature_.tag |= ++number_ << Signature::kNumberShift;
-    if (doom_) {
-      stop({.failure = doom_});
+    if (member_lost_) {
+      stop({.failure = member_lost_});
       return false;
     }
   }
@@ -101,8 +101,8 @@ bool Sequencer::begin(const Task& task) {
 bool Sequencer::run_pass(const Task& task, const Pass& pass) {
   for (; at_.step < pass.steps.size(); ++at_.step) {
     const Step& step = pass.steps[at_.step];
-    if (step.after != Step::After::kNothing && !have_ended(receives_)) return false;
-    if (step.after == Step::After::kEverything && !have_ended(sends_)) return false;
+    if (step.after != Step::After::kNothing && !have_completed(receives_)) return false;
+    if (step.after == Step::After::kEverything && !have_completed(sends_)) return false;
     start(task, pass, step);
     has_moved_ = true;
   }
@@ -110,7 +110,7 @@ bool Sequencer::run_pass(const Task& task, const Pass& pass) {
 }
 
 void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
-  const auto at = [&](Place place) {
+  const auto at = [&](AreaOffset place) {
     if (place.area == Area::kScratch) return scratch_ + place.offset;
     const Operand& area = place.area == Area::kInput ? task.input : task.output;
     return area.at(at_.repeat * pass.stride + place.offset);
@@ -138,33 +138,33 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   if (step.kind == Step::Kind::kReduce) {
     request->reduction = {task.kernel, at(step.left), element_bytes(task.dtype)};
   }
-  Channel*& known = lanes_[step.peer];
-  Channel& lane = known ? *known : *(known = &worker_.default_channel(step.peer));
+  Channel*& known = default_channels_[step.peer];
+  Channel& channel = known ? *known : *(known = &worker_.default_channel(step.peer));
   // Messages to one peer leave together, in one system call.
   const Step* next = at_.step + 1 < pass.steps.size() ? &step + 1 : nullptr;
   if (is_send && next && next->kind == step.kind && next->peer == step.peer &&
       next->after == Step::After::kNothing) {
-    lane.queue(request);
+    channel.queue(request);
   } else {
-    worker_.post(&lane, request);
+    worker_.post(&channel, request);
   }
   auto& posted = task.kind == Task::Kind::kBackgroundMessage ? in_background_
                  : is_send                                   ? sends_
                                                              : receives_;
-  posted.push_back({std::move(request), &lane, at_.task});
+  posted.push_back({std::move(request), &channel, at_.task});
 }
 
 void Sequencer::collect(std::vector<Posted>& posted) {
   std::erase_if(posted, [&](const Posted& each) {
     if (!each.request->done()) return false;
-    if (each.request->failure) stop({each.lane->peer(), each.request->failure});
+    if (each.request->failure) stop({each.channel->peer(), each.request->failure});
     return has_moved_ = true;
   });
 }
 
-void Sequencer::stop(Trouble trouble) {
-  if (trouble_) return;
-  trouble_ = std::move(trouble);
+void Sequencer::stop(StopReason stop_reason) {
+  if (stop_reason_) return;
+  stop_reason_ = std::move(stop_reason);
   worker_.mailbox().post({id_});
 }
 
@@ -175,10 +175,10 @@ bool Sequencer::drive(Time now) {
   bool moved = false;
   const Channel* driven = nullptr;
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane, task] : *posted) {
-      if (request->done() || lane == driven) continue;
-      moved |= lane->drive(now);
-      driven = lane;
+    for (const auto& [request, channel, task] : *posted) {
+      if (request->done() || channel == driven) continue;
+      moved |= channel->drive(now);
+      driven = channel;
     }
   }
   return advance() || moved;
@@ -193,32 +193,32 @@ void Sequencer::hand_over() {
   caller_seen_.store({}, std::memory_order_relaxed);
   std::lock_guard lock(mutex_);
   advance();
-  if (!runs_.empty() && !std::exchange(is_listed_, true)) worker_.set_hot(shared_from_this());
+  if (!runs_.empty() && !std::exchange(is_polled_, true)) worker_.add_polled(shared_from_this());
 }
 
-Attention Sequencer::tend(Time now) {
+NextPoll Sequencer::poll_in_background(Time now) {
   if (now - caller_seen_.load(std::memory_order_relaxed) < kCallerGrace) {
-    return Attention::kLookLater;
+    return NextPoll::kSoon;
   }
   std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return Attention::kKeepPolling;
+  if (!lock) return NextPoll::kAfterYield;
   const bool moved = advance();
   if (!runs_.empty()) {
-    look_into_stall(now);
-    return moved ? Attention::kMoving : Attention::kLookSometimes;
+    check_stall(now);
+    return moved ? NextPoll::kAtOnce : NextPoll::kOccasionally;
   }
-  if (std::exchange(is_listed_, false)) worker_.set_cold(*this);
-  return Attention::kNone;
+  if (std::exchange(is_polled_, false)) worker_.remove_polled(*this);
+  return NextPoll::kNever;
 }
 
-void Sequencer::look_into_stall(Time now) {
+void Sequencer::check_stall(Time now) {
   if (std::exchange(watched_number_, number_) != number_) watched_since_ = now;
   if (now >= runs_.front().deadline) return stop({});
   // A failed step must not wait behind one that will never end.
   for (auto* posted : {&receives_, &sends_, &in_background_}) collect(*posted);
   if (signature_.detail == 0 || ranks_.size() == 1) return;
 
-  Matcher& matcher = worker_.lane_matcher();
+  Matcher& matcher = worker_.group_matcher();
   if (const auto seal = matcher.failure_up_to(context_ + 1, number_))
     return stop({.failure = seal});
   if (now - watched_since_ < kProbeAfter) return;
@@ -244,10 +244,10 @@ Sequencer::Status Sequencer::status() {
                 signature_,
                 runs_.empty() ? Time{} : runs_.front().started,
                 {},
-                failure_ ? std::nullopt : trouble_};
+                failure_ ? std::nullopt : stop_reason_};
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
-    for (const auto& [request, lane, task] : *posted) {
-      if (!request->done()) status.awaited.push_back(lane->peer());
+    for (const auto& [request, channel, task] : *posted) {
+      if (!request->done()) status.awaited.push_back(channel->peer());
     }
   }
   return status;
@@ -255,7 +255,7 @@ Sequencer::Status Sequencer::status() {
 
 void Sequencer::fail_unstarted(const Failure& why) {
   std::lock_guard lock(mutex_);
-  if (!doom_) doom_ = why;
+  if (!member_lost_) member_lost_ = why;
 }
 
 void Sequencer::abort(const Failure& why) {
@@ -263,7 +263,7 @@ void Sequencer::abort(const Failure& why) {
   if (failure_) return;
   failure_ = why;
   const uint64_t number = number_ + (runs_.empty() || signature_.detail == 0);
-  if (is_subgroup(context_)) worker_.lane_matcher().close(collectives_of(context_), why);
+  if (is_subgroup(context_)) worker_.group_matcher().close(collectives_of(context_), why);
   close_context(collectives_of(context_), {why, /*breaks=*/true, number});
   cancel_steps(why);
   for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
@@ -278,28 +278,28 @@ void Sequencer::cancel_steps(const Failure& why) {
   for (auto* posted : {&receives_, &sends_, &in_background_}) {
     for (Posted& each : std::exchange(*posted, {})) {
       const bool is_receive = each.request->op == Op::kRecv;
-      if (is_receive && worker_.lane_matcher().withdraw(each.request, why)) continue;
-      each.lane->cancel(each.request, why);
+      if (is_receive && worker_.group_matcher().withdraw(each.request, why)) continue;
+      each.channel->cancel(each.request, why);
       if (!each.request->done()) incoming += each.request->whole.length;
       started.push_back(std::move(each));
     }
   }
-  const Time deadline = Clock::now() + nic_patience(incoming);
-  for (const Posted& each : started) each.lane->reclaim(each.request, why, deadline);
+  const Time deadline = Clock::now() + nic_timeout(incoming);
+  for (const Posted& each : started) each.channel->reclaim(each.request, why, deadline);
 }
 
 void Sequencer::close(const Failure& own, const Protocol::Seal& seal) {
   abort(seal.why);
-  worker_.lane_matcher().close(context_, own);
+  worker_.group_matcher().close(context_, own);
   close_context(context_, seal);
 }
 
 void Sequencer::close_context(uint64_t context, const Protocol::Seal& seal) {
-  if (worker_.are_lanes_closed()) return;
+  if (worker_.are_default_channels_closed()) return;
   for (const int peer : ranks_) {
     if (peer != worker_.rank()) worker_.default_channel(peer).close_context(context, seal);
   }
-  worker_.lane_matcher().forget(context);
+  worker_.group_matcher().forget(context);
 }
 
 }  // namespace ranklink

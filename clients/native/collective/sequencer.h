@@ -24,7 +24,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     bool has_caller = true;  // Otherwise it is asynchronous, and the deadline is its own.
   };
   // Why it has stopped. With neither a failure nor a signature, the deadline has passed.
-  struct Trouble {
+  struct StopReason {
     int peer = kAnySource;
     std::optional<Failure> failure;
     std::optional<Signature> theirs;
@@ -35,7 +35,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     Signature signature;
     Time started;
     std::vector<int> awaited;
-    std::optional<Trouble> trouble;
+    std::optional<StopReason> stop_reason;
   };
 
   // The group's messages use `context`, which is even, and its collectives the next one.
@@ -61,12 +61,12 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   bool drive(Time now) override;
   bool assist(Time now) override;
   void hand_over() override;
-  Attention tend(Time now) override;
+  NextPoll poll_in_background(Time now) override;
 
  private:
   struct Posted {
     RequestPtr request;
-    Channel* lane;
+    Channel* channel;
     size_t task;
   };
   struct Position {
@@ -83,12 +83,12 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   bool run_pass(const Task& task, const Pass& pass);
   void start(const Task& task, const Pass& pass, const Step& step);
   void collect(std::vector<Posted>& posted);
-  bool have_ended(std::vector<Posted>& posted) {
+  bool have_completed(std::vector<Posted>& posted) {
     if (!posted.empty()) collect(posted);
-    return posted.empty() && !trouble_;
+    return posted.empty() && !stop_reason_;
   }
-  void look_into_stall(Time now);
-  void stop(Trouble trouble);
+  void check_stall(Time now);
+  void stop(StopReason stop_reason);
   void close_context(uint64_t context, const Protocol::Seal& seal);
   void cancel_steps(const Failure& why);
 
@@ -102,7 +102,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   std::mutex mutex_;
   pool::Deque<Run> runs_;
   size_t runs_without_caller_ = 0;
-  std::map<int, Channel*> lanes_;  // Saves each step the worker's lock.
+  std::map<int, Channel*> default_channels_;  // Saves each step the worker's lock.
   Position at_;
   uint64_t number_ = 0;
   Signature signature_;
@@ -112,13 +112,13 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   std::vector<std::byte> own_scratch_;
   std::byte* scratch_ = nullptr;
   bool has_moved_ = false;
-  bool is_listed_ = false;
+  bool is_polled_ = false;
 
   uint64_t watched_number_ = 0;
   Time watched_since_;
   uint64_t probed_number_ = 0;
-  std::optional<Trouble> trouble_;
-  std::optional<Failure> doom_;
+  std::optional<StopReason> stop_reason_;
+  std::optional<Failure> member_lost_;
   std::optional<Failure> failure_;
 };
 

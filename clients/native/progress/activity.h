@@ -9,7 +9,7 @@ namespace ranklink {
 constexpr Duration kCallerGrace = 1ms;
 
 // What the progress thread should do next, the most urgent last.
-enum class Attention { kNone, kLookSometimes, kLookLater, kKeepPolling, kMoving };
+enum class NextPoll { kNever, kOccasionally, kSoon, kAfterYield, kAtOnce };
 
 // Something that moves on only when a thread polls it: a channel, or a group's collectives.
 class Activity {
@@ -23,7 +23,7 @@ class Activity {
   // A caller stops polling, and the progress thread must take over without delay.
   virtual void hand_over() = 0;
   // The progress thread's turn.
-  virtual Attention tend(Time now) = 0;
+  virtual NextPoll poll_in_background(Time now) = 0;
   // Whether callers leave all the polling to the progress thread.
   virtual bool is_threaded() const { return false; }
 };

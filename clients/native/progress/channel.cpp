@@ -11,7 +11,7 @@ namespace {
 // follow at once.
 constexpr Duration kLinger = 100us;
 // More turns than the largest socket buffer needs. It matters only if the peer is still writing.
-constexpr int kMaxFinalTurns = 1 << 16;
+constexpr int kMaxFinalPolls = 1 << 16;
 constexpr Duration kNicPoll = 50us;
 
 }  // namespace
@@ -29,10 +29,10 @@ Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matche
       peer_(peer),
       engine_(engine),
       protocol_(worker.rank(), peer, shared ? shared : std::make_shared<Matcher>(),
-                /*is_lane=*/shared != nullptr) {}
+                /*is_default=*/shared != nullptr) {}
 
 template <class Step>
-bool Channel::guarded(Step step) {
+bool Channel::catching(Step step) {
   try {
     return step();
   } catch (const Protocol::PeerClosed& closed) {
@@ -44,19 +44,19 @@ bool Channel::guarded(Step step) {
       protocol_.fail(why);
       drop_transport();
     } else {
-      break_off(why);
+      abort(why);
     }
   } catch (const std::bad_alloc&) {
-    break_off({Code::kUnavailable, "rank " + std::to_string(worker_.rank()) + " is out of memory"});
+    abort({Code::kUnavailable, "rank " + std::to_string(worker_.rank()) + " is out of memory"});
   }
   return true;
 }
 
-bool Channel::pump() {
-  return guarded([&] {
+bool Channel::progress() {
+  return catching([&] {
     const bool received = protocol_.receive();
     const bool moved = protocol_.transmit() || received;
-    if (moved) worker_.note_movement(peer_);
+    if (moved) worker_.record_transfer(peer_);
     return moved;
   });
 }
@@ -67,20 +67,20 @@ void Channel::connect(std::unique_ptr<Transport> transport) {
   was_connected_ = true;
   worker_.add(shared_from_this());
   protocol_.connect(*transport_);
-  guarded([&] { return protocol_.transmit(); });
-  heat();
+  catching([&] { return protocol_.transmit(); });
+  start_polling();
   worker_.wake();
 }
 
 // Starts what can start at once, and makes sure that someone comes back for the rest.
 void Channel::start_work() {
-  if (engine_ == Engine::kCaller) guarded([&] { return protocol_.transmit(); });
-  if (engine_ != Engine::kCaller || protocol_.has_backlog()) heat();
-  stay_reachable();
+  if (engine_ == Engine::kCaller) catching([&] { return protocol_.transmit(); });
+  if (engine_ != Engine::kCaller || protocol_.has_backlog()) start_polling();
+  poll_if_disarmed();
 }
 
-void Channel::stay_reachable() {
-  if (!hot_ && transport_ && !transport_->is_armed()) heat();
+void Channel::poll_if_disarmed() {
+  if (!is_polled_ && transport_ && !transport_->is_armed()) start_polling();
 }
 
 void Channel::post(const RequestPtr& request) {
@@ -96,7 +96,7 @@ void Channel::queue(const RequestPtr& request) {
 
 void Channel::deliver(const RequestPtr& receive, Message& message) {
   std::lock_guard lock(lock_);
-  guarded([&] {
+  catching([&] {
     protocol_.deliver(receive, message);
     return true;
   });
@@ -111,14 +111,14 @@ bool Channel::abandon(const RequestPtr& request, const Failure& why) {
   }
   const bool breaks = request->op != Op::kRecv;
   if (breaks && !protocol_.can_break_group(request->context)) {
-    break_off(why);
+    abort(why);
     return true;
   }
   if (breaks) protocol_.break_group(request->context, why);
   try_cancel(request, why);
   start_work();
   lock.unlock();
-  reclaim(request, why, Clock::now() + nic_patience(breaks ? 0 : request->whole.length));
+  reclaim(request, why, Clock::now() + nic_timeout(breaks ? 0 : request->whole.length));
   return breaks;
 }
 
@@ -131,7 +131,7 @@ void Channel::cancel(const RequestPtr& request, const Failure& why) {
 // Returns whether the buffer is free.
 bool Channel::try_cancel(const RequestPtr& request, const Failure& why) {
   if (!request->done() && !protocol_.withdraw(request, why)) {
-    guarded([&] {
+    catching([&] {
       if (request->op == Op::kRecv) return protocol_.cancel_receive(request, why);
       protocol_.cancel_send(request, why);
       return true;
@@ -145,17 +145,17 @@ void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadli
     std::lock_guard lock(lock_);
     if (try_cancel(request, why)) return start_work();
     if (Clock::now() >= deadline) {
-      const bool can_spare = request->op == Op::kSend && protocol_.peer_refuses();
-      return can_spare ? protocol_.unexpose(*request) : break_off(why);
+      const bool can_spare = request->op == Op::kSend && protocol_.peer_handles_seals();
+      return can_spare ? protocol_.unexpose(*request) : abort(why);
     }
-    heat();
-    pump();
+    start_polling();
+    progress();
   }
 }
 
 void Channel::give_back(const Request& request) {
   std::lock_guard lock(lock_);
-  guarded([&] {
+  catching([&] {
     protocol_.give_back(request);
     return true;
   });
@@ -176,7 +176,7 @@ void Channel::grant(uint64_t token, const Region& region) {
 bool Channel::revoke(uint64_t token) {
   std::lock_guard lock(lock_);
   bool revoked = false;
-  guarded([&] { return revoked = protocol_.revoke(token); });
+  catching([&] { return revoked = protocol_.revoke(token); });
   start_work();
   return revoked;
 }
@@ -195,26 +195,27 @@ void Channel::end(const Failure& why) {
   if (protocol_.failure()) return;
   protocol_.fail(why);
   if (!transport_) return;
-  protocol_.say_goodbye();
-  guarded([&] { return protocol_.transmit(); });
-  heat();
+  protocol_.send_close();
+  catching([&] { return protocol_.transmit(); });
+  start_polling();
 }
 
-void Channel::break_off(const Failure& why) {
+void Channel::abort(const Failure& why) {
   end(why);
   protocol_.discard_received();
 }
 
 void Channel::close(const Failure& why) {
   std::lock_guard lock(lock_);
-  break_off(why);
+  abort(why);
 }
 
 void Channel::close_after_reading(const Failure& why) {
   std::lock_guard lock(lock_);
   read_events();
-  for (int turn = 0, idle = 0; turn < kMaxFinalTurns && idle < 2 && !protocol_.failure(); ++turn) {
-    idle = pump() ? 0 : idle + 1;
+  for (int polls = 0, idle = 0; polls < kMaxFinalPolls && idle < 2 && !protocol_.failure();
+       ++polls) {
+    idle = progress() ? 0 : idle + 1;
   }
   end(why);
 }
@@ -236,14 +237,14 @@ Silence Channel::silence() {
 
 bool Channel::is_released() {
   std::lock_guard lock(lock_);
-  pump();
+  progress();
   return !transport_;
 }
 
 bool Channel::release(bool impatient) {
   std::lock_guard lock(lock_);
-  pump();
-  guarded([&] {
+  progress();
+  catching([&] {
     if (!transport_ || (transport_->direct() && !transport_->direct()->revoke_all())) return false;
     if (impatient || (!protocol_.is_writing() && transport_->delivered())) drop_transport();
     return true;
@@ -262,7 +263,7 @@ void Channel::drop_transport() {
   watch(0);
   protocol_.disconnect();
   transport_.reset();
-  hot_ = false;
+  is_polled_ = false;
   worker_.remove(*this);
 }
 
@@ -271,25 +272,25 @@ void Channel::watch(uint32_t events) {
   watched_ = events;
 }
 
-void Channel::heat() {
-  if (hot_ || !transport_) return;
-  hot_ = true;
-  worker_.set_hot(shared_from_this());
-  guarded([&] {
+void Channel::start_polling() {
+  if (is_polled_ || !transport_) return;
+  is_polled_ = true;
+  worker_.add_polled(shared_from_this());
+  catching([&] {
     watch(transport_->start_polling());
     return true;
   });
 }
 
 // False if there is work that no event would announce.
-bool Channel::cool() {
-  if (!hot_) return true;
+bool Channel::try_arm() {
+  if (!is_polled_) return true;
   if (protocol_.is_copying()) return false;
   const uint32_t events = transport_->stop_polling(protocol_.is_writing());
   if (events == 0) return false;
   watch(events);
-  hot_ = false;
-  worker_.set_cold(*this);
+  is_polled_ = false;
+  worker_.remove_polled(*this);
   return true;
 }
 
@@ -298,17 +299,17 @@ bool Channel::drive(Time now) {
   std::unique_lock lock(lock_, std::try_to_lock);
   if (!lock) return false;
   active_at_ = now;
-  heat();
-  return pump();
+  start_polling();
+  return progress();
 }
 
-bool Channel::poll_or_cool(Time now, Duration idle_limit) {
-  if (!hot_) return false;
-  if (pump()) {
+bool Channel::poll_or_arm(Time now, Duration idle_limit) {
+  if (!is_polled_) return false;
+  if (progress()) {
     active_at_ = Clock::now();
     return true;
   }
-  if (now - active_at_ > idle_limit) guarded([&] { return cool(); });
+  if (now - active_at_ > idle_limit) catching([&] { return try_arm(); });
   return false;
 }
 
@@ -316,21 +317,22 @@ bool Channel::assist(Time now) {
   if (is_threaded()) return false;
   caller_seen_.store(now, std::memory_order_relaxed);
   std::unique_lock lock(lock_, std::try_to_lock);
-  return lock && poll_or_cool(now, kCallerGrace);
+  return lock && poll_or_arm(now, kCallerGrace);
 }
 
 void Channel::hand_over() {
   caller_seen_.store({}, std::memory_order_relaxed);
   std::lock_guard lock(lock_);
-  if (!hot_) return;
+  if (!is_polled_) return;
   // What is queued may be startable now, and only a poll finds out.
-  if (engine_ != Engine::kCaller || pump() || !guarded([&] { return cool(); })) worker_.wake();
+  if (engine_ != Engine::kCaller || progress() || !catching([&] { return try_arm(); }))
+    worker_.wake();
 }
 
 void Channel::read_events() {
-  heat();
+  start_polling();
   if (!transport_) return;
-  guarded([&] {
+  catching([&] {
     transport_->on_event();
     return true;
   });
@@ -339,17 +341,17 @@ void Channel::read_events() {
 void Channel::on_event() {
   std::lock_guard lock(lock_);
   read_events();
-  if (pump()) active_at_ = Clock::now();
+  if (progress()) active_at_ = Clock::now();
 }
 
-Attention Channel::tend(Time now) {
+NextPoll Channel::poll_in_background(Time now) {
   if (now - caller_seen_.load(std::memory_order_relaxed) < kCallerGrace) {
-    return Attention::kLookLater;
+    return NextPoll::kSoon;
   }
   std::unique_lock lock(lock_, std::try_to_lock);
-  if (!lock) return Attention::kKeepPolling;
-  if (poll_or_cool(now, kLinger)) return Attention::kMoving;
-  return hot_ ? Attention::kKeepPolling : Attention::kNone;
+  if (!lock) return NextPoll::kAfterYield;
+  if (poll_or_arm(now, kLinger)) return NextPoll::kAtOnce;
+  return is_polled_ ? NextPoll::kAfterYield : NextPoll::kNever;
 }
 
 }  // namespace ranklink

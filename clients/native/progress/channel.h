@@ -20,7 +20,7 @@ class Worker;
 enum class Engine { kCaller, kProgressThread };
 
 // How long a NIC is given to finish with a buffer. A software one moves 16 MiB in about a second.
-constexpr Duration nic_patience(uint64_t bytes) {
+constexpr Duration nic_timeout(uint64_t bytes) {
   return std::chrono::milliseconds(1000 + (bytes >> 14));
 }
 
@@ -76,7 +76,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   bool drive(Time now) override;
   bool assist(Time now) override;
   void hand_over() override;
-  Attention tend(Time now) override;
+  NextPoll poll_in_background(Time now) override;
   // For the progress thread.
   void on_event();
 
@@ -95,18 +95,18 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
 
   // Runs a step of the protocol, and ends the channel if it throws.
   template <class Step>
-  bool guarded(Step step);
-  bool pump();
+  bool catching(Step step);
+  bool progress();
   bool try_cancel(const RequestPtr& request, const Failure& why);
   void read_events();
-  bool poll_or_cool(Time now, Duration idle_limit);
+  bool poll_or_arm(Time now, Duration idle_limit);
   void start_work();
-  void stay_reachable();
+  void poll_if_disarmed();
   void end(const Failure& why);
-  void break_off(const Failure& why);
+  void abort(const Failure& why);
   void drop_transport();
-  void heat();
-  bool cool();
+  void start_polling();
+  bool try_arm();
   void watch(uint32_t events);
 
   Worker& worker_;
@@ -119,7 +119,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   Lock lock_;
   std::unique_ptr<Transport> transport_;
   Protocol protocol_;
-  bool hot_ = false;
+  bool is_polled_ = false;
   uint32_t watched_ = 0;
   Time active_at_ = {};
 };

@@ -9,9 +9,9 @@ namespace ranklink {
 
 // When bytes last moved to or from each peer. The daemon reads it in the rank's page, to tell a
 // long transfer from a wait that is stuck. Peers may share a slot, which can only delay a verdict.
-class Movement {
+class TransferTimes {
  public:
-  void note(int peer) {
+  void record(int peer) {
     timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
     const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;

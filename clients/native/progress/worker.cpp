@@ -11,28 +11,29 @@ namespace ranklink {
 namespace {
 
 // A wait polls only its own channel for this long, which covers a round trip in shared memory.
-constexpr Duration kGlance = 3us;
+constexpr Duration kBriefPoll = 3us;
 constexpr int kPollsPerClock = 8;
 // Then it also serves the other channels and yields, this often. It does either at every turn
 // while that finds something to do.
-constexpr Duration kLookAround = 10us;
+constexpr Duration kAssistInterval = 10us;
 constexpr Duration kKeepAssisting = 100us;
 // A yield that takes this many times the shortest has let another thread run, so ranks may
 // outnumber cores.
-constexpr int kCrowdedYield = 4;
-constexpr int kYieldsUntilAlone = 4;
+constexpr int kSlowYieldFactor = 4;
+constexpr int kQuickYieldsToRecover = 4;
 // After this long with no byte moving it sleeps. Waking costs about a tenth of that.
 constexpr Duration kSpin = 500us;
 
 // How often a stalled collective is looked at.
-constexpr int kSometimesMs = 5;
+constexpr int kOccasionallyMs = 5;
 
-constexpr uint64_t kBellId = 0;
+constexpr uint64_t kWakeupId = 0;
 
 }  // namespace
 
-Worker::Worker(int rank, Movement* movement) : rank_(rank), movement_(movement) {
-  poller_.watch(bell_.fd(), 0, EPOLLIN, kBellId);
+Worker::Worker(int rank, TransferTimes* transfer_times)
+    : rank_(rank), transfer_times_(transfer_times) {
+  poller_.watch(wakeup_.fd(), 0, EPOLLIN, kWakeupId);
   thread_ = std::thread([this] { run(); });
 }
 
@@ -46,9 +47,9 @@ void Worker::stop() {
   lock.unlock();
   for (const auto& [id, channel] : connected) channel->disconnect();
   poller_.close();
-  bell_.close();
+  wakeup_.close();
   mailbox_.close();
-  presence_.unshare();
+  polling_flag_.unshare();
 }
 
 std::vector<std::pair<uint64_t, Silence>> Worker::silent_channels(Duration at_least) {
@@ -70,32 +71,32 @@ std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
 
 Channel& Worker::default_channel(int peer) {
   std::lock_guard lock(mutex_);
-  auto& lane = lanes_[peer];
-  if (!lane) {
-    lane = std::make_shared<Channel>(*this, peer, Engine::kCaller, lane_matcher_);
+  auto& channel = default_channels_[peer];
+  if (!channel) {
+    channel = std::make_shared<Channel>(*this, peer, Engine::kCaller, group_matcher_);
     // No other thread has it yet, so the lock order does not apply.
-    if (lanes_closed_) lane->close(*lanes_closed_);
+    if (default_channels_closed_) channel->close(*default_channels_closed_);
   }
-  return *lane;
+  return *channel;
 }
 
 void Worker::close_default_channels(const Failure& why) {
   std::unique_lock lock(mutex_);
-  if (!lanes_closed_) lanes_closed_ = why;
-  const auto lanes = lanes_;
+  if (!default_channels_closed_) default_channels_closed_ = why;
+  const auto channels = default_channels_;
   lock.unlock();
-  for (const auto& [peer, lane] : lanes) lane->close(why);
-  lane_matcher_->seal(kAnySource, kEveryContext, why);
+  for (const auto& [peer, channel] : channels) channel->close(why);
+  group_matcher_->seal(kAnySource, kEveryContext, why);
 }
 
-bool Worker::are_lanes_closed() {
+bool Worker::are_default_channels_closed() {
   std::lock_guard lock(mutex_);
-  return lanes_closed_.has_value();
+  return default_channels_closed_.has_value();
 }
 
 void Worker::post(Channel* channel, const RequestPtr& request) {
   if (request->op != Op::kRecv) return channel->post(request);
-  Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
+  Matcher& matcher = channel ? channel->matcher() : *group_matcher_;
   if (auto message = matcher.post(request)) {
     (channel ? *channel : default_channel(message->source)).deliver(request, *message);
   }
@@ -103,7 +104,7 @@ void Worker::post(Channel* channel, const RequestPtr& request) {
 
 bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure& why) {
   if (request->op == Op::kRecv) {
-    Matcher& matcher = channel ? channel->matcher() : *lane_matcher_;
+    Matcher& matcher = channel ? channel->matcher() : *group_matcher_;
     if (matcher.withdraw(request, why) || request->done()) return false;
   }
   return (channel ? *channel : default_channel(request->peer)).abandon(request, why);
@@ -116,13 +117,13 @@ void Worker::undo(Channel* channel, const RequestPtr& request, const Failure& wh
   (channel ? *channel : default_channel(request->peer)).give_back(*request);
 }
 
-bool Worker::glance(Activity& own, Request& request, Time since) {
+bool Worker::poll_briefly(Activity& own, Request& request, Time since) {
   if (own.is_threaded()) return false;
-  for (Time now = since; now - since < kGlance; now = Clock::now()) {
+  for (Time now = since; now - since < kBriefPoll; now = Clock::now()) {
     for (int polls = 0; polls < kPollsPerClock; ++polls) {
       const bool moved = own.drive(now);
       if (request.done()) return true;
-      if (!moved && is_crowded()) return false;
+      if (!moved && is_oversubscribed()) return false;
     }
   }
   return false;
@@ -146,18 +147,18 @@ bool Worker::wait(Activity* own, Request& request, Duration patience) {
 
 // False if it is time to sleep.
 bool Worker::spin(Activity* own, Request& request, Time now, Time deadline) {
-  HotList hot;
+  PolledList polled;
   Time moved_at = now, looked_at = now, assisted_at = {};
   for (bool moved = false;;) {
-    const bool is_due = now - looked_at > kLookAround;
+    const bool is_due = now - looked_at > kAssistInterval;
     if (is_due) looked_at = now;
-    if (!moved && (is_due || is_crowded())) now = yield(now);
+    if (!moved && (is_due || is_oversubscribed())) now = yield(now);
     show_polling(true);
     moved = own && own->drive(now);
     if (request.done()) return true;
     if (!moved && (!own || is_due || now - assisted_at < kKeepAssisting)) {
-      refresh(hot);
-      for (const auto& other : hot.activities) {
+      refresh(polled);
+      for (const auto& other : polled.activities) {
         if (other.get() != own) moved |= other->assist(now);
       }
       if (request.done()) return true;
@@ -173,25 +174,26 @@ bool Worker::spin(Activity* own, Request& request, Time now, Time deadline) {
 Time Worker::yield(Time since) {
   sched_yield();
   const Time now = Clock::now();
-  const int before = crowding_.load(std::memory_order_relaxed);
+  const int before = oversubscription_.load(std::memory_order_relaxed);
   const Duration took = now - since, shortest = shortest_yield_.load(std::memory_order_relaxed);
   if (took < shortest) shortest_yield_.store(took, std::memory_order_relaxed);
-  crowding_.store(took > kCrowdedYield * shortest ? kYieldsUntilAlone : std::max(before - 1, 0),
-                  std::memory_order_relaxed);
+  oversubscription_.store(
+      took > kSlowYieldFactor * shortest ? kQuickYieldsToRecover : std::max(before - 1, 0),
+      std::memory_order_relaxed);
   return now;
 }
 
 void Worker::hand_over() {
-  HotList hot;
-  refresh(hot);
-  for (const auto& activity : hot.activities) activity->hand_over();
+  PolledList polled;
+  refresh(polled);
+  for (const auto& activity : polled.activities) activity->hand_over();
 }
 
-void Worker::refresh(HotList& list) {
-  if (list.version == hot_version_.load(std::memory_order_acquire)) return;
+void Worker::refresh(PolledList& list) {
+  if (list.version == polled_version_.load(std::memory_order_acquire)) return;
   Activities dropped = std::move(list.activities);  // Outlives the lock, as it may be a last owner.
   std::lock_guard lock(mutex_);
-  list = {hot_, hot_version_.load(std::memory_order_relaxed)};
+  list = {polled_, polled_version_.load(std::memory_order_relaxed)};
 }
 
 void Worker::add(std::shared_ptr<Channel> channel) {
@@ -200,22 +202,22 @@ void Worker::add(std::shared_ptr<Channel> channel) {
 }
 
 void Worker::remove(const Channel& channel) {
-  set_cold(channel);
+  remove_polled(channel);
   std::lock_guard lock(mutex_);
   connected_.erase(channel.id());
 }
 
-void Worker::set_hot(std::shared_ptr<Activity> activity) {
+void Worker::add_polled(std::shared_ptr<Activity> activity) {
   std::lock_guard lock(mutex_);
-  hot_.push_back(std::move(activity));
-  ++hot_version_;
+  polled_.push_back(std::move(activity));
+  ++polled_version_;
   if (std::exchange(parked_, false)) wake();
 }
 
-void Worker::set_cold(const Activity& activity) {
+void Worker::remove_polled(const Activity& activity) {
   std::lock_guard lock(mutex_);
-  std::erase_if(hot_, [&](const auto& hot) { return hot.get() == &activity; });
-  ++hot_version_;
+  std::erase_if(polled_, [&](const auto& polled) { return polled.get() == &activity; });
+  ++polled_version_;
 }
 
 void Worker::watch(const Channel& channel, int fd, uint32_t before, uint32_t events) {
@@ -228,24 +230,24 @@ void Worker::run() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // They are for the threads that Python runs.
   pthread_setname_np(pthread_self(), "ranklink");
 
-  HotList hot;
+  PolledList polled;
   while (!stopping_.load()) {
-    refresh(hot);
+    refresh(polled);
     const Time now = Clock::now();
-    Attention attention = Attention::kNone;
-    for (const auto& activity : hot.activities) {
-      attention = std::max(attention, activity->tend(now));
+    NextPoll next_poll = NextPoll::kNever;
+    for (const auto& activity : polled.activities) {
+      next_poll = std::max(next_poll, activity->poll_in_background(now));
     }
-    if (attention == Attention::kKeepPolling) sched_yield();
+    if (next_poll == NextPoll::kAfterYield) sched_yield();
 
-    int timeout_ms = attention == Attention::kLookLater ? 1 : 0;
-    if (attention <= Attention::kLookSometimes) {
-      const bool is_idle = attention == Attention::kNone;
-      const uint64_t seen = hot.version;
-      if (is_idle) hot = {};
+    int timeout_ms = next_poll == NextPoll::kSoon ? 1 : 0;
+    if (next_poll <= NextPoll::kOccasionally) {
+      const bool is_idle = next_poll == NextPoll::kNever;
+      const uint64_t seen = polled.version;
+      if (is_idle) polled = {};
       std::lock_guard lock(mutex_);
-      parked_ = is_idle ? hot_.empty() : seen == hot_version_;
-      if (parked_) timeout_ms = is_idle ? -1 : kSometimesMs;
+      parked_ = is_idle ? polled_.empty() : seen == polled_version_;
+      if (parked_) timeout_ms = is_idle ? -1 : kOccasionallyMs;
     }
     dispatch_events(timeout_ms);
   }
@@ -255,8 +257,8 @@ void Worker::dispatch_events(int timeout_ms) {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(poller_.fd(), events.data(), events.size(), timeout_ms);
   for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
-    if (event.data.u64 == kBellId) {
-      bell_.clear();
+    if (event.data.u64 == kWakeupId) {
+      wakeup_.clear();
       continue;
     }
     std::unique_lock lock(mutex_);

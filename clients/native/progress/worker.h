@@ -20,19 +20,19 @@ namespace ranklink {
 class Worker {
  public:
   // `movement` must outlive it.
-  explicit Worker(int rank, Movement* movement = nullptr);
+  explicit Worker(int rank, TransferTimes* transfer_times = nullptr);
   ~Worker() { stop(); }
   // Ends the progress thread and every channel.
   void stop();
 
   int rank() const { return rank_; }
   uint64_t next_id() { return ++last_id_; }
-  const Presence& presence() const { return presence_; }
+  const PollingFlag& polling_flag() const { return polling_flag_; }
   // For a caller that is about to poll, or has stopped.
-  void show_polling(bool is_polling) { presence_.show(is_polling && !is_crowded()); }
+  void show_polling(bool is_polling) { polling_flag_.show(is_polling && !is_oversubscribed()); }
   Mailbox& mailbox() { return mailbox_; }
-  void note_movement(int peer) {
-    if (movement_) movement_->note(peer);
+  void record_transfer(int peer) {
+    if (transfer_times_) transfer_times_->record(peer);
   }
   // By channel id, the connections that have left a packet unanswered and been silent that long.
   std::vector<std::pair<uint64_t, Silence>> silent_channels(Duration at_least);
@@ -44,8 +44,8 @@ class Worker {
   Channel& default_channel(int peer);
   // Closes every lane, those not yet made included.
   void close_default_channels(const Failure& why);
-  bool are_lanes_closed();
-  Matcher& lane_matcher() { return *lane_matcher_; }
+  bool are_default_channels_closed();
+  Matcher& group_matcher() { return *group_matcher_; }
 
   // `channel` is null for a receive from any source.
   void post(Channel* channel, const RequestPtr& request);
@@ -53,7 +53,7 @@ class Worker {
   // Fails a receive or wait, even one that has succeeded. The next one gets what it had taken.
   void undo(Channel* channel, const RequestPtr& request, const Failure& why);
   // Polls for no longer than a caller may keep the GIL. Returns whether the request is done.
-  bool glance(Activity& own, Request& request, Time since);
+  bool poll_briefly(Activity& own, Request& request, Time since);
   // Polls for a moment, then sleeps. Returns whether the request is done.
   bool wait(Activity* own, Request& request, Duration patience);
   // For a caller that will wait in some other way.
@@ -62,45 +62,45 @@ class Worker {
   // For activities, under their own lock.
   void add(std::shared_ptr<Channel> channel);
   void remove(const Channel& channel);
-  void set_hot(std::shared_ptr<Activity> activity);
-  void set_cold(const Activity& activity);
+  void add_polled(std::shared_ptr<Activity> activity);
+  void remove_polled(const Activity& activity);
   void watch(const Channel& channel, int fd, uint32_t before, uint32_t events);
-  void wake() { bell_.ring(); }
+  void wake() { wakeup_.ring(); }
 
  private:
   using Activities = pool::Vector<std::shared_ptr<Activity>>;
 
   // A thread's own copy of what is hot, which it can poll without the worker's lock.
-  struct HotList {
+  struct PolledList {
     Activities activities;
     uint64_t version = 0;
   };
 
-  void refresh(HotList& list);
+  void refresh(PolledList& list);
   bool spin(Activity* own, Request& request, Time now, Time deadline);
-  bool is_crowded() const { return crowding_.load(std::memory_order_relaxed) > 0; }
+  bool is_oversubscribed() const { return oversubscription_.load(std::memory_order_relaxed) > 0; }
   Time yield(Time since);
   void run();
   void dispatch_events(int timeout_ms);
 
   const int rank_;
-  Movement* const movement_;
+  TransferTimes* const transfer_times_;
   std::atomic<uint64_t> last_id_ = 0;
-  Presence presence_;
+  PollingFlag polling_flag_;
   Mailbox mailbox_;
-  Bell bell_;
+  EventFd wakeup_;
   Poller poller_;
-  const std::shared_ptr<Matcher> lane_matcher_ = std::make_shared<Matcher>();
+  const std::shared_ptr<Matcher> group_matcher_ = std::make_shared<Matcher>();
 
   std::mutex mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Channel>> connected_;
-  std::map<int, std::shared_ptr<Channel>> lanes_;
-  std::optional<Failure> lanes_closed_;
-  Activities hot_;
-  std::atomic<uint64_t> hot_version_ = 0;
+  std::map<int, std::shared_ptr<Channel>> default_channels_;
+  std::optional<Failure> default_channels_closed_;
+  Activities polled_;
+  std::atomic<uint64_t> polled_version_ = 0;
   bool parked_ = false;  // The progress thread sleeps, and must be woken for new work.
 
-  std::atomic<int> crowding_ = 0;  // Above 0 while other threads want this one's core.
+  std::atomic<int> oversubscription_ = 0;  // Above 0 while other threads want this one's core.
   std::atomic<Duration> shortest_yield_ = Duration(1us);
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -41,7 +41,7 @@ std::optional<Message> Matcher::post(const RequestPtr& receive) {
     receive->fail(*seal);
   } else {
     receive->order = ++last_order_;
-    receives_.emplace_hint(receives_.end(), Place{receive->peer, key, receive->order}, receive);
+    receives_.emplace_hint(receives_.end(), SortKey{receive->peer, key, receive->order}, receive);
   }
   return std::nullopt;
 }
@@ -217,7 +217,7 @@ void Matcher::forget(uint64_t context) {
   contexts_.erase(context);
 }
 
-void Matcher::note_failure(uint64_t context, uint64_t number, const Failure& why) {
+void Matcher::record_failure(uint64_t context, uint64_t number, const Failure& why) {
   std::lock_guard lock(mutex_);
   auto& earliest = contexts_[context].failure;
   if (!earliest || number < earliest->first) earliest = {number, why};
@@ -231,7 +231,7 @@ std::optional<Failure> Matcher::failure_up_to(uint64_t context, uint64_t number)
   return earliest && earliest->first <= number ? std::optional(earliest->second) : std::nullopt;
 }
 
-void Matcher::note_probe(Key probe) {
+void Matcher::record_probe(Key probe) {
   std::lock_guard lock(mutex_);
   contexts_[probe.context].probe = probe;
 }

@@ -66,21 +66,21 @@ class Matcher {
 
   // What peers have said of a group's collectives: that those from `number` on have failed, and
   // which one the previous rank is stalled in. Each is looked up only by one that is stalled.
-  void note_failure(uint64_t context, uint64_t number, const Failure& why);
+  void record_failure(uint64_t context, uint64_t number, const Failure& why);
   std::optional<Failure> failure_up_to(uint64_t context, uint64_t number);
-  void note_probe(Key probe);
+  void record_probe(Key probe);
   std::optional<Key> probe(uint64_t context);
 
  private:
   // Sorted so that the entries of a source, and of a source in a context, lie together.
-  struct Place {
+  struct SortKey {
     int source;
     Key key;
     uint64_t order = 0;
-    auto operator<=>(const Place&) const = default;
+    auto operator<=>(const SortKey&) const = default;
   };
-  using Receives = pool::Map<Place, RequestPtr>;
-  using Queues = pool::Map<Place, pool::Map<uint64_t, Message>>;  // Each by order of arrival.
+  using Receives = pool::Map<SortKey, RequestPtr>;
+  using Queues = pool::Map<SortKey, pool::Map<uint64_t, Message>>;  // Each by order of arrival.
 
   struct Context {
     std::map<int, Failure> seals;

@@ -8,11 +8,11 @@ namespace ranklink {
 void Protocol::connect(Transport& transport) {
   transport_ = &transport;
   outbox_.push({.frame = {.kind = Kind::kHello,
-                          .flags = is_lane_ ? Frame::kRefuses : uint8_t{0},
+                          .flags = is_default_ ? Frame::kRefuses : uint8_t{0},
                           .arg = kFramingVersion,
                           .key = kMagic,
                           .value = 1}});
-  if (failure_) return say_goodbye();
+  if (failure_) return send_close();
   if (DirectAccess* direct = transport.direct()) {
     for (const auto& [token, region] : grants_) direct->grant(token, region);
   }
@@ -80,7 +80,7 @@ void Protocol::discard_received() {
   raised_ = {};
 }
 
-void Protocol::say_goodbye() {
+void Protocol::send_close() {
   const pool::String text(failure_->text, 0, kMaxPayload);
   outbox_.push({.frame = {.kind = Kind::kClose,
                           .arg = static_cast<uint32_t>(failure_->code),

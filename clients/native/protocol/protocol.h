@@ -30,8 +30,8 @@ class Protocol {
     uint64_t number = 0;  // Of the first collective that has failed.
   };
 
-  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher, bool is_lane)
-      : rank_(rank), peer_(peer), is_lane_(is_lane), matcher_(std::move(matcher)) {}
+  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher, bool is_default)
+      : rank_(rank), peer_(peer), is_default_(is_default), matcher_(std::move(matcher)) {}
 
   // Operations that were posted before this start now. The transport outlives every call up to
   // disconnect().
@@ -83,10 +83,10 @@ class Protocol {
   void fail(const Failure& why);
   void discard_received();
   // After fail(): tells the peer why.
-  void say_goodbye();
+  void send_close();
 
   const std::optional<Failure>& failure() const { return failure_; }
-  bool peer_refuses() const { return peer_refuses_; }
+  bool peer_handles_seals() const { return peer_handles_seals_; }
   Matcher& matcher() const { return *matcher_; }
   // Whether a send, put, get or notify is unfinished. An older peer may never answer a stale offer.
   bool is_sending() const {
@@ -217,7 +217,7 @@ class Protocol {
 
   const int rank_;
   const int peer_;
-  const bool is_lane_;
+  const bool is_default_;
   const std::shared_ptr<Matcher> matcher_;
   Transport* transport_ = nullptr;
   std::optional<Failure> failure_;
@@ -238,7 +238,7 @@ class Protocol {
 
   Inbound in_;
   bool greeted_ = false;
-  bool peer_refuses_ = false;
+  bool peer_handles_seals_ = false;
   uint64_t expected_seq_ = 1;
   uint64_t window_used_ = 0;  // As the sender sees it: `refundable_` has not been sent yet.
   uint64_t refundable_ = 0;

@@ -18,7 +18,7 @@ RequestPtr substitute_for(const Request& request, uint64_t bytes) {
   substitute->started = true;
   substitute->seq = request.seq;
   substitute->sent = request.sent;
-  substitute->landed = request.landed;
+  substitute->received = request.received;
   substitute->whole.length = request.whole.length;
   if (request.op == Op::kRecv && is_collective(request.context)) return substitute;
   substitute->storage = std::make_unique_for_overwrite<std::byte[]>(request.whole.length);
@@ -62,7 +62,7 @@ RequestPtr Protocol::replace_receive(const RequestPtr& receive) {
     return pull->receive = substitute_for(*receive, pull->done);
   }
   const bool is_eager = accepted == accepted_.end();
-  const uint64_t framed = is_eager ? length : receive->landed.position(length);
+  const uint64_t framed = is_eager ? length : receive->received.position(length);
   const uint64_t arrived = framed - (is_reading ? in_.left : 0);
   RequestPtr substitute = substitute_for(*receive, arrived);
   if (!is_eager) accepted->second = substitute;

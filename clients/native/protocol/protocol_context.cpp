@@ -34,7 +34,7 @@ void Protocol::close_context(uint64_t context, const Seal& seal) {
 
 // An older peer would not answer the offers of the group, and its sends would never end.
 bool Protocol::can_break_group(uint64_t context) const {
-  return is_subgroup(context) && (peer_refuses_ || !greeted_);
+  return is_subgroup(context) && (peer_handles_seals_ || !greeted_);
 }
 
 void Protocol::break_group(uint64_t context, const Failure& why) {
@@ -97,7 +97,7 @@ void Protocol::end_seal() {
     return;
   }
   ending.theirs = why;
-  if (is_collective(context)) matcher_->note_failure(context, in_.frame.key, why);
+  if (is_collective(context)) matcher_->record_failure(context, in_.frame.key, why);
   matcher_->seal(peer_, context, why);
   if (!(in_.frame.flags & Frame::kBreaks)) return;
   matcher_->seal(kAnySource, context, why);
@@ -106,7 +106,7 @@ void Protocol::end_seal() {
 
 void Protocol::end_probe() {
   const Frame& frame = in_.frame;
-  if (!own_seal(frame.context())) matcher_->note_probe({frame.context(), frame.key, frame.value});
+  if (!own_seal(frame.context())) matcher_->record_probe({frame.context(), frame.key, frame.value});
 }
 
 }  // namespace ranklink

@@ -169,7 +169,7 @@ void Protocol::check_greeting() {
                                        std::to_string(kFramingVersion)};
   }
   greeted_ = true;
-  peer_refuses_ = frame.flags & Frame::kRefuses;
+  peer_handles_seals_ = frame.flags & Frame::kRefuses;
 }
 
 void Protocol::check_sequence() {
@@ -303,14 +303,14 @@ void Protocol::begin_data() {
   const auto found = accepted_.find(in_.frame.seq);
   require(found != accepted_.end(), "data came for a message that was not accepted");
   in_.request = found->second;
-  const Extent piece = in_.request->landed.next(in_.request->extents(), in_.frame.payload);
+  const Extent piece = in_.request->received.next(in_.request->extents(), in_.frame.payload);
   require(piece.length == in_.frame.payload, "a message is longer than its offer");
   require(piece.length % in_.request->reduction.element_bytes == 0, "data splits an element");
   in_.sink = in_.request->sink_at(piece.offset);
 }
 
 void Protocol::end_data() {
-  if (!in_.request->landed.at_end(in_.request->extents())) return;
+  if (!in_.request->received.at_end(in_.request->extents())) return;
   accepted_.erase(in_.frame.seq);
   in_.request->complete();
 }
@@ -357,7 +357,7 @@ void Protocol::begin_reply() {
   in_.request = awaited(Op::kGet);
   Request& get = *in_.request;
   require(get.unanswered > 0, "a get is answered before it is asked");
-  const Extent piece = get.landed.next(get.extents(), kMaxPayload);
+  const Extent piece = get.received.next(get.extents(), kMaxPayload);
   const Status status = status_of(in_.frame);
   if (status != Status::kOk) {
     get.failure = refusal(status);
@@ -372,7 +372,7 @@ void Protocol::end_reply() {
   --unanswered_;
   --unanswered_gets_;
   --get.unanswered;
-  if (!get.landed.at_end(get.extents())) return;
+  if (!get.received.at_end(get.extents())) return;
   awaited_.erase(get.seq);
   get.complete();
 }

@@ -18,9 +18,9 @@ constexpr size_t kStagedFrames = 512;
 bool Protocol::transmit() {
   if (!transport_) return false;
   const bool pulled = !pulls_.empty() && pull();
-  const bool landed = !flights_.empty() && land_flights();
+  const bool received = !flights_.empty() && land_flights();
   const bool started = !queued_.empty() && start_queued();
-  return outbox_.flush(*transport_) || pulled || landed || started;
+  return outbox_.flush(*transport_) || pulled || received || started;
 }
 
 // Operations start in order, which is what keeps a notify behind its data.
@@ -115,7 +115,7 @@ Protocol::Step Protocol::copy_directly(const RequestPtr& request) {
     return Step::kBlocked;
   }
   request->started = true;
-  request->sent = request->landed = cursor;
+  request->sent = request->received = cursor;
   if (!cursor.at_end(extents)) return Step::kUnfinished;
   if (request->slot == kNoSlot) {
     request->complete();
@@ -245,7 +245,7 @@ void Protocol::finish_fetch(const RequestPtr& receive, uint64_t seq) {
 }
 
 void Protocol::accept(const RequestPtr& receive, uint64_t seq, uint64_t from) {
-  if (from > 0) receive->landed.next(receive->extents(), from);
+  if (from > 0) receive->received.next(receive->extents(), from);
   receive->seq = seq;
   accepted_.emplace(seq, receive);
   --offers_in_;

@@ -41,7 +41,7 @@ class Request {
   // lock covers a receive's.
   uint64_t order = 0;
   Cursor sent;
-  Cursor landed;
+  Cursor received;
   uint64_t unwritten = 0;  // Frames in the outbox.
   uint64_t unanswered = 0;
   std::optional<Failure> failure;  // Read it only once done().

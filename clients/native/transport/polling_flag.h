@@ -8,7 +8,7 @@
 
 namespace ranklink {
 
-class Presence {
+class PollingFlag {
  public:
   using Flag = std::atomic<uint32_t>;
 

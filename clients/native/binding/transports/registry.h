@@ -19,7 +19,7 @@ namespace nb = nanobind;
 struct ChannelInfo {
   int rank;
   int peer;
-  const Presence& presence;
+  const PollingFlag& polling_flag;
   // Tells Python why the channel now takes a slower path, with a bit for each path that is lost.
   std::function<void(std::string reason, uint32_t lost_paths)> report_slowdown;
 };

@@ -8,7 +8,7 @@ namespace {
 TransportFactory shm_factory(Descriptor& memfd, Descriptor& socket) {
   return TransportFactory(
       [memfd = memfd.take(), socket = socket.take()](const ChannelInfo& channel) mutable {
-        return open_shm(memfd, std::move(socket), channel.rank > channel.peer, channel.presence,
+        return open_shm(memfd, std::move(socket), channel.rank > channel.peer, channel.polling_flag,
                         [report = channel.report_slowdown](std::string why) { report(why, 0); });
       });
 }

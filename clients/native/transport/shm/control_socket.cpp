@@ -11,53 +11,53 @@ namespace {
 
 // A message of one note with room for one descriptor.
 struct Packet {
-  explicit Packet(Note& note) : piece{&note, sizeof note} {
-    message.msg_iov = &piece;
-    message.msg_iovlen = 1;
-    message.msg_control = control;
-    message.msg_controllen = CMSG_LEN(sizeof(int));
+  explicit Packet(ControlMessage& message) : piece{&message, sizeof message} {
+    header.msg_iov = &piece;
+    header.msg_iovlen = 1;
+    header.msg_control = control;
+    header.msg_controllen = CMSG_LEN(sizeof(int));
   }
 
   iovec piece;
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  msghdr message = {};
+  msghdr header = {};
 };
 
 }  // namespace
 
-void NoteSocket::send(const Note& note, int file) {
-  Note copy = note;
+void ControlSocket::send(const ControlMessage& message, int file) {
+  ControlMessage copy = message;
   Packet packet(copy);
   if (file >= 0) {
-    cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
-    header->cmsg_len = CMSG_LEN(sizeof file);
-    header->cmsg_level = SOL_SOCKET;
-    header->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(header), &file, sizeof file);
+    cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
+    rights->cmsg_len = CMSG_LEN(sizeof file);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &file, sizeof file);
   } else {
-    packet.message.msg_controllen = 0;
+    packet.header.msg_controllen = 0;
   }
-  if (sendmsg(fd(), &packet.message, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
+  if (sendmsg(fd(), &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
   // receive() finds out that a peer has gone.
   const bool is_harmless = errno == EAGAIN || errno == EPIPE || errno == ECONNRESET;
-  if (note.kind == Note::kBell && !is_harmless) {
+  if (message.kind == ControlMessage::kDoorbell && !is_harmless) {
     failure_ = system_failure("cannot wake a peer through the channel's socket");
   }
 }
 
-bool NoteSocket::is_peer_gone() const {
+bool ControlSocket::is_peer_gone() const {
   pollfd query{.fd = fd(), .events = POLLRDHUP};
   return poll(&query, 1, 0) == 1 && (query.revents & POLLRDHUP);
 }
 
-void NoteSocket::throw_if_failed() {
+void ControlSocket::throw_if_failed() {
   if (failure_) throw *std::exchange(failure_, std::nullopt);
 }
 
-std::optional<NoteSocket::Received> NoteSocket::receive() {
+std::optional<ControlSocket::Received> ControlSocket::receive() {
   Received received{};
-  Packet packet(received.note);
-  const ssize_t got = recvmsg(fd(), &packet.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  Packet packet(received.message);
+  const ssize_t got = recvmsg(fd(), &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (got <= 0) {
     if (got == 0 || errno == ECONNRESET) {
       hung_up_ = true;
@@ -66,10 +66,10 @@ std::optional<NoteSocket::Received> NoteSocket::receive() {
     }
     return std::nullopt;
   }
-  const cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
-  if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int))) {
+  const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
+  if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int file;
-    std::memcpy(&file, CMSG_DATA(header), sizeof file);
+    std::memcpy(&file, CMSG_DATA(rights), sizeof file);
     received.file = Fd(file);
   }
   return received;

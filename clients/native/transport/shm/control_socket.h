@@ -9,18 +9,18 @@
 namespace ranklink {
 
 // The socket beside a shared-memory segment.
-class NoteSocket {
+class ControlSocket {
  public:
   struct Received {
-    Note note;
+    ControlMessage message;
     Fd file;
   };
 
-  explicit NoteSocket(Fd socket) : socket_(std::move(socket)) {}
+  explicit ControlSocket(Fd socket) : socket_(std::move(socket)) {}
 
   // A note that finds the socket full is dropped. A full socket rings the bell by itself, and
   // the other notes only open short cuts.
-  void send(const Note& note, int file = -1);
+  void send(const ControlMessage& message, int file = -1);
   std::optional<Received> receive();
 
   // Whether receive() has come to the end.

@@ -11,14 +11,14 @@ namespace ranklink {
 template <class Copy>
 bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
   // A collective's messages stay below this, as its ranks keep both cores busy anyway.
-  constexpr uint64_t kWorthSharing = 768 << 10;
+  constexpr uint64_t kTwoCoreBytes = 768 << 10;
   constexpr uint64_t kPartBytes = 256 << 10;
   uint64_t total = 0;
   for (const Extent& extent : extents) total += extent.length;
-  if (total < kWorthSharing) return copy(extents);
+  if (total < kTwoCoreBytes) return copy(extents);
 
   const uint64_t parts = total / kPartBytes;
-  std::atomic<bool> is_whole = true;
+  std::atomic<bool> is_copied = true;
   const auto copy_part = [&](unsigned number) {
     const auto edge = [&](uint64_t size, unsigned part) { return size * part / parts; };
     const size_t first = edge(extents.size(), number), end = edge(extents.size(), number + 1);
@@ -27,10 +27,10 @@ bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
                        edge(total, number + 1) - start};
     const auto part =
         extents.size() == 1 ? std::span(&piece, 1) : extents.subspan(first, end - first);
-    if (!copy(part)) is_whole = false;
+    if (!copy(part)) is_copied = false;
   };
   on_two_cores(parts, std::cref(copy_part));
-  return is_whole;
+  return is_copied;
 }
 
 }  // namespace ranklink

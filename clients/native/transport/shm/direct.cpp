@@ -17,13 +17,13 @@ namespace {
 // From this size a transfer does not fit the cache, so the ring is no help to it.
 constexpr uint64_t kLongBytes = 16 << 20;
 // A socket with the smallest buffer that Linux allows is full with this many.
-constexpr size_t kNotesInFullSocket = 6;
+constexpr size_t kMessagesInFullSocket = 6;
 
 // Keeps the owner from finishing a revocation while a copy is under way.
-class Use {
+class GuardUse {
  public:
-  explicit Use(Guard& guard) : guard_(guard) { guard_.users.fetch_add(1); }
-  ~Use() { guard_.users.fetch_sub(1); }
+  explicit GuardUse(Guard& guard) : guard_(guard) { guard_.users.fetch_add(1); }
+  ~GuardUse() { guard_.users.fetch_sub(1); }
 
  private:
   Guard& guard_;
@@ -41,33 +41,34 @@ bool all_fit(std::span<const Extent> extents, uint64_t size) {
 
 }  // namespace
 
-ShmDirect::ShmDirect(Side& mine, Side& theirs, NoteSocket& socket, DowngradeHandler on_downgrade)
+ShmDirect::ShmDirect(Side& mine, Side& theirs, ControlSocket& socket, DowngradeHandler on_downgrade)
     : mine_(mine),
       theirs_(theirs),
       socket_(socket),
       on_downgrade_(std::move(on_downgrade)),
-      probe_value_(random_value()) {
-  socket_.send({.kind = Note::kProbe,
+      pid_proof_(random_value()) {
+  socket_.send({.kind = ControlMessage::kPid,
                 .number = static_cast<uint32_t>(getpid()),
-                .value = probe_value_,
-                .address = reinterpret_cast<uint64_t>(&probe_value_)});
+                .value = pid_proof_,
+                .address = reinterpret_cast<uint64_t>(&pid_proof_)});
 }
 
-void ShmDirect::read_notes() {
+void ShmDirect::read_control_messages() {
   // Bounded, so that a peer that never stops writing cannot hold the channel's lock.
   size_t count = 0;
   for (; count < Side::kGuards; ++count) {
     const auto received = socket_.receive();
     if (!received) break;
-    const Note& note = received->note;
-    if (note.kind == Note::kProbe) probe(note);
-    if (note.kind == Note::kMap || note.kind == Note::kUnmap) mapped_.erase(note.number);
-    if (note.kind == Note::kPresence && received->file) {
-      presence_.emplace(received->file, sizeof(Presence::Flag));
+    const ControlMessage& message = received->message;
+    if (message.kind == ControlMessage::kPid) verify_pid(message);
+    if (message.kind == ControlMessage::kMap || message.kind == ControlMessage::kUnmap)
+      mapped_.erase(message.number);
+    if (message.kind == ControlMessage::kPollingFlag && received->file) {
+      polling_flag_.emplace(received->file, sizeof(PollingFlag::Flag));
     }
-    if (note.kind == Note::kMap && received->file) map(note, received->file);
+    if (message.kind == ControlMessage::kMap && received->file) map(message, received->file);
   }
-  if (count >= kNotesInFullSocket) unmap_revoked();
+  if (count >= kMessagesInFullSocket) unmap_revoked();
 }
 
 // An Unmap that found the socket full was dropped. The newest mapping's guard may not be set yet.
@@ -79,14 +80,14 @@ void ShmDirect::unmap_revoked() {
 }
 
 // A pid from another namespace names some other process here, so the value must match too.
-void ShmDirect::probe(const Note& note) {
-  probed_ = true;
+void ShmDirect::verify_pid(const ControlMessage& message) {
+  has_seen_pid_ = true;
   uint64_t seen = 0;
   const iovec local{&seen, sizeof seen};
-  const iovec remote{reinterpret_cast<void*>(note.address), sizeof seen};
-  const pid_t pid = static_cast<pid_t>(note.number);
+  const iovec remote{reinterpret_cast<void*>(message.address), sizeof seen};
+  const pid_t pid = static_cast<pid_t>(message.number);
   const ssize_t got = process_vm_readv(pid, &local, 1, &remote, 1, 0);
-  if (got == sizeof seen && seen == note.value) {
+  if (got == sizeof seen && seen == message.value) {
     peer_ = pid;
   } else if (got < 0 && errno != ESRCH && errno != EFAULT) {
     downgrade(describe_errno(errno));
@@ -104,14 +105,14 @@ void ShmDirect::downgrade(const std::string& reason) {
 }
 
 bool ShmDirect::is_peer_polling() const {
-  return presence_ &&
-         reinterpret_cast<Presence::Flag*>(presence_->data())->load(std::memory_order_relaxed);
+  return polling_flag_ && reinterpret_cast<PollingFlag::Flag*>(polling_flag_->data())
+                              ->load(std::memory_order_relaxed);
 }
 
-void ShmDirect::map(const Note& note, const Fd& file) {
-  require(note.number < Side::kGuards, "a note names a guard that does not exist");
-  mapped_.emplace(note.number, Mapped{note.value, Mapping(file, note.size)});
-  last_mapped_ = note.number;
+void ShmDirect::map(const ControlMessage& message, const Fd& file) {
+  require(message.number < Side::kGuards, "a note names a guard that does not exist");
+  mapped_.emplace(message.number, Mapped{message.value, Mapping(file, message.size)});
+  last_mapped_ = message.number;
 }
 
 void ShmDirect::grant(uint64_t token, const Region& region) {
@@ -122,8 +123,9 @@ void ShmDirect::grant(uint64_t token, const Region& region) {
   granted_.emplace(token, number);
   // The note goes first, so whoever finds the guard finds the note too.
   if (region.memfd >= 0) {
-    socket_.send({.kind = Note::kMap, .number = number, .value = token, .size = region.size},
-                 region.memfd);
+    socket_.send(
+        {.kind = ControlMessage::kMap, .number = number, .value = token, .size = region.size},
+        region.memfd);
   }
   Guard& guard = mine_.guards[number];
   guard.address.store(reinterpret_cast<uint64_t>(region.data));
@@ -141,7 +143,7 @@ bool ShmDirect::revoke(uint64_t token) {
   const auto granted = granted_.find(token);
   if (granted == granted_.end()) return true;
   if (!is_idle(granted->second)) return false;
-  socket_.send({.kind = Note::kUnmap, .number = granted->second});
+  socket_.send({.kind = ControlMessage::kUnmap, .number = granted->second});
   taken_.reset(granted->second);
   granted_.erase(granted);
   return true;
@@ -164,7 +166,7 @@ std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
   if (found_.size() > 2 * Side::kGuards) found_.clear();  // Most of them are revoked.
   for (uint32_t number = 0; number < Side::kGuards; ++number) {
     if (theirs_.guards[number].token.load(std::memory_order_acquire) == token) {
-      read_notes();
+      read_control_messages();
       return found_[token] = number;
     }
   }
@@ -176,7 +178,7 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   const auto number = token == 0 ? std::nullopt : find_guard(token);
   if (!number || socket_.hung_up()) return Outcome::kNotPossible;
   Guard& guard = theirs_.guards[*number];
-  const Use use(guard);
+  const GuardUse use(guard);
   if (guard.token.load() != token || !all_fit(extents, guard.size.load())) {
     return Outcome::kNotPossible;
   }
@@ -184,7 +186,7 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   const auto mapped = mapped_.find(*number);
   if (mapped == mapped_.end() || mapped->second.token != token) {
     if (!is_long && is_peer_polling()) return Outcome::kNotPossible;
-    return copy_across(direction, guard.address.load(), extents);
+    return copy_by_syscall(direction, guard.address.load(), extents);
   }
   const Mapping& mapping = mapped->second.mapping;
   require(all_fit(extents, mapping.size()), "a region is larger than its memory");
@@ -205,17 +207,17 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
 }
 
 Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) {
-  if (!probed_) read_notes();
+  if (!has_seen_pid_) read_control_messages();
   if (whole < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
   const Extent extent{into, 0, length};
-  const Outcome outcome = copy_across(Direction::kGet, address, {&extent, 1});
+  const Outcome outcome = copy_by_syscall(Direction::kGet, address, {&extent, 1});
   // A sender that gave up may have reused its buffer while it was being read.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return theirs_.closed.load() ? Outcome::kNotPossible : outcome;
 }
 
-Outcome ShmDirect::copy_across(Direction direction, uint64_t base,
-                               std::span<const Extent> extents) {
+Outcome ShmDirect::copy_by_syscall(Direction direction, uint64_t base,
+                                   std::span<const Extent> extents) {
   if (peer_ == 0 || socket_.hung_up()) return Outcome::kNotPossible;
   std::atomic<int> refusal = 0;
   const bool is_copied = copy_in_parts(extents, [&](std::span<const Extent> part) {

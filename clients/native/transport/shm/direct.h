@@ -21,10 +21,10 @@ using DowngradeHandler = std::function<void(std::string)>;
 // process_vm_readv and process_vm_writev otherwise.
 class ShmDirect final : public DirectAccess {
  public:
-  ShmDirect(Side& mine, Side& theirs, NoteSocket& socket, DowngradeHandler on_downgrade);
+  ShmDirect(Side& mine, Side& theirs, ControlSocket& socket, DowngradeHandler on_downgrade);
 
   // Acts on every note that is waiting in the socket.
-  void read_notes();
+  void read_control_messages();
 
   void grant(uint64_t token, const Region& region) override;
   bool revoke(uint64_t token) override;
@@ -40,23 +40,23 @@ class ShmDirect final : public DirectAccess {
     Mapping mapping;
   };
 
-  void probe(const Note& note);
+  void verify_pid(const ControlMessage& message);
   bool is_peer_polling() const;
-  void map(const Note& note, const Fd& file);
+  void map(const ControlMessage& message, const Fd& file);
   void unmap_revoked();
   std::optional<uint32_t> find_guard(uint64_t token);
   bool is_idle(uint32_t guard);
-  Outcome copy_across(Direction direction, uint64_t base, std::span<const Extent> extents);
+  Outcome copy_by_syscall(Direction direction, uint64_t base, std::span<const Extent> extents);
   void downgrade(const std::string& reason);
 
   Side& mine_;
   Side& theirs_;
-  NoteSocket& socket_;
+  ControlSocket& socket_;
   DowngradeHandler on_downgrade_;
 
-  const uint64_t probe_value_;
-  bool probed_ = false;
-  std::optional<Mapping> presence_;
+  const uint64_t pid_proof_;
+  bool has_seen_pid_ = false;
+  std::optional<Mapping> polling_flag_;
   pid_t peer_ = 0;  // 0 unless this process may read and write the peer's memory.
 
   std::unordered_map<uint64_t, uint32_t> granted_;  // My guards, by token.

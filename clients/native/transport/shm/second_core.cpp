@@ -18,16 +18,16 @@ namespace {
 constexpr Duration kStayAwake = 150us;
 constexpr Duration kLifeWhenIdle = 200ms;
 
-class Helper {
+class CopyThread {
  public:
   void run(uint16_t count, const std::function<void(unsigned)>& part) {
     part_ = &part;
-    helped_.store(0, std::memory_order_relaxed);
+    done_by_thread_.store(0, std::memory_order_relaxed);
     left_.store({0, count});
-    if (!is_awake_.load() || sched_getcpu() != avoided_) call();
+    if (!is_awake_.load() || sched_getcpu() != avoided_cpu_) wake();
     unsigned own = 0;
     for (; const auto number = take(/*first=*/true); ++own) part(*number);
-    while (own + helped_.load(std::memory_order_acquire) < count) sched_yield();
+    while (own + done_by_thread_.load(std::memory_order_acquire) < count) sched_yield();
   }
 
   std::mutex in_use;
@@ -51,23 +51,23 @@ class Helper {
     return std::nullopt;
   }
 
-  void call() {
+  void wake() {
     std::lock_guard lock(mutex_);
-    if (const int cpu = sched_getcpu(); !thread_ || cpu != avoided_) {
+    if (const int cpu = sched_getcpu(); !thread_ || cpu != avoided_cpu_) {
       // On a busy machine the kernel would as soon wake it on the caller's own core.
       cpu_set_t others;
       if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) != 0) return;
       CPU_CLR(cpu, &others);
       if (CPU_COUNT(&others) == 0 || !(thread_ || start())) return;
       pthread_setaffinity_np(*thread_, sizeof others, &others);
-      avoided_ = cpu;
+      avoided_cpu_ = cpu;
     }
-    called_.notify_one();
+    has_work_.notify_one();
   }
 
   bool start() {
     const auto serve = [](void* self) -> void* {
-      return static_cast<Helper*>(self)->serve(), self;
+      return static_cast<CopyThread*>(self)->serve(), self;
     };
     pthread_t thread;
     if (pthread_create(&thread, nullptr, serve, this) != 0) return false;
@@ -86,12 +86,12 @@ class Helper {
       for (Time worked = Clock::now(); Clock::now() - worked < kStayAwake; sched_yield()) {
         for (; const auto number = take(/*first=*/false); worked = Clock::now()) {
           (*part_)(*number);
-          helped_.fetch_add(1, std::memory_order_release);
+          done_by_thread_.fetch_add(1, std::memory_order_release);
         }
       }
       std::unique_lock lock(mutex_);
       is_awake_.store(false);
-      if (!called_.wait_for(lock, kLifeWhenIdle, [&] { return has_work(); })) {
+      if (!has_work_.wait_for(lock, kLifeWhenIdle, [&] { return has_work(); })) {
         return thread_.reset();
       }
     }
@@ -99,20 +99,20 @@ class Helper {
 
   const std::function<void(unsigned)>* part_ = nullptr;
   std::atomic<Range> left_ = {};
-  std::atomic<unsigned> helped_ = 0;
+  std::atomic<unsigned> done_by_thread_ = 0;
   std::atomic<bool> is_awake_ = false;
-  int avoided_ = -1;
+  int avoided_cpu_ = -1;
 
   std::mutex mutex_;
-  std::condition_variable called_;
+  std::condition_variable has_work_;
   std::optional<pthread_t> thread_;
 };
 
 }  // namespace
 
 void on_two_cores(uint16_t count, const std::function<void(unsigned)>& part) {
-  Helper& helper = per_process<Helper>();
-  if (std::unique_lock lock(helper.in_use, std::try_to_lock); lock) return helper.run(count, part);
+  CopyThread& thread = per_process<CopyThread>();
+  if (std::unique_lock lock(thread.in_use, std::try_to_lock); lock) return thread.run(count, part);
   for (unsigned number = 0; number < count; ++number) part(number);
 }
 

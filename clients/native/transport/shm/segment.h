@@ -34,13 +34,13 @@ struct Segment {
 };
 
 // A packet on the socket, whose closing also tells of the peer's death.
-struct Note {
+struct ControlMessage {
   enum Kind : uint32_t {
-    kBell = 0,
-    kProbe = 1,  // Process `number` holds `value` at `address`.
+    kDoorbell = 0,
+    kPid = 1,  // Process `number` holds `value` at `address`.
     kMap = 2,  // The memfd in this packet is guard `number`'s region: token `value`, `size` bytes.
-    kUnmap = 3,     // Guard `number` is revoked.
-    kPresence = 4,  // The memfd in this packet holds the sender's Presence.
+    kUnmap = 3,        // Guard `number` is revoked.
+    kPollingFlag = 4,  // The memfd in this packet holds the sender's Presence.
   };
 
   uint32_t kind;

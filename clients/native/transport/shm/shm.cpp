@@ -13,7 +13,8 @@ constexpr size_t kShmEagerLimit = 64 << 10;
 
 class Shm final : public Transport {
  public:
-  Shm(const Fd& memfd, Fd socket, int side, const Presence& presence, DowngradeHandler on_downgrade)
+  Shm(const Fd& memfd, Fd socket, int side, const PollingFlag& polling_flag,
+      DowngradeHandler on_downgrade)
       : mapping_(memfd, sizeof(Segment)),
         mine_(reinterpret_cast<Segment*>(mapping_.data())->sides[side]),
         theirs_(reinterpret_cast<Segment*>(mapping_.data())->sides[1 - side]),
@@ -21,7 +22,7 @@ class Shm final : public Transport {
         writer_(mine_.ring),
         reader_(theirs_.ring),
         direct_(mine_, theirs_, socket_, std::move(on_downgrade)) {
-    socket_.send({.kind = Note::kPresence}, presence.fd());
+    socket_.send({.kind = ControlMessage::kPollingFlag}, polling_flag.fd());
     madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
   }
 
@@ -45,7 +46,7 @@ class Shm final : public Transport {
   bool delivered() override { return true; }
 
   int fd() const override { return socket_.fd(); }
-  void on_event() override { direct_.read_notes(); }
+  void on_event() override { direct_.read_control_messages(); }
 
   uint32_t start_polling() override {
     mine_.asleep.store(0, std::memory_order_relaxed);
@@ -72,14 +73,14 @@ class Shm final : public Transport {
   void wake_peer(uint32_t reason) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if ((theirs_.asleep.load(std::memory_order_relaxed) & reason) && theirs_.asleep.exchange(0)) {
-      socket_.send({.kind = Note::kBell});
+      socket_.send({.kind = ControlMessage::kDoorbell});
     }
   }
 
   Mapping mapping_;
   Side& mine_;
   Side& theirs_;
-  NoteSocket socket_;
+  ControlSocket socket_;
   RingWriter writer_;
   RingReader reader_;
   ShmDirect direct_;
@@ -87,10 +88,12 @@ class Shm final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side, const Presence& presence,
+std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side,
+                                    const PollingFlag& polling_flag,
                                     DowngradeHandler on_downgrade) {
   reserve(memfd, sizeof(Segment));
-  return std::make_unique<Shm>(memfd, std::move(socket), side, presence, std::move(on_downgrade));
+  return std::make_unique<Shm>(memfd, std::move(socket), side, polling_flag,
+                               std::move(on_downgrade));
 }
 
 }  // namespace ranklink

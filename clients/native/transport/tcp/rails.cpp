@@ -20,9 +20,9 @@ class Rails final : public Transport {
         std::max(std::ranges::max_element(rails, {}, &Rail::weight)->weight, 1u);
     for (Rail& rail : rails) {
       const size_t stripe = std::max<uint64_t>(kWidestStripe * rail.weight / widest, 1);
-      tracks_.push_back({open_tcp(std::move(rail.socket)), stripe});
+      connections_.push_back({open_tcp(std::move(rail.socket)), stripe});
     }
-    reading_ = writing_ = {0, tracks_[0].stripe};
+    reading_ = writing_ = {0, connections_[0].stripe};
   }
 
   size_t write(std::span<const iovec> pieces) override {
@@ -54,14 +54,15 @@ class Rails final : public Transport {
   }
 
   bool delivered() override {
-    return std::ranges::all_of(tracks_, [](Track& track) { return track.tcp->delivered(); });
+    return std::ranges::all_of(connections_,
+                               [](Connection& connection) { return connection.tcp->delivered(); });
   }
 
   // One dead rail stops the whole stream.
   Silence silence() override {
     Silence longest;
-    for (Track& track : tracks_) {
-      const Silence silence = track.tcp->silence();
+    for (Connection& connection : connections_) {
+      const Silence silence = connection.tcp->silence();
       if (silence.unanswered > 0 && silence.length > longest.length) longest = silence;
     }
     return longest;
@@ -74,43 +75,43 @@ class Rails final : public Transport {
   // Only the rails whose turn it is can make progress.
   uint32_t stop_polling(bool writing) override {
     if (at(reading_).stop_polling(false) == 0) return 0;
-    for (size_t index = 0; index < tracks_.size(); ++index) {
+    for (size_t index = 0; index < connections_.size(); ++index) {
       uint32_t events = 0;
       if (index == reading_.index) events |= EPOLLIN;
       if (writing && index == writing_.index) events |= EPOLLOUT;
-      Track& track = tracks_[index];
-      poller_.watch(track.tcp->fd(), std::exchange(track.watched, events), events);
+      Connection& connection = connections_[index];
+      poller_.watch(connection.tcp->fd(), std::exchange(connection.watched, events), events);
     }
     return EPOLLIN;
   }
 
-  bool is_armed() const override { return tracks_[reading_.index].watched & EPOLLIN; }
+  bool is_armed() const override { return connections_[reading_.index].watched & EPOLLIN; }
 
-  size_t eager_limit() const override { return tracks_[0].tcp->eager_limit(); }
+  size_t eager_limit() const override { return connections_[0].tcp->eager_limit(); }
 
  private:
-  struct Track {
+  struct Connection {
     std::unique_ptr<Transport> tcp;
     size_t stripe;
     uint32_t watched = 0;
   };
-  struct Turn {
+  struct Position {
     size_t index;
     size_t left;
   };
 
-  Transport& at(const Turn& turn) const { return *tracks_[turn.index].tcp; }
+  Transport& at(const Position& position) const { return *connections_[position.index].tcp; }
 
-  void advance(Turn& turn, size_t bytes) const {
-    if ((turn.left -= bytes) > 0) return;
-    turn.index = (turn.index + 1) % tracks_.size();
-    turn.left = tracks_[turn.index].stripe;
+  void advance(Position& position, size_t bytes) const {
+    if ((position.left -= bytes) > 0) return;
+    position.index = (position.index + 1) % connections_.size();
+    position.left = connections_[position.index].stripe;
   }
 
-  std::vector<Track> tracks_;
+  std::vector<Connection> connections_;
   Poller poller_;
-  Turn reading_;
-  Turn writing_;
+  Position reading_;
+  Position writing_;
   std::vector<iovec> stripe_;
 };
 

@@ -57,7 +57,7 @@ inline const Library& verbs() { return Library::get(); }
 
 // A forked child shares its parent's verbs objects, so it must not free them.
 template <class T>
-struct Closer {
+struct Deleter {
   int (*close)(T*) = nullptr;
   unsigned depth = fork_depth();
   void operator()(T* object) const {
@@ -65,7 +65,7 @@ struct Closer {
   }
 };
 template <class T>
-using Owned = std::unique_ptr<T, Closer<T>>;
+using Owned = std::unique_ptr<T, Deleter<T>>;
 
 // Explains errno after a verb has failed.
 Failure verbs_failure(const std::string& what);

@@ -7,11 +7,11 @@ namespace ranklink {
 namespace {
 
 // Below this, one queue pair is as fast as several, and keeps transfers in order by itself.
-constexpr uint64_t kSpreadBytes = 256 << 10;
+constexpr uint64_t kStripeBytes = 256 << 10;
 // The most that one round of a spread transfer deals out.
 constexpr uint64_t kRoundBytes = 4 << 20;
 // Several chains fit a send queue, so that the NIC has work while the next is built.
-constexpr size_t kChainLength = Path::kBulkDepth / 4;
+constexpr size_t kChainLength = Path::kOneSidedDepth / 4;
 
 struct Registered final : RemoteAccess::Exposure {
   std::vector<std::unique_ptr<Registration>> registrations;
@@ -30,31 +30,31 @@ bool has(uint32_t paths, size_t path) { return paths >> path & 1; }
 
 }  // namespace
 
-Bulk::Bulk(const std::vector<Rail>& rails, std::function<void()> drain_failed)
+OneSided::OneSided(const std::vector<Rail>& rails, std::function<void()> drain_failed)
     : rails_(rails), drain_failed_(std::move(drain_failed)) {
-  lay_lanes();
+  choose_queues();
 }
 
 // The rails that are left or, if none is, the first backup.
-void Bulk::lay_lanes() {
-  lanes_.clear();
+void OneSided::choose_queues() {
+  queues_.clear();
   for (size_t index = 0; index < rails_.size(); ++index) {
     const auto& [path, weight] = rails_[index];
-    if (has(lost_, index) || (weight == 0 && !lanes_.empty())) continue;
+    if (has(lost_, index) || (weight == 0 && !queues_.empty())) continue;
     for (uint32_t queue = 0; queue < path->queue_count(); ++queue) {
-      lanes_.push_back({index, queue, std::max(weight, 1u)});
+      queues_.push_back({index, queue, std::max(weight, 1u)});
     }
   }
 }
 
-uint32_t Bulk::paths_in_use() const {
+uint32_t OneSided::paths_in_use() const {
   uint32_t paths = 0;
-  for (const Lane& lane : lanes_) paths |= 1 << lane.path;
+  for (const Queue& queue : queues_) paths |= 1 << queue.path;
   return paths & ~lost_;
 }
 
-std::unique_ptr<RemoteAccess::Exposure> Bulk::expose(const std::byte* data, uint64_t size,
-                                                     Use use) {
+std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(const std::byte* data, uint64_t size,
+                                                         Use use) {
   // A message outlives a failover too seldom to be worth registering with the backups.
   const uint32_t paths = size == 0 ? 0 : use == Use::kRegion ? ~lost_ : paths_in_use();
   int access = IBV_ACCESS_REMOTE_READ;
@@ -73,178 +73,183 @@ std::unique_ptr<RemoteAccess::Exposure> Bulk::expose(const std::byte* data, uint
   return exposure;
 }
 
-bool Bulk::start(Direction direction, std::string_view keys, std::span<const Extent> extents) {
-  Job job{
+bool OneSided::start(Direction direction, std::string_view keys, std::span<const Extent> extents) {
+  Transfer transfer{
       .direction = direction, .keys = {}, .extents = extents, .bytes = 0, .local = cover(extents)};
-  std::memcpy(&job.keys, keys.data(), std::min(keys.size(), sizeof job.keys));
-  for (const Extent& extent : extents) job.bytes += extent.length;
-  if (job.bytes == 0 || (!must_restart_ && (lanes_.empty() || !register_locally(job))))
+  std::memcpy(&transfer.keys, keys.data(), std::min(keys.size(), sizeof transfer.keys));
+  for (const Extent& extent : extents) transfer.bytes += extent.length;
+  if (transfer.bytes == 0 || (!must_restart_ && (queues_.empty() || !register_locally(transfer))))
     return false;
   // One that is about to go as frames must not be overtaken.
-  if (!jobs_.empty() && jobs_.back().outcome == Outcome::kNotPossible) return false;
-  jobs_.push_back(std::move(job));
+  if (!transfers_.empty() && transfers_.back().outcome == Outcome::kNotPossible) return false;
+  transfers_.push_back(std::move(transfer));
   advance();
   return true;
 }
 
 // False if the job cannot go over the paths that are in use.
-bool Bulk::register_locally(Job& job) const {
+bool OneSided::register_locally(Transfer& transfer) const {
   const uint32_t paths = paths_in_use();
-  if (paths == 0 || (paths & ~job.keys.paths)) return false;
-  const bool is_small = job.extents.size() == 1 && job.bytes <= Path::kBounceBytes;
-  const int access = job.direction == Direction::kGet ? IBV_ACCESS_LOCAL_WRITE : 0;
-  for (const Lane& lane : lanes_) {
-    auto& registered = job.registered[lane.path];
-    const auto& device = path_of(lane).device();
-    if (!registered) registered = Registration::lasting(device, job.local.data(), job.local.size());
-    job.is_bounced = !registered && is_small;
+  if (paths == 0 || (paths & ~transfer.keys.paths)) return false;
+  const bool is_small = transfer.extents.size() == 1 && transfer.bytes <= Path::kBounceBytes;
+  const int access = transfer.direction == Direction::kGet ? IBV_ACCESS_LOCAL_WRITE : 0;
+  for (const Queue& queue : queues_) {
+    auto& registered = transfer.registered[queue.path];
+    const auto& device = path_of(queue).device();
+    if (!registered)
+      registered = Registration::long_lived(device, transfer.local.data(), transfer.local.size());
+    transfer.is_bounced = !registered && is_small;
     try {
       if (!registered && !is_small) {
-        registered =
-            std::make_shared<Registration>(device, job.local.data(), job.local.size(), access);
+        registered = std::make_shared<Registration>(device, transfer.local.data(),
+                                                    transfer.local.size(), access);
       }
     } catch (const Failure&) {
       return false;
     }
-    if (job.bytes < kSpreadBytes) break;
+    if (transfer.bytes < kStripeBytes) break;
   }
   return true;
 }
 
-std::optional<Outcome> Bulk::collect() {
+std::optional<Outcome> OneSided::collect() {
   if (!has_outcome()) return std::nullopt;
-  const Outcome outcome = *jobs_.front().outcome;
-  jobs_.pop_front();
+  const Outcome outcome = *transfers_.front().outcome;
+  transfers_.pop_front();
   first_unposted_ -= first_unposted_ > 0;
   return outcome;
 }
 
-bool Bulk::is_idle() const {
+bool OneSided::is_idle() const {
   return std::ranges::all_of(
-      lanes_, [&](const Lane& lane) { return lane.chains.empty() || has(lost_, lane.path); });
+      queues_, [&](const Queue& queue) { return queue.chains.empty() || has(lost_, queue.path); });
 }
 
-void Bulk::pause(uint32_t lost) {
+void OneSided::pause(uint32_t lost) {
   lost_ = lost;
   is_paused_ = must_restart_ = true;
 }
 
-void Bulk::advance() {
+void OneSided::advance() {
   if (must_restart_) {
     if (is_paused_ || !is_idle()) return;
     must_restart_ = false;
-    lay_lanes();
+    choose_queues();
     first_unposted_ = 0;
     // Once one must go as frames, so must the rest, or they would overtake it.
     bool is_possible = true;
-    for (Job& job : jobs_) {
-      if (job.outcome) continue;
-      job.cursor = {};
-      job.chains = 0;
-      job.is_started = false;
-      is_possible = is_possible && register_locally(job);
-      if (!is_possible) job.outcome = Outcome::kNotPossible;
+    for (Transfer& transfer : transfers_) {
+      if (transfer.outcome) continue;
+      transfer.cursor = {};
+      transfer.chains = 0;
+      transfer.is_started = false;
+      is_possible = is_possible && register_locally(transfer);
+      if (!is_possible) transfer.outcome = Outcome::kNotPossible;
     }
   }
-  for (; first_unposted_ < jobs_.size(); ++first_unposted_) {
-    Job& job = jobs_[first_unposted_];
-    const Job* before = first_unposted_ > 0 ? &jobs_[first_unposted_ - 1] : nullptr;
-    if (job.outcome) continue;
-    if ((!job.is_started && !begin(job, before)) || !post(job)) return;
+  for (; first_unposted_ < transfers_.size(); ++first_unposted_) {
+    Transfer& transfer = transfers_[first_unposted_];
+    const Transfer* before = first_unposted_ > 0 ? &transfers_[first_unposted_ - 1] : nullptr;
+    if (transfer.outcome) continue;
+    if ((!transfer.is_started && !begin(transfer, before)) || !post(transfer)) return;
   }
 }
 
 // A queue pair keeps writes in order, and reads, but lets a write overtake a read.
-bool Bulk::begin(Job& job, const Job* before) {
-  const bool is_inline =
-      job.direction == Direction::kPut && job.bytes <= path_of(lanes_[0]).largest_inline();
-  job.is_alone = (job.is_bounced && !is_inline) || (job.bytes >= kSpreadBytes && lanes_.size() > 1);
+bool OneSided::begin(Transfer& transfer, const Transfer* before) {
+  const bool is_inline = transfer.direction == Direction::kPut &&
+                         transfer.bytes <= path_of(queues_[0]).largest_inline();
+  transfer.is_exclusive =
+      (transfer.is_bounced && !is_inline) || (transfer.bytes >= kStripeBytes && queues_.size() > 1);
   if (before && !before->outcome &&
-      (job.is_alone || before->is_alone || before->direction != job.direction)) {
+      (transfer.is_exclusive || before->is_exclusive || before->direction != transfer.direction)) {
     return false;
   }
-  job.is_started = true;
-  job.turn = lanes_.size() - 1;
-  take_turn(job);
+  transfer.is_started = true;
+  transfer.queue = queues_.size() - 1;
+  next_queue(transfer);
   return true;
 }
 
-void Bulk::take_turn(Job& job) const {
-  if (job.bytes < kSpreadBytes || lanes_.size() == 1) {
-    job.turn = 0;
-    job.left = job.bytes;
+void OneSided::next_queue(Transfer& transfer) const {
+  if (transfer.bytes < kStripeBytes || queues_.size() == 1) {
+    transfer.queue = 0;
+    transfer.left = transfer.bytes;
     return;
   }
   uint64_t total = 0;
-  for (const Lane& lane : lanes_) total += lane.weight;
-  const uint64_t rounds = (job.bytes + kRoundBytes - 1) / kRoundBytes;
-  job.turn = (job.turn + 1) % lanes_.size();
-  job.left = job.bytes / rounds * lanes_[job.turn].weight / total + 1;
+  for (const Queue& queue : queues_) total += queue.weight;
+  const uint64_t rounds = (transfer.bytes + kRoundBytes - 1) / kRoundBytes;
+  transfer.queue = (transfer.queue + 1) % queues_.size();
+  transfer.left = transfer.bytes / rounds * queues_[transfer.queue].weight / total + 1;
 }
 
 // Returns whether all of the job has been posted.
-bool Bulk::post(Job& job) {
+bool OneSided::post(Transfer& transfer) {
   work_.resize(kChainLength);
   pieces_.resize(kChainLength);
-  while (!job.cursor.at_end(job.extents)) {
-    if (job.left == 0) take_turn(job);
-    Lane& lane = lanes_[job.turn];
-    Path& path = path_of(lane);
-    const size_t room = std::min(kChainLength, Path::kBulkDepth - lane.posted);
+  while (!transfer.cursor.at_end(transfer.extents)) {
+    if (transfer.left == 0) next_queue(transfer);
+    Queue& queue = queues_[transfer.queue];
+    Path& path = path_of(queue);
+    const size_t room = std::min(kChainLength, Path::kOneSidedDepth - queue.posted);
     if (room == 0) return false;
     size_t length = 0;
-    while (length < room && job.left > 0 && !job.cursor.at_end(job.extents)) {
-      const uint64_t limit = std::min<uint64_t>(job.left, path.largest_message());
-      const Extent piece = job.cursor.next(job.extents, limit);
-      job.left -= piece.length;
-      describe(job, lane, piece, length++);
+    while (length < room && transfer.left > 0 && !transfer.cursor.at_end(transfer.extents)) {
+      const uint64_t limit = std::min<uint64_t>(transfer.left, path.largest_message());
+      const Extent piece = transfer.cursor.next(transfer.extents, limit);
+      transfer.left -= piece.length;
+      describe(transfer, queue, piece, length++);
     }
-    path.post_chain(lane.queue, {work_.data(), length});
-    lane.chains.push_back({&job, length});
-    lane.posted += length;
-    ++job.chains;
+    path.post_chain(queue.number, {work_.data(), length});
+    queue.chains.push_back({&transfer, length});
+    queue.posted += length;
+    ++transfer.chains;
   }
   return true;
 }
 
-void Bulk::describe(const Job& job, const Lane& lane, const Extent& piece, size_t index) {
-  const Path& path = path_of(lane);
-  const bool is_put = job.direction == Direction::kPut;
+void OneSided::describe(const Transfer& transfer, const Queue& queue, const Extent& piece,
+                        size_t index) {
+  const Path& path = path_of(queue);
+  const bool is_put = transfer.direction == Direction::kPut;
   const bool is_inline = is_put && piece.length <= path.largest_inline();
-  const bool bounces = job.is_bounced && !is_inline;
+  const bool bounces = transfer.is_bounced && !is_inline;
   if (bounces && is_put) std::memcpy(path.bounce(), piece.local, piece.length);
-  pieces_[index] = {reinterpret_cast<uint64_t>(bounces ? path.bounce() : piece.local),
-                    static_cast<uint32_t>(piece.length),
-                    job.is_bounced ? path.local_key() : job.registered[lane.path]->local_key()};
-  work_[index] = {.sg_list = &pieces_[index],
-                  .num_sge = piece.length > 0,  // To a NIC, a length of 0 means 2 GiB.
-                  .opcode = is_put ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
-                  .send_flags = is_inline ? unsigned{IBV_SEND_INLINE} : 0,
-                  .wr = {.rdma = {job.keys.address + piece.offset, job.keys.remote[lane.path]}}};
+  pieces_[index] = {
+      reinterpret_cast<uint64_t>(bounces ? path.bounce() : piece.local),
+      static_cast<uint32_t>(piece.length),
+      transfer.is_bounced ? path.local_key() : transfer.registered[queue.path]->local_key()};
+  work_[index] = {
+      .sg_list = &pieces_[index],
+      .num_sge = piece.length > 0,  // To a NIC, a length of 0 means 2 GiB.
+      .opcode = is_put ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
+      .send_flags = is_inline ? unsigned{IBV_SEND_INLINE} : 0,
+      .wr = {.rdma = {transfer.keys.address + piece.offset, transfer.keys.remote[queue.path]}}};
 }
 
-void Bulk::on_chain_done(size_t path, uint32_t queue) {
-  const auto lane = std::ranges::find_if(
-      lanes_, [&](const Lane& each) { return each.path == path && each.queue == queue; });
-  const auto [job, length] = lane->chains.front();
-  lane->chains.pop_front();
-  lane->posted -= length;
-  if (--job->chains > 0 || !job->cursor.at_end(job->extents)) return;
-  if (job->is_bounced && job->direction == Direction::kGet) {
-    std::memcpy(job->local.data(), path_of(*lane).bounce(), job->bytes);
+void OneSided::on_chain_done(size_t path, uint32_t number) {
+  const auto queue = std::ranges::find_if(
+      queues_, [&](const Queue& each) { return each.path == path && each.number == number; });
+  const auto [transfer, length] = queue->chains.front();
+  queue->chains.pop_front();
+  queue->posted -= length;
+  if (--transfer->chains > 0 || !transfer->cursor.at_end(transfer->extents)) return;
+  if (transfer->is_bounced && transfer->direction == Direction::kGet) {
+    std::memcpy(transfer->local.data(), path_of(*queue).bounce(), transfer->bytes);
   }
-  job->outcome = Outcome::kCopied;
+  transfer->outcome = Outcome::kCopied;
 }
 
 // Work that has been posted can be stopped only with its path.
-void Bulk::abort() {
-  for (Job& job : jobs_) job.outcome = Outcome::kNotPossible;
-  for (const Lane& lane : lanes_) {
-    if (!lane.chains.empty()) path_of(lane).fail("a transfer was given up");
+void OneSided::abort() {
+  for (Transfer& transfer : transfers_) transfer.outcome = Outcome::kNotPossible;
+  for (const Queue& queue : queues_) {
+    if (!queue.chains.empty()) path_of(queue).fail("a transfer was given up");
   }
   drain_failed_();
-  for (Lane& lane : lanes_) lane.chains.clear();
-  jobs_.clear();
+  for (Queue& queue : queues_) queue.chains.clear();
+  transfers_.clear();
   first_unposted_ = 0;
 }
 

@@ -8,7 +8,7 @@ namespace ranklink {
 
 // The RDMA reads and writes of one channel. They take effect in order, are spread over the rails
 // when they are large, and start again when a path is lost.
-class Bulk final : public RemoteAccess {
+class OneSided final : public RemoteAccess {
  public:
   struct Rail {
     std::shared_ptr<Path> path;
@@ -16,15 +16,15 @@ class Bulk final : public RemoteAccess {
   };
 
   // `drain_failed` is called when this marks paths as failed.
-  Bulk(const std::vector<Rail>& rails, std::function<void()> drain_failed);
+  OneSided(const std::vector<Rail>& rails, std::function<void()> drain_failed);
 
   std::unique_ptr<Exposure> expose(const std::byte* data, uint64_t size, Use use) override;
   bool start(Direction direction, std::string_view keys, std::span<const Extent> extents) override;
   std::optional<Outcome> collect() override;
   void abort() override;
 
-  bool has_outcome() const { return !jobs_.empty() && jobs_.front().outcome; }
-  void on_chain_done(size_t path, uint32_t queue);
+  bool has_outcome() const { return !transfers_.empty() && transfers_.front().outcome; }
+  void on_chain_done(size_t path, uint32_t number);
   // Posts what there is room for.
   void advance();
   // The paths in `lost` have been drained. Nothing is posted until the peer has drained them too.
@@ -38,7 +38,7 @@ class Bulk final : public RemoteAccess {
     uint32_t paths;
     std::array<uint32_t, kMaxPaths> remote;
   };
-  struct Job {
+  struct Transfer {
     Direction direction;
     Keys keys;
     std::span<const Extent> extents;
@@ -48,42 +48,42 @@ class Bulk final : public RemoteAccess {
     std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
 
     Cursor cursor;
-    size_t turn = 0;    // Which lane takes the next bytes,
+    size_t queue = 0;   // Which lane takes the next bytes,
     uint64_t left = 0;  // and how many.
     size_t chains = 0;
     bool is_started = false;
-    bool is_alone = false;  // No other job may be in flight beside it.
+    bool is_exclusive = false;  // No other job may be in flight beside it.
     std::optional<Outcome> outcome;
   };
   struct Chain {
-    Job* job;
+    Transfer* transfer;
     size_t length;
   };
-  struct Lane {
+  struct Queue {
     size_t path;
-    uint32_t queue;
+    uint32_t number;  // Among its path's queue pairs.
     uint32_t weight;
     std::deque<Chain> chains;
     size_t posted = 0;
   };
 
-  Path& path_of(const Lane& lane) const { return *rails_[lane.path].path; }
+  Path& path_of(const Queue& queue) const { return *rails_[queue.path].path; }
   uint32_t paths_in_use() const;
-  void lay_lanes();
+  void choose_queues();
   bool is_idle() const;
-  bool register_locally(Job& job) const;
-  bool begin(Job& job, const Job* before);
-  bool post(Job& job);
-  void take_turn(Job& job) const;
-  void describe(const Job& job, const Lane& lane, const Extent& piece, size_t index);
+  bool register_locally(Transfer& transfer) const;
+  bool begin(Transfer& transfer, const Transfer* before);
+  bool post(Transfer& transfer);
+  void next_queue(Transfer& transfer) const;
+  void describe(const Transfer& transfer, const Queue& queue, const Extent& piece, size_t index);
 
   const std::vector<Rail>& rails_;
   const std::function<void()> drain_failed_;
   uint32_t lost_ = 0;
   bool is_paused_ = false;
   bool must_restart_ = false;
-  std::vector<Lane> lanes_;
-  std::deque<Job> jobs_;
+  std::vector<Queue> queues_;
+  std::deque<Transfer> transfers_;
   size_t first_unposted_ = 0;
   std::vector<ibv_send_wr> work_;
   std::vector<ibv_sge> pieces_;

@@ -7,14 +7,14 @@
 namespace ranklink {
 namespace {
 
-constexpr size_t kQueueDepth = Path::kPacketDepth + Path::kBulkDepth;
+constexpr size_t kQueueDepth = Path::kPacketDepth + Path::kOneSidedDepth;
 constexpr uint32_t kInlineBytes = 192;
-constexpr int kMostReads = 16;
+constexpr int kMaxReads = 16;
 constexpr uint32_t kPacketNumbers = 1 << 24;
 constexpr uint8_t kHopLimit = 64;
 // A receiver that has no buffer ready is asked again every 0.64 ms, for ever.
-constexpr uint8_t kNotReadyPause = 12;
-constexpr uint8_t kNotReadyForEver = 7;
+constexpr uint8_t kRnrTimer = 12;
+constexpr uint8_t kRnrRetryForEver = 7;
 
 uint64_t work_id(Path::Completion::Kind kind, uint32_t index = 0) {
   return uint64_t{index} << 32 | kind;
@@ -77,7 +77,7 @@ QueueAddress Path::address() const {
                        .lid = port_.lid,
                        .mtu = mtu_bytes(port_.active_mtu),
                        .first_packet = first_packet_,
-                       .reads = std::min(device_->attributes().max_qp_rd_atom, kMostReads)};
+                       .reads = std::min(device_->attributes().max_qp_rd_atom, kMaxReads)};
   for (const auto& queue : queues_) address.numbers.push_back(queue->qp_num);
   return address;
 }
@@ -102,7 +102,7 @@ void Path::connect(const QueueAddress& peer) {
   ibv_mtu mtu = port_.active_mtu;
   while (mtu > IBV_MTU_256 && mtu_bytes(mtu) > peer.mtu) mtu = static_cast<ibv_mtu>(mtu - 1);
   const int reads = std::min(peer.reads, device_->attributes().max_qp_init_rd_atom);
-  for (size_t index = 0; index < queues_.size() && fault_.empty(); ++index) {
+  for (size_t index = 0; index < queues_.size() && error_.empty(); ++index) {
     ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
                       .path_mtu = mtu,
                       .rq_psn = peer.first_packet,
@@ -111,10 +111,10 @@ void Path::connect(const QueueAddress& peer) {
                       .ah_attr = route_to(peer),
                       .max_rd_atomic = static_cast<uint8_t>(reads),
                       .max_dest_rd_atomic = static_cast<uint8_t>(address().reads),
-                      .min_rnr_timer = kNotReadyPause,
+                      .min_rnr_timer = kRnrTimer,
                       .timeout = static_cast<uint8_t>(settings_.timeout),
                       .retry_cnt = static_cast<uint8_t>(settings_.retry_count),
-                      .rnr_retry = kNotReadyForEver};
+                      .rnr_retry = kRnrRetryForEver};
     constexpr int kToReceive = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                                IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
     constexpr int kToSend = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
@@ -126,8 +126,8 @@ void Path::connect(const QueueAddress& peer) {
 }
 
 void Path::fail(const std::string& reason) {
-  if (!fault_.empty()) return;
-  fault_ = "RDMA on " + settings_.device + " port " + std::to_string(settings_.port) +
+  if (!error_.empty()) return;
+  error_ = "RDMA on " + settings_.device + " port " + std::to_string(settings_.port) +
            " failed: " + reason;
 }
 
@@ -144,7 +144,7 @@ void Path::check(int error, const char* what) {
 }
 
 void Path::send(size_t slot, uint32_t bytes) {
-  if (!fault_.empty()) return;
+  if (!error_.empty()) return;
   ibv_sge piece{reinterpret_cast<uint64_t>(send_slot(slot)), bytes, local_key()};
   ibv_send_wr work{.wr_id = work_id(Completion::kSent),
                    .sg_list = &piece,
@@ -155,11 +155,11 @@ void Path::send(size_t slot, uint32_t bytes) {
   ibv_send_wr* refused;
   check(ibv_post_send(queues_[0].get(), &work, &refused), "cannot post a send");
   ++packets_in_flight_;
-  signalled_ += fault_.empty();
+  signalled_ += error_.empty();
 }
 
 void Path::receive_into(uint32_t slot) {
-  if (!fault_.empty()) return;
+  if (!error_.empty()) return;
   ibv_sge piece{reinterpret_cast<uint64_t>(receive_slot(slot)), kSlotBytes, local_key()};
   ibv_recv_wr work{.wr_id = work_id(Completion::kReceived, slot), .sg_list = &piece, .num_sge = 1};
   ibv_recv_wr* refused;
@@ -167,7 +167,7 @@ void Path::receive_into(uint32_t slot) {
 }
 
 void Path::post_chain(uint32_t queue, std::span<ibv_send_wr> chain) {
-  if (!fault_.empty()) return;
+  if (!error_.empty()) return;
   for (ibv_send_wr& work : chain) {
     work.wr_id = work_id(Completion::kUnsignalled);
     work.next = &work + 1;
@@ -177,7 +177,7 @@ void Path::post_chain(uint32_t queue, std::span<ibv_send_wr> chain) {
   chain.back().send_flags |= IBV_SEND_SIGNALED;
   ibv_send_wr* refused;
   check(ibv_post_send(queues_[queue].get(), chain.data(), &refused), "cannot post a transfer");
-  signalled_ += fault_.empty();
+  signalled_ += error_.empty();
 }
 
 size_t Path::take(std::span<ibv_wc> batch) {

@@ -20,7 +20,7 @@ class Path final : public RdmaPath {
   static constexpr size_t kBounceBytes = 32 << 10;
   // A send queue's two shares. The first holds a whole replay on top of what is in flight.
   static constexpr size_t kPacketDepth = 2 * kSendSlots;
-  static constexpr size_t kBulkDepth = 256;
+  static constexpr size_t kOneSidedDepth = 256;
 
   struct Completion {
     enum Kind { kReceived, kSent, kChain, kUnsignalled } kind;
@@ -40,7 +40,7 @@ class Path final : public RdmaPath {
   size_t queue_count() const { return queues_.size(); }
   uint32_t largest_message() const { return port_.max_msg_sz; }
   uint32_t largest_inline() const { return largest_inline_; }
-  const std::string& fault() const { return fault_; }
+  const std::string& error() const { return error_; }
   void fail(const std::string& reason);
   // Fails if the port is down while there is work in flight, which a driver may never complete.
   void check_port();
@@ -77,7 +77,7 @@ class Path final : public RdmaPath {
   template <class Handler>
   void drain(Handler handle) {
     if (!stop()) return;
-    const Time deadline = Clock::now() + kDrainPatience;
+    const Time deadline = Clock::now() + kDrainTimeout;
     while (poll(handle) || (signalled_ > 0 && Clock::now() < deadline)) continue;
     close();
   }
@@ -88,7 +88,7 @@ class Path final : public RdmaPath {
 
  private:
   // A NIC that has hung flushes nothing. Destroying its queue pairs stops it all the same.
-  static constexpr Duration kDrainPatience = 100ms;
+  static constexpr Duration kDrainTimeout = 100ms;
   static constexpr size_t kBytes = (kSendSlots + 1 + kReceiveSlots) * kSlotBytes + kBounceBytes;
 
   ibv_qp* make_queue(bool takes_packets);
@@ -106,7 +106,7 @@ class Path final : public RdmaPath {
   const unsigned depth_ = fork_depth();
   ibv_gid gid_;
   uint32_t largest_inline_ = 0;
-  std::string fault_;
+  std::string error_;
   size_t packets_in_flight_ = 0;
   size_t signalled_ = 0;
 

@@ -27,13 +27,13 @@ struct Header {
 constexpr size_t kPayloadBytes = Path::kSlotBytes - sizeof(Header);
 constexpr uint64_t kReadsPerCredit = Path::kSendSlots / 4;
 // Below this, copying through the slots costs less than registering the buffers at both ends.
-constexpr size_t kEagerLimit = 64 << 10;
+constexpr size_t kRdmaEagerLimit = 64 << 10;
 // How long the last path has to show that it works.
-constexpr unsigned kTcpPatienceMs = 3000;
+constexpr unsigned kTcpTimeoutMs = 3000;
 constexpr uint64_t kDeviceEvent = 1;
 
-std::vector<Bulk::Rail> rails_of(const std::vector<WeightedPath>& paths) {
-  std::vector<Bulk::Rail> rails;
+std::vector<OneSided::Rail> rails_of(const std::vector<WeightedPath>& paths) {
+  std::vector<OneSided::Rail> rails;
   for (const auto& [path, weight] : paths) {
     rails.push_back({std::static_pointer_cast<Path>(path), weight});
   }
@@ -61,12 +61,12 @@ class Rdma final : public Transport {
   }
 
   size_t write(std::span<const iovec> pieces) override {
-    if (!is_on_tcp() && !has_room()) service();
+    if (!is_on_tcp() && !has_room()) poll_paths();
     if (is_on_tcp()) return flush_replay() && has_resumed() ? tcp_->write(pieces) : 0;
     size_t total = 0;
     for (size_t skip = 0; !pieces.empty() && has_room();) {
       const size_t slot = sent_ % Path::kSendSlots;
-      std::byte* payload = carrier().send_slot(slot) + sizeof(Header);
+      std::byte* payload = packet_path().send_slot(slot) + sizeof(Header);
       size_t size = 0;
       while (!pieces.empty() && size < kPayloadBytes) {
         const size_t length = std::min(pieces[0].iov_len - skip, kPayloadBytes - size);
@@ -87,7 +87,7 @@ class Rdma final : public Transport {
   }
 
   size_t read(Sink& sink, size_t size) override {
-    if (inbox_.empty()) service();
+    if (inbox_.empty()) poll_paths();
     if (!inbox_.empty()) return read_packets(sink, size);
     if (hangup_) throw explained(*hangup_);
     if (!is_on_tcp()) return 0;
@@ -99,8 +99,9 @@ class Rdma final : public Transport {
   }
 
   bool delivered() override {
-    service();
-    return is_on_tcp() ? replay_.empty() && tcp_->delivered() : carrier().packets_in_flight() == 0;
+    poll_paths();
+    return is_on_tcp() ? replay_.empty() && tcp_->delivered()
+                       : packet_path().packets_in_flight() == 0;
   }
 
   int fd() const override { return poller_.fd(); }
@@ -117,7 +118,7 @@ class Rdma final : public Transport {
 
   uint32_t stop_polling(bool writing) override {
     for_each_live([](size_t, Path& path) { path.request_event(); });
-    if (service() || !inbox_.empty() || hangup_ || bulk_.has_outcome()) return 0;
+    if (poll_paths() || !inbox_.empty() || hangup_ || one_sided_.has_outcome()) return 0;
     if (is_on_tcp()) {
       const uint32_t events = tcp_->stop_polling(!replay_.empty() || (writing && has_resumed()));
       if (events == 0) return 0;
@@ -130,13 +131,13 @@ class Rdma final : public Transport {
   // Work that a NIC refused to take gives no event.
   bool is_armed() const override {
     for (size_t index = 0; index < rails_.size(); ++index) {
-      if (!(lost_ >> index & 1) && !rails_[index].path->fault().empty()) return false;
+      if (!(lost_ >> index & 1) && !rails_[index].path->error().empty()) return false;
     }
     return is_armed_;
   }
 
-  size_t eager_limit() const override { return kEagerLimit; }
-  RemoteAccess* remote() override { return &bulk_; }
+  size_t eager_limit() const override { return kRdmaEagerLimit; }
+  RemoteAccess* remote() override { return &one_sided_; }
 
  private:
   struct Packet {
@@ -151,13 +152,13 @@ class Rdma final : public Transport {
 
   bool is_on_tcp() const { return lost_ == all_; }
   bool has_resumed() const { return header_read_ == sizeof(Header); }
-  Path& carrier() const { return *rails_[std::countr_one(lost_)].path; }
-  bool can_post() const { return carrier().packets_in_flight() < Path::kPacketDepth; }
+  Path& packet_path() const { return *rails_[std::countr_one(lost_)].path; }
+  bool can_post() const { return packet_path().packets_in_flight() < Path::kPacketDepth; }
   // The peer may have read a packet from a lost path while the NIC has yet to send its replay, so
   // a slot is free only when both have finished with it.
   bool has_room() const {
     return sent_ - peer_read_ < Path::kSendSlots &&
-           carrier().packets_in_flight() < Path::kSendSlots;
+           packet_path().packets_in_flight() < Path::kSendSlots;
   }
 
   bool has_device_event() const {
@@ -176,29 +177,30 @@ class Rdma final : public Transport {
 
   void send(size_t slot, Packet packet) {
     const Header header{packet.position, read_, lost_};
-    std::memcpy(carrier().send_slot(slot), &header, sizeof header);
-    carrier().send(slot, sizeof header + packet.size);
-    told_ = header;
+    std::memcpy(packet_path().send_slot(slot), &header, sizeof header);
+    packet_path().send(slot, sizeof header + packet.size);
+    last_header_ = header;
   }
 
-  void send_news() {
-    const bool has_news = read_ - told_.read >= kReadsPerCredit || told_.lost != lost_;
-    if (has_news && !is_on_tcp() && can_post()) send(Path::kSendSlots, {written_, 0});
+  void send_update() {
+    const bool has_changed =
+        read_ - last_header_.read >= kReadsPerCredit || last_header_.lost != lost_;
+    if (has_changed && !is_on_tcp() && can_post()) send(Path::kSendSlots, {written_, 0});
   }
 
   // Returns whether anything happened.
-  bool service() {
+  bool poll_paths() {
     bool moved = false;
     for_each_live([&](size_t index, Path& path) {
       moved |= path.poll([&](const Path::Completion& done) { on_completion(index, done); });
     });
-    send_news();
-    bulk_.advance();
+    send_update();
+    one_sided_.advance();
     return fail_over() || moved;
   }
 
   void on_completion(size_t index, const Path::Completion& done) {
-    if (done.kind == Path::Completion::kChain) bulk_.on_chain_done(index, done.index);
+    if (done.kind == Path::Completion::kChain) one_sided_.on_chain_done(index, done.index);
     if (done.kind != Path::Completion::kReceived) return;
     Path& path = *rails_[index].path;
     const std::span<const std::byte> bytes(path.receive_slot(done.index), done.bytes);
@@ -209,7 +211,7 @@ class Rdma final : public Transport {
       hangup_ = {Code::kProtocol, "an RDMA packet is out of sequence"};
       return;
     }
-    hear(header);
+    apply_header(header);
     if (header.position < received_ || bytes.size() == sizeof header) {
       return path.receive_into(done.index);
     }
@@ -217,10 +219,10 @@ class Rdma final : public Transport {
     received_ += inbox_.back().bytes.size();
   }
 
-  void hear(const Header& header) {
+  void apply_header(const Header& header) {
     peer_read_ = std::clamp(header.read, peer_read_, sent_);
     peer_lost_ |= header.lost & all_;
-    if (peer_lost_ == lost_) bulk_.resume();
+    if (peer_lost_ == lost_) one_sided_.resume();
   }
 
   size_t read_packets(Sink& sink, size_t size) {
@@ -236,7 +238,7 @@ class Rdma final : public Transport {
       inbox_.pop_front();
       ++read_;
     }
-    send_news();
+    send_update();
     return total;
   }
 
@@ -246,14 +248,14 @@ class Rdma final : public Transport {
     while (drain_failed()) continue;
     if (lost_ == before) return false;
     is_armed_ = false;
-    bulk_.pause(lost_);
-    if (peer_lost_ == lost_) bulk_.resume();
-    if (on_loss_) on_loss_(lost_, fault_);
+    one_sided_.pause(lost_);
+    if (peer_lost_ == lost_) one_sided_.resume();
+    if (on_loss_) on_loss_(lost_, error_);
     if (std::countr_one(lost_) != std::countr_one(before)) {
       replay(*rails_[std::countr_one(before)].path);
     }
-    send_news();
-    bulk_.advance();
+    send_update();
+    one_sided_.advance();
     fail_over();
     return true;
   }
@@ -262,8 +264,8 @@ class Rdma final : public Transport {
     const uint32_t before = lost_;
     for_each_live([&](size_t index, Path& path) {
       if (peer_lost_ >> index & 1) path.fail("the peer has given it up");
-      if (path.fault().empty()) return;
-      fault_ = path.fault();
+      if (path.error().empty()) return;
+      error_ = path.error();
       poller_.watch(path.fd(), EPOLLIN, 0);
       path.drain([&](const Path::Completion& done) { on_completion(index, done); });
       lost_ |= 1 << index;
@@ -277,7 +279,7 @@ class Rdma final : public Transport {
       const Header header{has_unread ? unread_[peer_read_ % Path::kSendSlots].position : written_,
                           read_, lost_};
       replay_.assign(reinterpret_cast<const char*>(&header), sizeof header);
-      if (!has_resumed()) limit_silence(kTcpPatienceMs);
+      if (!has_resumed()) set_tcp_timeout(kTcpTimeoutMs);
     }
     for (uint64_t number = peer_read_; number < sent_; ++number) {
       const size_t slot = number % Path::kSendSlots;
@@ -285,7 +287,7 @@ class Rdma final : public Transport {
       if (is_on_tcp()) {
         replay_.append(reinterpret_cast<const char*>(payload), unread_[slot].size);
       } else {
-        std::memcpy(carrier().send_slot(slot) + sizeof(Header), payload, unread_[slot].size);
+        std::memcpy(packet_path().send_slot(slot) + sizeof(Header), payload, unread_[slot].size);
         send(slot, unread_[slot]);
       }
     }
@@ -305,8 +307,8 @@ class Rdma final : public Transport {
       Sink sink(reinterpret_cast<std::byte*>(&tcp_header_) + header_read_);
       header_read_ += tcp_->read(sink, sizeof(Header) - header_read_);
       if (!has_resumed()) return;
-      limit_silence(0);
-      hear(tcp_header_);
+      set_tcp_timeout(0);
+      apply_header(tcp_header_);
       fail_over();
       require(is_on_tcp() && tcp_header_.position <= received_, "a move to TCP is out of sequence");
       repeated_ = received_ - tcp_header_.position;
@@ -329,11 +331,11 @@ class Rdma final : public Transport {
   }
 
   Failure explained(const Failure& failure) const {
-    if (failure.code != Code::kCut || fault_.empty()) return failure;
-    return {Code::kCut, "no path to it is left: " + fault_ + ", and " + failure.text};
+    if (failure.code != Code::kCut || error_.empty()) return failure;
+    return {Code::kCut, "no path to it is left: " + error_ + ", and " + failure.text};
   }
 
-  void limit_silence(unsigned milliseconds) const {
+  void set_tcp_timeout(unsigned milliseconds) const {
     setsockopt(tcp_->fd(), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
   }
 
@@ -341,29 +343,29 @@ class Rdma final : public Transport {
     poller_.watch(tcp_->fd(), std::exchange(socket_events_, events), events);
   }
 
-  const std::vector<Bulk::Rail> rails_;
+  const std::vector<OneSided::Rail> rails_;
   const uint32_t all_;
   const std::unique_ptr<Transport> tcp_;
   OnLoss on_loss_;
   // A channel that is being broken off has no use for news of its paths.
-  Bulk bulk_{rails_, [this] {
-               on_loss_ = nullptr;
-               fail_over();
-             }};
+  OneSided one_sided_{rails_, [this] {
+                        on_loss_ = nullptr;
+                        fail_over();
+                      }};
   Poller poller_;
   uint32_t socket_events_ = 0;
   bool is_armed_ = false;
 
   uint32_t lost_ = 0;
   uint32_t peer_lost_ = 0;
-  std::string fault_;
+  std::string error_;
   std::optional<Failure> hangup_;
 
   uint64_t written_ = 0;  // Bytes.
   uint64_t sent_ = 0;     // Packets with data.
   uint64_t peer_read_ = 0;
   std::array<Packet, Path::kSendSlots> unread_;
-  Header told_ = {};
+  Header last_header_ = {};
 
   uint64_t received_ = 0;  // Bytes.
   uint64_t read_ = 0;      // Packets with data.

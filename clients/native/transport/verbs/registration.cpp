@@ -16,8 +16,8 @@ Registration::Registration(std::shared_ptr<Device> device, const std::byte* data
   region_ = {region, {verbs().ibv_dereg_mr}};
 }
 
-std::shared_ptr<Registration> Registration::lasting(const std::shared_ptr<Device>& device,
-                                                    const std::byte* data, uint64_t size) {
+std::shared_ptr<Registration> Registration::long_lived(const std::shared_ptr<Device>& device,
+                                                       const std::byte* data, uint64_t size) {
   const auto make = [&](const std::byte* start, uint64_t all) -> std::shared_ptr<Registration> {
     try {
       return std::make_shared<Registration>(device, start, all, IBV_ACCESS_LOCAL_WRITE);

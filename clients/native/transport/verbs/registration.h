@@ -10,8 +10,8 @@ class Registration {
   Registration(std::shared_ptr<Device> device, const std::byte* data, uint64_t size, int access);
 
   // For the local side of transfers, if the range lies in lasting memory; otherwise null.
-  static std::shared_ptr<Registration> lasting(const std::shared_ptr<Device>& device,
-                                               const std::byte* data, uint64_t size);
+  static std::shared_ptr<Registration> long_lived(const std::shared_ptr<Device>& device,
+                                                  const std::byte* data, uint64_t size);
 
   uint32_t local_key() const { return region_->lkey; }
   uint32_t remote_key() const { return region_->rkey; }

@@ -8,7 +8,7 @@
 
 namespace ranklink::test {
 
-class Wire final : public Transport {
+class MemoryTransport final : public Transport {
  public:
   static constexpr size_t kEagerLimit = 64;
 
@@ -44,10 +44,10 @@ class Wire final : public Transport {
 // One of ranks 0 and 1, with kSubgroup open.
 struct End {
   explicit End(int rank, bool refuses = true)
-      : peer(1 - rank), protocol(rank, peer, matcher, /*is_lane=*/refuses) {
+      : peer(1 - rank), protocol(rank, peer, matcher, /*is_default=*/refuses) {
     matcher->open(kSubgroup, {peer});
     matcher->open(collectives_of(kSubgroup), {});
-    protocol.connect(wire);
+    protocol.connect(transport);
   }
   ~End() { protocol.fail(kGivenUp); }
 
@@ -81,7 +81,7 @@ struct End {
 
   const int peer;
   const std::shared_ptr<Matcher> matcher = std::make_shared<Matcher>();
-  Wire wire;
+  MemoryTransport transport;
   Protocol protocol;
 };
 
@@ -90,8 +90,8 @@ inline bool step(End& one, End& other, size_t bytes) {
   bool moved = false;
   for (const auto& [from, to] : {std::pair(&one, &other), std::pair(&other, &one)}) {
     moved |= from->protocol.transmit();
-    to->wire.arrived += from->wire.written.substr(0, bytes);
-    from->wire.written.erase(0, bytes);
+    to->transport.arrived += from->transport.written.substr(0, bytes);
+    from->transport.written.erase(0, bytes);
     moved |= to->protocol.receive();
   }
   return moved;
