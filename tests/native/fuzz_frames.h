@@ -15,7 +15,7 @@ class Reader {
   static constexpr uint64_t kToken = 1;
 
   Reader() {
-    end.protocol.grant(kToken, {buffers_.emplace_back(kLarge).data(), kLarge});
+    end.protocol.local_memory().grant(kToken, {buffer_of(buffers_.emplace_back(kLarge))});
     for (const uint64_t context : {uint64_t{0}, kSubgroup}) {
       for (const size_t size : {kSmall, kLarge}) post(Op::kRecv, size, context, size);
       post(Op::kSend, kLarge, context, 0);
@@ -49,7 +49,7 @@ class Reader {
         if (!std::exchange(has_closed_, true)) end.close_subgroup();
         return;
       case 5:
-        end.protocol.revoke(kToken);
+        end.protocol.local_memory().revoke(kToken);
     }
   }
 
@@ -66,12 +66,12 @@ class Reader {
     } else if (request->op != Op::kSend) {
       return;
     } else if (!request->done() && !end.protocol.withdraw(request, kGivenUp)) {
-      end.protocol.cancel_send(request, kGivenUp);
+      end.protocol.sender().cancel(request, kGivenUp);
     }
     if (!request->done()) std::abort();
     request->failure = kGivenUp;
     for (Bytes& buffer : buffers_) {
-      if (buffer.data() == request->whole.local) buffer = Bytes();
+      if (buffer.data() == request->buffer().data) buffer = Bytes();
     }
   }
 
@@ -108,7 +108,7 @@ inline std::string sample_stream() {
   Reader reader;
   Bytes small(Reader::kSmall), large(Reader::kLarge);
   End peer(1);
-  peer.protocol.grant(Reader::kToken, {large.data(), large.size()});
+  peer.protocol.local_memory().grant(Reader::kToken, {buffer_of(large)});
   peer.post(Op::kRecv, large);
   for (const uint64_t context : {uint64_t{0}, kSubgroup, uint64_t{0}}) {
     for (Bytes* buffer : {&small, &large}) peer.post(Op::kSend, *buffer, context, buffer->size());

@@ -12,18 +12,18 @@ class MemoryTransport final : public Transport {
  public:
   static constexpr size_t kEagerLimit = 64;
 
-  size_t write(std::span<const iovec> pieces) override {
+  size_t write(std::span<const Buffer> pieces) override {
     const size_t before = written.size();
-    for (const iovec& piece : pieces) {
-      const size_t taken = std::min(piece.iov_len, room - (written.size() - before));
-      written.append(static_cast<const char*>(piece.iov_base), taken);
+    for (const Buffer& piece : pieces) {
+      const size_t taken = std::min(piece.size, room - (written.size() - before));
+      written.append(reinterpret_cast<const char*>(piece.host()), taken);
     }
     return written.size() - before;
   }
 
   size_t read(Sink& sink, size_t size) override {
     size = std::min(size, arrived.size());
-    sink.take(reinterpret_cast<const std::byte*>(arrived.data()), size);
+    sink.take(host_buffer(arrived.data(), size));
     arrived.erase(0, size);
     return size;
   }
@@ -55,7 +55,7 @@ struct End {
     if (request->op != Op::kRecv) {
       protocol.post(request);
     } else if (auto message = matcher->post(request)) {
-      protocol.deliver(request, *message);
+      protocol.receiver().deliver(request, *message);
     }
     return request;
   }
@@ -68,13 +68,13 @@ struct End {
   void undo(const RequestPtr& receive) {
     if (has_succeeded(receive)) return protocol.give_back(*receive);
     if (receive->done() || matcher->withdraw(receive, kGivenUp)) return;
-    protocol.cancel_receive(receive, kGivenUp);
+    protocol.receiver().cancel(receive, kGivenUp);
   }
 
   void close_subgroup() {
     for (const uint64_t context : {collectives_of(kSubgroup), kSubgroup}) {
       matcher->close(context, group_is_closed());
-      protocol.close_context(context, {kGivenUp, /*breaks=*/is_collective(context)});
+      protocol.receiver().close_context(context, {kGivenUp, /*breaks=*/is_collective(context)});
       matcher->forget(context);
     }
   }

@@ -25,12 +25,14 @@ inline Bytes pattern(size_t size, unsigned seed) {
   return bytes;
 }
 
+inline Buffer buffer_of(Bytes& bytes) { return host_buffer(bytes.data(), bytes.size()); }
+
 // `key` is a tag or a token.
 inline RequestPtr transfer(Op op, int peer, Bytes& buffer, uint64_t context = 0, uint64_t key = 0) {
   RequestPtr request = make_request(op, peer);
   request->context = context;
   request->key = key;
-  request->whole = {buffer.data(), 0, buffer.size()};
+  request->whole = {buffer_of(buffer)};
   return request;
 }
 

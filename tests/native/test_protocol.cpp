@@ -52,7 +52,7 @@ TEST_CASE("a send that is cancelled at any byte goes on from a copy") {
       advance_by(sender, receiver, bytes);
       if (send->done()) break;
       const bool is_withdrawn = sender.protocol.withdraw(send, kGivenUp);
-      if (!is_withdrawn) sender.protocol.cancel_send(send, kGivenUp);
+      if (!is_withdrawn) sender.protocol.sender().cancel(send, kGivenUp);
       std::ranges::fill(sent, std::byte{0});
       settle(sender, receiver);
       REQUIRE(has_failed(send, Code::kStale));
@@ -101,7 +101,7 @@ TEST_CASE("a subgroup's mismatch breaks the lane only if the peer cannot refuse 
 TEST_CASE("a get is not overtaken by a put, and sees the one before") {
   End initiator(0), target(1);
   Bytes region(8), first = pattern(8, 1), second = pattern(8, 2), got(8);
-  target.protocol.grant(1, {region.data(), region.size()});
+  target.protocol.local_memory().grant(1, {buffer_of(region)});
   initiator.post(Op::kPut, first, 0, 1);
   initiator.post(Op::kGet, got, 0, 1);
   initiator.post(Op::kPut, second, 0, 1);

@@ -9,7 +9,7 @@ namespace ranklink::test {
 namespace {
 
 size_t write_some(RingWriter& writer, std::byte* data, size_t size) {
-  const iovec pieces[] = {{data, size / 3}, {data + size / 3, size - size / 3}};
+  const Buffer pieces[] = {host_buffer(data, size / 3), host_buffer(data, size).after(size / 3)};
   return writer.write(pieces);
 }
 
@@ -33,7 +33,7 @@ TEST_CASE("a ring carries a stream between two threads, however it is cut") {
       move_all(1, [&](size_t at, size_t size) { return write_some(writer, &sent[at], size); });
     });
     move_all(2, [&](size_t at, size_t size) {
-      Sink sink(&got[at]);
+      Sink sink(buffer_of(got).after(at));
       return reader.read(sink, size);
     });
     CHECK((got == sent));

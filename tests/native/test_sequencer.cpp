@@ -27,8 +27,8 @@ struct Sum {
     const Task task{
         .program = std::make_shared<Program>(Program{{{steps, 1, 0}}}),
         .signature = Signature::of(Operation::kAllReduce, ReduceOp::kSum, 0, 0, kInt64, bytes / 8),
-        .input = {reinterpret_cast<std::byte*>(input.data())},
-        .output = {reinterpret_cast<std::byte*>(output.data())},
+        .input = {host_buffer(input.data(), bytes)},
+        .output = {host_buffer(output.data(), bytes)},
         .dtype = kInt64,
         .kernel = find_kernel(ReduceOp::kSum, kInt64)};
     const RequestPtr request = make_request(Op::kCollective, kAnySource);

@@ -40,7 +40,7 @@ TEST_CASE("puts, gets and notifies go both ways until a region is revoked under 
     Bytes regions[] = {Bytes(1 << 20), Bytes(1 << 20)};
     Job job(2, over);
     for (int rank : {0, 1})
-      job[rank].default_channel(1 - rank).grant(1, {regions[rank].data(), 1 << 20});
+      job[rank].default_channel(1 - rank).grant(1, {buffer_of(regions[rank])});
     Job::in_threads(2, [&](int rank) {
       const int peer = 1 - rank;
       for (int number = 0; number < 30; ++number) {
@@ -86,7 +86,7 @@ TEST_CASE("a worker that stops ends every request, at both ends") {
 // It is always idle, and its descriptor is of a kind that epoll refuses.
 class Unwatchable final : public Transport {
  public:
-  size_t write(std::span<const iovec>) override { return 0; }
+  size_t write(std::span<const Buffer>) override { return 0; }
   size_t read(Sink&, size_t) override { return 0; }
   bool delivered() override { return true; }
   int fd() const override { return file_.get(); }
@@ -119,7 +119,7 @@ TEST_CASE("a note socket's errors come out of the next read, and a full one is n
   const auto writer = open_shm(memfd, Fd(ends[1]), 0, polling_flag, nullptr);
   const auto reader = open_shm(memfd, Fd(ends[0]), 1, polling_flag, nullptr);
   REQUIRE(reader->stop_polling(false) != 0);
-  const iovec piece{ends, 1};
+  const Buffer piece = host_buffer(ends, 1);
   writer->write({&piece, 1});
   CHECK(writer->stop_polling(false) == 0);
   CHECK_THROWS_AS(writer->read(nowhere, 1), Failure);

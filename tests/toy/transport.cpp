@@ -14,26 +14,21 @@ class Toy final : public Transport {
       : tcp_(open_tcp(std::move(socket))), send_key_(send_key), receive_key_(receive_key) {}
 
   // Taking only some of the bytes is allowed. The channel offers the rest again.
-  size_t write(std::span<const iovec> pieces) override {
-    size_t size = 0;
-    for (const iovec& piece : pieces) {
-      const size_t part = std::min(piece.iov_len, sizeof words_ - size);
-      std::memcpy(bytes() + size, piece.iov_base, part);
-      size += part;
-    }
+  size_t write(std::span<const Buffer> pieces) override {
+    const size_t size = Source(pieces).copy_to(first(sizeof words_));
     apply(send_key_, sent_, size);
-    const iovec scrambled{words_, size};
+    const Buffer scrambled = first(size);
     const size_t written = tcp_->write({&scrambled, 1});
     sent_ += written;
     return written;
   }
 
   size_t read(Sink& sink, size_t size) override {
-    Sink scrambled(words_);
+    Sink scrambled(first(sizeof words_));
     const size_t got = tcp_->read(scrambled, std::min(size, sizeof words_));
     apply(receive_key_, received_, got);
     received_ += got;
-    sink.take(bytes(), got);
+    sink.take(first(got));
     return got;
   }
 
@@ -47,7 +42,7 @@ class Toy final : public Transport {
   size_t eager_limit() const override { return tcp_->eager_limit(); }
 
  private:
-  std::byte* bytes() { return reinterpret_cast<std::byte*>(words_); }
+  Buffer first(size_t bytes) { return host_buffer(words_, bytes); }
 
   // Byte N of the stream is XORed with byte N % 8 of the key. `words_` starts at `position`.
   void apply(uint64_t key, uint64_t position, size_t size) {

@@ -107,8 +107,7 @@ PythonBuffer::PythonBuffer(nb::handle object, Access access, Argument argument) 
 PythonBuffer::PythonBuffer(PythonBuffer&& other) noexcept
     : view_(std::exchange(other.view_, {})),
       tensor_(std::move(other.tensor_)),
-      data_(other.data_),
-      size_(other.size_),
+      buffer_(other.buffer_),
       dtype_(other.dtype_) {}
 
 PythonBuffer::~PythonBuffer() {
@@ -126,8 +125,7 @@ const char* PythonBuffer::open_buffer_protocol(nb::handle object, Access access)
   if (code >= TypeCode::kFirstHashed && holds_objects(format)) return "numbers, not Python objects";
   if (!PyBuffer_IsContiguous(&view_, 'C')) return kNotContiguous;
   if (access == Access::kWrite && view_.readonly) return kNotWritable;
-  data_ = static_cast<std::byte*>(view_.buf);
-  size_ = view_.len;
+  buffer_ = host_buffer(view_.buf, view_.len);
   dtype_ = make_dtype(code, view_.itemsize);
   return nullptr;
 }
@@ -144,10 +142,11 @@ const char* PythonBuffer::open_dlpack(nb::handle object, Access access) {
   } else if (access == Access::kWrite) {
     return kNotWritable;
   }
-  if (tensor_.device_type() != nb::device::cpu::value) return "host memory, and this is a device's";
+  const bool is_on_host = tensor_.device_type() == nb::device::cpu::value;
+  buffer_ = {static_cast<std::byte*>(const_cast<void*>(tensor_.data())), tensor_.nbytes(),
+             is_on_host ? Location::kHost : Location::kDevice};
+  if (buffer_.location != Location::kHost) return "host memory, and this is a device's";
   if (!is_contiguous(tensor_)) return kNotContiguous;
-  data_ = static_cast<std::byte*>(const_cast<void*>(tensor_.data()));
-  size_ = tensor_.nbytes();
   dtype_ = make_dtype(static_cast<TypeCode>(tensor_.dtype().code), tensor_.itemsize());
   return nullptr;
 }

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <string>
 
+#include "base/buffer.h"
 #include "base/clock.h"
 
 namespace ranklink {
@@ -43,10 +44,11 @@ class PythonBuffer {
   PythonBuffer& operator=(PythonBuffer&&) = delete;
   ~PythonBuffer();
 
-  std::byte* data() const { return data_; }
-  uint64_t size() const { return size_; }
+  const Buffer& get() const { return buffer_; }
+  uint64_t size() const { return buffer_.size; }
   bool overlaps(const PythonBuffer& other) const {
-    return std::max(data_, other.data_) < std::min(data_ + size_, other.data_ + other.size_);
+    const Buffer &a = buffer_, &b = other.buffer_;
+    return std::max(a.data, b.data) < std::min(a.data + a.size, b.data + b.size);
   }
   uint16_t dtype() const { return dtype_; }
 
@@ -57,8 +59,7 @@ class PythonBuffer {
 
   Py_buffer view_ = {};
   nb::ndarray<nb::ro> tensor_;
-  std::byte* data_ = nullptr;
-  uint64_t size_ = 0;
+  Buffer buffer_ = {};
   uint16_t dtype_ = 0;
 };
 

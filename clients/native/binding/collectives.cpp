@@ -72,7 +72,7 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive keep_alive, Ca
   }
   run.request = make_request(Op::kCollective, kAnySource);
   run.request->key = self.entered + 1;
-  run.request->whole.length = bytes;
+  run.request->whole.local.size = bytes;
   self.entered += collectives;
   if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
   return to_python(Pending::start(self.runtime, self.sequencer, std::move(run),

@@ -25,7 +25,7 @@ void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
     const PythonBuffer table(entry[0], Access::kRead, {"plan", "steps"});
     Pass pass{{}, nb::cast<uint64_t>(entry[1]), nb::cast<uint64_t>(entry[2])};
     for (const Row& row :
-         std::span(reinterpret_cast<Row*>(table.data()), table.size() / sizeof(Row))) {
+         std::span(reinterpret_cast<Row*>(table.get().host()), table.size() / sizeof(Row))) {
       const auto place = [&](int index) {
         return AreaOffset{Area(row.places[index][0]), uint64_t(row.places[index][1])};
       };
@@ -97,7 +97,7 @@ void fail_any_source(GroupHandle& self, nb::bytes fault) {
 void close_group(GroupHandle& self, nb::bytes own, nb::bytes told, bool breaks) {
   Sequencer& sequencer = self.get();
   if (self.closed) return;
-  const Protocol::Seal seal{from_fault(told), breaks};
+  const Seal seal{from_fault(told), breaks};
   self.closed = from_fault(own);
   const GilRelease released;
   sequencer.close(*self.closed, seal);
@@ -117,7 +117,7 @@ void use_scratch(PlanHandle& self, nb::handle object) {
       argument.reject("overlapping a recorded buffer", "memory of its own");
     }
   }
-  self.recording->scratch = scratch.data();
+  self.recording->scratch = scratch.get();
 }
 
 }  // namespace

@@ -21,8 +21,8 @@ class Memory {
         size_(size) {}
 
   Region region() const {
-    if (!mapping_) return {buffer_.data(), buffer_.size()};
-    return {mapping_->data(), size_, file_.get()};
+    if (!mapping_) return {buffer_.get()};
+    return {host_buffer(mapping_->data(), size_), file_.get()};
   }
 
   // For when no channel publishes it any more. Arrays over it stay valid.
@@ -33,7 +33,7 @@ class Memory {
   Fd file_;
   std::optional<Mapping> mapping_;
   size_t size_ = 0;
-  const std::shared_ptr<void> long_lived_ = LongLivedMemory::declare(region().data, region().size);
+  const std::shared_ptr<void> long_lived_ = LongLivedMemory::declare(region().buffer);
 };
 
 }  // namespace ranklink

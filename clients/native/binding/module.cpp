@@ -32,8 +32,8 @@ void translate(const std::exception_ptr& thrown, void*) {
 }
 
 int export_memory(PyObject* self, Py_buffer* view, int flags) {
-  const Region region = nb::inst_ptr<Memory>(self)->region();
-  return PyBuffer_FillInfo(view, self, region.data, region.size, /*readonly=*/0, flags);
+  const Buffer buffer = nb::inst_ptr<Memory>(self)->region().buffer;
+  return PyBuffer_FillInfo(view, self, buffer.host(), buffer.size, /*readonly=*/0, flags);
 }
 
 void bind_memory(nb::module_& module) {
@@ -43,7 +43,7 @@ void bind_memory(nb::module_& module) {
           "pin", [](nb::handle object) { return new Memory(object); }, "buffer"_a.none())
       .def_static(
           "allocate", [](size_t size) { return new Memory(size); }, NoGil())
-      .def_prop_ro("nbytes", [](const Memory& self) { return self.region().size; })
+      .def_prop_ro("nbytes", [](const Memory& self) { return self.region().buffer.size; })
       .def("unshare", &Memory::unshare);
 }
 

@@ -26,11 +26,11 @@ void OperandArgument::open(nb::handle object, Access access, size_t blocks) {
 }
 
 Operand OperandArgument::operand() const {
-  if (!is_list_) return {count_ > 0 ? buffers().front().data() : nullptr};
+  if (!is_list_) return {count_ > 0 ? buffers().front().get() : Buffer{}};
   auto blocks = std::make_shared<std::vector<Extent>>();
   uint64_t offset = 0;
   for (const PythonBuffer& buffer : buffers()) {
-    blocks->push_back({buffer.data(), offset, buffer.size()});
+    blocks->push_back({buffer.get(), offset});
     offset += buffer.size();
   }
   return {.blocks = std::move(blocks)};
@@ -56,8 +56,9 @@ void OperandArgument::check_whole_of(const OperandArgument& part, int rank, int 
                      (is_list_ ? "each like " : std::to_string(ranks) + " times ") +
                          part.argument_.name + ", which is " + part.shown(part.size_));
   }
-  const std::byte* own = is_list_ ? buffers()[rank].data() : operand().data + rank * part.size_;
-  if (overlaps(part) && part.operand().data != own) {
+  const std::byte* own =
+      is_list_ ? buffers()[rank].get().data : operand().whole.data + rank * part.size_;
+  if (overlaps(part) && part.operand().whole.data != own) {
     argument_.reject(std::string("overlapping ") + part.argument_.name,
                      "that to lie outside it, or to be this rank's own part of it");
   }

@@ -18,8 +18,7 @@ uint64_t begin_record(Recorder& recorder, const Request& request) {
   // A put's key is a token, which is not for the daemon's reports.
   const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
   const uint64_t tag = is_message ? request.key : std::max(request.slot, 0);
-  return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag,
-                        request.whole.length);
+  return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag, request.size());
 }
 
 }  // namespace
@@ -44,7 +43,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const Duration limit = wait_limit(options.operation, options.timeout);
   const uint64_t record = begin_record(runtime->recorder(), *request);
   std::optional<GilRelease> released;
-  if (request->whole.length > kKeepGilBytes) released.emplace();
+  if (request->size() > kKeepGilBytes) released.emplace();
   // The peer may see an offer before the polling starts.
   if (released && !options.async && request->op == Op::kSend) worker.show_polling(true);
   worker.post(channel, request);
@@ -55,7 +54,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
     if (!released) released.emplace();
     worker.wait(channel, *request, limit);
   } else if (options.async && channel && !request->done() &&
-             (request->whole.length >= kWakeBytes || channel->is_threaded())) {
+             (request->size() >= kWakeBytes || channel->is_threaded())) {
     channel->hand_over();
   }
   worker.show_polling(false);
@@ -73,10 +72,10 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const Duration limit = wait_limit(options.operation, options.timeout);
   const RequestPtr request = run.request;
   const uint64_t record =
-      runtime->recorder().begin(kind, kAnySource, request->key, request->whole.length);
+      runtime->recorder().begin(kind, kAnySource, request->key, request->size());
   const Time started = run.started = Clock::now();
   std::optional<GilRelease> released;
-  if (run.recording || request->whole.length > kKeepGilBytes) released.emplace();
+  if (run.recording || request->size() > kKeepGilBytes) released.emplace();
   if (released && !options.async) worker.show_polling(true);
   sequencer->post(std::move(run));
   if (!request->done() && (options.async || !worker.poll_briefly(*sequencer, *request, started))) {

@@ -21,7 +21,7 @@ RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag,
   request->context = context;
   request->key = tag;
   request->dtype = buffer.dtype();
-  request->whole = {buffer.data(), 0, buffer.size()};
+  request->whole = {buffer.get()};
   return request;
 }
 
@@ -43,12 +43,12 @@ int peer_of(const GroupHandle& group, nb::handle value, Argument argument) {
 void record_message(PlanHandle& plan, const Request& message, KeepAlive keep_alive, bool async) {
   const Step step{.kind = message.op == Op::kSend ? Step::Kind::kSend : Step::Kind::kReceive,
                   .peer = message.peer,
-                  .bytes = message.whole.length};
+                  .bytes = message.size()};
   plan.recording->tasks.push_back(
       {.kind = async ? Task::Kind::kBackgroundMessage : Task::Kind::kMessage,
        .program = std::make_shared<Program>(Program{{{{step}, 1, 0}}}),
        .signature = {message.key},
-       .input = {message.whole.local},
+       .input = {message.buffer()},
        .dtype = message.dtype});
   plan.keep_alives.push_back(std::move(keep_alive));
 }
@@ -107,8 +107,8 @@ nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uin
   const auto request = make_message(op, self.channel->peer(), 0, token, keep_alive.buffer);
   Extent& whole = request->whole;
   whole.offset = Argument{name, "offset"}.integer(offset, size, "a byte offset");
-  if (!fits(whole.offset, whole.length, size)) {
-    Argument{name, "buffer"}.reject(std::to_string(whole.length) + " bytes",
+  if (!fits(whole.offset, whole.local.size, size)) {
+    Argument{name, "buffer"}.reject(std::to_string(whole.local.size) + " bytes",
                                     "at most " + std::to_string(size - whole.offset) +
                                         ", for offset " + std::to_string(whole.offset) +
                                         " in a region of " + std::to_string(size));
@@ -122,14 +122,14 @@ template <Op op>
 nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_t size,
                  nb::handle table, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put_batch" : "get_batch";
-  const Region local = nb::cast<const Memory&>(memory).region();
+  const Buffer local = nb::cast<const Memory&>(memory).region().buffer;
   const PythonBuffer rows(table, Access::kRead, {name, "lengths"});
   const uint64_t count = rows.size() / (3 * sizeof(int64_t));
   if (count > kMaxBatch) {
     Argument{name, "lengths"}.reject(std::to_string(count) + " entries",
                                      "at most " + std::to_string(kMaxBatch));
   }
-  const auto* numbers = reinterpret_cast<const int64_t*>(rows.data());
+  const auto* numbers = reinterpret_cast<const int64_t*>(rows.get().host());
   const auto check = [&](const char* row, uint64_t index, int64_t offset, int64_t length,
                          uint64_t limit) {
     if (offset >= 0 && length >= 0 && fits(offset, length, limit)) return;
@@ -146,9 +146,8 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
     const int64_t here = numbers[i], there = numbers[count + i], length = numbers[2 * count + i];
     check("local_offsets", i, here, length, local.size);
     check("remote_offsets", i, there, length, size);
-    request->batch.push_back(
-        {local.data + here, static_cast<uint64_t>(there), static_cast<uint64_t>(length)});
-    request->whole.length += length;
+    request->batch.push_back({local.slice(here, length), static_cast<uint64_t>(there)});
+    request->whole.local.size += length;
   }
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
   return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, is_true(async)});

@@ -83,14 +83,14 @@ struct Signature {
 
 // An input or an output: one buffer, or several that stand for its blocks laid end to end.
 struct Operand {
-  std::byte* data = nullptr;
+  Buffer whole = {};
   std::shared_ptr<const std::vector<Extent>> blocks;
 
   // No step crosses from one block into the next.
-  std::byte* at(uint64_t offset) const {
-    if (!blocks) return data + offset;
+  Buffer slice(uint64_t offset, uint64_t size) const {
+    if (!blocks) return whole.slice(offset, size);
     const Extent& block = std::ranges::upper_bound(*blocks, offset, {}, &Extent::offset)[-1];
-    return block.local + (offset - block.offset);
+    return block.local.slice(offset - block.offset, size);
   }
 };
 
@@ -113,7 +113,7 @@ struct Task {
 // The tasks of a captured plan.
 struct Recording {
   std::vector<Task> tasks;
-  std::byte* scratch = nullptr;
+  Buffer scratch = {};
 };
 
 }  // namespace ranklink

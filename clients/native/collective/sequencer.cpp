@@ -1,7 +1,6 @@
 #include "collective/sequencer.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/dtype.h"
 
@@ -94,7 +93,8 @@ bool Sequencer::begin(const Task& task) {
     stop({worker_.rank(), Failure{Code::kUnavailable, "there is no memory for scratch space"}});
     return false;
   }
-  scratch_ = run.recording ? run.recording->scratch : own_scratch_.data();
+  scratch_ = run.recording ? run.recording->scratch
+                           : host_buffer(own_scratch_.data(), own_scratch_.size());
   return at_.has_begun = true;
 }
 
@@ -110,20 +110,20 @@ bool Sequencer::run_pass(const Task& task, const Pass& pass) {
 }
 
 void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
-  const auto at = [&](AreaOffset place) {
-    if (place.area == Area::kScratch) return scratch_ + place.offset;
-    const Operand& area = place.area == Area::kInput ? task.input : task.output;
-    return area.at(at_.repeat * pass.stride + place.offset);
+  const auto at = [&](AreaOffset where) {
+    if (where.area == Area::kScratch) return scratch_.slice(where.offset, step.bytes);
+    const Operand& area = where.area == Area::kInput ? task.input : task.output;
+    return area.slice(at_.repeat * pass.stride + where.offset, step.bytes);
   };
   switch (step.kind) {
     case Step::Kind::kCopy:
-      if (at(step.target) != at(step.left))
-        std::memmove(at(step.target), at(step.left), step.bytes);
+      if (at(step.target).data != at(step.left).data) copy_bytes(at(step.target), at(step.left));
       return;
     case Step::Kind::kCombine:
-      return task.kernel(at(step.target), at(step.left), at(step.right), step.bytes);
+      return task.kernel(at(step.target).host(), at(step.left).host(), at(step.right).host(),
+                         step.bytes);
     case Step::Kind::kDivide:
-      if (task.divisor > 1) divide(task.dtype, at(step.target), step.bytes, task.divisor);
+      if (task.divisor > 1) divide(task.dtype, at(step.target).host(), step.bytes, task.divisor);
       return;
     default:
       break;
@@ -134,9 +134,9 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   request->key = signature_.tag;
   request->detail = signature_.detail;
   request->dtype = task.dtype;
-  request->whole = {at(is_send ? step.left : step.target), 0, step.bytes};
+  request->whole = {at(is_send ? step.left : step.target)};
   if (step.kind == Step::Kind::kReduce) {
-    request->reduction = {task.kernel, at(step.left), element_bytes(task.dtype)};
+    request->reduction = {task.kernel, at(step.left).host(), element_bytes(task.dtype)};
   }
   Channel*& known = default_channels_[step.peer];
   Channel& channel = known ? *known : *(known = &worker_.default_channel(step.peer));
@@ -219,18 +219,18 @@ void Sequencer::check_stall(Time now) {
   if (signature_.detail == 0 || ranks_.size() == 1) return;
 
   Matcher& matcher = worker_.group_matcher();
-  if (const auto seal = matcher.failure_up_to(context_ + 1, number_))
+  if (const auto seal = matcher.failure_up_to(collectives_of(context_), number_))
     return stop({.failure = seal});
   if (now - watched_since_ < kProbeAfter) return;
   if (std::exchange(probed_number_, number_) != number_) {
     const int next = ranks_[(rank_ + 1) % ranks_.size()];
     const auto probe = make_request(Op::kProbe, next);
-    probe->context = context_ + 1;
+    probe->context = collectives_of(context_);
     probe->key = signature_.tag;
     probe->detail = signature_.detail;
     worker_.default_channel(next).post(probe);
   }
-  const auto probe = matcher.probe(context_ + 1);
+  const auto probe = matcher.probe(collectives_of(context_));
   if (probe && (probe->tag ^ signature_.tag) >> Signature::kNumberShift == 0 &&
       (probe->tag != signature_.tag || probe->detail != signature_.detail)) {
     const int previous = ranks_[(rank_ + ranks_.size() - 1) % ranks_.size()];
@@ -280,7 +280,7 @@ void Sequencer::cancel_steps(const Failure& why) {
       const bool is_receive = each.request->op == Op::kRecv;
       if (is_receive && worker_.group_matcher().withdraw(each.request, why)) continue;
       each.channel->cancel(each.request, why);
-      if (!each.request->done()) incoming += each.request->whole.length;
+      if (!each.request->done()) incoming += each.request->size();
       started.push_back(std::move(each));
     }
   }
@@ -288,13 +288,13 @@ void Sequencer::cancel_steps(const Failure& why) {
   for (const Posted& each : started) each.channel->reclaim(each.request, why, deadline);
 }
 
-void Sequencer::close(const Failure& own, const Protocol::Seal& seal) {
+void Sequencer::close(const Failure& own, const Seal& seal) {
   abort(seal.why);
   worker_.group_matcher().close(context_, own);
   close_context(context_, seal);
 }
 
-void Sequencer::close_context(uint64_t context, const Protocol::Seal& seal) {
+void Sequencer::close_context(uint64_t context, const Seal& seal) {
   if (worker_.are_default_channels_closed()) return;
   for (const int peer : ranks_) {
     if (peer != worker_.rank()) worker_.default_channel(peer).close_context(context, seal);

@@ -56,7 +56,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   void abort(const Failure& why);
   // For a subgroup: aborts, and ends its messages too. This rank's waiting receives fail with
   // `own`. Call it only once.
-  void close(const Failure& own, const Protocol::Seal& seal);
+  void close(const Failure& own, const Seal& seal);
 
   bool drive(Time now) override;
   bool assist(Time now) override;
@@ -89,7 +89,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   }
   void check_stall(Time now);
   void stop(StopReason stop_reason);
-  void close_context(uint64_t context, const Protocol::Seal& seal);
+  void close_context(uint64_t context, const Seal& seal);
   void cancel_steps(const Failure& why);
 
   Worker& worker_;
@@ -110,7 +110,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   std::vector<Posted> receives_;
   std::vector<Posted> in_background_;
   std::vector<std::byte> own_scratch_;
-  std::byte* scratch_ = nullptr;
+  Buffer scratch_ = {};
   bool has_moved_ = false;
   bool is_polled_ = false;
 

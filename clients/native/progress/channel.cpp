@@ -97,7 +97,7 @@ void Channel::queue(const RequestPtr& request) {
 void Channel::deliver(const RequestPtr& receive, Message& message) {
   std::lock_guard lock(lock_);
   catching([&] {
-    protocol_.deliver(receive, message);
+    protocol_.receiver().deliver(receive, message);
     return true;
   });
   start_work();
@@ -110,15 +110,15 @@ bool Channel::abandon(const RequestPtr& request, const Failure& why) {
     return false;
   }
   const bool breaks = request->op != Op::kRecv;
-  if (breaks && !protocol_.can_break_group(request->context)) {
+  if (breaks && !protocol_.receiver().can_break_group(request->context)) {
     abort(why);
     return true;
   }
-  if (breaks) protocol_.break_group(request->context, why);
+  if (breaks) protocol_.receiver().break_group(request->context, why);
   try_cancel(request, why);
   start_work();
   lock.unlock();
-  reclaim(request, why, Clock::now() + nic_timeout(breaks ? 0 : request->whole.length));
+  reclaim(request, why, Clock::now() + nic_timeout(breaks ? 0 : request->size()));
   return breaks;
 }
 
@@ -132,12 +132,13 @@ void Channel::cancel(const RequestPtr& request, const Failure& why) {
 bool Channel::try_cancel(const RequestPtr& request, const Failure& why) {
   if (!request->done() && !protocol_.withdraw(request, why)) {
     catching([&] {
-      if (request->op == Op::kRecv) return protocol_.cancel_receive(request, why);
-      protocol_.cancel_send(request, why);
+      if (request->op == Op::kRecv) return protocol_.receiver().cancel(request, why);
+      protocol_.sender().cancel(request, why);
       return true;
     });
   }
-  return request->op == Op::kRecv ? request->done() : !protocol_.is_exposed(*request);
+  return request->op == Op::kRecv ? request->done()
+                                  : !protocol_.local_memory().is_exposed(*request);
 }
 
 void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadline) {
@@ -146,7 +147,7 @@ void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadli
     if (try_cancel(request, why)) return start_work();
     if (Clock::now() >= deadline) {
       const bool can_spare = request->op == Op::kSend && protocol_.peer_handles_seals();
-      return can_spare ? protocol_.unexpose(*request) : abort(why);
+      return can_spare ? protocol_.local_memory().unexpose(*request) : abort(why);
     }
     start_polling();
     progress();
@@ -162,33 +163,33 @@ void Channel::give_back(const Request& request) {
   start_work();
 }
 
-void Channel::close_context(uint64_t context, const Protocol::Seal& seal) {
+void Channel::close_context(uint64_t context, const Seal& seal) {
   std::lock_guard lock(lock_);
-  protocol_.close_context(context, seal);
+  protocol_.receiver().close_context(context, seal);
   start_work();
 }
 
 void Channel::grant(uint64_t token, const Region& region) {
   std::lock_guard lock(lock_);
-  protocol_.grant(token, region);
+  protocol_.local_memory().grant(token, region);
 }
 
 bool Channel::revoke(uint64_t token) {
   std::lock_guard lock(lock_);
   bool revoked = false;
-  catching([&] { return revoked = protocol_.revoke(token); });
+  catching([&] { return revoked = protocol_.local_memory().revoke(token); });
   start_work();
   return revoked;
 }
 
 std::string Channel::expose(uint64_t token) {
   std::lock_guard lock(lock_);
-  return protocol_.expose(token);
+  return protocol_.local_memory().expose(token);
 }
 
 void Channel::learn(uint64_t token, std::string_view keys) {
   std::lock_guard lock(lock_);
-  protocol_.learn(token, keys);
+  protocol_.remote_memory().learn(token, keys);
 }
 
 void Channel::end(const Failure& why) {

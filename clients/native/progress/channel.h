@@ -50,7 +50,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   void reclaim(const RequestPtr& request, const Failure& why, Time deadline);
   // Undoes a receive or wait that has succeeded.
   void give_back(const Request& request);
-  void close_context(uint64_t context, const Protocol::Seal& seal);
+  void close_context(uint64_t context, const Seal& seal);
 
   void grant(uint64_t token, const Region& region);
   bool revoke(uint64_t token);

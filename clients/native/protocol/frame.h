@@ -47,10 +47,9 @@ struct Frame {
   uint64_t value;
 
   uint64_t context() const { return uint64_t{high_context} << 32 | arg; }
-  Frame& in(uint64_t context) {
+  void set_context(uint64_t context) {
     arg = static_cast<uint32_t>(context);
     high_context = context >> 32;
-    return *this;
   }
 };
 static_assert(sizeof(Frame) == 40 && std::endian::native == std::endian::little);
@@ -70,7 +69,7 @@ constexpr uint32_t kNotifySlots = 64;
 
 // What a sender may make its peer hold. Past the window, small messages are offered like large
 // ones; past the other two, operations queue at the sender.
-constexpr uint64_t kEagerWindow = 2 << 20;
+constexpr uint64_t kInitialCredit = 2 << 20;
 constexpr uint64_t kMaxOffers = 1 << 16;
 constexpr uint64_t kMaxUnanswered = 4096;
 

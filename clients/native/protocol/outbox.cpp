@@ -6,12 +6,11 @@
 namespace ranklink {
 namespace {
 
-constexpr size_t kMaxPieces = 1024;  // IOV_MAX
 // Bounds how long one flush holds the channel's lock.
 constexpr size_t kFlushBytes = 2 << 20;
 
-const std::byte* payload_of(const Outbox::Entry& entry) {
-  return entry.borrowed ? entry.borrowed : reinterpret_cast<const std::byte*>(entry.owned.data());
+Buffer payload_of(const Outbox::Entry& entry) {
+  return entry.borrowed.data ? entry.borrowed : host_buffer(entry.owned.data(), entry.owned.size());
 }
 
 }  // namespace
@@ -37,20 +36,20 @@ void Outbox::push_ahead(Entry entry) {
 
 bool Outbox::flush(Transport& transport) {
   if (empty()) return false;
-  std::array<iovec, kMaxPieces> pieces;
+  std::array<Buffer, kMaxPieces> pieces;
   size_t count = 0;
   size_t bytes = 0;
   size_t skip = front_written_;
-  const auto add = [&](const void* data, size_t size) {
-    const size_t skipped = std::min(skip, size);
+  const auto add = [&](const Buffer& piece) {
+    const size_t skipped = std::min(skip, piece.size);
     skip -= skipped;
-    if (size == skipped) return;
-    pieces[count++] = {static_cast<char*>(const_cast<void*>(data)) + skipped, size - skipped};
-    bytes += size - skipped;
+    if (piece.size == skipped) return;
+    pieces[count++] = piece.after(skipped);
+    bytes += piece.size - skipped;
   };
   for (const Entry& entry : entries_) {
-    add(&entry.frame, sizeof(Frame));
-    add(payload_of(entry), entry.frame.payload);
+    add(host_buffer(&entry.frame, sizeof(Frame)));
+    add(payload_of(entry));
     if (count + 2 > kMaxPieces || bytes >= kFlushBytes) break;
   }
   const size_t written = transport.write({pieces.data(), count});
@@ -74,8 +73,9 @@ void Outbox::abandon(const Failure& why) {
   pool::Deque<Entry> kept;
   if (front_must_finish()) {
     const Entry& front = entries_.front();
-    const auto* payload = reinterpret_cast<const char*>(payload_of(front));
-    kept.push_back({.frame = front.frame, .owned = {payload, front.frame.payload}});
+    pool::String payload(front.frame.payload, 0);
+    copy_bytes(host_buffer(payload.data(), payload.size()), payload_of(front));
+    kept.push_back({.frame = front.frame, .owned = std::move(payload)});
   }
   for (const Entry& entry : std::exchange(entries_, std::move(kept))) {
     if (entry.request) entry.request->fail(why);
@@ -87,7 +87,8 @@ void Outbox::replace(const Request& send, const RequestPtr& substitute) {
   substitute->unwritten = send.unwritten;
   for (Entry& entry : entries_) {
     if (entry.request.get() != &send) continue;
-    entry.borrowed = substitute->whole.local + (entry.borrowed - send.whole.local);
+    const uint64_t offset = entry.borrowed.data - send.buffer().data;
+    entry.borrowed = substitute->buffer().slice(offset, entry.borrowed.size);
     entry.request = substitute;
   }
 }

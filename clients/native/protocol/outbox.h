@@ -10,11 +10,11 @@ class Outbox {
  public:
   struct Entry {
     Frame frame;
-    const std::byte* borrowed = nullptr;  // The payload, unless it is `owned`.
-    RequestPtr request;                   // Whose buffer is borrowed.
-    bool completes = false;               // The request is done once this is written.
-    bool answers = false;                 // The peer asked for this, by a put or a get.
-    uint64_t region = 0;                  // The token of the region that is borrowed.
+    Buffer borrowed = {};    // The payload, unless it is `owned`.
+    RequestPtr request;      // Whose buffer is borrowed.
+    bool completes = false;  // The request is done once this is written.
+    bool answers = false;    // The peer asked for this, by a put or a get.
+    uint64_t region = 0;     // The token of the region that is borrowed.
     pool::String owned;
   };
 

@@ -6,6 +6,8 @@
 
 #include <climits>
 
+#include "protocol/context.h"
+
 namespace ranklink {
 
 void Request::complete() {
@@ -26,9 +28,26 @@ void Request::fail(const Failure& why) {
   complete();
 }
 
+RequestPtr Request::make_substitute(uint64_t bytes) const {
+  RequestPtr substitute = make_request(op, peer);
+  substitute->context = context;
+  substitute->dtype = dtype;
+  substitute->started = true;
+  substitute->seq = seq;
+  substitute->sent = sent;
+  substitute->received = received;
+  substitute->whole.local.size = size();
+  // Nothing needs what a failed collective receives, so that is discarded.
+  if (op == Op::kRecv && is_collective(context)) return substitute;
+  substitute->storage_ = std::make_unique_for_overwrite<std::byte[]>(size());
+  substitute->whole.local = host_buffer(substitute->storage_.get(), size());
+  copy_bytes(substitute->buffer(), buffer().slice(0, bytes));
+  return substitute;
+}
+
 void Request::take_from(const Request& substitute) {
   if (substitute.failure) return fail(*substitute.failure);
-  sink_at(0).take(substitute.whole.local, whole.length);
+  sink_at(0).take(substitute.buffer());
   complete();
 }
 

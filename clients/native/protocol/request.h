@@ -18,63 +18,71 @@ enum class Op : uint8_t { kSend, kRecv, kPut, kGet, kNotify, kWait, kSeal, kProb
 constexpr int kAnySource = -1;
 constexpr int kNoSlot = -1;
 
-// One operation. It completes exactly once, and its buffer is not touched after that.
+class Request;
+using RequestPtr = std::shared_ptr<Request>;
+
+// A request completes exactly once, and its buffer is not touched after that.
 class Request {
  public:
-  // What was asked.
+  // The caller sets these before posting.
   Op op;
   int peer;  // A receive from any source gets its source here when it is matched.
   uint64_t context = 0;
   uint64_t key = 0;     // A message's tag, or a region's token.
-  uint64_t detail = 0;  // More that a collective's messages must agree on.
+  uint64_t detail = 0;  // The second half of a collective's signature.
   int slot = kNoSlot;
   uint16_t dtype = 0;
-  Extent whole = {};          // The buffer; for a batch, only the total length.
+  Extent whole = {};          // For a batch or a collective, only the size is set.
   std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
   Reduction reduction;
-  std::string text;  // What a seal says.
+  std::string text;  // A Seal's reason.
 
-  // How far it has come. The channel's lock covers these.
+  // The channel's lock covers these.
   bool started = false;
-  uint64_t seq = 0;  // For a receive, that of the offer that it has accepted.
-  // A waiting request's place in line. Once a receive is matched, its message's. The matcher's
-  // lock covers a receive's.
+  uint64_t seq = 0;  // For a receive, that of the Offer that it has accepted.
+  // A waiting request's position in its queue. Once a receive is matched, that of its message.
+  // For a receive, the matcher's lock covers this.
   uint64_t order = 0;
   Cursor sent;
   Cursor received;
-  uint64_t unwritten = 0;  // Frames in the outbox.
-  uint64_t unanswered = 0;
+  uint64_t unwritten = 0;          // Frames in the outbox.
+  uint64_t unanswered = 0;         // Get frames.
   std::optional<Failure> failure;  // Read it only once done().
-
-  // A substitute goes on with a message whose own request was cancelled (protocol_cancel.cpp).
-  std::unique_ptr<std::byte[]> storage;
-  // Links a substitute that is still reading and the receive that waits for it, both ways.
-  std::shared_ptr<Request> partner;
+  // A substitute that is still reading and the receive that waits for it point to each other.
+  RequestPtr partner;
 
   Request(Op op, int peer) : op(op), peer(peer) {}
 
+  const Buffer& buffer() const { return whole.local; }
+  uint64_t size() const { return whole.local.size; }
+  Direction direction() const { return op == Op::kPut ? Direction::kPut : Direction::kGet; }
   std::span<const Extent> extents() const {
     return batch.empty() ? std::span(&whole, 1) : std::span(batch);
   }
 
   // For a receive: takes the message's bytes from `offset` on.
   Sink sink_at(uint64_t offset) const {
-    if (!whole.local) return {};
+    if (!buffer().data) return {};
     Reduction rest = reduction;
     if (rest.kernel) rest.operand += offset;
-    return Sink(whole.local + offset, rest);
+    return Sink(buffer().after(offset), rest);
   }
+
+  // A caller that cancels a message half-way needs its buffer back at once, but the stream must go
+  // on as the peer expects. So a substitute takes the request's place, with memory of its own and
+  // a copy of the first `bytes` of the buffer.
+  RequestPtr make_substitute(uint64_t bytes) const;
+  // For a receive: completes with the bytes, or the failure, of a substitute that has completed.
+  void take_from(const Request& substitute);
 
   bool done() const { return state_.load(std::memory_order_acquire) & kDone; }
   bool has_slept() const { return state_.load(std::memory_order_relaxed) & kSleeping; }
   void complete();
   void fail(const Failure& why);
-  // For a receive: ends with the bytes, or the failure, of a substitute that has ended.
-  void take_from(const Request& substitute);
 
   // Returns done(), early if a signal arrives.
   bool sleep_until(Time deadline);
-  // Has `id` posted when the request completes. False if it has already.
+  // Has `id` posted to the mailbox on completion. False if the request has completed already.
   bool watch(Mailbox& mailbox, uint64_t id);
 
  private:
@@ -82,12 +90,11 @@ class Request {
   static constexpr uint32_t kSleeping = 2;
   static constexpr uint32_t kWatched = 4;
 
+  std::unique_ptr<std::byte[]> storage_;  // A substitute's memory.
   std::atomic<uint32_t> state_ = 0;
   Mailbox* mailbox_ = nullptr;
   uint64_t id_ = 0;
 };
-
-using RequestPtr = std::shared_ptr<Request>;
 
 inline RequestPtr make_request(Op op, int peer) {
   return std::allocate_shared<Request>(pool::Allocator<Request>(), op, peer);

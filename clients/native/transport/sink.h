@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
-#include <cstring>
+#include <span>
+
+#include "base/buffer.h"
 
 namespace ranklink {
 
@@ -19,26 +20,25 @@ struct Reduction {
   size_t element_bytes = 1;
 };
 
-// Where a transport puts what it reads, straight out of its own buffers. The default discards.
+// The destination of the bytes that a transport reads. The default one discards them.
 class Sink {
  public:
   Sink() = default;
-  explicit Sink(void* into, Reduction reduction = {})
-      : into_(static_cast<std::byte*>(into)), reduction_(reduction) {}
+  explicit Sink(Buffer into, Reduction reduction = {}) : into_(into), reduction_(reduction) {}
 
-  // Where the next bytes may be written directly, or null. Call skip() afterwards.
-  std::byte* target() const { return reduction_.kernel ? nullptr : into_; }
-  void skip(size_t size) { into_ += size; }
+  // Where a system call may write the next bytes, or null. Call skip() afterwards.
+  std::byte* target() const { return reduction_.kernel ? nullptr : into_.host(); }
+  void skip(size_t size) { into_ = into_.after(size); }
 
-  void take(const std::byte* from, size_t size) {
-    if (!into_) return;
-    if (reduction_.kernel) return reduce(from, size);
-    std::memcpy(into_, from, size);
-    skip(size);
+  void take(Buffer from) {
+    if (!into_.data) return;
+    if (reduction_.kernel) return reduce(from.host(), from.size);
+    copy_bytes(into_, from);
+    skip(from.size);
   }
 
  private:
-  // A transport's buffer may end in the middle of an element.
+  // The bytes may end in the middle of an element, whose start is then kept in `carry_`.
   void reduce(const std::byte* from, size_t size) {
     const size_t width = reduction_.element_bytes;
     if (carried_ > 0) {
@@ -55,15 +55,48 @@ class Sink {
   }
 
   void combine(const std::byte* from, size_t size) {
-    reduction_.kernel(into_, reduction_.operand, from, size);
+    reduction_.kernel(into_.host(), reduction_.operand, from, size);
     reduction_.operand += size;
     skip(size);
   }
 
-  std::byte* into_ = nullptr;
+  Buffer into_ = {};
   Reduction reduction_;
   size_t carried_ = 0;
   std::array<std::byte, 16> carry_;
+};
+
+// The reverse: hands out the bytes of a write's pieces, in order.
+class Source {
+ public:
+  explicit Source(std::span<const Buffer> pieces) : pieces_(pieces) {}
+
+  bool empty() const { return pieces_.empty(); }
+
+  // Steps over at most `limit` bytes of the current piece, and returns them.
+  Buffer next(uint64_t limit) {
+    const Buffer part = pieces_[0].slice(used_, std::min(limit, pieces_[0].size - used_));
+    if ((used_ += part.size) == pieces_[0].size) {
+      pieces_ = pieces_.subspan(1);
+      used_ = 0;
+    }
+    return part;
+  }
+
+  // Copies as many bytes as fit, and returns their number.
+  size_t copy_to(Buffer into) {
+    size_t copied = 0;
+    while (copied < into.size && !empty()) {
+      const Buffer part = next(into.size - copied);
+      copy_bytes(into.after(copied), part);
+      copied += part.size;
+    }
+    return copied;
+  }
+
+ private:
+  std::span<const Buffer> pieces_;
+  uint64_t used_ = 0;
 };
 
 }  // namespace ranklink

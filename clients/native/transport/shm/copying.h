@@ -14,7 +14,7 @@ bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
   constexpr uint64_t kTwoCoreBytes = 768 << 10;
   constexpr uint64_t kPartBytes = 256 << 10;
   uint64_t total = 0;
-  for (const Extent& extent : extents) total += extent.length;
+  for (const Extent& extent : extents) total += extent.local.size;
   if (total < kTwoCoreBytes) return copy(extents);
 
   const uint64_t parts = total / kPartBytes;
@@ -23,8 +23,8 @@ bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
     const auto edge = [&](uint64_t size, unsigned part) { return size * part / parts; };
     const size_t first = edge(extents.size(), number), end = edge(extents.size(), number + 1);
     const uint64_t start = edge(total, number);
-    const Extent piece{extents[0].local + start, extents[0].offset + start,
-                       edge(total, number + 1) - start};
+    const Extent piece{extents[0].local.slice(start, edge(total, number + 1) - start),
+                       extents[0].offset + start};
     const auto part =
         extents.size() == 1 ? std::span(&piece, 1) : extents.subspan(first, end - first);
     if (!copy(part)) is_copied = false;

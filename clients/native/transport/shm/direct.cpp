@@ -1,5 +1,6 @@
 #include "transport/shm/direct.h"
 
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,7 +37,7 @@ uint64_t random_value() {
 
 bool all_fit(std::span<const Extent> extents, uint64_t size) {
   return std::ranges::all_of(
-      extents, [&](const Extent& extent) { return fits(extent.offset, extent.length, size); });
+      extents, [&](const Extent& extent) { return fits(extent.offset, extent.local.size, size); });
 }
 
 }  // namespace
@@ -123,13 +124,15 @@ void ShmDirect::grant(uint64_t token, const Region& region) {
   granted_.emplace(token, number);
   // The note goes first, so whoever finds the guard finds the note too.
   if (region.memfd >= 0) {
-    socket_.send(
-        {.kind = ControlMessage::kMap, .number = number, .value = token, .size = region.size},
-        region.memfd);
+    socket_.send({.kind = ControlMessage::kMap,
+                  .number = number,
+                  .value = token,
+                  .size = region.buffer.size},
+                 region.memfd);
   }
   Guard& guard = mine_.guards[number];
-  guard.address.store(reinterpret_cast<uint64_t>(region.data));
-  guard.size.store(region.size);
+  guard.address.store(region.buffer.address());
+  guard.size.store(region.buffer.size);
   guard.token.store(token);
 }
 
@@ -174,7 +177,7 @@ std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
 }
 
 Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Extent> extents,
-                        uint64_t whole) {
+                        uint64_t total) {
   const auto number = token == 0 ? std::nullopt : find_guard(token);
   if (!number || socket_.hung_up()) return Outcome::kNotPossible;
   Guard& guard = theirs_.guards[*number];
@@ -182,7 +185,7 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   if (guard.token.load() != token || !all_fit(extents, guard.size.load())) {
     return Outcome::kNotPossible;
   }
-  const bool is_long = whole >= kLongBytes && extents.size() == 1;
+  const bool is_long = total >= kLongBytes && extents.size() == 1;
   const auto mapped = mapped_.find(*number);
   if (mapped == mapped_.end() || mapped->second.token != token) {
     if (!is_long && is_peer_polling()) return Outcome::kNotPossible;
@@ -192,24 +195,19 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   require(all_fit(extents, mapping.size()), "a region is larger than its memory");
   copy_in_parts(extents, [&](std::span<const Extent> part) {
     for (const Extent& extent : part) {
-      if (extent.length == 0) continue;  // An empty buffer may have no address.
-      std::byte *into = mapping.data() + extent.offset, *from = extent.local;
+      Buffer from = extent.local, into = host_buffer(mapping.data() + extent.offset, from.size);
       if (direction == Direction::kGet) std::swap(into, from);
-      if (is_long) {
-        copy_past_cache(into, from, extent.length);
-      } else {
-        std::memcpy(into, from, extent.length);
-      }
+      is_long ? copy_past_cache(into.host(), from.host(), from.size) : copy_bytes(into, from);
     }
     return true;
   });
   return Outcome::kCopied;
 }
 
-Outcome ShmDirect::pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) {
+Outcome ShmDirect::pull(Buffer into, uint64_t address, uint64_t total) {
   if (!has_seen_pid_) read_control_messages();
-  if (whole < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
-  const Extent extent{into, 0, length};
+  if (total < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
+  const Extent extent{into, 0};
   const Outcome outcome = copy_by_syscall(Direction::kGet, address, {&extent, 1});
   // A sender that gave up may have reused its buffer while it was being read.
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -221,19 +219,19 @@ Outcome ShmDirect::copy_by_syscall(Direction direction, uint64_t base,
   if (peer_ == 0 || socket_.hung_up()) return Outcome::kNotPossible;
   std::atomic<int> refusal = 0;
   const bool is_copied = copy_in_parts(extents, [&](std::span<const Extent> part) {
-    iovec local[kMaxExtents];
-    iovec remote[kMaxExtents];
-    ssize_t total = 0;
+    iovec local[kMaxPieces];
+    iovec remote[kMaxPieces];
+    ssize_t expected = 0;
     for (size_t i = 0; i < part.size(); ++i) {
-      local[i] = {part[i].local, part[i].length};
-      remote[i] = {reinterpret_cast<void*>(base + part[i].offset), part[i].length};
-      total += part[i].length;
+      local[i] = {part[i].local.host(), part[i].local.size};
+      remote[i] = {reinterpret_cast<void*>(base + part[i].offset), part[i].local.size};
+      expected += part[i].local.size;
     }
     const auto call = direction == Direction::kPut ? process_vm_writev : process_vm_readv;
     const ssize_t copied =
         part.empty() ? 0 : call(peer_, local, part.size(), remote, part.size(), 0);
     if (copied < 0 && (errno == EPERM || errno == ENOSYS)) refusal = errno;
-    return copied == total;
+    return copied == expected;
   });
   if (refusal) downgrade(describe_errno(refusal));
   return is_copied ? Outcome::kCopied : Outcome::kNotPossible;

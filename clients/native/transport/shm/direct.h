@@ -31,8 +31,8 @@ class ShmDirect final : public DirectAccess {
   bool revoke_all() override;
   void allow_pulls(bool allowed) override;
   Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
-               uint64_t whole) override;
-  Outcome pull(std::byte* into, uint64_t address, uint64_t length, uint64_t whole) override;
+               uint64_t total) override;
+  Outcome pull(Buffer into, uint64_t address, uint64_t total) override;
 
  private:
   struct Mapped {

@@ -1,7 +1,6 @@
 #include "transport/shm/ring.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "base/failure.h"
@@ -10,30 +9,6 @@ namespace ranklink {
 namespace {
 
 size_t whole_lines(size_t bytes) { return (bytes + Ring::kLine - 1) / Ring::kLine * Ring::kLine; }
-
-// Copies successive bytes out of a list of pieces.
-class Gatherer {
- public:
-  explicit Gatherer(std::span<const iovec> pieces) : piece_(pieces.data()) {}
-
-  void copy(std::byte* into, size_t size) {
-    while (size > 0) {
-      const size_t part = std::min(size, piece_->iov_len - used_);
-      std::memcpy(into, static_cast<const std::byte*>(piece_->iov_base) + used_, part);
-      into += part;
-      size -= part;
-      used_ += part;
-      if (used_ == piece_->iov_len) {
-        ++piece_;
-        used_ = 0;
-      }
-    }
-  }
-
- private:
-  const iovec* piece_;
-  size_t used_ = 0;
-};
 
 }  // namespace
 
@@ -51,21 +26,21 @@ bool RingWriter::has_room() {
   return seems_to_have_room();
 }
 
-size_t RingWriter::write(std::span<const iovec> pieces) {
+size_t RingWriter::write(std::span<const Buffer> pieces) {
   size_t total = 0;
-  for (const iovec& piece : pieces) total += piece.iov_len;
-  Gatherer source(pieces);
+  for (const Buffer& piece : pieces) total += piece.size;
+  Source source(pieces);
   size_t left = total;
   while (left > 0 && has_room()) {
     Ring::Slot& slot = ring_.slots[slots_written_ % Ring::kSlots];
     size_t length = left;
     if (left <= Ring::kInlineBytes) {
-      source.copy(slot.bytes, length);
+      source.copy_to(host_buffer(slot.bytes, length));
     } else {
       // Room comes in whole lines, so this is always too long to be taken for an inline record.
       const size_t at = bulk_written_ % Ring::kBulkBytes;
       length = std::min({left, Ring::kRecordBytes, bulk_room(), Ring::kBulkBytes - at});
-      source.copy(ring_.bulk + at, length);
+      source.copy_to(host_buffer(ring_.bulk + at, length));
       bulk_written_ += whole_lines(length);
     }
     slot.length.store(length, std::memory_order_relaxed);
@@ -86,7 +61,7 @@ size_t RingReader::read(Sink& sink, size_t size) {
     open_record();
   }
   size = std::min(size, record_.size());
-  sink.take(record_.data(), size);
+  sink.take(host_buffer(record_.data(), size));
   record_ = record_.subspan(size);
   if (record_.empty()) close_record();
   return size;

@@ -5,8 +5,6 @@
 // its slot gives only the length.
 #pragma once
 
-#include <sys/uio.h>
-
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -39,7 +37,7 @@ struct Ring {
 class RingWriter {
  public:
   explicit RingWriter(Ring& ring) : ring_(ring) {}
-  size_t write(std::span<const iovec> pieces);
+  size_t write(std::span<const Buffer> pieces);
   bool has_room();
 
  private:

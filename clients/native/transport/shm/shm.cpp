@@ -28,7 +28,7 @@ class Shm final : public Transport {
 
   ~Shm() override { direct_.revoke_all(); }
 
-  size_t write(std::span<const iovec> pieces) override {
+  size_t write(std::span<const Buffer> pieces) override {
     const size_t written = writer_.write(pieces);
     if (written > 0) wake_peer(Side::kWantsData);
     return written;

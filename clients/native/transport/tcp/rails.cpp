@@ -25,19 +25,13 @@ class Rails final : public Transport {
     reading_ = writing_ = {0, connections_[0].stripe};
   }
 
-  size_t write(std::span<const iovec> pieces) override {
+  size_t write(std::span<const Buffer> pieces) override {
     size_t total = 0;
-    for (size_t skip = 0; !pieces.empty();) {
+    for (Source source(pieces); !source.empty();) {
       stripe_.clear();
       size_t size = 0;
-      while (!pieces.empty() && size < writing_.left) {
-        const size_t length = std::min(pieces[0].iov_len - skip, writing_.left - size);
-        stripe_.push_back({static_cast<char*>(pieces[0].iov_base) + skip, length});
-        size += length;
-        skip += length;
-        if (skip < pieces[0].iov_len) break;
-        pieces = pieces.subspan(1);
-        skip = 0;
+      for (; !source.empty() && size < writing_.left; size += stripe_.back().size) {
+        stripe_.push_back(source.next(writing_.left - size));
       }
       const size_t written = at(writing_).write(stripe_);
       advance(writing_, written);
@@ -112,7 +106,7 @@ class Rails final : public Transport {
   Poller poller_;
   Position reading_;
   Position writing_;
-  std::vector<iovec> stripe_;
+  std::vector<Buffer> stripe_;
 };
 
 }  // namespace

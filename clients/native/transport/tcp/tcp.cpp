@@ -41,8 +41,10 @@ class Tcp final : public Transport {
     if (delivered()) setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
   }
 
-  size_t write(std::span<const iovec> pieces) override {
-    msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+  size_t write(std::span<const Buffer> pieces) override {
+    iovec vectors[kMaxPieces];
+    for (size_t i = 0; i < pieces.size(); ++i) vectors[i] = {pieces[i].host(), pieces[i].size};
+    msghdr message{.msg_iov = vectors, .msg_iovlen = pieces.size()};
     // read() reports a lost peer, after handing over what the peer did send.
     const ssize_t sent = sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0 && is_cut(errno)) cut_by_ = errno;
@@ -62,7 +64,7 @@ class Tcp final : public Transport {
       emptied_ = !staged_.empty() && staged_.size() < kStageBytes;
     }
     size = std::min(size, staged_.size());
-    sink.take(staged_.data(), size);
+    sink.take(host_buffer(staged_.data(), size));
     staged_ = staged_.subspan(size);
     return size;
   }

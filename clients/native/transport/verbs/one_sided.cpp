@@ -17,13 +17,14 @@ struct Registered final : RemoteAccess::Exposure {
   std::vector<std::unique_ptr<Registration>> registrations;
 };
 
-std::span<std::byte> cover(std::span<const Extent> extents) {
-  std::byte *low = extents[0].local, *high = low;
-  for (const Extent& extent : extents) {
-    low = std::min(low, extent.local);
-    high = std::max(high, extent.local + extent.length);
+// The smallest buffer that contains every extent. They are all parts of one allocation.
+Buffer cover(std::span<const Extent> extents) {
+  std::byte *low = extents[0].local.data, *high = low;
+  for (const auto& [local, offset] : extents) {
+    low = std::min(low, local.data);
+    high = std::max(high, local.data + local.size);
   }
-  return {low, high};
+  return {low, static_cast<uint64_t>(high - low), extents[0].local.location};
 }
 
 bool has(uint32_t paths, size_t path) { return paths >> path & 1; }
@@ -53,17 +54,16 @@ uint32_t OneSided::paths_in_use() const {
   return paths & ~lost_;
 }
 
-std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(const std::byte* data, uint64_t size,
-                                                         Use use) {
+std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(Buffer buffer, Use use) {
   // A message outlives a failover too seldom to be worth registering with the backups.
-  const uint32_t paths = size == 0 ? 0 : use == Use::kRegion ? ~lost_ : paths_in_use();
+  const uint32_t paths = buffer.size == 0 ? 0 : use == Use::kRegion ? ~lost_ : paths_in_use();
   int access = IBV_ACCESS_REMOTE_READ;
   if (use == Use::kRegion) access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   auto exposure = std::make_unique<Registered>();
-  Keys keys{reinterpret_cast<uint64_t>(data)};
+  Keys keys{buffer.address()};
   for (size_t index = 0; index < rails_.size(); ++index) {
     if (!has(paths, index)) continue;
-    auto added = std::make_unique<Registration>(rails_[index].path->device(), data, size, access);
+    auto added = std::make_unique<Registration>(rails_[index].path->device(), buffer, access);
     keys.paths |= 1 << index;
     keys.remote[index] = added->remote_key();
     exposure->registrations.push_back(std::move(added));
@@ -77,7 +77,7 @@ bool OneSided::start(Direction direction, std::string_view keys, std::span<const
   Transfer transfer{
       .direction = direction, .keys = {}, .extents = extents, .bytes = 0, .local = cover(extents)};
   std::memcpy(&transfer.keys, keys.data(), std::min(keys.size(), sizeof transfer.keys));
-  for (const Extent& extent : extents) transfer.bytes += extent.length;
+  for (const Extent& extent : extents) transfer.bytes += extent.local.size;
   if (transfer.bytes == 0 || (!must_restart_ && (queues_.empty() || !register_locally(transfer))))
     return false;
   // One that is about to go as frames must not be overtaken.
@@ -96,13 +96,11 @@ bool OneSided::register_locally(Transfer& transfer) const {
   for (const Queue& queue : queues_) {
     auto& registered = transfer.registered[queue.path];
     const auto& device = path_of(queue).device();
-    if (!registered)
-      registered = Registration::long_lived(device, transfer.local.data(), transfer.local.size());
+    if (!registered) registered = Registration::long_lived(device, transfer.local);
     transfer.is_bounced = !registered && is_small;
     try {
       if (!registered && !is_small) {
-        registered = std::make_shared<Registration>(device, transfer.local.data(),
-                                                    transfer.local.size(), access);
+        registered = std::make_shared<Registration>(device, transfer.local, access);
       }
     } catch (const Failure&) {
       return false;
@@ -198,7 +196,7 @@ bool OneSided::post(Transfer& transfer) {
     while (length < room && transfer.left > 0 && !transfer.cursor.at_end(transfer.extents)) {
       const uint64_t limit = std::min<uint64_t>(transfer.left, path.largest_message());
       const Extent piece = transfer.cursor.next(transfer.extents, limit);
-      transfer.left -= piece.length;
+      transfer.left -= piece.local.size;
       describe(transfer, queue, piece, length++);
     }
     path.post_chain(queue.number, {work_.data(), length});
@@ -213,16 +211,15 @@ void OneSided::describe(const Transfer& transfer, const Queue& queue, const Exte
                         size_t index) {
   const Path& path = path_of(queue);
   const bool is_put = transfer.direction == Direction::kPut;
-  const bool is_inline = is_put && piece.length <= path.largest_inline();
+  const bool is_inline = is_put && piece.local.size <= path.largest_inline();
   const bool bounces = transfer.is_bounced && !is_inline;
-  if (bounces && is_put) std::memcpy(path.bounce(), piece.local, piece.length);
+  if (bounces && is_put) copy_bytes(path.bounce(), piece.local);
   pieces_[index] = {
-      reinterpret_cast<uint64_t>(bounces ? path.bounce() : piece.local),
-      static_cast<uint32_t>(piece.length),
+      (bounces ? path.bounce() : piece.local).address(), static_cast<uint32_t>(piece.local.size),
       transfer.is_bounced ? path.local_key() : transfer.registered[queue.path]->local_key()};
   work_[index] = {
       .sg_list = &pieces_[index],
-      .num_sge = piece.length > 0,  // To a NIC, a length of 0 means 2 GiB.
+      .num_sge = piece.local.size > 0,  // To a NIC, a length of 0 means 2 GiB.
       .opcode = is_put ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
       .send_flags = is_inline ? unsigned{IBV_SEND_INLINE} : 0,
       .wr = {.rdma = {transfer.keys.address + piece.offset, transfer.keys.remote[queue.path]}}};
@@ -236,7 +233,7 @@ void OneSided::on_chain_done(size_t path, uint32_t number) {
   queue->posted -= length;
   if (--transfer->chains > 0 || !transfer->cursor.at_end(transfer->extents)) return;
   if (transfer->is_bounced && transfer->direction == Direction::kGet) {
-    std::memcpy(transfer->local.data(), path_of(*queue).bounce(), transfer->bytes);
+    copy_bytes(transfer->local, path_of(*queue).bounce().slice(0, transfer->bytes));
   }
   transfer->outcome = Outcome::kCopied;
 }

@@ -18,7 +18,7 @@ class OneSided final : public RemoteAccess {
   // `drain_failed` is called when this marks paths as failed.
   OneSided(const std::vector<Rail>& rails, std::function<void()> drain_failed);
 
-  std::unique_ptr<Exposure> expose(const std::byte* data, uint64_t size, Use use) override;
+  std::unique_ptr<Exposure> expose(Buffer buffer, Use use) override;
   bool start(Direction direction, std::string_view keys, std::span<const Extent> extents) override;
   std::optional<Outcome> collect() override;
   void abort() override;
@@ -43,8 +43,8 @@ class OneSided final : public RemoteAccess {
     Keys keys;
     std::span<const Extent> extents;
     uint64_t bytes;
-    std::span<std::byte> local;  // Covers every extent.
-    bool is_bounced = false;     // It is small, and goes through a path's own buffer.
+    Buffer local;             // Covers every extent.
+    bool is_bounced = false;  // It is small, and goes through a path's own buffer.
     std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
 
     Cursor cursor;

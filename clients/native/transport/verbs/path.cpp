@@ -33,7 +33,7 @@ Path::Path(const PathSettings& settings)
   if (api.ibv_query_gid(context, settings.port, settings.gid_index, &gid_) != 0) {
     throw verbs_failure("cannot read a GID of " + settings.device);
   }
-  registration_.emplace(device_, memory_.get(), kBytes, IBV_ACCESS_LOCAL_WRITE);
+  registration_.emplace(device_, host_buffer(memory_.get(), kBytes), IBV_ACCESS_LOCAL_WRITE);
   events_ = own(api.ibv_create_comp_channel(context), api.ibv_destroy_comp_channel, cannot);
   make_nonblocking(fd());
   // In a flush, even unsignalled work gives a completion.

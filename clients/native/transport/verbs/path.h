@@ -48,7 +48,7 @@ class Path final : public RdmaPath {
   // These outlast drain(). Send slot kSendSlots is for packets with no data.
   std::byte* send_slot(size_t slot) const { return memory_.get() + slot * kSlotBytes; }
   std::byte* receive_slot(size_t slot) const { return send_slot(kSendSlots + 1 + slot); }
-  std::byte* bounce() const { return receive_slot(kReceiveSlots); }
+  Buffer bounce() const { return host_buffer(receive_slot(kReceiveSlots), kBounceBytes); }
   uint32_t local_key() const { return registration_->local_key(); }
 
   size_t packets_in_flight() const { return packets_in_flight_; }

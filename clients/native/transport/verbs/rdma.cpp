@@ -60,22 +60,14 @@ class Rdma final : public Transport {
     for (const auto& rail : rails_) rail.path->drain([](const Path::Completion&) {});
   }
 
-  size_t write(std::span<const iovec> pieces) override {
+  size_t write(std::span<const Buffer> pieces) override {
     if (!is_on_tcp() && !has_room()) poll_paths();
     if (is_on_tcp()) return flush_replay() && has_resumed() ? tcp_->write(pieces) : 0;
     size_t total = 0;
-    for (size_t skip = 0; !pieces.empty() && has_room();) {
+    for (Source source(pieces); !source.empty() && has_room();) {
       const size_t slot = sent_ % Path::kSendSlots;
       std::byte* payload = packet_path().send_slot(slot) + sizeof(Header);
-      size_t size = 0;
-      while (!pieces.empty() && size < kPayloadBytes) {
-        const size_t length = std::min(pieces[0].iov_len - skip, kPayloadBytes - size);
-        std::memcpy(payload + size, static_cast<char*>(pieces[0].iov_base) + skip, length);
-        size += length;
-        if ((skip += length) < pieces[0].iov_len) break;
-        pieces = pieces.subspan(1);
-        skip = 0;
-      }
+      const size_t size = source.copy_to(host_buffer(payload, kPayloadBytes));
       unread_[slot] = {written_, size};
       send(slot, unread_[slot]);
       ++sent_;
@@ -230,7 +222,7 @@ class Rdma final : public Transport {
     while (total < size && !inbox_.empty()) {
       Arrival& arrival = inbox_.front();
       const size_t length = std::min(size - total, arrival.bytes.size());
-      sink.take(arrival.bytes.data(), length);
+      sink.take(host_buffer(arrival.bytes.data(), length));
       total += length;
       arrival.bytes = arrival.bytes.subspan(length);
       if (!arrival.bytes.empty()) break;
@@ -297,14 +289,14 @@ class Rdma final : public Transport {
   // Returns whether nothing is left of it.
   bool flush_replay() {
     if (replay_.empty()) return true;
-    const iovec piece{replay_.data(), replay_.size()};
+    const Buffer piece = host_buffer(replay_.data(), replay_.size());
     return replay_.erase(0, tcp_->write({&piece, 1})).empty();
   }
 
   void read_tcp_header() {
     if (has_resumed() || hangup_) return;
     try {
-      Sink sink(reinterpret_cast<std::byte*>(&tcp_header_) + header_read_);
+      Sink sink(host_buffer(&tcp_header_, sizeof(Header)).after(header_read_));
       header_read_ += tcp_->read(sink, sizeof(Header) - header_read_);
       if (!has_resumed()) return;
       set_tcp_timeout(0);

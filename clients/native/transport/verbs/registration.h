@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/buffer.h"
 #include "transport/verbs/device.h"
 
 namespace ranklink {
@@ -7,11 +8,11 @@ namespace ranklink {
 // Memory that a NIC may touch, until this is destroyed.
 class Registration {
  public:
-  Registration(std::shared_ptr<Device> device, const std::byte* data, uint64_t size, int access);
+  Registration(std::shared_ptr<Device> device, Buffer buffer, int access);
 
   // For the local side of transfers, if the range lies in lasting memory; otherwise null.
   static std::shared_ptr<Registration> long_lived(const std::shared_ptr<Device>& device,
-                                                  const std::byte* data, uint64_t size);
+                                                  Buffer buffer);
 
   uint32_t local_key() const { return region_->lkey; }
   uint32_t remote_key() const { return region_->rkey; }

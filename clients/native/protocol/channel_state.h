@@ -1,0 +1,21 @@
+#pragma once
+
+#include "base/failure.h"
+#include "transport/transport.h"
+
+namespace ranklink {
+
+// What all parts of a Protocol read, and only the Protocol itself writes.
+struct ChannelState {
+  const int rank;
+  const int peer;
+  Transport* transport = nullptr;
+  std::optional<Failure> failure;
+  bool has_hello = false;
+  bool peer_handles_seals = false;  // Its Hello had Frame::kRefuses.
+
+  DirectAccess* direct() const { return transport ? transport->direct() : nullptr; }
+  RemoteAccess* remote() const { return transport ? transport->remote() : nullptr; }
+};
+
+}  // namespace ranklink

@@ -1,0 +1,71 @@
+// The memory in the peer that this rank's NIC can reach: the keys to it, and the puts, gets and
+// rendezvous receives that the NIC is carrying out.
+#pragma once
+
+#include <unordered_map>
+
+#include "protocol/channel_state.h"
+#include "protocol/number_set.h"
+#include "protocol/outbox.h"
+
+namespace ranklink {
+
+class RemoteMemory {
+ public:
+  RemoteMemory(const ChannelState& state, Outbox& outbox) : state_(state), outbox_(outbox) {}
+
+  // Takes what the peer's LocalMemory::expose() returned for a region.
+  void learn(uint64_t token, std::string_view opaque);
+  void on_revoke(const Frame& frame);
+
+  // Both return false if the bytes must go as frames.
+  bool start_put_or_get(const RequestPtr& request);
+  bool start_receive(const RequestPtr& receive, uint64_t offer, std::string_view keys);
+
+  // Calls `on_end(request, offer, is_copied)` for each transfer that has ended, oldest first.
+  // Returns whether there were any.
+  template <class OnEnd>
+  bool collect(OnEnd on_end) {
+    const size_t before = transfers_.size();
+    for (; const auto outcome = state_.remote()->collect(); transfers_.pop_front()) {
+      const Transfer& transfer = transfers_.front();
+      const bool is_copied = outcome == Outcome::kCopied;
+      finish(transfer, is_copied);
+      on_end(transfer.request, transfer.offer, is_copied);
+    }
+    return transfers_.size() < before;
+  }
+  void fail(const Failure& why);
+
+  bool has_transfers() const { return !transfers_.empty(); }
+  bool has_puts_or_gets() const { return puts_and_gets_ > 0; }
+
+ private:
+  // A NIC cannot reduce, so it writes a message that must be reduced here first.
+  struct Staging {
+    std::unique_ptr<std::byte[]> bytes;
+    Extent extent;
+  };
+  struct Transfer {
+    RequestPtr request;
+    uint64_t offer = 0;          // For a receive: the sequence number of the Offer.
+    std::vector<Frame> revoked;  // Revoked frames that must wait for this transfer.
+    std::unique_ptr<Staging> staging;
+  };
+  struct RegionKeys {
+    uint64_t serial;
+    std::string keys;
+  };
+
+  void finish(const Transfer& transfer, bool is_copied);
+
+  const ChannelState& state_;
+  Outbox& outbox_;
+
+  std::unordered_map<uint64_t, RegionKeys> keys_;  // By token.
+  NumberSet revoked_serials_;
+  pool::Deque<Transfer> transfers_;
+  size_t puts_and_gets_ = 0;
+};
+
+}  // namespace ranklink
