@@ -58,7 +58,7 @@ def list_ports() -> list[Port]:
     """Raises Unavailable, with the fix, if there is no libibverbs to ask."""
 
 class PortEvents:
-    """Readable when a port or GID has changed, on a device that was there when it was made."""
+    """Readable when a port or GID has changed, on a device that existed at watch_ports()."""
 
     def fileno(self) -> int: ...
     def clear(self) -> None: ...
@@ -141,7 +141,7 @@ class Memory:
     def __buffer__(self, flags: int) -> memoryview: ...
 
 class Pending:
-    """An operation in flight. Dropping it abandons a blocking one, and not an asynchronous one."""
+    """A request in flight. Dropping this abandons the request, unless it is asynchronous."""
 
     @property
     def id(self) -> int: ...
@@ -161,15 +161,15 @@ class Pending:
     def wait(self, timeout: float | None) -> bool:
         """Waits for at most 50 ms, and returns done()."""
     def watch(self) -> bool:
-        """Has Worker.collect() report the id when it is done. False if it is already."""
+        """Has Worker.collect() report the id on completion. False if it has completed already."""
     def abandon(self, fault: bytes) -> bool:
-        """Ends it now. True if that broke its channel or subgroup, which a receive's never does."""
+        """Fails it now. True if that broke its channel or subgroup; never for a receive."""
     def undo(self) -> None:
         """Fails a receive or wait, done or not. The next one gets its message or notify."""
     def failure(self) -> tuple[Code, bytes] | None: ...
 
 class Channel:
-    """Operations queue until it is connected."""
+    """Requests are queued until the channel is connected."""
 
     @property
     def id(self) -> int: ...
@@ -207,16 +207,16 @@ class Channel:
     def grant(self, token: int, memory: Memory) -> None:
         """The caller keeps `memory` alive until revoke() or release() has returned True."""
     def expose(self, token: int) -> bytes:
-        """A granted region's keys, for the peer's learn(). Empty unless it was opened on RDMA.
+        """A granted region's keys, for the peer's learn(). Empty if the transport has no NIC.
 
         Raises Unavailable if the region cannot be registered.
         """
     def learn(self, token: int, keys: bytes) -> None:
-        """Until then, puts and gets on that region go as frames."""
+        """Takes the peer's keys to a region. Until then, puts and gets on it go as frames."""
     def revoke(self, token: int) -> bool:
         """True once the peer can no longer touch the memory; until then, call it again."""
     def close(self, fault: bytes) -> None:
-        """Fails what is pending and to come, here and at the peer."""
+        """Fails pending and later requests, here and at the peer."""
     def close_after_reading(self, fault: bytes) -> None:
         """The same, but what the peer has sent can still be received."""
     def failure(self) -> tuple[Code, bytes] | None: ...
@@ -226,7 +226,7 @@ class Channel:
     def release(self, impatient: bool) -> bool:
         """After a close: frees the transport if the peer has been told, or if `impatient`.
 
-        It is kept, and the result is False, while the peer is copying to or from this process.
+        The transport is kept, and the result is False, while the peer is copying to or from this process.
         """
 
 class Worker:
@@ -242,27 +242,31 @@ class Worker:
     def make_channel(self, peer: int, threaded: bool) -> Channel: ...
     def close_default_channels(self, fault: bytes) -> None: ...
     def silent_channels(self, at_least: float) -> list[tuple[int, float, int]]:
-        """Each TCP channel whose peer's kernel has not answered for that many seconds.
+        """Each channel whose peer's kernel has not answered for that many seconds.
 
         Gives its id, the seconds of silence, and the packets that have gone unanswered.
         """
     def fileno(self) -> int:
         """Readable when there is something to collect."""
     def collect(self) -> list[tuple[int, str, int]]:
-        """Ids of watched operations that are done, of groups in trouble, and of channels with news.
+        """The ids of watched requests that have completed, of stopped groups, and of channels.
 
-        That is why the channel takes a slower path or, if empty, that its peer has hung up.
-        For RDMA, the number has a bit set for each path that is lost so far.
+        For a channel, the text says why it now takes a slower path, and the number has a bit for
+        each path that is lost. An empty text means that the peer has hung up.
         """
     def stop(self) -> None: ...
 
 class Program:
+    """One rank's schedule for a collective, compiled to tables of steps."""
+
     def __init__(
         self, passes: list[tuple[Any, int, int]], scratch_bytes: int, algorithm: int
     ) -> None:
         """Each pass is a table of steps, its repeats and its stride. They are trusted."""
 
 class Recording:
+    """The calls of a plan."""
+
     @property
     def scratch_bytes(self) -> int: ...
     @property
@@ -271,10 +275,10 @@ class Recording:
     @property
     def length(self) -> int: ...
     def add_wait(self, task: int) -> None:
-        """Records a wait for the asynchronous message at that place in the recording."""
+        """Records a wait for the asynchronous message at that index in the recording."""
 
 _Signature = tuple[int, int]
-_Trouble = tuple[int, tuple[Code, bytes] | None, _Signature | None]
+_StopReason = tuple[int, tuple[Code, bytes] | None, _Signature | None]
 
 class Group:
     """Its calls take ranks in the group. While it captures, they are recorded and return True."""
@@ -320,16 +324,16 @@ class Group:
         self, recording: Recording, timeout: float | None, async_op: bool
     ) -> Pending | None: ...
     def is_busy(self) -> bool: ...
-    def status(self) -> tuple[int, _Signature, float, list[int], _Trouble | None]:
-        """The running collective's number, signature and start, whom it awaits, and any trouble.
+    def status(self) -> tuple[int, _Signature, float, list[int], _StopReason | None]:
+        """The running collective's number, signature, start, awaited ranks and reason to stop.
 
-        That is a peer, with a failure or its own signature. With neither, time has run out.
-        The collective then waits for abort().
+        The reason is a peer, with a failure or with that peer's different signature. With neither,
+        the deadline has passed. A stopped collective waits for abort().
         """
     def fail_unstarted(self, fault: bytes) -> None:
-        """Makes trouble of any collective that has yet to start."""
+        """Stops every collective that has yet to start, with this failure as the reason."""
     def abort(self, fault: bytes) -> None:
-        """Fails the collectives that are running and to come, at every member."""
+        """Fails the running collective and all later ones, at every member."""
     def fail_any_source(self, fault: bytes) -> None: ...
     def close(self, own: bytes, told: bytes, breaks: bool) -> None:
         """Ends a subgroup. This rank's calls fail with `own`, and the other members' with `told`.

@@ -1,4 +1,4 @@
-// Ranks in one process, with real lanes and progress threads.
+// Ranks in one process, with real default channels and progress threads.
 #pragma once
 
 #include <sys/socket.h>

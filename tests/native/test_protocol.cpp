@@ -6,7 +6,8 @@
 namespace ranklink::test {
 namespace {
 
-constexpr size_t kEager = MemoryTransport::kEagerLimit, kOffered = MemoryTransport::kEagerLimit + 1;
+constexpr size_t kEager = MemoryTransport::kEagerLimit,
+                 kRendezvous = MemoryTransport::kEagerLimit + 1;
 
 // Returns whether there was more to do after that many bytes.
 bool advance_by(End& one, End& other, size_t bytes) {
@@ -17,7 +18,7 @@ bool advance_by(End& one, End& other, size_t bytes) {
 }
 
 TEST_CASE("a receive that is cancelled at any byte leaves its message for the next") {
-  for (const size_t size : {size_t{0}, kEager, kOffered}) {
+  for (const size_t size : {size_t{0}, kEager, kRendezvous}) {
     for (size_t bytes = 0, is_early = true; is_early; ++bytes) {
       CAPTURE(size);
       CAPTURE(bytes);
@@ -41,7 +42,7 @@ TEST_CASE("a receive that is cancelled at any byte leaves its message for the ne
 }
 
 TEST_CASE("a send that is cancelled at any byte goes on from a copy") {
-  for (const size_t size : {kEager, kOffered}) {
+  for (const size_t size : {kEager, kRendezvous}) {
     for (size_t bytes = 0;; ++bytes) {
       CAPTURE(size);
       CAPTURE(bytes);
@@ -66,7 +67,7 @@ TEST_CASE("a subgroup that is closed at any byte ends every send and receive") {
   for (size_t bytes = 0, is_early = true; is_early; ++bytes) {
     CAPTURE(bytes);
     End closer(0), other(1);
-    Bytes small(kEager), large(kOffered), inbox(kEager);
+    Bytes small(kEager), large(kRendezvous), inbox(kEager);
     const RequestPtr requests[] = {
         other.post(Op::kSend, small, kSubgroup), other.post(Op::kSend, large, kSubgroup),
         other.post(Op::kRecv, inbox, kSubgroup), closer.post(Op::kSend, large, kSubgroup, 1)};
@@ -82,10 +83,11 @@ TEST_CASE("a subgroup that is closed at any byte ends every send and receive") {
   }
 }
 
-TEST_CASE("a subgroup's mismatch breaks the lane only if the peer cannot refuse offers") {
+TEST_CASE(
+    "a subgroup's mismatch breaks the default channel only if the peer cannot refuse offers") {
   for (const bool refuses : {true, false}) {
     End sender(0, refuses), receiver(1);
-    Bytes sent(kOffered), inbox(kOffered + 1);
+    Bytes sent(kRendezvous), inbox(kRendezvous + 1);
     const RequestPtr send = sender.post(Op::kSend, sent, kSubgroup),
                      receive = receiver.post(Op::kRecv, inbox, kSubgroup);
     if (refuses) {

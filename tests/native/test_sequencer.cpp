@@ -66,7 +66,7 @@ TEST_CASE("collectives end in order, whether a caller or the progress thread run
   }
 }
 
-TEST_CASE("a sequencer stops at its deadline or a neighbour's other signature, and blames nobody") {
+TEST_CASE("a sequencer stops at its deadline or a neighbour's other signature, and fails nothing") {
   Job job(kRanks, TransportKind::kShm);
   Sum sums[] = {{0, 1}, {1, 2}, {2, 1}};
   const auto first = join(job, 0, 0), second = join(job, 1, 0), late = join(job, 2, kSubgroup);
@@ -89,7 +89,7 @@ TEST_CASE("a sequencer stops at its deadline or a neighbour's other signature, a
   CHECK(has_failed(sums[0].post(*first), Code::kMismatch));
 }
 
-TEST_CASE("subgroups that are aborted or closed at any moment leave the lanes working") {
+TEST_CASE("subgroups that are aborted or closed at any moment leave the default channels working") {
   for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
     Job job(kRanks, over);
     Job::in_threads(kRanks, [&](int rank) {

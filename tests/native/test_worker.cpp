@@ -5,10 +5,12 @@
 namespace ranklink::test {
 namespace {
 
-// Eager, offered, and large enough to be copied by two cores.
+// Eager, rendezvous, and large enough to be copied by two cores.
 constexpr size_t kMessageSizes[] = {8, 3000, 300'000, 8, 1 << 20};
 
-TEST_CASE("threads that share a lane cancel their receives, and each gets its messages in order") {
+TEST_CASE(
+    "threads that share a default channel cancel their receives, and each gets its messages in "
+    "order") {
   constexpr int kTags = 2, kMessages = 60;
   for (const TransportKind over : {TransportKind::kShm, TransportKind::kStream}) {
     Job job(2, over);
@@ -109,7 +111,7 @@ TEST_CASE("a channel that cannot be watched fails, and says why") {
   CHECK(wait->failure->text.starts_with("cannot watch a descriptor"));
 }
 
-TEST_CASE("a note socket's errors come out of the next read, and a full one is no error") {
+TEST_CASE("a control socket's errors come out of the next read, and a full one is no error") {
   const PollingFlag polling_flag;
   const Fd memfd = create_memfd("test", sizeof(Segment));
   Sink nowhere;

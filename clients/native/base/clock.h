@@ -1,6 +1,9 @@
 #pragma once
 
+#include <time.h>
+
 #include <chrono>
+#include <cstdint>
 
 namespace ranklink {
 
@@ -8,6 +11,14 @@ namespace ranklink {
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 using Duration = Clock::duration;
+using Seconds = std::chrono::duration<double>;
 using namespace std::chrono_literals;
+
+// The same clock, cheaper to read, and some milliseconds behind.
+inline uint64_t coarse_nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
+}
 
 }  // namespace ranklink

@@ -14,11 +14,11 @@ enum class TypeCode : uint8_t {
   kBfloat = 4,
   kComplex = 5,
   kBool = 6,
-  kFirstHashed = 128,  // From here on: an opaque type, told from others by a hash of its format.
+  kFirstHashed = 128,  // From here on, a code is the hash of an opaque type's format.
 };
 
 constexpr uint16_t make_dtype(TypeCode code, size_t bytes) {
-  // Only an opaque type, such as a record, is wider than this; it is counted in bytes.
+  // A type wider than 255 bytes, such as a record, is counted in bytes.
   return static_cast<uint16_t>(static_cast<unsigned>(code) << 8 | (bytes <= 0xff ? bytes : 1));
 }
 

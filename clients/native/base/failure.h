@@ -7,7 +7,7 @@
 
 namespace ranklink {
 
-// These numbers travel in close and seal frames.
+// Close, Seal and Refuse frames carry these numbers.
 enum class Code : uint32_t {
   kStated = 0,  // The text is a serialized ranklink.v1.Fault, which only Python reads.
   kInvalid = 1,
@@ -16,7 +16,7 @@ enum class Code : uint32_t {
   kUnavailable = 4,
   kHangup = 5,    // The stream ended without a close frame.
   kProtocol = 6,  // The peer sent something that the framing forbids.
-  kCut = 7,       // The network has stopped carrying the stream. It never travels.
+  kCut = 7,       // The network has stopped carrying the stream. No frame has this code.
 };
 constexpr Code kLastCode = Code::kProtocol;
 
@@ -33,7 +33,7 @@ inline Failure system_failure(const std::string& what) {
   return {Code::kUnavailable, what + ": " + describe_errno(number)};
 }
 
-// Guards every length, offset and number that a peer sends.
+// Checks a length, offset or number that a peer has sent.
 inline void require(bool holds, const char* violation) {
   if (!holds) [[unlikely]] {
     throw Failure{Code::kProtocol, violation};

@@ -10,10 +10,10 @@
 
 namespace ranklink {
 
-// An eventfd: readable from ring() until clear().
+// Readable from signal() until clear().
 class EventFd {
  public:
-  void ring() {
+  void signal() {
     std::lock_guard lock(mutex_);
     eventfd_write(fd(), 1);
   }
@@ -21,7 +21,7 @@ class EventFd {
     eventfd_t count;
     eventfd_read(fd(), &count);
   }
-  // Any thread may still ring it afterwards.
+  // Any thread may still call signal() afterwards.
   void close() {
     std::lock_guard lock(mutex_);
     file_ = {};
@@ -33,18 +33,18 @@ class EventFd {
   Fd file_ = Fd::opened(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot make an eventfd");
 };
 
-// News for Python, from threads that must never wait for the GIL.
+// Notices for Python, from threads that must never wait for the GIL.
 class Mailbox {
  public:
   struct Notice {
-    uint64_t id;       // Of a watched request that is done, or of a channel.
+    uint64_t id;       // Of a completed request, a stopped sequencer or a channel.
     std::string text;  // Why the channel takes a slower path; empty if its peer has hung up.
     uint32_t lost_paths = 0;
   };
 
   void post(Notice notice) {
     std::lock_guard lock(mutex_);
-    if (notices_.empty()) wakeup_.ring();
+    if (notices_.empty()) wakeup_.signal();
     notices_.push_back(std::move(notice));
   }
 

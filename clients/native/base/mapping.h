@@ -25,8 +25,8 @@ class Mapping {
   size_t size_;
 };
 
-// Takes the file's first `size` bytes from memory now. That charges them to this process, not to
-// whoever made the file, and turns a shortage into an error instead of a later SIGBUS.
+// Allocates the file's first `size` bytes now. That charges them to this process instead of the
+// file's maker, and turns a shortage into an error instead of a later SIGBUS.
 void reserve(const Fd& file, size_t size);
 
 // A sealed, reserved memfd.

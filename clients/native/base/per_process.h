@@ -4,7 +4,7 @@
 
 namespace ranklink {
 
-// A global that starts afresh in a forked child, where the parent's may be locked for ever.
+// A global that starts afresh in a forked child, since the parent's may be locked for ever.
 template <class T>
 T& per_process() {
   static T* instance = (pthread_atfork(nullptr, nullptr, [] { instance = new T; }), new T);

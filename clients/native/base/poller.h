@@ -12,8 +12,8 @@ class Poller {
  public:
   int fd() const { return file_.get(); }
 
-  // No events means that the descriptor is not in the set. Only a removal never throws: it fails
-  // only if the descriptor is out of the set already.
+  // Changes a member's events from `before` to `events`, where 0 means not in the set. A removal
+  // never throws.
   void watch(int member, uint32_t before, uint32_t events, uint64_t id = 0) const {
     if (before == events) return;
     const int change = before == 0 ? EPOLL_CTL_ADD : events == 0 ? EPOLL_CTL_DEL : EPOLL_CTL_MOD;

@@ -9,12 +9,12 @@
 namespace ranklink::pool {
 namespace {
 
-// Blocks come in powers of two, up to one that holds the largest eager message.
+// Block sizes are powers of two, up to the size of the largest eager message.
 constexpr size_t kSmallest = 32;
 constexpr size_t kSizeClasses = 20;
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr bool kReuses = false;  // It would hide a use after free.
+constexpr bool kReuses = false;  // Reuse would hide a use after free.
 #else
 constexpr bool kReuses = true;
 #endif
@@ -43,7 +43,7 @@ struct ThreadCache {
 };
 
 thread_local ThreadCache thread_cache;
-// Full shelves, on their way from a thread that mostly frees to one that mostly allocates.
+// Full lists, on their way from a thread that mostly frees to one that mostly allocates.
 std::array<std::atomic<Block*>, kSizeClasses> shared_lists;
 
 }  // namespace

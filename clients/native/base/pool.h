@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <deque>
-#include <list>
 #include <map>
 #include <string>
 #include <vector>
@@ -11,7 +10,7 @@
 namespace ranklink::pool {
 
 void* take(size_t size);
-// Any thread may give a block back.
+// Any thread may return a block.
 void give(void* block, size_t size);
 
 template <class T>
@@ -31,9 +30,7 @@ template <class T>
 using Vector = std::vector<T, Allocator<T>>;
 template <class T>
 using Deque = std::deque<T, Allocator<T>>;
-template <class T>
-using List = std::list<T, Allocator<T>>;
-// These mostly hold an entry or two, for which a hash table's division costs more than a tree.
+// Most maps hold an entry or two, for which a tree is quicker than a hash table.
 template <class Key, class Value>
 using Map = std::map<Key, Value, std::less<Key>, Allocator<std::pair<const Key, Value>>>;
 using String = std::basic_string<char, std::char_traits<char>, Allocator<char>>;

@@ -94,7 +94,6 @@ Duration wait_limit(const char* operation, nb::handle timeout) {
     PyErr_Clear();
     Argument{operation, "timeout"}.reject(timeout, "a number of seconds, 0 or more");
   }
-  using Seconds = std::chrono::duration<double>;
   return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kLongestWait));
 }
 

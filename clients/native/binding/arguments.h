@@ -1,5 +1,4 @@
-// Checking what Python passes to a transfer. It is done here because these calls are too hot for
-// a Python-level check of each argument.
+// Checks the arguments of a transfer. Checking them in Python would slow small messages down.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -35,7 +34,7 @@ inline bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value
 
 enum class Access { kRead, kWrite };
 
-// Contiguous host memory, kept alive and in place. Make and destroy it with the GIL held.
+// A Python object's buffer, kept alive and in place. Make and destroy it with the GIL held.
 class PythonBuffer {
  public:
   PythonBuffer() = default;

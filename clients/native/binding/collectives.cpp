@@ -56,8 +56,7 @@ ReduceOp reduce_op(nb::handle value, Argument argument) {
 
 Time deadline_of(const GroupHandle& self, const char* operation, nb::handle timeout) {
   wait_limit(operation, timeout);
-  const std::chrono::duration<double> limit(timeout.is_none() ? self.default_timeout
-                                                              : PyFloat_AsDouble(timeout.ptr()));
+  const Seconds limit(timeout.is_none() ? self.default_timeout : PyFloat_AsDouble(timeout.ptr()));
   return limit > 24h * 365 ? Time::max()
                            : Clock::now() + std::chrono::duration_cast<Duration>(limit);
 }
@@ -80,8 +79,8 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive keep_alive, Ca
 }
 
 // nanobind is quickest with up to eight arguments, so the input, the op, the root and the splits
-// share two places, in that order. `planner` takes the operation, the counts of the output and the
-// input, the size of an element, the root, the algorithm and the splits.
+// share two parameters, in that order. `planner` takes the operation, the counts of the output and
+// the input, the size of an element, the root, the algorithm and the splits.
 template <Operation operation>
 nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, nb::handle third,
                       nb::handle algorithm, nb::handle planner, nb::handle timeout,

@@ -11,10 +11,10 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// A row of the table that program.py writes.
+// A step, as Python writes it in a table.
 struct Row {
   int64_t kind, after, peer, bytes;
-  int64_t places[3][2];
+  int64_t offsets[3][2];
 };
 
 // Each pass is a table of steps, how often to run it, and how far to move on each time.
@@ -22,15 +22,15 @@ void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
                   uint16_t algorithm) {
   auto program = std::make_shared<Program>(Program{{}, scratch_bytes, algorithm});
   for (const nb::handle entry : passes) {
-    const PythonBuffer table(entry[0], Access::kRead, {"plan", "steps"});
+    const PythonBuffer table(entry[0], Access::kRead, {"Program", "steps"});
     Pass pass{{}, nb::cast<uint64_t>(entry[1]), nb::cast<uint64_t>(entry[2])};
     for (const Row& row :
          std::span(reinterpret_cast<Row*>(table.get().host()), table.size() / sizeof(Row))) {
-      const auto place = [&](int index) {
-        return AreaOffset{Area(row.places[index][0]), uint64_t(row.places[index][1])};
+      const auto at = [&](int index) {
+        return AreaOffset{Area(row.offsets[index][0]), uint64_t(row.offsets[index][1])};
       };
       pass.steps.push_back({Step::Kind(row.kind), Step::After(row.after), int(row.peer),
-                            uint64_t(row.bytes), place(0), place(1), place(2)});
+                            uint64_t(row.bytes), at(0), at(1), at(2)});
     }
     program->passes.push_back(std::move(pass));
   }
@@ -41,8 +41,8 @@ void make_group(GroupHandle* self, WorkerHandle& worker, std::vector<int> ranks,
                 double default_timeout) {
   std::unordered_map<int, int> rank_in_group;
   for (const int rank : ranks) rank_in_group.emplace(rank, rank_in_group.size());
-  const int place = rank_in_group.at(worker.get().rank());
-  auto sequencer = std::make_shared<Sequencer>(worker.get(), std::move(ranks), place, context);
+  const int own_rank = rank_in_group.at(worker.get().rank());
+  auto sequencer = std::make_shared<Sequencer>(worker.get(), std::move(ranks), own_rank, context);
   new (self)
       GroupHandle{worker.runtime, std::move(sequencer), std::move(rank_in_group), default_timeout};
 }
@@ -63,8 +63,8 @@ nb::object status_of(GroupHandle& self) {
                                  found->theirs ? to_python(*found->theirs) : nb::none());
   }
   return nb::make_tuple(status.number, to_python(status.signature),
-                        std::chrono::duration<double>(status.started.time_since_epoch()).count(),
-                        status.awaited, stop_reason);
+                        Seconds(status.started.time_since_epoch()).count(), status.awaited,
+                        stop_reason);
 }
 
 uint64_t scratch_bytes(const PlanHandle& plan) {

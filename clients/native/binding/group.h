@@ -31,7 +31,8 @@ struct GroupHandle {
 
   std::shared_ptr<Runtime> runtime;
   std::shared_ptr<Sequencer> sequencer;
-  std::unordered_map<int, int> rank_in_group;  // Each member's rank here, by its rank in the job.
+  std::unordered_map<int, int>
+      rank_in_group;  // Each member's rank in this group, by its rank in the job.
   double default_timeout;
   std::map<Shape, std::shared_ptr<const Program>> programs;
   uint64_t entered = 0;
@@ -42,7 +43,7 @@ struct GroupHandle {
     runtime->worker();
     return *sequencer;
   }
-  // Null unless the group is closed. Then it is a call that has failed.
+  // Returns a failed Pending if the group is closed, and otherwise null.
   nb::object fail_if_closed(const char* operation, int peer, uint64_t tag) const;
   int size() const { return static_cast<int>(sequencer->ranks().size()); }
 };

@@ -7,12 +7,12 @@
 
 namespace ranklink::last_receive {
 
-// The handle, and the buffer or slot. They are only ever compared.
+// The handle, and the buffer or slot. The pointers are only compared.
 using Call = std::pair<const void*, const PyObject*>;
 
 inline thread_local Call call;
 
-// It is made after the thread's pool, and so is destroyed before it.
+// The variable is made after the thread's memory pool, and so is destroyed before it.
 inline RequestPtr& request() {
   thread_local RequestPtr request;
   return request;

@@ -14,7 +14,7 @@ class Memory {
  public:
   explicit Memory(nb::handle object) : buffer_(object, Access::kWrite, {"register", "buffer"}) {}
 
-  // A mapping cannot be empty, so an empty region gets a byte that it does not show.
+  // A mapping cannot be empty, so an empty region maps one unused byte.
   explicit Memory(size_t size)
       : file_(create_memfd("ranklink-region", std::max<size_t>(size, 1))),
         mapping_(std::in_place, file_, std::max<size_t>(size, 1)),
@@ -25,7 +25,7 @@ class Memory {
     return {host_buffer(mapping_->data(), size_), file_.get()};
   }
 
-  // For when no channel publishes it any more. Arrays over it stay valid.
+  // Closes the memfd, once no channel publishes the region. Arrays over the memory stay valid.
   void unshare() { file_ = {}; }
 
  private:

@@ -72,9 +72,7 @@ void bind_pending(nb::module_& module) {
       .def_prop_ro("slot", [](const Pending& self) { return self.request().slot; })
       .def_prop_ro(
           "started",
-          [](const Pending& self) {
-            return std::chrono::duration<double>(self.started().time_since_epoch()).count();
-          })
+          [](const Pending& self) { return Seconds(self.started().time_since_epoch()).count(); })
       .def("done", &Pending::done)
       .def("wait", &Pending::wait, "timeout"_a.none())
       .def("watch", &Pending::watch)
@@ -175,7 +173,6 @@ void bind_worker(nb::module_& module) {
       .def(
           "silent_channels",
           [](WorkerHandle& self, double at_least) {
-            using Seconds = std::chrono::duration<double>;
             const auto shortest = std::chrono::duration_cast<Duration>(Seconds(at_least));
             std::vector<std::tuple<uint64_t, double, unsigned>> silent;
             for (const auto& [id, silence] : self.get().silent_channels(shortest)) {
@@ -200,7 +197,7 @@ void bind_worker(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  // A frozen peer can oblige a rank to keep a region alive until the process exits.
+  // A frozen peer can force a rank to keep a region alive until the process exits.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   nb::enum_<Code>(module, "Code")

@@ -47,7 +47,7 @@ bool OperandArgument::overlaps(const OperandArgument& other) const {
   });
 }
 
-// A part may be its own place in the whole, as in NCCL's in-place calls.
+// `part` may be this rank's own block of the whole, as in NCCL's in-place calls.
 void OperandArgument::check_whole_of(const OperandArgument& part, int rank, int ranks) const {
   const size_t parts = is_list_ ? 1 : ranks;
   for (const PythonBuffer& buffer : buffers()) {

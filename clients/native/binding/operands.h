@@ -10,7 +10,7 @@ namespace ranklink {
 
 class OperandArgument {
  public:
-  // Its buffers go into `pinned`. Until it is opened, it is no bytes.
+  // It is empty until open(), which appends its buffers to `held`.
   OperandArgument(pool::Vector<PythonBuffer>& held, Argument argument)
       : held_(held), argument_(argument) {}
 
@@ -22,7 +22,7 @@ class OperandArgument {
   Operand operand() const;
 
   void check_whole_of(const OperandArgument& part, int rank, int ranks) const;
-  // Returns the splits, which lists give by their buffers' lengths.
+  // Returns the splits. Those of a list are its buffers' lengths.
   nb::object check_all_to_all(const OperandArgument& input, nb::handle splits) const;
 
  private:

@@ -7,15 +7,15 @@
 namespace ranklink {
 namespace {
 
-// From this size an asynchronous operation is worth waking the progress thread for. A smaller one
-// is picked up by the caller's next wait, or within two milliseconds.
+// From this size an asynchronous request wakes the progress thread. A smaller one is picked up by
+// the caller's next wait, or within two milliseconds.
 constexpr uint64_t kWakeBytes = 64 << 10;
 
-// Up to here an operation starts with the GIL held, since letting it go would cost more.
+// Up to this size a request starts with the GIL held, since releasing the GIL would cost more.
 constexpr uint64_t kKeepGilBytes = 16 << 10;
 
 uint64_t begin_record(Recorder& recorder, const Request& request) {
-  // A put's key is a token, which is not for the daemon's reports.
+  // A put's key is a token, which must not show in the daemon's reports.
   const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
   const uint64_t tag = is_message ? request.key : std::max(request.slot, 0);
   return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag, request.size());
@@ -44,11 +44,11 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const uint64_t record = begin_record(runtime->recorder(), *request);
   std::optional<GilRelease> released;
   if (request->size() > kKeepGilBytes) released.emplace();
-  // The peer may see an offer before the polling starts.
+  // The peer may see the Offer, and check this flag, before the polling starts.
   if (released && !options.async && request->op == Op::kSend) worker.show_polling(true);
   worker.post(channel, request);
   const Time started = request->done() ? Time{} : Clock::now();
-  // Python has yet to ask the daemon for a lane that is not connected.
+  // Python has yet to ask the daemon for a default channel that is not connected.
   const bool waits = !options.async && !request->done() && (!channel || channel->was_connected());
   if (waits && !(channel && worker.poll_briefly(*channel, *request, started))) {
     if (!released) released.emplace();

@@ -1,5 +1,5 @@
-// The objects that stand between Python and the engine. They keep buffers alive while the engine
-// may touch them, and release the GIL whenever it might wait or copy.
+// Runs requests for Python. Buffers stay alive while a request may touch them, and the GIL is
+// released for a wait or a long copy.
 #pragma once
 
 #include <memory>
@@ -11,13 +11,14 @@
 
 namespace ranklink {
 
-// Whatever keeps an operation's bytes alive.
+// The Python objects that own a request's buffers.
 struct KeepAlive {
   PythonBuffer buffer;
   nb::object memory;
   pool::Vector<PythonBuffer> operands;
 };
 
+// What Python's handles share: a rank's worker and its page.
 class Runtime {
  public:
   explicit Runtime(int rank) : worker_(new Worker(rank, &recorder_.transfer_times())) {}
@@ -32,7 +33,7 @@ class Runtime {
     return recorder_;
   }
 
-  // Keeps the bytes of an operation that Python has forgotten until it is done.
+  // Keeps the buffers of a request whose Pending is gone, until finished().
   void adopt(uint64_t id, KeepAlive keep_alive) { orphans_.emplace(id, std::move(keep_alive)); }
   void finished(uint64_t id) { orphans_.erase(id); }
 
@@ -43,17 +44,16 @@ class Runtime {
   std::unique_ptr<Worker> worker_;
 };
 
-// How Python wants an operation run.
 struct CallOptions {
   const char* operation;
   nb::handle timeout;
   bool async;
 };
 
-// An operation that its call did not finish: it is asynchronous, slow, or has failed.
+// A request that its call did not finish: it is asynchronous, slow, or has failed.
 class Pending {
  public:
-  // Posts a request. Returns nothing if it was to block and has succeeded within its patience.
+  // Posts a request. Returns null if the call is blocking, and has succeeded within its wait limit.
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
                                         const RequestPtr& request, KeepAlive keep_alive,
                                         CallOptions options);
@@ -72,15 +72,15 @@ class Pending {
 
   bool done();
   bool wait(nb::handle timeout);
-  // Has the id posted to the mailbox when the operation ends. False if it has already.
+  // Has the id posted to the mailbox on completion. False if the request has completed already.
   bool watch();
-  // Ends the operation now. Returns whether that broke its channel.
+  // Fails the request now. Returns whether that broke its channel.
   bool abandon(const Failure& why);
   // For a call that raises instead of returning. It does nothing unless that is a receive or wait.
   void undo();
 
  private:
-  // Returns nothing if the call is over.
+  // Returns null if the call is blocking, and has succeeded.
   static std::unique_ptr<Pending> keep(const std::shared_ptr<Runtime>& runtime,
                                        const RequestPtr& request, KeepAlive& keep_alive,
                                        CallOptions options, Time started, uint64_t record);
@@ -88,7 +88,7 @@ class Pending {
           CallOptions options, Time started);
 
   const std::shared_ptr<Runtime> runtime_;
-  std::shared_ptr<Channel> channel_;  // It has at most one of these.
+  std::shared_ptr<Channel> channel_;  // At most one of these two is set.
   std::shared_ptr<Sequencer> sequencer_;
   const RequestPtr request_;
   KeepAlive keep_alive_;
@@ -96,10 +96,10 @@ class Pending {
   const bool async_;
   const Time started_;
   const uint64_t id_;
-  uint64_t record_ = 0;  // Its number in the recorder, until its outcome is there.
+  uint64_t record_ = 0;  // Its number in the page, until its outcome is recorded.
 };
 
-// Why an operation has ended, if its caller was interrupted before Python could say.
+// The failure of a request whose call a signal handler has interrupted.
 Failure interruption(const Worker& worker, const char* operation);
 
 nb::object to_python(std::unique_ptr<Pending> pending);

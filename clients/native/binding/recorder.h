@@ -2,8 +2,6 @@
 // The GIL covers every call. The daemon expects torn reads, so these are plain stores.
 #pragma once
 
-#include <time.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -40,14 +38,12 @@ class Recorder {
   // Returns the operation's number.
   uint64_t begin(OperationKind kind, int peer, uint64_t tag, uint64_t bytes) {
     Page& page = this->page();
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
     if (kind == OperationKind::kSend || kind == OperationKind::kPut) page.bytes_out += bytes;
     if (kind == OperationKind::kRecv || kind == OperationKind::kGet) page.bytes_in += bytes;
     if (kind >= OperationKind::kAllReduce) page.bytes_out += bytes;
-    const uint64_t nanoseconds = now.tv_sec * uint64_t{1'000'000'000} + now.tv_nsec;
     ++operations_;
-    page.history[operations_ % kHistory] = {operations_, nanoseconds, tag, bytes, peer, kind};
+    page.history[operations_ % kHistory] = {operations_, coarse_nanoseconds(), tag, bytes, peer,
+                                            kind};
     return page.operations = operations_;
   }
 

@@ -33,7 +33,7 @@ int slot_of(nb::handle value, Argument argument) {
   return static_cast<int>(argument.integer(value, kNotifySlots - 1, "a slot"));
 }
 
-// Checks the other end of a message, and gives its rank in the job.
+// Checks a message's source or destination, and returns its rank in the job.
 int peer_of(const GroupHandle& group, nb::handle value, Argument argument) {
   const int rank = static_cast<int>(argument.integer(value, group.size() - 1, "a rank"));
   if (rank == group.get().rank()) argument.reject(value, "a rank other than the caller's own");

@@ -46,7 +46,7 @@ template <ReduceOp op, class T>
   }
 }
 
-// memcpy, because nothing is aligned. The bits are read as an integer for the vectoriser's sake.
+// Elements may be unaligned. A 16-bit float is read as an integer, so that the loop vectorises.
 template <class T>
 [[gnu::always_inline]] inline T load(const std::byte* from) {
   std::conditional_t<Narrow<T>, uint16_t, T> value;
@@ -128,7 +128,7 @@ Kernel kernel_for(ReduceOp op) {
   }
 }
 
-// Calls `visit` with a value of the type, or of its parts' if it is complex.
+// Calls `visit` with a value of the element type. For a complex type, that is the type of one part.
 template <class Visitor>
 void with_type(uint16_t dtype, Visitor visit) {
   const auto among = [&]<class... T>(TypeCode code, size_t parts, T... values) {

@@ -6,7 +6,7 @@
 
 namespace ranklink {
 
-// These numbers travel in a collective's messages.
+// A signature carries these numbers.
 enum class ReduceOp : uint8_t { kNone, kSum, kProd, kMin, kMax, kAvg, kAnd, kOr, kXor };
 
 // Null if the type has no such reduction. Every instruction set gives the same bits.

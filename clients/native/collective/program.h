@@ -1,4 +1,4 @@
-// A collective as Python has planned it for one rank. ranklink/collectives/program.py makes these.
+// A program is one rank's schedule for a collective, as Python has compiled it to tables of steps.
 #pragma once
 
 #include <algorithm>
@@ -52,7 +52,7 @@ struct Program {
   uint16_t algorithm;
 };
 
-// These numbers travel in a collective's messages.
+// A signature carries these numbers.
 enum class Operation : uint8_t {
   kBarrier,
   kAllReduce,
@@ -65,7 +65,7 @@ enum class Operation : uint8_t {
   kAllToAll,
 };
 
-// What every rank must agree on. A message matches only a receive that has all the same bits.
+// The arguments on which all ranks must agree. A message matches only a receive with its signature.
 struct Signature {
   static constexpr unsigned kNumberShift = 40;
 
@@ -81,7 +81,7 @@ struct Signature {
   }
 };
 
-// An input or an output: one buffer, or several that stand for its blocks laid end to end.
+// An input or an output: one buffer, or a list of blocks that count as laid end to end.
 struct Operand {
   Buffer whole = {};
   std::shared_ptr<const std::vector<Extent>> blocks;
@@ -110,7 +110,7 @@ struct Task {
   size_t awaited = 0;  // For a wait: the task that began its message.
 };
 
-// The tasks of a captured plan.
+// The tasks that `group.capture()` has recorded for a plan.
 struct Recording {
   std::vector<Task> tasks;
   Buffer scratch = {};

@@ -8,7 +8,7 @@ namespace ranklink {
 namespace {
 
 // Ranks that disagree match none of each other's messages, so all of them stall. After this long
-// each shows its signature to the next rank, and some two neighbours must differ.
+// each rank sends its signature to the next in a Probe, and some pair of neighbours must differ.
 constexpr Duration kProbeAfter = 100ms;
 
 }  // namespace
@@ -214,7 +214,7 @@ NextPoll Sequencer::poll_in_background(Time now) {
 void Sequencer::check_stall(Time now) {
   if (std::exchange(watched_number_, number_) != number_) watched_since_ = now;
   if (now >= runs_.front().deadline) return stop({});
-  // A failed step must not wait behind one that will never end.
+  // A failed step must not wait behind a step that will never complete.
   for (auto* posted : {&receives_, &sends_, &in_background_}) collect(*posted);
   if (signature_.detail == 0 || ranks_.size() == 1) return;
 
@@ -271,7 +271,7 @@ void Sequencer::abort(const Failure& why) {
   own_scratch_ = std::vector<std::byte>();
 }
 
-// The lanes go on, since other groups use them, and so may this group's messages.
+// The default channels stay open, for other groups and for this group's messages.
 void Sequencer::cancel_steps(const Failure& why) {
   std::vector<Posted> started;
   uint64_t incoming = 0;

@@ -1,7 +1,7 @@
 // Runs one group's collectives, one after another, on whichever thread is polling.
 //
-// It never ends a collective in failure by itself. It stops, and posts its id to the mailbox; then
-// Python works out who is to blame, and calls abort().
+// It never fails a collective by itself. It stops, and posts its id to the mailbox. Python then
+// works out which rank is at fault, and calls abort().
 #pragma once
 
 #include <mutex>
@@ -21,9 +21,9 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     std::shared_ptr<const Recording> recording;
     Time started;
     Time deadline = Time::max();
-    bool has_caller = true;  // Otherwise it is asynchronous, and the deadline is its own.
+    bool has_caller = true;  // If false, the call is asynchronous, and `deadline` applies.
   };
-  // Why it has stopped. With neither a failure nor a signature, the deadline has passed.
+  // With neither a failure nor a signature, the deadline has passed.
   struct StopReason {
     int peer = kAnySource;
     std::optional<Failure> failure;
@@ -52,7 +52,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   Status status();
   // A member has gone, so a collective that has not started can never end.
   void fail_unstarted(const Failure& why);
-  // Fails what is running and all that follows, here and at every other member.
+  // Fails the running collective and all later ones, here and at every other member.
   void abort(const Failure& why);
   // For a subgroup: aborts, and ends its messages too. This rank's waiting receives fail with
   // `own`. Call it only once.

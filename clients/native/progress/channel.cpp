@@ -7,10 +7,11 @@
 namespace ranklink {
 namespace {
 
-// The progress thread polls on for this long after the last byte, since a peer's next put tends to
-// follow at once.
+// The progress thread keeps polling for this long after the last byte, since a peer's next put
+// tends to follow at once.
 constexpr Duration kLinger = 100us;
-// More turns than the largest socket buffer needs. It matters only if the peer is still writing.
+// More polls than it takes to empty the largest socket buffer. This stops a peer that keeps
+// writing.
 constexpr int kMaxFinalPolls = 1 << 16;
 constexpr Duration kNicPoll = 50us;
 
@@ -34,7 +35,11 @@ Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matche
 template <class Step>
 bool Channel::catching(Step step) {
   try {
-    return step();
+    if constexpr (std::is_void_v<decltype(step())>) {
+      step();
+    } else {
+      return step();
+    }
   } catch (const Protocol::PeerClosed& closed) {
     protocol_.fail(closed.why);
     drop_transport();
@@ -72,14 +77,10 @@ void Channel::connect(std::unique_ptr<Transport> transport) {
   worker_.wake();
 }
 
-// Starts what can start at once, and makes sure that someone comes back for the rest.
+// Starts the requests that can start at once, and makes sure that a thread will poll for the rest.
 void Channel::start_work() {
   if (engine_ == Engine::kCaller) catching([&] { return protocol_.transmit(); });
   if (engine_ != Engine::kCaller || protocol_.has_backlog()) start_polling();
-  poll_if_disarmed();
-}
-
-void Channel::poll_if_disarmed() {
   if (!is_polled_ && transport_ && !transport_->is_armed()) start_polling();
 }
 
@@ -96,10 +97,7 @@ void Channel::queue(const RequestPtr& request) {
 
 void Channel::deliver(const RequestPtr& receive, Message& message) {
   std::lock_guard lock(lock_);
-  catching([&] {
-    protocol_.receiver().deliver(receive, message);
-    return true;
-  });
+  catching([&] { protocol_.receiver().deliver(receive, message); });
   start_work();
 }
 
@@ -156,10 +154,7 @@ void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadli
 
 void Channel::give_back(const Request& request) {
   std::lock_guard lock(lock_);
-  catching([&] {
-    protocol_.give_back(request);
-    return true;
-  });
+  catching([&] { protocol_.give_back(request); });
   start_work();
 }
 
@@ -277,13 +272,10 @@ void Channel::start_polling() {
   if (is_polled_ || !transport_) return;
   is_polled_ = true;
   worker_.add_polled(shared_from_this());
-  catching([&] {
-    watch(transport_->start_polling());
-    return true;
-  });
+  catching([&] { watch(transport_->start_polling()); });
 }
 
-// False if there is work that no event would announce.
+// False if there is work that no event would signal.
 bool Channel::try_arm() {
   if (!is_polled_) return true;
   if (protocol_.is_copying()) return false;
@@ -325,7 +317,7 @@ void Channel::hand_over() {
   caller_seen_.store({}, std::memory_order_relaxed);
   std::lock_guard lock(lock_);
   if (!is_polled_) return;
-  // What is queued may be startable now, and only a poll finds out.
+  // A queued request may be able to start now, and only a poll finds that out.
   if (engine_ != Engine::kCaller || progress() || !catching([&] { return try_arm(); }))
     worker_.wake();
 }
@@ -333,10 +325,7 @@ void Channel::hand_over() {
 void Channel::read_events() {
   start_polling();
   if (!transport_) return;
-  catching([&] {
-    transport_->on_event();
-    return true;
-  });
+  catching([&] { transport_->on_event(); });
 }
 
 void Channel::on_event() {

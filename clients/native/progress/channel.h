@@ -1,8 +1,8 @@
 // A protocol and its transport, made safe for threads.
 //
-// A channel is either cold or hot. A cold one is armed in the worker's epoll set, and its peer pays
-// a system call to wake it. A hot one is polled: by callers while they wait, and by the progress
-// thread once no caller has for a moment. Idle channels cool down.
+// A channel is either armed or polled. An armed channel waits in the worker's epoll set, and waking
+// it costs the peer a system call. A polled channel is served by callers while they wait, and
+// otherwise by the progress thread. When it has been idle for a moment, it is armed again.
 #pragma once
 
 #include <atomic>
@@ -19,14 +19,14 @@ class Worker;
 // Who moves a channel's bytes while a caller waits.
 enum class Engine { kCaller, kProgressThread };
 
-// How long a NIC is given to finish with a buffer. A software one moves 16 MiB in about a second.
+// How long a NIC is given to finish with a buffer. A software NIC moves 16 MiB in about a second.
 constexpr Duration nic_timeout(uint64_t bytes) {
   return std::chrono::milliseconds(1000 + (bytes >> 14));
 }
 
 class Channel final : public Activity, public std::enable_shared_from_this<Channel> {
  public:
-  // With a `shared` matcher it is a lane.
+  // A default channel is given the matcher that all default channels share.
   Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> shared = nullptr);
 
   uint64_t id() const { return id_; }
@@ -38,13 +38,13 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   bool was_connected() const { return was_connected_.load(std::memory_order_relaxed); }
 
   void post(const RequestPtr& request);
-  // For a request that a post() follows at once.
+  // As post(), but leaves the sending to a post() that follows at once.
   void queue(const RequestPtr& request);
   void deliver(const RequestPtr& receive, Message& message);
-  // Ends a request. A send, put, get or notify that had started breaks the channel or, if it is a
-  // subgroup's, that group's use of it; the result is then true.
+  // Fails a request. If it is a send, put, get or notify that had started, this breaks the channel
+  // or only the request's subgroup, and returns true.
   bool abandon(const RequestPtr& request, const Failure& why);
-  // Ends a send or receive, and breaks nothing. Follow it with reclaim().
+  // Fails a send or receive, and breaks nothing. Follow it with reclaim().
   void cancel(const RequestPtr& request, const Failure& why);
   // Returns once no NIC can touch a cancelled request's buffer. That is forced at the deadline.
   void reclaim(const RequestPtr& request, const Failure& why, Time deadline);
@@ -59,18 +59,18 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
 
   // Ends the channel from this side, and tells the peer why.
   void close(const Failure& why);
-  // Ends it on the daemon's word that the peer has, after reading what the peer sent.
+  // For when the daemon says that the peer has closed: reads what the peer sent, then closes.
   void close_after_reading(const Failure& why);
   std::optional<Failure> failure();
   bool is_sending();
   Silence silence();
   // After a close: whether the peer has hung up, and so will do nothing more.
   bool is_released();
-  // After a close: lets go of the transport if the peer has the goodbye, or regardless when
+  // After a close: frees the transport if the peer has the Close frame, or in any case if
   // `impatient`, but never while the peer is copying from or to this process. Returns
   // is_released().
   bool release(bool impatient);
-  // For a worker that stops: lets go of the transport whatever the peer is doing.
+  // For a worker that stops: frees the transport whatever the peer is doing.
   void disconnect();
 
   bool drive(Time now) override;
@@ -81,7 +81,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   void on_event();
 
  private:
-  // Pollers retake the lock in a tight loop, so they stand back for anyone who is queueing.
+  // Polling threads retake the lock in a tight loop, so try_lock() fails while a thread is waiting.
   class Lock {
    public:
     void lock();
@@ -93,7 +93,8 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
     std::atomic<int> queueing_ = 0;
   };
 
-  // Runs a step of the protocol, and ends the channel if it throws.
+  // Runs a step of the protocol, and fails the channel if it throws. Returns the step's result, or
+  // true if it has none or has thrown.
   template <class Step>
   bool catching(Step step);
   bool progress();
@@ -101,7 +102,6 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   void read_events();
   bool poll_or_arm(Time now, Duration idle_limit);
   void start_work();
-  void poll_if_disarmed();
   void end(const Failure& why);
   void abort(const Failure& why);
   void drop_transport();

@@ -13,18 +13,18 @@ namespace {
 // A wait polls only its own channel for this long, which covers a round trip in shared memory.
 constexpr Duration kBriefPoll = 3us;
 constexpr int kPollsPerClock = 8;
-// Then it also serves the other channels and yields, this often. It does either at every turn
-// while that finds something to do.
+// After that it also polls the other channels, and yields, this often. It does each in every round
+// for as long as doing so finds work.
 constexpr Duration kAssistInterval = 10us;
 constexpr Duration kKeepAssisting = 100us;
-// A yield that takes this many times the shortest has let another thread run, so ranks may
-// outnumber cores.
+// A yield that takes this many times as long as the shortest has let another thread run, so ranks
+// may outnumber cores.
 constexpr int kSlowYieldFactor = 4;
 constexpr int kQuickYieldsToRecover = 4;
-// After this long with no byte moving it sleeps. Waking costs about a tenth of that.
+// After this long with no byte moving, a wait sleeps. Waking costs about a tenth of that.
 constexpr Duration kSpin = 500us;
 
-// How often a stalled collective is looked at.
+// How often the progress thread checks a stalled collective.
 constexpr int kOccasionallyMs = 5;
 
 constexpr uint64_t kWakeupId = 0;
@@ -74,7 +74,7 @@ Channel& Worker::default_channel(int peer) {
   auto& channel = default_channels_[peer];
   if (!channel) {
     channel = std::make_shared<Channel>(*this, peer, Engine::kCaller, group_matcher_);
-    // No other thread has it yet, so the lock order does not apply.
+    // No other thread has the channel yet, so the lock order does not apply.
     if (default_channels_closed_) channel->close(*default_channels_closed_);
   }
   return *channel;
@@ -129,10 +129,10 @@ bool Worker::poll_briefly(Activity& own, Request& request, Time since) {
   return false;
 }
 
-bool Worker::wait(Activity* own, Request& request, Duration patience) {
+bool Worker::wait(Activity* own, Request& request, Duration limit) {
   if (request.done()) return true;
   const Time now = Clock::now();
-  const Time deadline = now + patience;
+  const Time deadline = now + limit;
   if (own && own->is_threaded()) {
     own->hand_over();
   } else if (!request.has_slept()) {
@@ -191,7 +191,7 @@ void Worker::hand_over() {
 
 void Worker::refresh(PolledList& list) {
   if (list.version == polled_version_.load(std::memory_order_acquire)) return;
-  Activities dropped = std::move(list.activities);  // Outlives the lock, as it may be a last owner.
+  Activities dropped = std::move(list.activities);  // Freed after the lock: it may be a last owner.
   std::lock_guard lock(mutex_);
   list = {polled_, polled_version_.load(std::memory_order_relaxed)};
 }
@@ -227,7 +227,7 @@ void Worker::watch(const Channel& channel, int fd, uint32_t before, uint32_t eve
 void Worker::run() {
   sigset_t signals;
   sigfillset(&signals);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // They are for the threads that Python runs.
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Python's threads handle signals.
   pthread_setname_np(pthread_self(), "ranklink");
 
   PolledList polled;

@@ -19,7 +19,7 @@ namespace ranklink {
 // Lock order: a channel, then a matcher or the worker.
 class Worker {
  public:
-  // `movement` must outlive it.
+  // `transfer_times` must outlive the worker.
   explicit Worker(int rank, TransferTimes* transfer_times = nullptr);
   ~Worker() { stop(); }
   // Ends the progress thread and every channel.
@@ -34,15 +34,15 @@ class Worker {
   void record_transfer(int peer) {
     if (transfer_times_) transfer_times_->record(peer);
   }
-  // By channel id, the connections that have left a packet unanswered and been silent that long.
+  // The ids of the channels whose peer has left a packet unanswered, and been silent that long.
   std::vector<std::pair<uint64_t, Silence>> silent_channels(Duration at_least);
 
-  // A channel whose messages are its own.
+  // A channel with a matcher of its own.
   std::shared_ptr<Channel> make_channel(int peer, Engine engine);
-  // The channel that carries the group's messages to `peer`. It lasts as long as the worker.
-  // Lanes share a matcher, so that a receive can take any source.
+  // A default channel lasts as long as the worker. All of them share the group matcher, so that a
+  // receive can take a message from any source.
   Channel& default_channel(int peer);
-  // Closes every lane, those not yet made included.
+  // Also closes the default channels that are made later.
   void close_default_channels(const Failure& why);
   bool are_default_channels_closed();
   Matcher& group_matcher() { return *group_matcher_; }
@@ -50,13 +50,13 @@ class Worker {
   // `channel` is null for a receive from any source.
   void post(Channel* channel, const RequestPtr& request);
   bool abandon(Channel* channel, const RequestPtr& request, const Failure& why);
-  // Fails a receive or wait, even one that has succeeded. The next one gets what it had taken.
+  // Fails a receive or wait, even one that has succeeded. The next gets its message or notify.
   void undo(Channel* channel, const RequestPtr& request, const Failure& why);
-  // Polls for no longer than a caller may keep the GIL. Returns whether the request is done.
+  // Polls so briefly that the caller may keep the GIL. Returns whether the request is done.
   bool poll_briefly(Activity& own, Request& request, Time since);
   // Polls for a moment, then sleeps. Returns whether the request is done.
-  bool wait(Activity* own, Request& request, Duration patience);
-  // For a caller that will wait in some other way.
+  bool wait(Activity* own, Request& request, Duration limit);
+  // Leaves all polling to the progress thread, for a caller that will wait in some other way.
   void hand_over();
 
   // For activities, under their own lock.
@@ -65,12 +65,12 @@ class Worker {
   void add_polled(std::shared_ptr<Activity> activity);
   void remove_polled(const Activity& activity);
   void watch(const Channel& channel, int fd, uint32_t before, uint32_t events);
-  void wake() { wakeup_.ring(); }
+  void wake() { wakeup_.signal(); }
 
  private:
   using Activities = pool::Vector<std::shared_ptr<Activity>>;
 
-  // A thread's own copy of what is hot, which it can poll without the worker's lock.
+  // A thread's own copy of the polled activities, which it can use without the worker's lock.
   struct PolledList {
     Activities activities;
     uint64_t version = 0;
@@ -100,7 +100,8 @@ class Worker {
   std::atomic<uint64_t> polled_version_ = 0;
   bool parked_ = false;  // The progress thread sleeps, and must be woken for new work.
 
-  std::atomic<int> oversubscription_ = 0;  // Above 0 while other threads want this one's core.
+  std::atomic<int> oversubscription_ =
+      0;  // Above 0 while other threads want a waiting caller's core.
   std::atomic<Duration> shortest_yield_ = Duration(1us);
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -26,15 +26,15 @@ enum class Kind : uint8_t {
   kRefuse = 17,
 };
 
-// How a put or get fared at its target.
+// The outcome of a put or get at its target.
 enum class Status : uint32_t { kOk = 0, kNoSuchRegion = 1, kOutOfRange = 2 };
 
-// With 16 bytes of payload this still fits in one slot of a ring.
+// With 16 bytes of payload, a frame fits one cache line of shared memory.
 struct Frame {
-  static constexpr uint8_t kMore = 1;      // The operation goes on in the next frame.
-  static constexpr uint8_t kNotifies = 2;  // A put that raises slot `arg` once it has landed.
-  static constexpr uint8_t kBreaks = 4;    // A seal whose sender has given up its own offers too.
-  static constexpr uint8_t kRefuses = 8;   // A greeting from an end that knows kBreaks and kRefuse.
+  static constexpr uint8_t kMore = 1;      // The put or get goes on in the next frame.
+  static constexpr uint8_t kNotifies = 2;  // A Put that raises slot `arg` once it is in place.
+  static constexpr uint8_t kBreaks = 4;    // A Seal whose sender has given up its own offers too.
+  static constexpr uint8_t kRefuses = 8;   // A Hello from an end that handles kBreaks and kRefuse.
 
   Kind kind;
   uint8_t flags;
@@ -57,23 +57,23 @@ static_assert(sizeof(Frame) == 40 && std::endian::native == std::endian::little)
 constexpr uint64_t kMagic = 0x6b6e696c6b6e6172;  // "ranklink"
 constexpr uint32_t kFramingVersion = 1;
 
-// An offer's payload. A NIC's keys may follow.
+// An Offer's payload. A NIC's keys may follow.
 struct OfferBody {
   uint64_t address;
   uint64_t detail;
 };
 
-// Longer transfers are cut up, so that a channel can close cleanly in the middle of one.
+// Longer transfers are split, so that a channel can close cleanly in the middle of one.
 constexpr uint32_t kMaxPayload = 1 << 20;
 constexpr uint32_t kNotifySlots = 64;
 
-// What a sender may make its peer hold. Past the window, small messages are offered like large
-// ones; past the other two, operations queue at the sender.
+// Limits on what a sender may make its peer hold. Without credit, small messages go by rendezvous
+// too. At the other two limits, requests wait at the sender.
 constexpr uint64_t kInitialCredit = 2 << 20;
 constexpr uint64_t kMaxOffers = 1 << 16;
 constexpr uint64_t kMaxUnanswered = 4096;
 
-// A held message's share of the window, its bookkeeping included.
+// The credit that an eager message costs, including the receiver's bookkeeping.
 constexpr uint64_t eager_cost(uint64_t size) { return size + 256; }
 
 }  // namespace ranklink

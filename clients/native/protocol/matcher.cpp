@@ -7,7 +7,7 @@ Matcher::Key key_of(const Request& receive) {
   return {receive.context, receive.key, receive.detail};
 }
 
-// Calls `visit` with each entry of a source in a context. It may erase that entry.
+// Calls `visit` with each entry of a source in a context. `visit` may erase that entry.
 template <class Map, class Visit>
 void for_each_from(Map& map, int source, uint64_t context, Visit visit) {
   const bool is_every = context == kEveryContext;
@@ -148,7 +148,8 @@ void Matcher::seal(int source, uint64_t context, const Failure& why) {
   }
 }
 
-// If no member has closed the group, then all have left the job, and Python says why.
+// Once all the other members are sealed, fails receives from any source. If no member has sealed
+// this context itself, then all have left the job, and Python gives the reason.
 void Matcher::seal_any_if_alone(uint64_t context, Context& state) {
   if (!state.sources || state.seals.empty()) return;
   for (size_t& sealed = state.sealed_sources; sealed < state.sources->size(); ++sealed) {
@@ -169,7 +170,7 @@ std::vector<Message> Matcher::take_all(int source, uint64_t context) {
   return taken;
 }
 
-// They keep their places, or a receive would get a later message in their stead.
+// The offers stay in their queues, or a receive would get a later message instead.
 std::vector<uint64_t> Matcher::fail_offers(int source, uint64_t context, const Failure& why) {
   const RequestPtr failed = make_request(Op::kRecv, source);
   failed->fail(why);

@@ -10,12 +10,12 @@
 
 namespace ranklink {
 
-// A message as the receiver knows it before its receive is found.
+// A message that has arrived, and has yet to be given to a receive.
 struct Message {
   int source;
   uint16_t dtype;
   uint64_t size;
-  bool offered = false;  // Its bytes are still with the sender, at `address`.
+  bool offered = false;  // A rendezvous: the bytes are still with the sender, at `address`.
   uint64_t seq = 0;
   uint64_t address = 0;
   pool::String bytes;  // Its payload or, for an offer, a NIC's keys to it.
@@ -23,9 +23,8 @@ struct Message {
   RequestPtr substitute;
 };
 
-// Pairs receives with messages, in order for each source, context and tag. No call looks at
-// receives or messages that it does not affect. It may be called with a channel's lock held, and
-// never calls a channel.
+// Pairs receives with messages, in order for each source, context and tag. No call scans receives
+// or messages that it does not affect. It never calls a channel, so a channel's lock may be held.
 class Matcher {
  public:
   struct Key {
@@ -41,31 +40,33 @@ class Matcher {
   // Fails a receive if it is still waiting, and says whether it was.
   bool withdraw(const RequestPtr& receive, const Failure& why);
 
-  // Takes the first receive that waits for this source.
+  // Removes and returns the oldest receive that matches, if there is one.
   RequestPtr claim(Key key, int source);
-  // The same, but if there is none the message is moved here.
+  // The same, but with no such receive the matcher holds the message.
   RequestPtr claim_or_hold(Key key, Message& message);
-  // The same for the message that `cancelled` had matched, which gets its old place in the order.
+  // The same for the message that `cancelled` had matched, which keeps its position in the order.
   RequestPtr claim_or_restore(const Request& cancelled, Message& message);
 
-  // No more will come from `source`, which may be kAnySource. What is held can still be received.
+  // No more messages will come from `source`, which may be kAnySource. Those that are held can
+  // still be received.
   void seal(int source, uint64_t context, const Failure& why);
-  // Removes and returns what is held from `source`.
+  // Removes and returns the messages held from `source`.
   std::vector<Message> take_all(int source, uint64_t context);
-  // The receives that match the held offers will fail. Returns the offers' numbers.
+  // The receives that match the held offers will fail. Returns the offers' sequence numbers.
   std::vector<uint64_t> fail_offers(int source, uint64_t context, const Failure& why);
 
-  // A subgroup's contexts count as closed until then. `sources` are the other members: once all
-  // are sealed, so is kAnySource.
+  // A subgroup's context counts as closed until it is opened. `sources` are the other members: once
+  // all are sealed, so is kAnySource.
   void open(uint64_t context, std::vector<int> sources);
   bool has_closed(uint64_t context);
   // For a subgroup: fails the receives that are waiting, and all later ones.
   void close(uint64_t context, const Failure& why);
-  // Frees all that is known of a context that has ended on every lane.
+  // Frees all that is known of a context that has ended on every default channel.
   void forget(uint64_t context);
 
-  // What peers have said of a group's collectives: that those from `number` on have failed, and
-  // which one the previous rank is stalled in. Each is looked up only by one that is stalled.
+  // Peers' Seals say that a group's collectives have failed from `number` on, and a Probe says
+  // which
+  // collective the previous rank is stalled in. Only a stalled collective looks these up.
   void record_failure(uint64_t context, uint64_t number, const Failure& why);
   std::optional<Failure> failure_up_to(uint64_t context, uint64_t number);
   void record_probe(Key probe);
@@ -85,7 +86,7 @@ class Matcher {
   struct Context {
     std::map<int, Failure> seals;
     std::optional<std::vector<int>> sources;
-    size_t sealed_sources = 0;  // The first so many of them are known to be sealed.
+    size_t sealed_sources = 0;  // How many leading `sources` are known to be sealed.
     std::optional<std::pair<uint64_t, Failure>> failure;
     std::optional<Key> probe;
   };
@@ -105,8 +106,8 @@ class Matcher {
   uint64_t last_order_ = 0;  // Counts receives and messages.
   Receives receives_;
   Queues queues_;
-  // Each queue by its key and its first message's arrival. Only receives from any source need this,
-  // so it is kept from the first of those on.
+  // Each queue by its key and its first message's arrival. Only receives from any source need this
+  // index, so it is built when the first is posted.
   pool::Map<std::pair<Key, uint64_t>, Queues::iterator> heads_;
   bool serves_any_source_ = false;
   std::map<int, Failure> seals_;  // For every context.

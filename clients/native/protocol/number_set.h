@@ -5,7 +5,7 @@
 
 namespace ranklink {
 
-// Takes room only for the gaps between its members.
+// A set of integers, stored as runs of consecutive ones.
 class NumberSet {
  public:
   bool contains(uint64_t number) const {
@@ -23,7 +23,7 @@ class NumberSet {
   }
 
  private:
-  std::map<uint64_t, uint64_t> runs_;  // The first of each, by its last.
+  std::map<uint64_t, uint64_t> runs_;  // Each run's first number, by its last.
 };
 
 }  // namespace ranklink

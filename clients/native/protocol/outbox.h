@@ -11,9 +11,9 @@ class Outbox {
   struct Entry {
     Frame frame;
     Buffer borrowed = {};    // The payload, unless it is `owned`.
-    RequestPtr request;      // Whose buffer is borrowed.
+    RequestPtr request;      // The owner of the borrowed buffer.
     bool completes = false;  // The request is done once this is written.
-    bool answers = false;    // The peer asked for this, by a put or a get.
+    bool answers = false;    // This answers the peer's Put or Get.
     uint64_t region = 0;     // The token of the region that is borrowed.
     pool::String owned;
   };
@@ -23,10 +23,10 @@ class Outbox {
   void push_ahead(Entry entry);
   // Returns whether any byte was written.
   bool flush(Transport& transport);
-  // Fails every request and lets go of every buffer. Only the greeting and a frame that is partly
+  // Fails every request and releases every buffer. Only the Hello and a frame that is partly
   // written remain, so that the stream stays readable.
   void abandon(const Failure& why);
-  // Has a send's frames take their bytes from the same places in another request's buffer.
+  // Points a send's frames at the same offsets in its substitute's buffer.
   void replace(const Request& send, const RequestPtr& substitute);
 
   bool empty() const { return entries_.empty(); }

@@ -1,5 +1,5 @@
-// Tells peers on this machine whether a caller of this rank is polling, with a core to itself.
-// If so it will take its share of a copy, and the ring beats a system call.
+// A flag in shared memory that tells peers on this node whether a thread of this rank is polling,
+// with a core to itself. If so, sending it frames is quicker than a direct copy by system call.
 #pragma once
 
 #include <atomic>

@@ -17,11 +17,11 @@ class Descriptor {
   int fd() const { return file_.get(); }
   Fd take() { return std::move(file_); }
 
-  // A daemon can die having handed over only one end of a channel. So each rank sends one byte,
-  // and counts on the channel only once it has the other's.
+  // A daemon can die having handed over only one end of a channel. So each rank sends a ready byte,
+  // and uses the channel only once it has the peer's.
   void send_ready() const { send(fd(), "\1", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
-  // Nothing while the peer may yet knock.
+  // Whether the peer has its end. Empty until its ready byte arrives or its socket closes.
   std::optional<bool> receive_ready() const {
     char byte;
     const ssize_t got = recv(fd(), &byte, 1, MSG_DONTWAIT);

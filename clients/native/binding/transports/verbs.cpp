@@ -14,7 +14,7 @@ namespace {
 
 using nb::literals::operator""_a;
 
-// Python owns only this, so that a transport can free its paths without the GIL.
+// Python owns only this handle, so that a transport can free its paths without the GIL.
 struct PathHandle {
   std::shared_ptr<RdmaPath> path;
 };

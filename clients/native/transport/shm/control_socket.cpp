@@ -9,7 +9,7 @@
 namespace ranklink {
 namespace {
 
-// A message of one note with room for one descriptor.
+// The msghdr of one message, with room for one descriptor.
 struct Packet {
   explicit Packet(ControlMessage& message) : piece{&message, sizeof message} {
     header.msg_iov = &piece;
@@ -38,7 +38,7 @@ void ControlSocket::send(const ControlMessage& message, int file) {
     packet.header.msg_controllen = 0;
   }
   if (sendmsg(fd(), &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return;
-  // receive() finds out that a peer has gone.
+  // If the peer has gone, receive() will find that out.
   const bool is_harmless = errno == EAGAIN || errno == EPIPE || errno == ECONNRESET;
   if (message.kind == ControlMessage::kDoorbell && !is_harmless) {
     failure_ = system_failure("cannot wake a peer through the channel's socket");

@@ -8,7 +8,7 @@
 
 namespace ranklink {
 
-// The socket beside a shared-memory segment.
+// The socket beside a shared-memory segment. It carries wake-ups and descriptors.
 class ControlSocket {
  public:
   struct Received {
@@ -18,17 +18,17 @@ class ControlSocket {
 
   explicit ControlSocket(Fd socket) : socket_(std::move(socket)) {}
 
-  // A note that finds the socket full is dropped. A full socket rings the bell by itself, and
-  // the other notes only open short cuts.
+  // A message is dropped if the socket is full. A full socket wakes the peer anyway, and the other
+  // messages only enable direct copies.
   void send(const ControlMessage& message, int file = -1);
   std::optional<Received> receive();
 
-  // Whether receive() has come to the end.
+  // Whether receive() has reached the end of the stream.
   bool hung_up() const { return hung_up_; }
-  // Asks the kernel, and leaves the notes unread.
+  // Asks the kernel, and leaves the messages unread.
   bool is_peer_gone() const;
-  // A call has failed in a way that may have lost a bell. Their callers cannot all take an
-  // exception, so the failure waits here.
+  // Whether a failed call may have lost a wake-up. Some callers of send() and receive() cannot
+  // handle an exception, so the failure is kept for throw_if_failed().
   bool has_failed() const { return failure_.has_value(); }
   void throw_if_failed();
   int fd() const { return socket_.get(); }

@@ -7,7 +7,8 @@
 
 namespace ranklink {
 
-// Has `copy` called for parts that make up the extents. False if any call returns that.
+// Calls `copy` on the extents, in parts and on two cores if they are large. Returns whether every
+// call returned true.
 template <class Copy>
 bool copy_in_parts(std::span<const Extent> extents, Copy copy) {
   // A collective's messages stay below this, as its ranks keep both cores busy anyway.

@@ -15,9 +15,9 @@
 namespace ranklink {
 namespace {
 
-// From this size a transfer does not fit the cache, so the ring is no help to it.
+// From this size a transfer does not fit the cache, so it gains nothing from the ring.
 constexpr uint64_t kLongBytes = 16 << 20;
-// A socket with the smallest buffer that Linux allows is full with this many.
+// A socket with the smallest buffer that Linux allows is full with this many messages.
 constexpr size_t kMessagesInFullSocket = 6;
 
 // Keeps the owner from finishing a revocation while a copy is under way.
@@ -111,7 +111,7 @@ bool ShmDirect::is_peer_polling() const {
 }
 
 void ShmDirect::map(const ControlMessage& message, const Fd& file) {
-  require(message.number < Side::kGuards, "a note names a guard that does not exist");
+  require(message.number < Side::kGuards, "a control message names a guard that does not exist");
   mapped_.emplace(message.number, Mapped{message.value, Mapping(file, message.size)});
   last_mapped_ = message.number;
 }
@@ -122,7 +122,7 @@ void ShmDirect::grant(uint64_t token, const Region& region) {
   while (taken_[number]) ++number;
   taken_.set(number);
   granted_.emplace(token, number);
-  // The note goes first, so whoever finds the guard finds the note too.
+  // Map is sent first, so that a peer that finds the guard finds the mapping too.
   if (region.memfd >= 0) {
     socket_.send({.kind = ControlMessage::kMap,
                   .number = number,
@@ -166,7 +166,7 @@ std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
   if (found != found_.end() && theirs_.guards[found->second].token.load() == token) {
     return found->second;
   }
-  if (found_.size() > 2 * Side::kGuards) found_.clear();  // Most of them are revoked.
+  if (found_.size() > 2 * Side::kGuards) found_.clear();  // Most of these tokens are revoked.
   for (uint32_t number = 0; number < Side::kGuards; ++number) {
     if (theirs_.guards[number].token.load(std::memory_order_acquire) == token) {
       read_control_messages();

@@ -14,7 +14,8 @@
 
 namespace ranklink {
 
-// Told, once, why copies between the two processes must go through the ring.
+// Called at most once, with the reason why copies between the two processes must go through the
+// ring.
 using DowngradeHandler = std::function<void(std::string)>;
 
 // Single copies between two processes on one machine: memcpy to a region that could be mapped,
@@ -23,7 +24,6 @@ class ShmDirect final : public DirectAccess {
  public:
   ShmDirect(Side& mine, Side& theirs, ControlSocket& socket, DowngradeHandler on_downgrade);
 
-  // Acts on every note that is waiting in the socket.
   void read_control_messages();
 
   void grant(uint64_t token, const Region& region) override;
@@ -59,7 +59,7 @@ class ShmDirect final : public DirectAccess {
   std::optional<Mapping> polling_flag_;
   pid_t peer_ = 0;  // 0 unless this process may read and write the peer's memory.
 
-  std::unordered_map<uint64_t, uint32_t> granted_;  // My guards, by token.
+  std::unordered_map<uint64_t, uint32_t> granted_;  // This end's guards, by token.
   std::bitset<Side::kGuards> taken_;
   std::unordered_map<uint64_t, uint32_t> found_;  // The peer's guards, by token.
   std::unordered_map<uint32_t, Mapped> mapped_;   // The peer's regions, by guard.

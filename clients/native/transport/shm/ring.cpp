@@ -82,7 +82,7 @@ void RingReader::close_record() {
   bulk_read_ += record_bulk_;
   ring_.bulk_read.store(bulk_read_, std::memory_order_release);
   ring_.slots_read.store(slots_read_, std::memory_order_release);
-  // A writer blocks only on a full ring, so emptying that ring passes one of these.
+  // A writer blocks only on a full ring, and emptying a full ring meets one of these conditions.
   freed_ |= record_bulk_ > 0 || slots_read_ % (Ring::kSlots / 8) == 0;
 }
 

@@ -14,7 +14,7 @@
 namespace ranklink {
 namespace {
 
-// The next copy tends to follow at once, and waking would take as long as a short one.
+// The next copy tends to follow at once, and a wake-up takes as long as a short copy.
 constexpr Duration kStayAwake = 150us;
 constexpr Duration kLifeWhenIdle = 200ms;
 
@@ -33,7 +33,8 @@ class CopyThread {
   std::mutex in_use;
 
  private:
-  // The two work from opposite ends, so that each finds the same bytes in its cache next time.
+  // The two threads work from opposite ends, so that each finds the same bytes in its cache next
+  // time.
   struct alignas(4) Range {
     uint16_t first, end;
   };
@@ -54,7 +55,7 @@ class CopyThread {
   void wake() {
     std::lock_guard lock(mutex_);
     if (const int cpu = sched_getcpu(); !thread_ || cpu != avoided_cpu_) {
-      // On a busy machine the kernel would as soon wake it on the caller's own core.
+      // On a busy machine, the kernel might otherwise wake the thread on the caller's core.
       cpu_set_t others;
       if (cpu < 0 || sched_getaffinity(0, sizeof others, &others) != 0) return;
       CPU_CLR(cpu, &others);

@@ -7,7 +7,7 @@
 namespace ranklink {
 
 // Calls `part` for each number below `count`, in no set order, and returns when all have ended.
-// The helper takes what it can get to, so the caller never waits for it to wake.
+// The second thread takes parts only once it is awake, so the caller never waits for it to wake.
 void on_two_cores(uint16_t count, const std::function<void(unsigned)>& part);
 
 }  // namespace ranklink

@@ -23,7 +23,7 @@ struct Side {
   static constexpr uint32_t kWantsRoom = 2;
   static constexpr size_t kGuards = 1024;
 
-  alignas(Ring::kLine) std::atomic<uint32_t> asleep;  // Whoever clears it must ring the bell.
+  alignas(Ring::kLine) std::atomic<uint32_t> asleep;  // A peer that clears it sends a Doorbell.
   std::atomic<uint32_t> closed;                       // Offered send buffers may have been freed.
   alignas(Ring::kLine) Guard guards[kGuards];
   Ring ring;
@@ -33,14 +33,14 @@ struct Segment {
   Side sides[2];
 };
 
-// A packet on the socket, whose closing also tells of the peer's death.
+// A packet on the control socket.
 struct ControlMessage {
   enum Kind : uint32_t {
     kDoorbell = 0,
     kPid = 1,  // Process `number` holds `value` at `address`.
     kMap = 2,  // The memfd in this packet is guard `number`'s region: token `value`, `size` bytes.
     kUnmap = 3,        // Guard `number` is revoked.
-    kPollingFlag = 4,  // The memfd in this packet holds the sender's Presence.
+    kPollingFlag = 4,  // The memfd in this packet holds the sender's PollingFlag.
   };
 
   uint32_t kind;

@@ -8,7 +8,7 @@
 namespace ranklink {
 namespace {
 
-// Below this, two copies through the cache beat a handshake and a system call.
+// Below this, two copies through the cache are quicker than a rendezvous and a system call.
 constexpr size_t kShmEagerLimit = 64 << 10;
 
 class Shm final : public Transport {
@@ -68,8 +68,8 @@ class Shm final : public Transport {
   DirectAccess* direct() override { return &direct_; }
 
  private:
-  // The fence pairs with the one in stop_polling: either the peer sees the change, or this end
-  // sees that it sleeps.
+  // The fence pairs with the one in stop_polling: either the peer sees the change, or this end sees
+  // that the peer sleeps.
   void wake_peer(uint32_t reason) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if ((theirs_.asleep.load(std::memory_order_relaxed) & reason) && theirs_.asleep.exchange(0)) {

@@ -9,7 +9,7 @@
 
 namespace ranklink {
 
-// Over a memfd and a socket from the daemon. `side` is 0 at the lower rank and 1 at the higher.
+// The memfd and the socket come from the daemon. `side` is 0 at the lower rank and 1 at the higher.
 std::unique_ptr<Transport> open_shm(const Fd& memfd, Fd socket, int side,
                                     const PollingFlag& polling_flag, DowngradeHandler on_downgrade);
 

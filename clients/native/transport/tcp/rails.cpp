@@ -1,5 +1,5 @@
-// The stream is dealt out to the rails in turn, a stripe each. Both ends know the stripes' sizes,
-// so a byte's position says which rail has it, and nothing needs a header or putting in order.
+// The stream is striped over the rails in turn. Both ends know the stripes' sizes, so a byte's
+// position says which rail has it, and stripes need no header or reordering.
 #include "transport/tcp/rails.h"
 
 #include <algorithm>
@@ -10,7 +10,8 @@
 namespace ranklink {
 namespace {
 
-// The widest rail's stripe. It fits a socket's buffer, so that all rails are busy at once.
+// The stripe of the rail with the largest weight. It fits a socket's buffer, so that all rails are
+// busy at once.
 constexpr uint64_t kWidestStripe = 64 << 10;
 
 class Rails final : public Transport {
@@ -66,7 +67,7 @@ class Rails final : public Transport {
   void on_event() override { at(reading_).on_event(); }
   uint32_t start_polling() override { return 0; }
 
-  // Only the rails whose turn it is can make progress.
+  // Only the rails that have the next stripe in each direction can make progress.
   uint32_t stop_polling(bool writing) override {
     if (at(reading_).stop_polling(false) == 0) return 0;
     for (size_t index = 0; index < connections_.size(); ++index) {

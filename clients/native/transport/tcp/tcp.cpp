@@ -20,7 +20,7 @@ constexpr size_t kStageBytes = 64 << 10;
 // From this size a read goes straight to its destination: the extra copy would cost more than the
 // system call that it saves.
 constexpr size_t kUnstagedBytes = 16 << 10;
-// Below this, a round trip for the receiver's consent costs more than a copy at its end.
+// Below this, a rendezvous costs more than a copy at the receiver.
 constexpr size_t kTcpEagerLimit = 256 << 10;
 
 bool is_cut(int error) {
@@ -35,7 +35,7 @@ class Tcp final : public Transport {
   }
 
   // A reset leaves no socket in TIME_WAIT, so churn cannot use up ports. Linux still lets the peer
-  // read what it has acknowledged.
+  // read the bytes that its kernel has acknowledged.
   ~Tcp() override {
     const linger reset{.l_onoff = 1, .l_linger = 0};
     if (delivered()) setsockopt(fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);

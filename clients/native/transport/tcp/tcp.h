@@ -7,7 +7,7 @@
 
 namespace ranklink {
 
-// Over a socket that the daemons connected.
+// The socket is already connected.
 std::unique_ptr<Transport> open_tcp(Fd socket);
 
 }  // namespace ranklink

@@ -1,11 +1,11 @@
-// Stands in for this directory's other files where there are no verbs headers to build with.
+// Replaces this folder's other files in a build that has no verbs headers.
 #include "base/failure.h"
 #include "transport/verbs/verbs.h"
 
 namespace ranklink {
 namespace {
 
-[[noreturn]] void refuse() {
+[[noreturn]] void throw_unavailable() {
   throw Failure{Code::kUnavailable,
                 "ranklink was built without the verbs headers; install libibverbs-dev (Debian, "
                 "Ubuntu) or rdma-core-devel (RHEL, SUSE), then reinstall ranklink with pip's "
@@ -14,9 +14,9 @@ namespace {
 
 }  // namespace
 
-std::vector<Port> list_ports() { refuse(); }
-std::unique_ptr<PortEvents> watch_ports() { refuse(); }
-std::shared_ptr<RdmaPath> make_path(const PathSettings&) { refuse(); }
-std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath>, Fd, OnLoss) { refuse(); }
+std::vector<Port> list_ports() { throw_unavailable(); }
+std::unique_ptr<PortEvents> watch_ports() { throw_unavailable(); }
+std::shared_ptr<RdmaPath> make_path(const PathSettings&) { throw_unavailable(); }
+std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath>, Fd, OnLoss) { throw_unavailable(); }
 
 }  // namespace ranklink

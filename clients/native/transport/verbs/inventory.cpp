@@ -9,7 +9,7 @@
 namespace ranklink {
 namespace {
 
-// The entry that a one-bit code stands for.
+// Returns the value whose index is that of the bit set in `code`.
 int decode(unsigned code, std::initializer_list<int> values) {
   const size_t bit = std::countr_zero(code);
   return bit < values.size() ? values.begin()[bit] : 0;
@@ -58,7 +58,7 @@ Gid describe(const ibv_gid_entry& entry) {
   return {int(entry.gid_index), std::bit_cast<GidBytes>(entry.gid.raw), type, entry.ndev_ifindex};
 }
 
-// One that cannot be opened must not hide the others, but is the reason if there are none.
+// Skips a device that cannot be opened. If none can be, it throws the last failure.
 std::vector<std::shared_ptr<Device>> open_all() {
   std::vector<std::shared_ptr<Device>> devices;
   std::exception_ptr failure;

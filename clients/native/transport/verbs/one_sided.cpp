@@ -8,7 +8,7 @@ namespace {
 
 // Below this, one queue pair is as fast as several, and keeps transfers in order by itself.
 constexpr uint64_t kStripeBytes = 256 << 10;
-// The most that one round of a spread transfer deals out.
+// The most bytes in one round of stripes over all the queue pairs.
 constexpr uint64_t kRoundBytes = 4 << 20;
 // Several chains fit a send queue, so that the NIC has work while the next is built.
 constexpr size_t kChainLength = Path::kOneSidedDepth / 4;
@@ -36,7 +36,7 @@ OneSided::OneSided(const std::vector<Rail>& rails, std::function<void()> drain_f
   choose_queues();
 }
 
-// The rails that are left or, if none is, the first backup.
+// Uses the queue pairs of the rails that are left or, if there is none, of the first backup.
 void OneSided::choose_queues() {
   queues_.clear();
   for (size_t index = 0; index < rails_.size(); ++index) {
@@ -55,7 +55,7 @@ uint32_t OneSided::paths_in_use() const {
 }
 
 std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(Buffer buffer, Use use) {
-  // A message outlives a failover too seldom to be worth registering with the backups.
+  // A failover seldom happens during a message, so a message is not registered with the backups.
   const uint32_t paths = buffer.size == 0 ? 0 : use == Use::kRegion ? ~lost_ : paths_in_use();
   int access = IBV_ACCESS_REMOTE_READ;
   if (use == Use::kRegion) access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
@@ -80,14 +80,14 @@ bool OneSided::start(Direction direction, std::string_view keys, std::span<const
   for (const Extent& extent : extents) transfer.bytes += extent.local.size;
   if (transfer.bytes == 0 || (!must_restart_ && (queues_.empty() || !register_locally(transfer))))
     return false;
-  // One that is about to go as frames must not be overtaken.
+  // A transfer that is about to go as frames must not be overtaken.
   if (!transfers_.empty() && transfers_.back().outcome == Outcome::kNotPossible) return false;
   transfers_.push_back(std::move(transfer));
   advance();
   return true;
 }
 
-// False if the job cannot go over the paths that are in use.
+// False if the transfer cannot go over the paths that are in use.
 bool OneSided::register_locally(Transfer& transfer) const {
   const uint32_t paths = paths_in_use();
   if (paths == 0 || (paths & ~transfer.keys.paths)) return false;
@@ -134,7 +134,7 @@ void OneSided::advance() {
     must_restart_ = false;
     choose_queues();
     first_unposted_ = 0;
-    // Once one must go as frames, so must the rest, or they would overtake it.
+    // Once one transfer must go as frames, so must the rest, or they would overtake it.
     bool is_possible = true;
     for (Transfer& transfer : transfers_) {
       if (transfer.outcome) continue;
@@ -153,7 +153,7 @@ void OneSided::advance() {
   }
 }
 
-// A queue pair keeps writes in order, and reads, but lets a write overtake a read.
+// A queue pair keeps writes in order and reads in order, but lets a write overtake a read.
 bool OneSided::begin(Transfer& transfer, const Transfer* before) {
   const bool is_inline = transfer.direction == Direction::kPut &&
                          transfer.bytes <= path_of(queues_[0]).largest_inline();
@@ -182,7 +182,7 @@ void OneSided::next_queue(Transfer& transfer) const {
   transfer.left = transfer.bytes / rounds * queues_[transfer.queue].weight / total + 1;
 }
 
-// Returns whether all of the job has been posted.
+// Returns whether all of the transfer has been posted.
 bool OneSided::post(Transfer& transfer) {
   work_.resize(kChainLength);
   pieces_.resize(kChainLength);

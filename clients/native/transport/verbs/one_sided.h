@@ -6,7 +6,7 @@
 
 namespace ranklink {
 
-// The RDMA reads and writes of one channel. They take effect in order, are spread over the rails
+// The RDMA reads and writes of one channel. They take effect in order, are striped over the rails
 // when they are large, and start again when a path is lost.
 class OneSided final : public RemoteAccess {
  public:
@@ -15,7 +15,7 @@ class OneSided final : public RemoteAccess {
     uint32_t weight;
   };
 
-  // `drain_failed` is called when this marks paths as failed.
+  // abort() calls `drain_failed` after it has marked paths as failed.
   OneSided(const std::vector<Rail>& rails, std::function<void()> drain_failed);
 
   std::unique_ptr<Exposure> expose(Buffer buffer, Use use) override;
@@ -25,14 +25,14 @@ class OneSided final : public RemoteAccess {
 
   bool has_outcome() const { return !transfers_.empty() && transfers_.front().outcome; }
   void on_chain_done(size_t path, uint32_t number);
-  // Posts what there is room for.
+  // Posts as many work requests as the send queues have room for.
   void advance();
   // The paths in `lost` have been drained. Nothing is posted until the peer has drained them too.
   void pause(uint32_t lost);
   void resume() { is_paused_ = false; }
 
  private:
-  // What a peer needs in order to reach some memory, over each of the paths in `paths`.
+  // A buffer's address, and its remote key on each path whose bit is set in `paths`.
   struct Keys {
     uint64_t address;
     uint32_t paths;
@@ -44,17 +44,18 @@ class OneSided final : public RemoteAccess {
     std::span<const Extent> extents;
     uint64_t bytes;
     Buffer local;             // Covers every extent.
-    bool is_bounced = false;  // It is small, and goes through a path's own buffer.
+    bool is_bounced = false;  // Copied through a path's bounce buffer, to save a registration.
     std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
 
     Cursor cursor;
-    size_t queue = 0;   // Which lane takes the next bytes,
+    size_t queue = 0;   // Which queue pair takes the next bytes,
     uint64_t left = 0;  // and how many.
     size_t chains = 0;
     bool is_started = false;
-    bool is_exclusive = false;  // No other job may be in flight beside it.
+    bool is_exclusive = false;  // No other transfer may be in flight beside it.
     std::optional<Outcome> outcome;
   };
+  // Work requests that were posted together, and give one completion.
   struct Chain {
     Transfer* transfer;
     size_t length;

@@ -54,7 +54,7 @@ Path::Path(const PathSettings& settings)
 }
 
 ibv_qp* Path::make_queue(bool takes_packets) {
-  // No verb tells how much a NIC can take inline, except by refusing.
+  // No verb reports a NIC's inline limit, so a refusal is the only way to learn it.
   for (const uint32_t inline_bytes : {kInlineBytes, 0u}) {
     ibv_qp_init_attr wanted{.send_cq = completions_.get(),
                             .recv_cq = completions_.get(),

@@ -10,15 +10,15 @@
 namespace ranklink {
 
 // The queue pairs, completion queue and buffers of one path. The first queue pair carries packets,
-// and all carry RDMA reads and writes. A verb that fails sets fault() and throws nothing.
+// and all carry RDMA reads and writes. A verb that fails sets error() and throws nothing.
 class Path final : public RdmaPath {
  public:
   static constexpr size_t kSlotBytes = 4096;
   static constexpr size_t kSendSlots = 32;
-  // The extra ones take packets that carry no data, and so need no credit.
+  // The extra slots take packets that carry no data, and so need no credit.
   static constexpr size_t kReceiveSlots = kSendSlots + 8;
   static constexpr size_t kBounceBytes = 32 << 10;
-  // A send queue's two shares. The first holds a whole replay on top of what is in flight.
+  // How a send queue is divided. The packets' share fits a whole replay on top of those in flight.
   static constexpr size_t kPacketDepth = 2 * kSendSlots;
   static constexpr size_t kOneSidedDepth = 256;
 
@@ -45,7 +45,7 @@ class Path final : public RdmaPath {
   // Fails if the port is down while there is work in flight, which a driver may never complete.
   void check_port();
 
-  // These outlast drain(). Send slot kSendSlots is for packets with no data.
+  // These stay valid after drain(). Send slot kSendSlots is for packets with no data.
   std::byte* send_slot(size_t slot) const { return memory_.get() + slot * kSlotBytes; }
   std::byte* receive_slot(size_t slot) const { return send_slot(kSendSlots + 1 + slot); }
   Buffer bounce() const { return host_buffer(receive_slot(kReceiveSlots), kBounceBytes); }
@@ -54,11 +54,11 @@ class Path final : public RdmaPath {
   size_t packets_in_flight() const { return packets_in_flight_; }
   void send(size_t slot, uint32_t bytes);
   void receive_into(uint32_t slot);
-  // Links the requests, of which only the last gives a completion.
+  // Posts the work requests as one list, of which only the last gives a completion.
   void post_chain(uint32_t queue, std::span<ibv_send_wr> chain);
 
-  // Hands over the completions that succeeded. Returns whether there were any, good or bad.
-  // It leaves none behind, since the last may be a peer's final packet before it hung up.
+  // Calls `handle` with each successful completion. Returns whether there were any, failed ones
+  // included. It empties the queue, since the last may be the peer's final packet.
   template <class Handler>
   bool poll(Handler handle) {
     std::array<ibv_wc, 32> batch;
@@ -87,7 +87,7 @@ class Path final : public RdmaPath {
   void clear_events();
 
  private:
-  // A NIC that has hung flushes nothing. Destroying its queue pairs stops it all the same.
+  // A NIC that has hung flushes nothing. Destroying its queue pairs still stops it.
   static constexpr Duration kDrainTimeout = 100ms;
   static constexpr size_t kBytes = (kSendSlots + 1 + kReceiveSlots) * kSlotBytes + kBounceBytes;
 

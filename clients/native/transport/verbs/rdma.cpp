@@ -1,8 +1,8 @@
-// A byte stream over RDMA sends, which outlives the loss of paths. docs/rdma.md gives the rules.
+// A byte stream over RDMA sends, which survives the loss of paths. docs/wire.md gives the format.
 //
 // A packet stays in its send slot until the peer has read it, so the slots are both the window and
 // the replay buffer. Every packet names the paths that its sender has given up. Each end drains
-// those, and sends what is unread again on the first path that is left, or in the end on TCP.
+// those paths, and resends the unread packets on the first path that is left, or else on TCP.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
@@ -28,7 +28,7 @@ constexpr size_t kPayloadBytes = Path::kSlotBytes - sizeof(Header);
 constexpr uint64_t kReadsPerCredit = Path::kSendSlots / 4;
 // Below this, copying through the slots costs less than registering the buffers at both ends.
 constexpr size_t kRdmaEagerLimit = 64 << 10;
-// How long the last path has to show that it works.
+// After the last path is lost, how long TCP has to show that it works.
 constexpr unsigned kTcpTimeoutMs = 3000;
 constexpr uint64_t kDeviceEvent = 1;
 
@@ -49,7 +49,7 @@ class Rdma final : public Transport {
         on_loss_(std::move(on_loss)) {
     for (const auto& rail : rails_) {
       poller_.watch(rail.path->fd(), 0, EPOLLIN);
-      // All channels share this descriptor, so none reads it, and each hears every new event.
+      // All channels share this descriptor, so none reads it, and each is woken by every new event.
       poller_.watch(rail.path->device()->context()->async_fd, 0, EPOLLIN | EPOLLET, kDeviceEvent);
     }
     watch_socket(EPOLLIN);
@@ -105,7 +105,7 @@ class Rdma final : public Transport {
     read_tcp_header();
   }
 
-  // While RDMA works, nothing polls the socket, so its events must still be heard.
+  // While RDMA works, nothing polls the socket, so its events must still be watched.
   uint32_t start_polling() override { return is_on_tcp() ? 0 : uint32_t{EPOLLIN}; }
 
   uint32_t stop_polling(bool writing) override {
@@ -147,7 +147,7 @@ class Rdma final : public Transport {
   Path& packet_path() const { return *rails_[std::countr_one(lost_)].path; }
   bool can_post() const { return packet_path().packets_in_flight() < Path::kPacketDepth; }
   // The peer may have read a packet from a lost path while the NIC has yet to send its replay, so
-  // a slot is free only when both have finished with it.
+  // a slot is free only when the peer and the NIC have both finished with it.
   bool has_room() const {
     return sent_ - peer_read_ < Path::kSendSlots &&
            packet_path().packets_in_flight() < Path::kSendSlots;
@@ -286,7 +286,7 @@ class Rdma final : public Transport {
     flush_replay();
   }
 
-  // Returns whether nothing is left of it.
+  // Returns whether all of the replay has been written.
   bool flush_replay() {
     if (replay_.empty()) return true;
     const Buffer piece = host_buffer(replay_.data(), replay_.size());
@@ -339,7 +339,7 @@ class Rdma final : public Transport {
   const uint32_t all_;
   const std::unique_ptr<Transport> tcp_;
   OnLoss on_loss_;
-  // A channel that is being broken off has no use for news of its paths.
+  // A channel that is being aborted does not report the paths that the abort loses.
   OneSided one_sided_{rails_, [this] {
                         on_loss_ = nullptr;
                         fail_over();

@@ -10,7 +10,8 @@ class Registration {
  public:
   Registration(std::shared_ptr<Device> device, Buffer buffer, int access);
 
-  // For the local side of transfers, if the range lies in lasting memory; otherwise null.
+  // A cached registration for the local side of a transfer. Null unless the buffer is part of
+  // LongLivedMemory.
   static std::shared_ptr<Registration> long_lived(const std::shared_ptr<Device>& device,
                                                   Buffer buffer);
 

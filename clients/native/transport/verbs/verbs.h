@@ -1,5 +1,5 @@
-// What the rest of the module sees of RDMA. It needs no verbs header, and each call that needs
-// the library throws an Unavailable failure where there is none.
+// This folder's interface. It needs no verbs header. Where libibverbs is missing, each function
+// throws an Unavailable failure.
 #pragma once
 
 #include <array>
@@ -36,7 +36,8 @@ struct Port {
 
 std::vector<Port> list_ports();
 
-// Readable when a port or a GID table has changed, on a device that was there when it was made.
+// Readable when a port or a GID table has changed, on a device that existed when this object was
+// made.
 class PortEvents {
  public:
   virtual ~PortEvents() = default;
@@ -82,10 +83,10 @@ struct WeightedPath {
 };
 constexpr size_t kMaxPaths = 16;
 
-// Hears which paths are lost so far, a bit for each, and why the latest was.
+// Called with a bit for each path that is lost so far, and the reason for the latest loss.
 using OnLoss = std::function<void(uint32_t lost, std::string reason)>;
 
-// Both ends list the paths in the same order. The socket is the last resort.
+// Both ends list the paths in the same order. The socket is used when all are lost.
 std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, OnLoss on_loss);
 
 }  // namespace ranklink
