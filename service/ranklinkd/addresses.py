@@ -3,7 +3,9 @@
 import ipaddress
 import re
 
-_HIGHEST_PORT = 65535
+from ranklink.errors import InvalidArgument
+
+HIGHEST_PORT = 65535
 _LONGEST_NAME = 253
 _BRACKETED = re.compile(r"\[([^\]]*)\]\s*(?::(.*))?")
 # Underscores are not legal in DNS host names, but container runtimes hand them out.
@@ -39,6 +41,17 @@ def split_host_port(text: str) -> tuple[str, int | None]:
         return _bare_ipv6(text), None
     host, colon, port = text.partition(":")
     return _host(host.strip()), _port(port) if colon else None
+
+
+def parse_daemon(operation: str, parameter: str, text: str) -> tuple[str, int | None]:
+    """Parses the HOST[:PORT] of a daemon in a request. Raises InvalidArgument."""
+    # MASTER_ADDR and a table's host_ip have no port, so a valid IPv6 address is never split.
+    if address := canonical_ip(text.strip()):
+        return address, None
+    try:
+        return split_host_port(text)
+    except ValueError as error:
+        raise InvalidArgument.of(operation, parameter, text, f"HOST[:PORT], but {error}") from error
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -81,6 +94,6 @@ def _host(text: str) -> str:
 
 def _port(text: str) -> int:
     text = text.strip()
-    if not _DIGITS.fullmatch(text) or int(text) > _HIGHEST_PORT:
-        raise ValueError(f"the port {text!r} is not a number from 0 to {_HIGHEST_PORT}")
+    if not _DIGITS.fullmatch(text) or int(text) > HIGHEST_PORT:
+        raise ValueError(f"the port {text!r} is not a number from 0 to {HIGHEST_PORT}")
     return int(text)

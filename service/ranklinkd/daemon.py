@@ -81,7 +81,7 @@ async def run(
         runner = Runner(Node(config, SystemRandom()))
         nics = RdmaNics(served)
         runner.submit(NicsChanged(nics.inventory.nics))
-        nics.on_change(lambda _, now: runner.submit(NicsChanged(now.nics)))
+        nics.on_change(lambda _: runner.submit(NicsChanged(nics.inventory.nics)))
 
         health = Health(runner.stopped, nics.warnings)
         metrics = Metrics(runner, health, nics, lambda: log.limiter.total_dropped)

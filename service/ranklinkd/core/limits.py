@@ -44,24 +44,24 @@ class Limits:
 
     def check_size(self, setting: str, operation: str, parameter: str, size: int) -> None:
         """For a request that is too large by itself."""
-        if size > (most := getattr(self, setting)):
-            expected = f"at most {most}, which is the daemon's {setting}"
+        if size > (limit := getattr(self, setting)):
+            expected = f"at most {limit}, which is the daemon's {setting}"
             raise InvalidArgument.of(operation, parameter, size, expected)
 
     def check_quota(self, setting: str, operation: str, total: int, what: str) -> None:
         """For a request that would fit if its caller held less."""
-        if total > (most := getattr(self, setting)):
-            raise over_quota(setting, most, operation, f"that makes {total} {what}")
+        if total > (limit := getattr(self, setting)):
+            raise over_quota(setting, limit, operation, f"that makes {total} {what}")
 
 
-def check_text(operation: str, parameter: str, text: str, most: int) -> None:
-    if not 0 < (size := len(text.encode())) <= most:
-        expected = f"text of 1 to {most} bytes, not {size}"
+def check_text(operation: str, parameter: str, text: str, limit: int) -> None:
+    if not 0 < (size := len(text.encode())) <= limit:
+        expected = f"text of 1 to {limit} bytes, not {size}"
         raise InvalidArgument.of(operation, parameter, text, expected)
 
 
-def over_quota(setting: str, most: int, operation: str, state: str) -> Error:
+def over_quota(setting: str, limit: int, operation: str, state: str) -> Error:
     return Unavailable(
-        f"{operation}: {state}, and the daemon's {setting} allows {most}; "
+        f"{operation}: {state}, and the daemon's {setting} allows {limit}; "
         "release some, or ask the operator to raise that setting"
     )

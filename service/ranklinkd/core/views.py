@@ -86,7 +86,7 @@ def count_channels(node: Node) -> Steps[Counter[tuple[str | None, State]]]:
 
 
 def status(node: Node, viewer: Viewer) -> Steps[Status]:
-    running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
+    running = node.jobs.running_here()
     leases = [lease for generation in running for lease in generation.leases.values()]
     joiners = node.joining.joiners.values()
     forming: dict[tuple[JobKey, int], list[Joiner]] = defaultdict(list)

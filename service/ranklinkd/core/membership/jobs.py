@@ -62,6 +62,9 @@ class Jobs:
     def known(self, generation_id: str) -> Generation | None:
         return self.running.get(generation_id) or self.ended.get(generation_id)
 
+    def running_here(self) -> list[Generation]:
+        return [each for each in self.running.values() if each.has_living(self._context.node)]
+
     def check_unused(self, operation: str, caller: Caller | None) -> None:
         if caller and (
             caller.session in self.by_session or self._joining.of_session(caller.session)
@@ -241,11 +244,8 @@ class Jobs:
     def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
         """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
         generation.gone[rank] = error
-        here, source, cause = (
-            self._context.node,
-            generation.node_of(rank),
-            generation.departure_cause(rank),
-        )
+        here, source = self._context.node, generation.node_of(rank)
+        cause = generation.departure_cause(rank)
         self._context.emit(generation.announcement("rank_gone", rank, str(error), cause=cause))
         if source == here and cause != Cause.LEFT:
             job = generation.roster.job

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from itertools import islice
 
 from ranklink.v1.node_pb2 import WatchEventsResponse
-from ranklinkd.core.network import nic_events
 from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.reports import UserEvent
-from ranklinkd.core.records.values import Inventory, Viewer
+from ranklinkd.core.records.values import Viewer
 from ranklinkd.core.work import Steps
 from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.runtime.runner import Runner
@@ -106,8 +105,8 @@ class Watchers:
             for feed in feeds.values():
                 feed.wake()
 
-    def _on_nics(self, before: Inventory, after: Inventory) -> None:
-        for event in nic_events.between(before, after):
+    def _on_nics(self, changes: list[UserEvent]) -> None:
+        for event in changes:
             self._announce(Announce(event, frozenset()))
 
     def _announce(self, announced: Announce) -> None:

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
-from ranklinkd.addresses import canonical_ip
+from ranklinkd.addresses import HIGHEST_PORT, canonical_ip
 from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
 from ranklinkd.core.records.events import HeldChannel, MemoryUpdate, Restore
 from ranklinkd.core.records.values import (
@@ -32,7 +32,6 @@ _DEFAULT_TIMEOUT = 120.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
 _DEFAULT_LEASE_TTL = 60.0
 _LONGEST_LEASE_TTL = 3600
-_HIGHEST_PORT = 65535
 _SPECS_PER_STEP = 16
 
 
@@ -108,7 +107,7 @@ def _check_roster(roster: Roster, max_node_ranks: int) -> Steps[int]:
         if per_site[member.site] > max_node_ranks:
             expected = f"at most {max_node_ranks}, which is the daemon's max_ranks_per_user"
             raise InvalidArgument.of("restore", "a node's ranks", per_site[member.site], expected)
-        if member.host_port > _HIGHEST_PORT:
+        if member.host_port > HIGHEST_PORT:
             raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
         for interface in member.interfaces:
             items += 2 + len(interface.backups)
@@ -179,8 +178,8 @@ def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoin
     address = _canonical_ip(given.address.strip())
     if address is None:
         raise InvalidArgument.of(operation, parameter, given.address, "an IP address")
-    if given.port > _HIGHEST_PORT:
-        expected = f"at most {_HIGHEST_PORT}"
+    if given.port > HIGHEST_PORT:
+        expected = f"at most {HIGHEST_PORT}"
         raise InvalidArgument.of(operation, f"the port of {parameter}", given.port, expected)
     return address
 

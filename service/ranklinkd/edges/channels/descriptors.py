@@ -35,8 +35,8 @@ def gather(*parts: object) -> Descriptors:
 
 def can_share_memory() -> bool:
     """The limit on file size applies to a memfd too."""
-    most, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-    return most == resource.RLIM_INFINITY or most >= _SEGMENT_BYTES
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return limit == resource.RLIM_INFINITY or limit >= _SEGMENT_BYTES
 
 
 def shared_memory() -> tuple[Descriptors, Descriptors]:

@@ -12,6 +12,7 @@ from ranklink import nics as binding
 from ranklink.errors import Unavailable
 from ranklinkd.core.network import nic_events
 from ranklinkd.core.network.listeners import covers
+from ranklinkd.core.records.reports import UserEvent
 from ranklinkd.core.records.values import Address, Gid, Inventory, Nic
 from ranklinkd.edges.host import interfaces
 
@@ -28,7 +29,7 @@ class RdmaNics:
         self._devices_seen: frozenset[object] = frozenset()
         self._events: binding.PortEvents | None = None
         self._was_read = True
-        self._callbacks: list[Callable[[Inventory, Inventory], None]] = []
+        self._callbacks: list[Callable[[list[UserEvent]], None]] = []
         self.inventory = Inventory(absence=_NO_DEVICE)
         self.inventory = self._read()
         self._have_worked = {nic.name for nic in self.inventory.nics if nic.is_active}
@@ -52,8 +53,8 @@ class RdmaNics:
         more = ", ..." * (len(names) > _MAX_NAMED)
         return [f"RDMA ports are down: {', '.join(names[:_MAX_NAMED])}{more}"] if names else []
 
-    def on_change(self, callback: Callable[[Inventory, Inventory], None]) -> None:
-        """The callback gets the inventory before and after each change."""
+    def on_change(self, callback: Callable[[list[UserEvent]], None]) -> None:
+        """The callback gets the events that describe each change of the inventory."""
         self._callbacks.append(callback)
 
     async def watch(self) -> None:
@@ -67,11 +68,12 @@ class RdmaNics:
         if after == before:
             return
         self._have_worked.update(nic.name for nic in after.nics if nic.is_active)
-        for event in nic_events.between(before, after):
+        changes = list(nic_events.between(before, after))
+        for event in changes:
             write = _log.warning if event.cause else _log.info
             write(event.kind.replace("_", " "), detail=event.message)
         for callback in self._callbacks:
-            callback(before, after)
+            callback(changes)
 
     async def _wait_for_event(self) -> bool:
         if not self._events:

@@ -13,13 +13,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ranklink.errors import Cause, Timeout
-from ranklinkd.core.network import nic_events
 from ranklinkd.core.node import Node
 from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.records.effects import Announce
-from ranklinkd.core.records.reports import Created, Diagnosis
-from ranklinkd.core.records.values import Inventory
+from ranklinkd.core.records.reports import Created, Diagnosis, UserEvent
 from ranklinkd.core.state.tables import State
 from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.views import count_channels
@@ -146,10 +144,8 @@ class Metrics:
         elif event.kind == "rank_gone" and event.cause != Cause.LEFT:
             self._fail("rank", event.cause)
 
-    def _on_nics(self, before: Inventory, after: Inventory) -> None:
-        self._lost_ports += sum(
-            bool(announce.cause) for announce in nic_events.between(before, after)
-        )
+    def _on_nics(self, changes: list[UserEvent]) -> None:
+        self._lost_ports += sum(bool(event.cause) for event in changes)
 
     def _on_outcome(self, command: events.Command, outcome: object, seconds: float) -> None:
         if isinstance(command, events.Join):
@@ -197,33 +193,18 @@ class Metrics:
         moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}
         text = "Bytes of the sends and puts (out), and receives and gets (in), that ranks started."
         yield _total("transfer_bytes", text, "direction", moved)
-        for name, text, value in (
-            (
-                "operations",
-                "Transfers and other operations that ranks started.",
-                traffic.operations,
-            ),
-            (
-                "operation_failures",
-                "Operations that ranks started and that failed.",
-                traffic.failures,
-            ),
-            (
-                "rdma_port_failures",
-                "Times that an active RDMA port went down or vanished.",
-                self._lost_ports,
-            ),
-            (
-                "log_lines_dropped",
-                "Log lines that the rate limit or a blocked log left out.",
-                self._dropped_lines(),
-            ),
-        ):
-            yield CounterMetricFamily(f"ranklink_{name}", text, value)
+        text = "Transfers and other operations that ranks started."
+        yield CounterMetricFamily("ranklink_operations", text, traffic.operations)
+        text = "Operations that ranks started and that failed."
+        yield CounterMetricFamily("ranklink_operation_failures", text, traffic.failures)
+        text = "Times that an active RDMA port went down or vanished."
+        yield CounterMetricFamily("ranklink_rdma_port_failures", text, self._lost_ports)
+        text = "Log lines that the rate limit or a blocked log left out."
+        yield CounterMetricFamily("ranklink_log_lines_dropped", text, self._dropped_lines())
 
 
 def _table_metrics(node: Node, counts: _Counts) -> Iterator[Metric]:
-    running = [g for g in node.jobs.running.values() if g.has_living(node.name)]
+    running = node.jobs.running_here()
     joiners = node.joining.joiners.values()
     jobs = {"forming": len({joiner.job for joiner in joiners}), RUNNING: len(running)}
     yield _gauge(

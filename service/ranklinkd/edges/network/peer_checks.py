@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import socket
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from contextlib import closing
 
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.v1.node_pb2 import PeerCheck
-from ranklinkd.addresses import canonical_ip, split_host_port
+from ranklinkd.addresses import parse_daemon
 from ranklinkd.core.records.values import Address
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.network.policy import Policy
@@ -41,24 +40,27 @@ class PeerChecks:
             raise Unavailable(
                 f"check: a user may have at most {_MAX_PEERS} peers under way; try again shortly"
             )
-        wanted = [(peer, _parse(peer, own_port)) for peer in peers]
+        wanted = [(peer, *parse_daemon("check", "peer", peer)) for peer in peers]
         if not self.has_key:
             return [PeerCheck(peer=peer, outcome="no_key") for peer in peers]
         deadline = time.monotonic() + timeout
         self._in_flight += {uid: len(peers)}
         try:
-            by_peer = await asyncio.gather(*(self._peer(*each, deadline) for each in wanted))
+            by_peer = await asyncio.gather(
+                *(self._peer(peer, host, port or own_port, deadline) for peer, host, port in wanted)
+            )
         finally:
             self._in_flight -= {uid: len(peers)}
         return [check for checks in by_peer for check in checks]
 
-    async def _peer(self, peer: str, named: Address, deadline: float) -> list[PeerCheck]:
+    async def _peer(self, peer: str, name: str, port: int, deadline: float) -> list[PeerCheck]:
         try:
-            hosts = await _resolve(named.host, deadline)
+            async with asyncio.timeout(deadline - time.monotonic()):
+                hosts = await sockets.resolve(name)
         except OSError as error:
             detail = error.strerror or "the resolver does not answer"
             return [PeerCheck(peer=peer, outcome="unresolved", detail=detail)]
-        addresses = [Address(host, named.port) for host in hosts[:_ADDRESSES_PER_NAME]]
+        addresses = [Address(host, port) for host in hosts[:_ADDRESSES_PER_NAME]]
         checks = await asyncio.gather(*(self._address(each, deadline) for each in addresses))
         for check, address in zip(checks, addresses, strict=True):
             check.peer, check.address = peer, str(address)
@@ -101,22 +103,6 @@ class PeerChecks:
             )
         check.node, check.version = handshake.peer.node, handshake.peer.release
         return check
-
-
-def _parse(peer: str, own_port: int) -> Address:
-    try:
-        host, port = (ip, None) if (ip := canonical_ip(peer.strip())) else split_host_port(peer)
-    except ValueError as error:
-        raise InvalidArgument.of("check", "peer", peer, f"HOST[:PORT], but {error}") from error
-    return Address(host, port or own_port)
-
-
-async def _resolve(host: str, deadline: float) -> list[str]:
-    if canonical_ip(host):
-        return [host]
-    async with asyncio.timeout(deadline - time.monotonic()):
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 def _connect_failure(error: OSError) -> PeerCheck:

@@ -5,9 +5,10 @@ import socket
 from ipaddress import ip_address
 
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
-from ranklinkd.addresses import canonical_ip, split_host_port
+from ranklinkd.addresses import canonical_ip, parse_daemon
 from ranklinkd.core.network.listeners import covers
 from ranklinkd.core.records.values import Address, HostAddress
+from ranklinkd.edges.network import sockets
 
 # In Kubernetes, rank 0's name resolves only once its pod is up.
 _LOOKUP_PAUSE = 0.5
@@ -39,7 +40,7 @@ class Roots:
             # Several hosts can have one address, such as a container bridge's.
             addresses = tuple(each for each in offered if not self._is_own(each, True, here))
         else:
-            host, port = _parse(root)
+            host, port = parse_daemon("join", "root", root)
             if port is None and host in self._own_names():
                 return ()
             addresses = tuple(self._address(each, port) for each in await _resolve(host, timeout))
@@ -58,7 +59,7 @@ class Roots:
         return addresses
 
     def _literal(self, text: str) -> Address:
-        host, port = _parse(text)
+        host, port = parse_daemon("join", "root", text)
         if not canonical_ip(host):
             raise InvalidArgument.of("join", "root", text, "only IP addresses after NODE=")
         return self._address(host, port)
@@ -84,26 +85,13 @@ class Roots:
         return not port_given and (not self._has_key or (is_loopback and not shares_loopback))
 
 
-def _parse(root: str) -> tuple[str, int | None]:
-    # MASTER_ADDR and a table's host_ip have no port, so a valid IPv6 address is never split.
-    if address := canonical_ip(root.strip()):
-        return address, None
-    try:
-        return split_host_port(root)
-    except ValueError as error:
-        raise InvalidArgument.of("join", "root", root, f"HOST[:PORT], but {error}") from error
-
-
 async def _resolve(host: str, timeout: float) -> list[str]:
-    if canonical_ip(host):
-        return [host]
-    loop, reason = asyncio.get_running_loop(), "the resolver does not answer"
+    reason = "the resolver does not answer"
     try:
         async with asyncio.timeout(timeout):
             while True:
                 try:
-                    found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-                    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+                    return await sockets.resolve(host)
                 except socket.gaierror as error:
                     reason = str(error.strerror)
                     await asyncio.sleep(_LOOKUP_PAUSE)

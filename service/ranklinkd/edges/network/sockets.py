@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import structlog
 
 from ranklink.errors import Cause, Error, Timeout, Unavailable
+from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.records.values import Address
 from ranklinkd.edges.host import interfaces
 
@@ -124,6 +125,14 @@ def listen(address: Address) -> socket.socket:
         }.get(error.errno or 0, "")
         reason = errno_text(error)
         raise Unavailable(f"cannot listen on {address}: {reason}{fix}") from error
+
+
+async def resolve(host: str) -> list[str]:
+    """The IP addresses of a host name, or the address itself. Raises socket.gaierror."""
+    if canonical_ip(host):
+        return [host]
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 class NoSource(OSError):
