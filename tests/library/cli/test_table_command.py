@@ -94,7 +94,7 @@ def test_a_daemon_parses_once_and_answers_meanwhile(daemon):
 
 
 async def test_a_failed_parser_is_tried_again_and_a_refusal_comes_back(monkeypatch):
-    reader, data = rank_tables.Tables(), edit(clusters.cluster(300), {"rank_count": 1})
+    reader, data = rank_tables.RankTables(), edit(clusters.cluster(300), {"rank_count": 1})
 
     async def run(steps):
         return finish(steps)
