@@ -1,9 +1,11 @@
 """Channels between the ranks of a distributed training job. Start with `init`."""
 
-from ranklink import aio
-from ranklink._channels.end import RemoteRegion
-from ranklink.channel import Channel
-from ranklink.endpoint import Endpoint
+import atexit
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ranklink import _moved
 from ranklink.errors import (
     Cause,
     Error,
@@ -15,12 +17,6 @@ from ranklink.errors import (
     Timeout,
     Unavailable,
 )
-from ranklink.group import Group, get_group, init
-from ranklink.pair import EndpointPair
-from ranklink.plan import Plan
-from ranklink.region import Region
-from ranklink.spec import ChannelSpec
-from ranklink.work import Work
 
 __all__ = [
     "Cause",
@@ -45,3 +41,54 @@ __all__ = [
     "get_group",
     "init",
 ]
+
+# These load on first use, so that `ranklink.errors` and `ranklink.v1` need no native module.
+_NAMES = {
+    "Channel": "channel",
+    "ChannelSpec": "spec",
+    "Endpoint": "endpoint",
+    "EndpointPair": "pair",
+    "Group": "group",
+    "Plan": "plan",
+    "Region": "region",
+    "RemoteRegion": "channel",
+    "Work": "work",
+    "get_group": "group",
+    "init": "group",
+}
+_MODULES = {*_NAMES.values(), "aio", "collectives", "rules", "v1"}
+
+if TYPE_CHECKING:
+    from ranklink import aio
+    from ranklink._channels.end import RemoteRegion
+    from ranklink.channel import Channel
+    from ranklink.endpoint import Endpoint
+    from ranklink.group import Group, get_group, init
+    from ranklink.pair import EndpointPair
+    from ranklink.plan import Plan
+    from ranklink.region import Region
+    from ranklink.spec import ChannelSpec
+    from ranklink.work import Work
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _NAMES:
+            globals()[name] = getattr(import_module(f"ranklink.{_NAMES[name]}"), name)
+            return globals()[name]
+        if name in _MODULES:
+            return import_module(f"ranklink.{name}")
+        raise AttributeError(f"module 'ranklink' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_NAMES, *_MODULES})
+
+
+@atexit.register
+def _leave_all() -> None:
+    """Registered on import, so that the program's own exit handlers can still use its groups."""
+    if leave := sys.modules.get("ranklink._lifecycle.leave"):
+        leave.leave_all()
+
+
+_moved.install()

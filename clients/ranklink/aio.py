@@ -1,7 +1,4 @@
-"""The same API for asyncio programs: every call that can wait is awaited.
-
-Cancelling an awaited call does what Ctrl-C does to a blocking one.
-"""
+"""The same API for asyncio programs: every call that can wait is awaited."""
 
 import functools
 from collections.abc import Callable, Coroutine, Generator, Iterable
@@ -11,14 +8,12 @@ from typing import Any, Concatenate, ParamSpec, Self, cast
 from ranklink import channel, group, plan, work
 from ranklink._async.steps import run_async
 from ranklink._base import faults
-from ranklink._channels import publish
 from ranklink._channels.end import End, RemoteRegion
 from ranklink._config import options as _options
-from ranklink._diagnosis import entry_log
+from ranklink._lifecycle.join import join
+from ranklink._lifecycle.member import Member
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.transfer import Transfer
-from ranklink._session import membership
-from ranklink._session.member import Member
 from ranklink.pair import BaseEndpointPair, open_ends
 from ranklink.region import BaseRegion
 from ranklink.spec import ChannelSpec
@@ -71,8 +66,10 @@ def _awaited(method: Callable[Concatenate[Any, P], Any]) -> Callable[Concatenate
 
 
 class Region(BaseRegion):
+    """As `ranklink.Region`."""
+
     async def close(self, *, timeout: float | None = None) -> None:
-        await run_async(self._close(timeout))
+        await run_async(self._member.publisher.close(self._registration, timeout))
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,10 +79,12 @@ class Region(BaseRegion):
 
 
 class Channel(channel.BaseChannel):
+    """As `ranklink.Channel`."""
+
     def __init__(self, member: Member, end: End, reused: bool) -> None:
         super().__init__(member, end, reused)
         self._blocking = channel.Channel(member, end, reused)
-        entry_log.install(self, member, end)
+        member.entry_log.install(self, end.info)
 
     async def update_mem(
         self,
@@ -97,7 +96,7 @@ class Channel(channel.BaseChannel):
         await run_async(self._update_mem(add, remove, timeout))
 
     async def remote(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
-        return await run_async(publish.remote(self._member, self._end, name, timeout))
+        return await run_async(self._member.publisher.remote(self._end, name, timeout))
 
     async def destroy(self, *, timeout: float | None = None) -> None:
         await run_async(self._destroy(timeout))
@@ -108,7 +107,7 @@ class Channel(channel.BaseChannel):
     async def __aexit__(
         self, _kind: object, raised: BaseException | None, _traceback: object
     ) -> None:
-        await run_async(self._destroy(None, hurried=faults.is_failure(raised)))
+        await run_async(self._destroy(None, after_failure=faults.is_failure(raised)))
 
     send = _awaited(channel.Channel.send)
     recv = _awaited(channel.Channel.recv)
@@ -121,11 +120,15 @@ class Channel(channel.BaseChannel):
 
 
 class EndpointPair(BaseEndpointPair[Channel]):
+    """As `ranklink.EndpointPair`."""
+
     async def close(self, *, timeout: float | None = None) -> None:
         await run_async(self._close(timeout))
 
 
 class Plan(plan.BasePlan):
+    """As `ranklink.Plan`."""
+
     async def __aenter__(self) -> Self:
         self._begin()
         return self
@@ -148,11 +151,13 @@ class Plan(plan.BasePlan):
 
 
 class Group(group.BaseGroup):
+    """As `ranklink.Group`."""
+
     def __init__(self, communicator: Communicator) -> None:
         super().__init__(communicator)
         self._blocking = group.Group(communicator)
         communicator.handle = self
-        entry_log.install(self, self._member)
+        self._member.entry_log.install(self)
 
     def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
         return Group(self._communicator.subgroup(ranks, name))
@@ -162,7 +167,7 @@ class Group(group.BaseGroup):
 
     def _handle(self, end: End, reused: bool) -> Channel:
         handle = Channel(self._member, end, reused)
-        handle.peer = self._communicator.place_of(handle.peer)
+        handle.peer = self._communicator.rank_in_group(handle.peer)
         return handle
 
     async def close(self, *, timeout: float | None = None) -> None:
@@ -177,10 +182,10 @@ class Group(group.BaseGroup):
         await run_async(self._close(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
-        return Region(self._member, publish.register(self._member, buffer, name))
+        return Region(self._member, self._member.regions.register(buffer, name))
 
     def allocate(self, nbytes: int, name: str) -> Region:
-        return Region(self._member, publish.allocate(self._member, nbytes, name))
+        return Region(self._member, self._member.regions.allocate(nbytes, name))
 
     async def create_channel(
         self, peer: int, tag: str, *, timeout: float | None = None, **spec: Any
@@ -239,10 +244,16 @@ class _Joining(Coroutine[Any, Any, Group]):
 
 
 def init(**options: Any) -> _Joining:
-    """Takes the arguments of `ranklink.init`."""
+    """Joins a job from asyncio: `await init()`, or `async with init() as group`.
 
-    async def join() -> Group:
-        member = await run_async(membership.join(_options.resolve(**options)))
-        return Group(Communicator(member, range(member.size), member.name))
+    It takes the arguments of `ranklink.init`. Its handles have the same methods, and every call
+    that can wait is awaited. `register`, `allocate`, `new_group`, `isend`, `irecv` and calls with
+    `async_op=True` are not. `capture` takes `async with`. Cancelling a call has the same effect as
+    a time-out.
+    """
 
-    return _Joining(join())
+    async def joined() -> Group:
+        member = await run_async(join(_options.resolve(**options)))
+        return Group(Communicator(member, range(member.job.size), member.job.name))
+
+    return _Joining(joined())

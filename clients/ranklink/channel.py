@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 from ranklink import _native
 from ranklink._async.steps import Steps, run
 from ranklink._base import checks, faults
-from ranklink._channels import create_or_reuse, publish
 from ranklink._channels.end import End, RemoteRegion
+from ranklink._channels.region_table import LONGEST_NAME
+from ranklink._lifecycle.member import Member
 from ranklink._ops.transfer import Transfer
-from ranklink._session.member import Member
 from ranklink.endpoint import Endpoint
 from ranklink.errors import Error, InvalidArgument, StaleHandle
 from ranklink.region import BaseRegion, listed, open_registrations, registration_of
@@ -20,23 +20,24 @@ if TYPE_CHECKING:
 
 
 class BaseChannel:
-    """Handles to the same channel are equal."""
-
     def __init__(self, member: Member, end: End, reused: bool) -> None:
         self._member = member
         self._end = end
         self._native = end.native
         info = end.info
         self.id = info.id
+        """The same at both ends. A channel that is destroyed and created again has a new one."""
         self.name = info.name
+        """`{tag}_{lower rank}_{higher rank}`, then `_{reuse_index}` unless that is 0."""
         self.peer = info.peer
         self.role = info.role
+        """`server` at the lower rank, and `client` at the higher."""
         self.transport = info.transport
         self.engine = info.engine
         self.tag = info.tag
         self.reuse_index = info.reuse_index
         self.reused = reused
-        """Whether the call that returned this handle found the channel there already."""
+        """Whether the call that returned this handle found the channel already open."""
 
     @property
     def endpoints(self) -> tuple[Endpoint, Endpoint]:
@@ -54,25 +55,32 @@ class BaseChannel:
 
     def _update_mem(self, add: object, remove: object, timeout: float | None) -> Steps[None]:
         member, operation = self._member, "update_mem"
-        member.check(operation)
-        deadline = member.setup_deadline(operation, timeout)
+        member.runtime.check(operation)
+        deadline = member.job.setup_deadline(operation, timeout)
         added = open_registrations(member, operation, "add", add)
         removed = []
         for entry in listed(operation, "remove", remove):
             if not isinstance(entry, str):
                 removed.append(registration_of(member, operation, "an entry of remove", entry))
             elif named := member.regions.get(
-                checks.text(operation, "an entry of remove", entry, publish.LONGEST_NAME)
+                checks.text(operation, "an entry of remove", entry, LONGEST_NAME)
             ):
                 removed.append(named)
-        yield from publish.update(member, self._end, added, removed, deadline)
+        yield from member.publisher.update(self._end, added, removed, deadline)
 
-    def _destroy(self, timeout: float | None, *, hurried: bool = False) -> Steps[None]:
-        return create_or_reuse.destroy_for_user(self._member, [self._end], timeout, hurried=hurried)
+    def _destroy(self, timeout: float | None, *, after_failure: bool = False) -> Steps[None]:
+        return self._member.destroyer.destroy([self._end], timeout, after_failure=after_failure)
 
 
 class Channel(BaseChannel):
-    """Made by `Group.create_channel`. A transfer with `async_op=True` returns a `Work`."""
+    """One end of a channel, from `Group.create_channel`. Handles to one channel are equal.
+
+    It has the `peer`, `tag`, `reuse_index`, `engine` and `transport` that it was made with.
+    Operations take effect in the order of their calls, also with `async_op`.
+
+    A `Mismatch`, a dropped connection, or a time-out of a transfer that has started breaks the
+    channel: later transfers raise the first error, at both ends. To recover, create it again.
+    """
 
     def update_mem(
         self,
@@ -81,37 +89,43 @@ class Channel(BaseChannel):
         *,
         timeout: float | None = None,
     ) -> None:
-        """Publishes and withdraws regions. The peer need not call anything."""
+        """Publishes and withdraws regions; `remove` also takes names. The peer calls nothing."""
         run(self._update_mem(add, remove, timeout))
 
     def remote(self, name: str, *, timeout: float | None = None) -> RemoteRegion:
-        """The peer's region of that name, once the peer has published it."""
-        return run(publish.remote(self._member, self._end, name, timeout))
+        """Waits until the peer has published a region of that name, and returns it."""
+        return run(self._member.publisher.remote(self._end, name, timeout))
 
     def destroy(self, *, timeout: float | None = None) -> None:
-        """Finishes pending sends, then ends the channel at both ranks."""
+        """Finishes pending sends, then ends the channel at both ranks.
+
+        `with` does the same, but does not wait for sends if an exception leaves the block.
+        """
         run(self._destroy(timeout))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
-        run(self._destroy(None, hurried=faults.is_failure(raised)))
+        run(self._destroy(None, after_failure=faults.is_failure(raised)))
 
-    # The transfers are spelt out, since a shared wrapper would be a tenth of a small one's time.
-    # So would keyword-only arguments, which keep CPython from specialising a call.
+    # The transfers repeat themselves, since a shared wrapper would add a tenth to a small one's
+    # time. So would keyword-only arguments, which keep CPython from specialising a call.
 
     def send(self, buffer: object, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Returns when the buffer can be reused. A large send waits for its receive."""
+        """Returns when the buffer can be reused. A message that is not eager awaits its receive."""
         pending = self._native.send(buffer, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def recv(self, buffer: object, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Takes the next message, which must have the buffer's size and dtype."""
+        """Receives the next message. Raises `Mismatch` unless it has the buffer's size and dtype.
+
+        After a time-out, the next call gets the message.
+        """
         pending = None
         try:
             pending = self._native.recv(buffer, timeout, async_op)
-            return pending and self._settle(pending, timeout, async_op)
+            return pending and self._run_transfer(pending, timeout, async_op)
         except BaseException:
             self._native.undo(buffer, pending)
             raise
@@ -125,13 +139,16 @@ class Channel(BaseChannel):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Writes the buffer `offset` bytes into the peer's region, then raises slot `notify`."""
+        """Writes the buffer `offset` bytes into the peer's region, and returns once it is there.
+
+        With `notify`, it then adds one to that slot. Puts and gets ignore the dtype.
+        """
         if type(remote) is not RemoteRegion or remote._end is not self._end:
             raise self._refuse("put", remote)
         pending = self._native.put(
             buffer, remote._token, remote.nbytes, offset, notify, timeout, async_op
         )
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def get(
         self,
@@ -141,13 +158,13 @@ class Channel(BaseChannel):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Fills the buffer from `offset` bytes into the peer's region."""
+        """Fills the buffer from `offset` bytes into the peer's region. It sees earlier puts."""
         if type(remote) is not RemoteRegion or remote._end is not self._end:
             raise self._refuse("get", remote)
         pending = self._native.get(
             buffer, remote._token, remote.nbytes, offset, None, timeout, async_op
         )
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def put_batch(
         self,
@@ -161,10 +178,14 @@ class Channel(BaseChannel):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Many puts from one region, in one native call. Offsets and lengths are bytes."""
+        """Many puts from a local region, which need not be published, in one native call.
+
+        The offsets and lengths are integer arrays of one length, in bytes. Entries that overlap
+        land in no set order.
+        """
         batch = self._batch("put_batch", region, remote, local_offsets, remote_offsets, lengths)
         pending = self._native.put_batch(*batch, notify, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def get_batch(
         self,
@@ -177,27 +198,27 @@ class Channel(BaseChannel):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Many gets into one region, in one native call."""
+        """Many gets into a local region, with arguments as in `put_batch`."""
         batch = self._batch("get_batch", region, remote, local_offsets, remote_offsets, lengths)
         pending = self._native.get_batch(*batch, None, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def notify(self, slot: int, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Adds one to the peer's slot, after every earlier put on this channel has landed."""
+        """Adds one to the peer's slot (0 to 63), once this channel's earlier puts have landed."""
         pending = self._native.notify(slot, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def wait(self, slot: int, timeout: float | None = None, async_op: bool = False) -> Any:
-        """Waits until this end's slot is above zero, and takes one off."""
+        """Waits until this end's slot is above zero, and subtracts one."""
         pending = None
         try:
             pending = self._native.wait(slot, timeout, async_op)
-            return pending and self._settle(pending, timeout, async_op)
+            return pending and self._run_transfer(pending, timeout, async_op)
         except BaseException:
             self._native.undo(slot, pending)
             raise
 
-    def _settle(
+    def _run_transfer(
         self, pending: _native.Pending, timeout: float | None, async_op: bool
     ) -> Work | None:
         transfer = Transfer(self._member, self._end, pending, timeout)

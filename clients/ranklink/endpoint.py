@@ -14,6 +14,8 @@ _HIGHEST_PORT = 65535
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
+    """Where a rank is reached. `die` and the relative `bandwidth` come from a rank table."""
+
     address: str
     port: int = 0
     """0 means the port that the node's daemon serves."""
@@ -32,10 +34,7 @@ class Endpoint:
 
 
 def endpoints_of(member: types_pb2.Member, site: types_pb2.Site) -> list[Endpoint]:
-    """Those of its rank table that its node has, from the outermost layer in; then the node's.
-
-    Its RDMA ports come last.
-    """
+    """A rank's endpoints: its rank table's, outermost layer first; its node's; its RDMA ports."""
     present = [each for each in member.interfaces if not each.is_absent]
     present.sort(key=lambda each: (-each.layer, -each.endpoint.bandwidth))
     own = [Endpoint._from_wire(each) for each in site.endpoints]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 
 class Cause(StrEnum):
-    """Why a call failed. Compares equal to its text."""
+    """The values of `Error.cause`. Each compares equal to its text, such as `"died"`."""
 
     INVALID = "invalid"
     MISMATCH = "mismatch"
@@ -44,8 +44,16 @@ class Fault(Protocol):
 class Error(Exception):
     """The base of every ranklink error.
 
-    `ranks` are the ranks at fault, the first failure leading. `node` and `pid` say where that
-    rank runs, when known. `details` describes the call that failed: job, operation, tag and so on.
+    A rank that leaves because of an error passes it on, so its peers raise the same type, cause
+    and ranks.
+
+    Attributes:
+        cause: A `Cause`, as text.
+        ranks: The ranks at fault, starting with the first to fail.
+        node: Where that rank runs, or `None`.
+        pid: Its process id, or `None`.
+        details: Facts about the call, each of which is an attribute too. A transfer has `job`,
+            `group`, `rank`, `operation`, `peer`, `peer_node`, `tag` and `waited`.
     """
 
     default_cause: ClassVar[Cause] = Cause.UNAVAILABLE
@@ -75,14 +83,14 @@ class Error(Exception):
             raise AttributeError(f"this {type(self).__name__} has no {name!r}") from None
 
     @classmethod
-    def about(cls, rank: int, node: str, pid: int, cause: str, deed: str) -> Self:
-        """An error that names a rank and where it runs. `pid` is 0 if it is not known."""
+    def about(cls, rank: int, node: str, pid: int, cause: str, problem: str) -> Self:
+        """Makes an error that names a rank and where it runs. `pid` is 0 if it is not known."""
         where = f"node {node}, pid {pid}" if pid else f"node {node}"
-        message = f"rank {rank} ({where}) {deed}"
+        message = f"rank {rank} ({where}) {problem}"
         return cls(message, cause=cause, ranks=[rank], node=node, pid=pid or None)
 
     def reworded(self, message: str, **details: Any) -> Self:
-        """The same fault as a new exception, so that no two raises share a traceback."""
+        """Returns a copy with another message and more details."""
         return type(self)(
             message,
             cause=self.cause,
@@ -93,7 +101,7 @@ class Error(Exception):
         )
 
     def fault_fields(self) -> dict[str, Any]:
-        """The fields of the Fault that carries this error to another process."""
+        """Returns the fields of the `ranklink.v1.Fault` that carries this error."""
         return {
             "type": type(self).__name__,
             "cause": str(self.cause),
@@ -105,6 +113,7 @@ class Error(Exception):
 
     @staticmethod
     def from_fault(fault: Fault) -> "Error":
+        """Makes the error that a `ranklink.v1.Fault` carries."""
         kind = next((k for k in Error.__subclasses__() if k.__name__ == fault.type), Error)
         return kind(
             fault.message[:_LONGEST_MESSAGE],
@@ -122,6 +131,7 @@ class InvalidArgument(Error, ValueError):
 
     @classmethod
     def of(cls, operation: str, parameter: str, value: object, expected: str) -> Self:
+        """Makes an error that names the call, the argument and what was expected."""
         shown = repr(value)
         if len(shown) > _LONGEST_VALUE:
             shown = f"{shown[:_LONGEST_VALUE]}..."
@@ -129,13 +139,26 @@ class InvalidArgument(Error, ValueError):
 
 
 class Mismatch(Error):
-    """Two ranks disagree about something that must be the same at both."""
+    """Two ranks differ in a size, dtype, collective, transport, world size, table or version."""
 
     default_cause = Cause.MISMATCH
 
 
 class Timeout(Error, TimeoutError):
-    """A wait reached its deadline."""
+    """A wait reached its deadline. The daemons follow the chain of waits to the rank at fault.
+
+    | Cause | Meaning |
+    | --- | --- |
+    | `never_joined` | Some ranks did not call `init`. |
+    | `initializing` | The rank table's writer did not complete it. |
+    | `not_calling` | A rank is alive, but has not made the matching call. |
+    | `frozen` | A rank's process is stopped, or its cgroup is frozen. |
+    | `deadlock` | Ranks wait for each other in a cycle. |
+    | `daemon_down` | A daemon is not running, or does not answer. |
+    | `link_down` | A node is out of reach, or a connection carries no packets. |
+
+    A time-out under 0.1 s counts as a poll, and blames the call's own peers as `not_calling`.
+    """
 
     default_cause = Cause.NOT_CALLING
 
@@ -145,7 +168,15 @@ class Timeout(Error, TimeoutError):
 
 
 class PeerLost(Error):
-    """A rank that the call depends on is gone."""
+    """A rank that the call needs is gone. Its messages that arrived whole can still be received.
+
+    | Cause | Meaning |
+    | --- | --- |
+    | `died` | Its process ended, or its lease ran out. |
+    | `left` | It closed its group. |
+    | `node_lost` | Its node is cut off. |
+    | `link_down` | It may be alive, but the connection dropped or stayed silent. |
+    """
 
     default_cause = Cause.DIED
 
@@ -157,13 +188,13 @@ class StaleHandle(Error):
 
 
 class Unavailable(Error):
-    """Something that the call needs is missing on this host."""
+    """Something is missing: an engine, a transport, a key, memory or descriptors."""
 
     default_cause = Cause.UNAVAILABLE
 
 
 class PermissionDenied(Error):
-    """The caller, or its daemon, did not prove a right to do this."""
+    """Cluster keys differ, or the run directory is unsafe or closed to this user."""
 
     default_cause = Cause.DENIED
 

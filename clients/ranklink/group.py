@@ -8,23 +8,24 @@ from typing import Any, Literal, Self
 from ranklink import _native
 from ranklink._async.steps import Steps, run
 from ranklink._base import checks, faults
-from ranklink._channels import create_or_reuse, publish
+from ranklink._base.checks import PathLike
+from ranklink._channels.create_or_reuse import Created
 from ranklink._channels.end import End
 from ranklink._config import options
-from ranklink._config.options import PathLike
-from ranklink._diagnosis import entry_log
+from ranklink._lifecycle import leave
+from ranklink._lifecycle.join import join
+from ranklink._lifecycle.member import Member
 from ranklink._ops.collective_calls import CollectiveCalls
 from ranklink._ops.communicator import Communicator
+from ranklink._ops.recorded import RecordedMessage
 from ranklink._ops.transfer import Transfer
-from ranklink._session import membership
-from ranklink._session.member import Member
 from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument
 from ranklink.pair import EndpointPair, open_ends
-from ranklink.plan import Plan, RecordedMessage
+from ranklink.plan import Plan
 from ranklink.region import BaseRegion, Region
-from ranklink.spec import ChannelSpec
+from ranklink.spec import ChannelSpec, checked
 from ranklink.work import Work
 
 
@@ -41,27 +42,30 @@ class BaseGroup:
             checks.integer(operation, parameter, rank, 0, self.size - 1)
         ]
 
-    def _create(
-        self, specs: Iterable[ChannelSpec], timeout: float | None
-    ) -> Steps[list[tuple[End, bool]]]:
+    def _create(self, specs: Iterable[ChannelSpec], timeout: float | None) -> Steps[list[Created]]:
+        member, operation = self._member, "create_channel"
         if not self._communicator.is_job and isinstance(specs, Iterable):
             specs = [
-                replace(spec, peer=self._in_job("create_channel", "peer", spec.peer))
+                replace(spec, peer=self._in_job(operation, "peer", spec.peer))
                 if isinstance(spec, ChannelSpec)
                 else spec
                 for spec in specs
             ]
-        return create_or_reuse.create(self._member, specs, timeout)
+        member.runtime.check(operation)
+        deadline = member.job.setup_deadline(operation, timeout)
+        if not isinstance(specs, Iterable):
+            raise InvalidArgument.of(operation, "specs", specs, "a list of ChannelSpec")
+        return member.creator.create([checked(member, spec) for spec in specs], deadline)
 
     def _close(self, timeout: float | None, raised: BaseException | None) -> Steps[None]:
         if self._communicator.is_job:
-            return membership.leave(self._member, timeout, raised)
-        patience = 0 if faults.is_failure(raised) else timeout
-        return self._communicator.close(self._member.setup_deadline("close", patience))
+            return leave.leave(self._member, timeout, raised)
+        seconds = 0 if faults.is_failure(raised) else timeout
+        return self._communicator.close(self._member.job.setup_deadline("close", seconds))
 
     def endpoints(self, rank: int) -> list[Endpoint]:
-        """A rank's endpoints, the preferred one first."""
-        roster = self._member.roster
+        """Returns a rank's endpoints, the preferred one first."""
+        roster = self._member.job.roster
         member = roster.members[self._in_job("endpoints", "rank", rank)]
         return endpoints_of(member, roster.sites[member.site])
 
@@ -70,7 +74,17 @@ class BaseGroup:
 
 
 class Group(BaseGroup, CollectiveCalls):
-    """Made by `init` or `new_group`. Any thread may use it."""
+    """The ranks of a job or of a subgroup, with this process's `rank`, their `size` and a `name`.
+
+    `init` and `new_group` make one. Any thread may use it, but a forked child may not. Every member
+    must call the same collectives in the same order. Each collective takes `algorithm`, such as
+    `"ring"` or `"MESH-NHR-RING"`. After one mismatches, times out or is interrupted, every later
+    call on the group raises that error.
+
+    A buffer is C-contiguous host memory with the buffer protocol or DLPack, such as a NumPy array
+    or a CPU tensor. It is kept alive while in use, and never copied to make it fit. Where a buffer
+    has a block for each rank, a list of buffers will do.
+    """
 
     def __init__(self, communicator: Communicator) -> None:
         BaseGroup.__init__(self, communicator)
@@ -79,15 +93,27 @@ class Group(BaseGroup, CollectiveCalls):
         self._recv = communicator.native.recv
 
     def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
-        """Some of this group's ranks, numbered as listed. Only they call it, and it never waits."""
-        return _hand_out(self._communicator.subgroup(ranks, name))
+        """Returns a subgroup of `ranks`, numbered as listed. It never waits.
+
+        Only those ranks call it, each with the same list and name. Errors still give ranks as the
+        job numbers them.
+        """
+        return _new_handle(self._communicator.subgroup(ranks, name))
 
     def capture(self, scratch: object = None) -> Plan:
-        """Within `with`, this group's messages and collectives are recorded instead of run."""
+        """In `with group.capture() as plan`, messages and collectives are recorded and not run.
+
+        A receive must name its source. `scratch` is your own memory for the plan to use: at least
+        `plan.scratch_bytes`, apart from the recorded buffers.
+        """
         return Plan(self._communicator, scratch)
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finishes pending sends, then leaves the job. A subgroup ends only itself."""
+        """Finishes pending sends and collectives, then leaves the job. A subgroup ends only itself.
+
+        `with` and the interpreter's exit also close the group, but after an exception they give
+        sends only 0.1 s.
+        """
         run(self._close(timeout, None))
 
     def __enter__(self) -> Self:
@@ -99,12 +125,15 @@ class Group(BaseGroup, CollectiveCalls):
         run(self._close(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
-        """Names writable memory, and keeps it alive, so that channels can publish it."""
-        return Region(self._member, publish.register(self._member, buffer, name))
+        """Makes a region of a writable buffer, which must not be resized from then on.
+
+        `name` is 1 to 254 bytes, and unique among the open regions.
+        """
+        return Region(self._member, self._member.regions.register(buffer, name))
 
     def allocate(self, nbytes: int, name: str) -> Region:
-        """A region of zeros that peers on this node map directly."""
-        return Region(self._member, publish.allocate(self._member, nbytes, name))
+        """Makes a region of zeros. Peers on this node map it, which is the fastest way to it."""
+        return Region(self._member, self._member.regions.allocate(nbytes, name))
 
     def create_channel(
         self,
@@ -119,7 +148,19 @@ class Group(BaseGroup, CollectiveCalls):
         remote: Endpoint | str | None = None,
         timeout: float | None = None,
     ) -> Channel:
-        """Returns once the peer has asked for the same channel, or at once if it is there."""
+        """Returns a channel once the peer has asked for it too, or at once if it is already open.
+
+        Args:
+            peer: The other rank. Ranks in a ring must ask for both neighbours in one
+                `create_channels`.
+            tag: 1 to 191 bytes of text, the same at both ranks.
+            reuse_index: Tells apart channels that are otherwise the same.
+            engine: `cpu` moves bytes on the calling thread, and `cpu_ts` on the progress thread.
+            memory: Regions to publish on the channel.
+            transport: As in `init`.
+            local: This rank's `Endpoint` or `"ADDRESS[:PORT]"`. By default the daemon picks.
+            remote: The peer's, likewise.
+        """
         spec = ChannelSpec(
             peer,
             tag,
@@ -135,18 +176,18 @@ class Group(BaseGroup, CollectiveCalls):
     def create_channels(
         self, specs: Iterable[ChannelSpec], *, timeout: float | None = None
     ) -> list[Channel]:
-        """One round trip. If any fails, those that the call made are destroyed."""
+        """Creates or reuses channels in one round trip. If one fails, new ones are destroyed."""
         created = run(self._create(specs, timeout))
         return [self._handle(end, reused) for end, reused in created]
 
     def _handle(self, end: End, reused: bool) -> Channel:
         channel = Channel(self._member, end, reused)
-        channel.peer = self._communicator.place_of(channel.peer)
-        entry_log.install(channel, self._member, end)
+        channel.peer = self._communicator.rank_in_group(channel.peer)
+        self._member.entry_log.install(channel, end.info)
         return channel
 
     def endpoint_pairs(self) -> list[EndpointPair]:
-        """The pairs on which this rank has made channels."""
+        """Returns the pairs on which this rank has channels, apart from default channels."""
         return [EndpointPair(self._member, key, self._handle) for key in open_ends(self._member)]
 
     def send(
@@ -157,9 +198,13 @@ class Group(BaseGroup, CollectiveCalls):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Returns when the buffer can be reused. A large send waits for its receive."""
+        """Sends a message, and returns when the buffer can be reused.
+
+        A message that is not eager waits for its receive, so two ranks that both send first should
+        use `isend`. Order holds for each source and tag.
+        """
         pending = self._send(buffer, dst, tag, timeout, async_op)
-        return pending and self._settle(pending, timeout, async_op)
+        return pending and self._run_transfer(pending, timeout, async_op)
 
     def recv(
         self,
@@ -169,11 +214,15 @@ class Group(BaseGroup, CollectiveCalls):
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Takes the next message with this tag, from `src` or any rank. Returns its source."""
+        """Receives the next message with this tag, from `src` or any rank. Returns its source.
+
+        It raises `Mismatch` unless the message has the buffer's size and dtype. A receive from any
+        rank fails when any rank dies. After a time-out, the next call gets the message.
+        """
         result = None
         try:
             result = self._recv(buffer, src, tag, timeout, async_op)
-            return result if type(result) is int else self._settle(result, timeout, async_op)
+            return result if type(result) is int else self._run_transfer(result, timeout, async_op)
         except BaseException:
             self._communicator.native.undo(buffer, result)
             raise
@@ -181,16 +230,18 @@ class Group(BaseGroup, CollectiveCalls):
     def isend(
         self, buffer: object, dst: int, tag: int = 0, *, timeout: float | None = None
     ) -> Work:
+        """`send` with `async_op=True`."""
         work: Work = Group.send(self, buffer, dst, tag, timeout=timeout, async_op=True)
         return work
 
     def irecv(
         self, buffer: object, src: int | None = None, tag: int = 0, *, timeout: float | None = None
     ) -> Work:
+        """`recv` with `async_op=True`."""
         work: Work = Group.recv(self, buffer, src, tag, timeout=timeout, async_op=True)
         return work
 
-    def _settle(
+    def _run_transfer(
         self, pending: _native.Pending | Literal[True], timeout: float | None, async_op: bool
     ) -> Any:
         if pending is True:
@@ -199,9 +250,9 @@ class Group(BaseGroup, CollectiveCalls):
         return Work(transfer) if async_op else run(transfer.finish())
 
 
-def _hand_out(communicator: Communicator) -> Group:
+def _new_handle(communicator: Communicator) -> Group:
     group = communicator.handle = Group(communicator)
-    entry_log.install(group, communicator.member)
+    communicator.member.entry_log.install(group)
     return group
 
 
@@ -217,17 +268,39 @@ def init(
     transport: str | None = None,
     timeout: float | None = None,
 ) -> Group:
-    """Joins a job, and returns once every rank has. The environment fills in what is left out."""
-    return group_of(run(membership.join(options.resolve(**locals()))))
+    """Joins a job, and returns its group once every rank has joined.
+
+    Each argument falls back on the variables in brackets, and then on torchrun, mpirun or srun.
+    With none of these, the job has one rank.
+
+    Args:
+        rank: This process's number (`RANK`, `RANK_ID`).
+        world_size: The number of ranks (`WORLD_SIZE`), by default the rank table's.
+        job: The job's name (`RANKLINK_JOB`). By default it comes from the launcher and from
+            `MASTER_ADDR:MASTER_PORT`, or is `default`.
+        root: `HOST[:PORT]` of the daemon that gathers the ranks (`RANKLINK_ROOT`, `MASTER_ADDR`).
+            By default it comes from the rank table, or is the local daemon.
+        secret: Text that a rank must know to join (`RANKLINK_SECRET`). With none, the job belongs
+            to this uid.
+        rank_table: The path of an HCCL rank table (`RANKLINK_RANK_TABLE`, `RANK_TABLE_FILE`).
+            While its status is `initializing`, it is read again.
+        run_dir: The daemon's directory (`RANKLINK_RUN_DIR`), by default `/run/ranklink`. If that
+            does not exist, a private daemon is started.
+        transport: `shm`, `tcp` or `rdma`, for every channel that names none
+            (`RANKLINK_TRANSPORT`). By default the daemon picks.
+        timeout: The default for every wait, in seconds (`RANKLINK_TIMEOUT`). Unset, it is 1,800
+            for transfers and collectives, and 120 for the rest.
+    """
+    return group_of(run(join(options.resolve(**locals()))))
 
 
 def group_of(member: Member) -> Group:
-    return _hand_out(Communicator(member, range(member.size), member.name))
+    return _new_handle(Communicator(member, range(member.job.size), member.job.name))
 
 
 def get_group(name: str) -> Any:
-    """The open group of that name; the newest, if there are several."""
-    groups = [each for member in membership.live.copy() for each in member.groups.copy().values()]
+    """Returns this process's newest open group of that name, or raises `InvalidArgument`."""
+    groups = [each for member in leave.members() for each in member.groups]
     for each in reversed(groups):
         if each.name == name and each.handle:
             return each.handle

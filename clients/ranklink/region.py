@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from ranklink._async.steps import Steps, run
-from ranklink._channels import publish
+from ranklink._async.steps import run
 from ranklink._channels.end import Registration
-from ranklink._session.member import Member
+from ranklink._lifecycle.member import Member
 from ranklink.errors import InvalidArgument, StaleHandle
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ class BaseRegion:
         self.nbytes = registration.nbytes
 
     def array(self, dtype: "DTypeLike" = "uint8") -> "NDArray[Any]":
-        """The region's own bytes as a flat array. It stays valid after the region is closed."""
+        """Returns a flat NumPy view of the memory. The view outlives the region."""
         import numpy as np  # Here, so that the daemon and the CLI start without it.
 
         memory: Any = self._registration.live_memory("array")
@@ -31,23 +30,24 @@ class BaseRegion:
             expected = f"a NumPy dtype of numbers whose size divides {self.nbytes} bytes"
             raise InvalidArgument.of("array", "dtype", dtype, expected) from None
 
-    def _close(self, timeout: float | None) -> Steps[None]:
-        member = self._member
-        member.worker.check()
-        if not member.is_closed:
-            deadline = member.setup_deadline("close", timeout)
-            yield from publish.close(member, self._registration, deadline)
-
     def __repr__(self) -> str:
         return f"<Region {self.name!r}, {self.nbytes} bytes>"
 
 
 class Region(BaseRegion):
-    """Made by `Group.register` or `Group.allocate`. It lasts until it or its group is closed."""
+    """Memory that peers can put to and get from, with `name` and `nbytes`.
+
+    `Group.register` and `Group.allocate` make one. It lasts until it or its group is closed.
+    `with` closes it; dropping the handle does not.
+    """
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Withdraws it from every channel. Once this returns, no peer's write lands in it."""
-        run(self._close(timeout))
+        """Withdraws the region from every channel. Once this returns, no peer's write lands in it.
+
+        If a peer is frozen in the middle of a copy, it raises `Timeout`. The memory is then kept
+        alive and may still change; call it again.
+        """
+        run(self._member.publisher.close(self._registration, timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +62,7 @@ def registration_of(member: Member, operation: str, parameter: str, given: objec
         raise InvalidArgument.of(operation, parameter, type(given), expected)
     if given._member is member:
         return given._registration
-    if given._member.is_closed:
+    if given._member.runtime.is_closed:
         raise StaleHandle(f"{operation}: region {given.name!r} belongs to a group that is closed")
     raise InvalidArgument.of(operation, parameter, given, "a region of this group")
 

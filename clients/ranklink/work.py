@@ -17,7 +17,7 @@ class BaseWork:
         self._operation = operation
 
     def done(self) -> bool:
-        """Whether the operation has ended, well or badly."""
+        """Whether the operation has ended, in success or failure."""
         return self._operation.done()
 
     def __await__(self) -> Generator[Any, None, int | None]:
@@ -25,11 +25,15 @@ class BaseWork:
 
 
 class Work(BaseWork):
-    """An operation in flight. It goes on, and keeps its buffer alive, even if this is dropped."""
+    """An operation in flight, from `async_op=True`. Under asyncio it can be awaited.
+
+    The operation goes on even if this is dropped. A transfer's own `timeout` is only the default
+    for `wait`, while a collective's limits the collective itself.
+    """
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """Raises the operation's error, or returns a receive's source.
+        """Waits for the operation and raises its error, if any. Returns a receive's source.
 
-        A Timeout here leaves the operation running, and the wait can be repeated.
+        A `Timeout` here leaves the operation running, and the wait can be repeated.
         """
         return run(self._operation.join(timeout))

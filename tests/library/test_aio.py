@@ -8,8 +8,8 @@ import pytest
 
 import ranklink
 from ranklink import aio
+from ranklink._channels.handshake import Handshakes
 from ranklink._ops.transfer import Transfer
-from ranklink._session.listener import Listener
 from tests.tools.daemons import eventually, holdings
 from tests.tools.inside import pattern
 
@@ -91,13 +91,13 @@ def test_it_has_every_method_of_the_blocking_api(name):
 async def test_a_create_that_is_cancelled_once_its_peer_has_sent_can_be_repeated(
     groups, transport, monkeypatch
 ):
-    # The peer has its end and this rank's knock, but this rank is yet to hear the peer's.
-    confirm, held = Listener._on_confirmed, []
+    # The peer has its end and this rank's ready byte, but this rank has not read the peer's.
+    confirm, held = Handshakes._on_confirmed, []
 
-    def hold_back(listener, end):
-        held.append((listener, end)) if end.info.rank == 0 else confirm(listener, end)
+    def hold_back(handshakes, end):
+        held.append((handshakes, end)) if end.info.rank == 0 else confirm(handshakes, end)
 
-    monkeypatch.setattr(Listener, "_on_confirmed", hold_back)
+    monkeypatch.setattr(Handshakes, "_on_confirmed", hold_back)
     creating = asyncio.create_task(groups[0].create_channel(1, "t", transport=transport))
     theirs = await groups[1].create_channel(0, "t", transport=transport)
     await theirs.send(b"x")
@@ -115,7 +115,7 @@ async def test_a_create_that_is_cancelled_as_it_publishes_a_region_can_be_repeat
     _, theirs = await asyncio.gather(*(g.create_channel(1 - g.rank, "t") for g in groups))
     region = groups[0].allocate(8, "r")
     with (
-        patch.object(groups[0]._member, "command", side_effect=asyncio.CancelledError),
+        patch.object(groups[0]._member.publisher, "_announce", side_effect=asyncio.CancelledError),
         pytest.raises(asyncio.CancelledError),
     ):
         await groups[0].create_channel(1, "t", memory=[region])

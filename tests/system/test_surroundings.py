@@ -104,7 +104,7 @@ def test_ranks_whose_runtime_directories_differ_share_a_daemon():
 
 def test_another_user_who_holds_the_ranks_socket_is_not_believed():
     holder = (
-        "import os, socket; from ranklink._daemon.shared_run_dir import _name;"
+        "import os, socket; from ranklink._lifecycle.shared_run_dir import _name;"
         "s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET);"
         "s.bind(_name('default', '')); os.setuid(54321); s.listen(); os.fork() and os._exit(0);"
         "os.close(1); os.close(2)\n"

@@ -21,7 +21,7 @@ PRELOAD = (
     "grpc.experimental",
     "numpy.random",
     "pytest",
-    "ranklink",
+    "ranklink.aio",
     "tests.tools.inside",
     "tests.tools.ranks",
 )

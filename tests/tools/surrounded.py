@@ -19,7 +19,7 @@ def work(rank, preparation):
                 channel.recv(inbox := bytearray(1))
                 assert inbox[0] == 6 - rank
                 group.barrier()
-            directory = group._communicator.member.daemon.place.directory
+            directory = group._communicator.member.session.daemon.run_dir.path
             return [str(directory), channel.transport, group.name]
     except Exception as error:
         return f"{type(error).__name__}: {error}"

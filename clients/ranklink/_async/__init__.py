@@ -1,0 +1,1 @@
+"""How the library waits: one implementation for blocking and asyncio calls, and one thread."""

@@ -1,35 +1,14 @@
-"""The thread on which a group hears from the daemon and does what no caller waits for."""
+"""The thread on which a rank reads from its daemon, and does the work that no caller waits for."""
 
 import asyncio
 import selectors
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from ranklink._async.steps import Signal, Steps, run_async
-from ranklink.errors import Error, StaleHandle
-
-T = TypeVar("T")
-
-
-class Job(Generic[T]):
-    """Steps that run in the background."""
-
-    def __init__(self) -> None:
-        self.finished = Signal()
-        self._outcome: T | Error = StaleHandle("the group is closed")
-
-    def result(self) -> T:
-        if isinstance(self._outcome, Error):
-            raise self._outcome.reworded(str(self._outcome))
-        return self._outcome
-
-    async def run(self, steps: Steps[T]) -> None:
-        try:
-            self._outcome = await run_async(steps)
-        except Error as error:
-            self._outcome = error
+from ranklink._async.steps import Steps, run_async
+from ranklink.errors import Error
 
 
 class Background:
@@ -56,18 +35,17 @@ class Background:
             return True
         return False
 
-    def start(self, steps: Steps[T]) -> Job[T]:
-        job = Job[T]()
+    def start(self, steps: Steps[None]) -> None:
+        """Runs the steps on the thread. Nobody waits for them, so an Error just ends them."""
+        self.call(self._start, steps)
 
-        def spawn() -> None:
-            task = self.loop.create_task(job.run(steps))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            task.add_done_callback(lambda _: job.finished.set())
+    def _start(self, steps: Steps[None]) -> None:
+        async def run() -> None:
+            with suppress(Error):
+                await run_async(steps)
 
-        if not self.call(spawn):
-            job.finished.set()
-        return job
+        self._tasks.add(task := self.loop.create_task(run()))
+        task.add_done_callback(self._tasks.discard)
 
     def stop(self) -> None:
         self.is_stopped = True

@@ -17,7 +17,7 @@ from typing import Protocol, TypeVar, cast
 
 T = TypeVar("T")
 
-# A signal that lands on another thread does not cut a wait short, so waits come in slices.
+# A Unix signal that lands on another thread does not end a wait, so no wait blocks for longer.
 _SLICE = 0.05
 _FIRST_POLL = 0.00005
 _LONGEST_POLL = 0.01
@@ -70,7 +70,7 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 
 async def _resolved(future: asyncio.Future[None], deadline: float) -> None:
-    """Before Python 3.11.3, asyncio.timeout would cancel a task that is cleaning up once more."""
+    """Not asyncio.timeout, which before Python 3.11.3 re-cancels a task that is cleaning up."""
     if deadline == math.inf:
         return await future
     timer = future.get_loop().call_later(deadline - time.monotonic(), _resolve, future)
@@ -81,7 +81,7 @@ async def _resolved(future: asyncio.Future[None], deadline: float) -> None:
 
 
 class Signal:
-    """Set once, from any thread."""
+    """An event that any thread may set, and that both threads and asyncio tasks can wait for."""
 
     def __init__(self) -> None:
         self.is_set = False

@@ -1,6 +1,7 @@
 """Checks on arguments that several calls share."""
 
 import operator
+import os
 import time
 from contextlib import suppress
 from numbers import Real
@@ -8,7 +9,7 @@ from typing import Any
 
 from ranklink.errors import InvalidArgument
 
-_TRANSPORTS = ("shm", "tcp", "rdma")
+PathLike = str | os.PathLike[str]
 
 
 def integer(operation: str, parameter: str, value: Any, low: int, high: int) -> int:
@@ -35,11 +36,6 @@ def choice(operation: str, parameter: str, value: object, choices: tuple[str, ..
     if isinstance(value, str) and (word := value.strip().lower()) in choices:
         return word
     raise InvalidArgument.of(operation, parameter, value, f"one of {', '.join(choices)}")
-
-
-def transport(operation: str, parameter: str, value: object) -> str:
-    """Empty if the daemon is to choose."""
-    return "" if value is None else choice(operation, parameter, value, _TRANSPORTS)
 
 
 def seconds(operation: str, parameter: str, value: object) -> float:

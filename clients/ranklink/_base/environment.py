@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable
 
-# Where a setting comes from, which is what an error about it names, and its value.
 Given = tuple[str, object]
+"""The name of the argument or variable that gave a setting, for error messages, and its value."""
 
 
 def variable(name: str) -> str:
@@ -12,12 +12,12 @@ def variable(name: str) -> str:
 
 
 def as_utf8(text: str) -> str:
-    """A variable's value as every rank reads it, whatever its locale. It is not for paths."""
+    """Decodes a variable the same way in every locale, so that ranks agree. Not for paths."""
     return os.fsencode(text).decode(errors="surrogateescape")
 
 
 def first_set(*names: str, parse: Callable[[str], object] = str) -> Given | None:
-    """Text that does not parse is left to be refused."""
+    """The first of these variables that is set. If it does not parse, its value is the text."""
     for name in names:
         if text := variable(name):
             try:
@@ -30,4 +30,5 @@ def first_set(*names: str, parse: Callable[[str], object] = str) -> Given | None
 def given(
     parameter: str, value: object, *names: str, parse: Callable[[str], object] = str
 ) -> Given | None:
+    """The argument or, if it is None, the first of these variables that is set."""
     return first_set(*names, parse=parse) if value is None else (parameter, value)

@@ -1,64 +1,27 @@
-"""Errors as they cross the native layer and the wire."""
+"""Errors on their way to other ranks."""
 
 from asyncio import CancelledError
 
-from google.protobuf.message import DecodeError
+from ranklink.errors import Error
+from ranklink.v1.types_pb2 import Fault
 
-from ranklink._native import Code
-from ranklink.errors import (
-    Cause,
-    Error,
-    InvalidArgument,
-    Mismatch,
-    PeerLost,
-    StaleHandle,
-    Unavailable,
-)
-from ranklink.v1.types_pb2 import Fault, Roster
 
-_PLAIN = {Code.INVALID: InvalidArgument, Code.STALE: StaleHandle, Code.UNAVAILABLE: Unavailable}
+def to_wire(error: Error) -> Fault:
+    return Fault(**error.fault_fields())
 
 
 def pack(error: Error) -> bytes:
-    return Fault(**error.fault_fields()).SerializeToString()
+    """The form in which the native module carries an error."""
+    return to_wire(error).SerializeToString()
 
 
 def is_failure(raised: BaseException | None) -> bool:
     """Whether an exception that ends a `with` block means that something went wrong."""
-    return (
-        bool(raised.code)
-        if isinstance(raised, SystemExit)
-        else isinstance(raised, Exception | KeyboardInterrupt | CancelledError)
-    )
+    if isinstance(raised, SystemExit):
+        return bool(raised.code)
+    return isinstance(raised, Exception | KeyboardInterrupt | CancelledError)
 
 
-def at_its_source(error: Error) -> Error:
-    """Without what this rank has added, so that a message does not grow along a cascade."""
+def without_context(error: Error) -> Error:
+    """Drops what this rank added to the message, which would otherwise grow at every rank."""
     return error.reworded(error.details.get("reason", str(error)))
-
-
-def unpack(code: Code, data: bytes, roster: Roster, rank: int, peer: int) -> Error:
-    """A native failure on the channel between `rank` and `peer`."""
-    if code is Code.STATED:
-        try:
-            return Error.from_fault(Fault.FromString(data))
-        except DecodeError:
-            code, data = Code.PROTOCOL, b"a reason is not a Fault"
-    text = data.decode(errors="replace")
-    if code is Code.MISMATCH:
-        return Mismatch(text, ranks=sorted((rank, peer)))
-    if code in (Code.HANGUP, Code.CUT):
-        return blame(PeerLost, Cause.LINK_DOWN, roster, peer, f"cannot be reached: {text}")
-    if code is Code.PROTOCOL:
-        deed = f"and rank {rank} dropped their channel, as its framing was broken: {text}"
-        return blame(PeerLost, Cause.LINK_DOWN, roster, peer, deed)
-    return _PLAIN[code](text, ranks=[peer])
-
-
-def blame(kind: type[Error], cause: str, roster: Roster, rank: int, deed: str) -> Error:
-    """An error that names a rank, with its node and pid."""
-    return kind.about(rank, node_of(roster, rank), roster.members[rank].pid, cause, deed)
-
-
-def node_of(roster: Roster, rank: int) -> str:
-    return roster.sites[roster.members[rank].site].node

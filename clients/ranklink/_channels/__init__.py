@@ -1,0 +1,1 @@
+"""Channels and regions: their tables, and the calls that create, publish and destroy them."""

@@ -1,55 +1,68 @@
-"""Lanes are the automatic channels that carry a group's own messages, one for each peer."""
+"""Makes the default channel to a peer, in the background, when a group first needs it."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 
+from ranklink import _native
 from ranklink._async.steps import Steps
 from ranklink._base import faults
-from ranklink._channels import create_or_reuse
-from ranklink._session.member import Member
+from ranklink._channels.channel_table import ChannelTable
+from ranklink._channels.create_or_reuse import Creator
+from ranklink._state.job import Job
+from ranklink._state.runtime import Runtime
 from ranklink.errors import Error, PeerLost, Timeout
 
-_MOST_UNTOLD = 64
+_MOST_QUEUED_CLOSES = 64
 
 
-def ensure(member: Member, *peers: int) -> None:
-    """Asks for the lanes in the background. Transfers queue on them until they are connected."""
-    with member.lock:
-        missing = {peer for peer in peers if peer not in member.lanes} - member.lanes_wanted
-        member.lanes_wanted |= missing
-    if missing:
-        member.background.start(_create(member, sorted(missing)))
+class DefaultChannels:
+    def __init__(self, job: Job, runtime: Runtime, table: ChannelTable, creator: Creator) -> None:
+        self._job = job
+        self._runtime = runtime
+        self._connected = table.defaults
+        self._creator = creator
+        self._requested: set[int] = set()
+        self._queued_closes: Counter[int] = Counter()
 
+    def ensure(self, peers: Iterable[int]) -> None:
+        """Never waits. Transfers queue on a default channel until it is connected."""
+        with self._runtime.lock:
+            missing = {peer for peer in peers if peer not in self._connected} - self._requested
+            self._requested |= missing
+        if missing:
+            self._runtime.background.start(self._create(sorted(missing)))
 
-def note_close(member: Member, peers: Iterable[int]) -> None:
-    """News of a closed subgroup waits for each lane, and must not pile up where none is made."""
-    with member.lock:
-        untold = [peer for peer in peers if peer not in member.lanes and peer != member.rank]
-        member.untold_closes.update(untold)
-    ensure(member, *(peer for peer in untold if member.untold_closes[peer] > _MOST_UNTOLD))
+    def requested(self) -> list[_native.Channel]:
+        """The channels that `ensure` has asked for, connected or not."""
+        with self._runtime.lock:
+            return list(map(self._runtime.worker.default_channel, self._requested))
 
+    def on_subgroup_closed(self, ranks: Iterable[int]) -> None:
+        """The close is queued for each peer. Where many are queued, connect and send them."""
+        with self._runtime.lock:
+            peers = [r for r in ranks if r not in self._connected and r != self._job.rank]
+            self._queued_closes.update(peers)
+        self.ensure(peer for peer in peers if self._queued_closes[peer] > _MOST_QUEUED_CLOSES)
 
-def _create(member: Member, peers: list[int]) -> Steps[None]:
-    while not member.is_closed:
-        try:
-            # Each transfer keeps its own deadline, which may be later than this.
-            deadline = time.monotonic() + max(member.options.setup_timeout, 1)
-            yield from create_or_reuse.obtain_lanes(member, peers, deadline)
-        except Timeout as error:
-            if not any(peer in member.gone for peer in peers):
-                continue
-            _on_failure(member, peers, error)
-        except Error as error:
-            _on_failure(member, peers, error)
-        return
+    def _create(self, peers: list[int]) -> Steps[None]:
+        while not self._runtime.is_closed:
+            try:
+                # Each transfer keeps its own deadline, which may be later than this.
+                deadline = time.monotonic() + max(self._job.setup_timeout, 1)
+                yield from self._creator.create_defaults(peers, deadline)
+            except Error as error:
+                if isinstance(error, Timeout) and not any(p in self._job.gone for p in peers):
+                    continue
+                self._on_failure(peers, error)
+            return
 
-
-def _on_failure(member: Member, peers: list[int], error: Error) -> None:
-    if len(peers) > 1:
-        # One peer's fault must not cost the others their lanes.
-        for peer in peers:
-            member.background.start(_create(member, [peer]))
-    # News of a lost peer comes by the attach socket too, after anything that it had sent.
-    elif peers[0] not in member.lanes and not isinstance(error, PeerLost | Timeout):
-        member.worker.default_channel(peers[0]).close(faults.pack(error))
-        member.changes.announce()
+    def _on_failure(self, peers: list[int], error: Error) -> None:
+        if len(peers) > 1:
+            # One peer's failure must not cost the others their channels.
+            for peer in peers:
+                self._runtime.background.start(self._create([peer]))
+        # For a lost peer, RankGone closes the channel, and keeps the messages that have arrived.
+        elif peers[0] not in self._connected and not isinstance(error, PeerLost | Timeout):
+            self._runtime.worker.default_channel(peers[0]).close(faults.pack(error))
+            self._runtime.changes.announce()

@@ -1,0 +1,1 @@
+"""The settings of `init`: arguments, environment variables, launchers and rank table files."""

@@ -13,7 +13,7 @@ from ranklink.errors import InvalidArgument
 _SPECIAL_STEPS = 0xFFFFFFF0
 _RANGES = re.compile(r"\[(\d+)(?:[-,]\d+)*\]")
 _HOST = re.compile(r"[\w.-]+")
-# A variable that shows each scheduler, and then those that name its allocation.
+# For each scheduler: a variable that shows it is in use, then those that name the allocation.
 _ALLOCATIONS = {
     "slurm": ("SLURM_JOB_ID", "SLURM_JOB_ID"),
     "pbs": ("PBS_JOBID", "PBS_JOBID"),
@@ -49,7 +49,7 @@ def find(*, has_rank: bool, size: int) -> Launch:
 
 
 def _enclosing(size: int) -> str:
-    """Names the smallest thing that can hold all the ranks of a job that numbers them itself."""
+    """For ranks that are given their numbers: the smallest launch or allocation with them all."""
     if mpirun := _open_mpi() or _hydra():
         return mpirun.job
     if (step := _step()) and variable("SLURM_STEP_NUM_TASKS") == str(size):

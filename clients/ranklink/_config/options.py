@@ -1,20 +1,19 @@
-"""What init() was told: by its arguments, else by the environment."""
+"""Resolves the settings of `init`: from its arguments, else the environment, else the launcher."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
-from ranklink import _rdma_settings
 from ranklink._base import checks
+from ranklink._base.checks import PathLike
 from ranklink._base.environment import Given, as_utf8, first_set, given, variable
+from ranklink._channels import drivers
+from ranklink._channels.drivers.interface import Driver
 from ranklink._config import launchers
 from ranklink._config.launchers import Launch
-from ranklink.collectives.preferences import Wish, from_setting
+from ranklink.collectives.preferences import Preference, from_setting
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import InvalidArgument
-
-PathLike = str | os.PathLike[str]
 
 MOST_RANKS = 1 << 20
 SETUP_TIMEOUT = 120.0
@@ -29,7 +28,7 @@ _HCCL_FAMILIES = {"af_inet": "ipv4", "af_inet6": "ipv6"}
 class Options:
     rank: int
     world_size: int
-    """0 if the rank table is to say."""
+    """0 if it comes from the rank table."""
     job: str
     root: str
     secret: str = field(repr=False)
@@ -39,11 +38,11 @@ class Options:
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
-    wishes: dict[Operation, Wish]
+    algorithms: dict[Operation, Preference]
     host_address: str
     interfaces: str
     family: str
-    rdma: _rdma_settings.RdmaSettings
+    drivers: dict[str, Driver] = field(compare=False)
 
 
 def resolve(
@@ -83,15 +82,15 @@ def resolve(
         secret=_secret(given("secret", secret, "RANKLINK_SECRET", parse=as_utf8)),
         rank_table=given_table,
         run_dir=run_dir,
-        transport=checks.transport("init", *given_transport) if given_transport else "",
+        transport=drivers.check_name("init", *given_transport) if given_transport else "",
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
-        wishes=algorithm_wishes(),
+        algorithms=preferred_algorithms(),
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
-        rdma=_rdma_settings.resolve(),
+        drivers=drivers.load(),
     )
 
 
@@ -144,7 +143,7 @@ def _transfer_timeout(argument: float | None) -> float:
     return _TRANSFER_TIMEOUT
 
 
-def algorithm_wishes() -> dict[Operation, Wish]:
+def preferred_algorithms() -> dict[Operation, Preference]:
     hccl, ours = (from_setting(name, variable(name)) for name in ("HCCL_ALGO", "RANKLINK_ALGO"))
     return hccl | ours
 
@@ -157,9 +156,9 @@ def _entry_log() -> bool:
 
 
 def _host_address() -> str:
-    # An address overrides the interfaces and the family, which HCCL's must not do to ours.
-    outranked = variable("RANKLINK_INTERFACES")
-    named = first_set("RANKLINK_ADDRESS") or (None if outranked else first_set("HCCL_IF_IP"))
+    # An address overrides the interfaces and the family, but HCCL_IF_IP yields to our variables.
+    has_interfaces = variable("RANKLINK_INTERFACES")
+    named = first_set("RANKLINK_ADDRESS") or (None if has_interfaces else first_set("HCCL_IF_IP"))
     if not named:
         return ""
     try:

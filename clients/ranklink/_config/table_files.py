@@ -15,7 +15,7 @@ from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 ROOT_INFO = Path("/etc/hccl_rootinfo.json")
 _LARGEST_FILE = 256 << 20
 _REREAD_SECONDS = 0.2
-# A faulty table that has not changed for this long is not half written: it is wrong.
+# An invalid table may be half written. It counts as wrong once it has not changed for this long.
 _SETTLE_SECONDS = 3.0
 
 
@@ -32,12 +32,12 @@ def read(operation: str, parameter: str, path: object, kind: str = "a rank table
     if not 0 < len(data) <= _LARGEST_FILE:
         expected = f"{kind} that is not empty, and at most 256 MiB"
         raise InvalidArgument.of(operation, parameter, str(path), expected)
-    # Each rank sends it, and each copy of a large message would hold up the daemon.
+    # Every rank sends the file, and so many large messages would hold up the daemon.
     return gzip.compress(data, 1, mtime=0) if len(data) > 1 << 20 else data
 
 
 def read_topology(operation: str) -> bytes:
-    """The topology file that goes with a rank table, or nothing if this host has none."""
+    """The topology file that goes with a rank table, or empty if this host has none."""
     if named := first_set("RANKLINK_TOPOLOGY_FILE"):
         return read(operation, *named, "a topology file")
     if not os.access(ROOT_INFO, os.R_OK):
@@ -61,7 +61,7 @@ def once_complete(
     table = read(operation, parameter, path)
     is_awaited = False
     while True:
-        fault = None
+        invalid = None
         try:
             return (yield from use(table))
         except Unavailable as error:
@@ -71,10 +71,10 @@ def once_complete(
         except InvalidArgument as error:
             if not is_awaited:
                 raise
-            fault = error
-        until = min(deadline, time.monotonic() + _SETTLE_SECONDS) if fault else deadline
+            invalid = error
+        until = min(deadline, time.monotonic() + _SETTLE_SECONDS) if invalid else deadline
         if not (table := (yield from _next_version(path, table, until, deadline))):
-            raise fault or Timeout(
+            raise invalid or Timeout(
                 f"{operation}: the rank table {str(path)!r} is still initializing; check whatever "
                 "writes it, or raise RANKLINK_TIMEOUT",
                 cause=Cause.INITIALIZING,
@@ -82,7 +82,7 @@ def once_complete(
 
 
 def _next_version(path: object, old: bytes, until: float, deadline: float) -> Steps[bytes]:
-    """Nothing if the file is still `old` at `until`, or is missing or empty until `deadline`."""
+    """Empty if the file is still `old` at `until`, or is missing or empty until `deadline`."""
     while True:
         yield from pause(min(_REREAD_SECONDS, deadline - time.monotonic()))
         if time.monotonic() >= deadline:

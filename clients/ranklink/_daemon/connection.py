@@ -20,8 +20,8 @@ from ranklink import _native
 from ranklink._async.background import Background
 from ranklink._async.steps import Steps, pause, readable, run
 from ranklink._daemon import private
-from ranklink._daemon.grpc_client import Api, Call, Status
-from ranklink._daemon.run_dirs import Place, is_served
+from ranklink._daemon.grpc_client import Call, GrpcClient, Status
+from ranklink._daemon.run_dirs import RunDir, is_served
 from ranklink.errors import (
     Cause,
     Error,
@@ -39,14 +39,14 @@ Response = TypeVar("Response", bound=Message)
 
 _VERSION = 1
 _LARGEST_PACKET = 65536
-# For a daemon that does not say.
+# For an older daemon, which does not send its setting.
 _USUAL_NODE_TIMEOUT = 10.0
-# A socket for each rail.
+# A channel has at most this many paths, each with a socket.
 _MOST_DESCRIPTORS = 8
 _RETRY_PAUSE = 0.05
-# A private daemon that is on its way out holds the lock for a moment.
+# A start fails while a private daemon that is exiting still holds its lock.
 _MOST_FAILED_STARTS = 3
-# The daemon keeps a call's deadline, since it can say why it passed. This allows for its answer.
+# The daemon enforces a call's deadline, since it can name the cause. Its answer takes a moment.
 _ANSWER_GRACE = 2.0
 # Each RPC has a request type of its own.
 _PATHS = {
@@ -62,28 +62,34 @@ class Disconnected(Exception):
 
 
 class Daemon:
+    """A connection to one daemon process. After a restart, a `Session` takes a new one."""
+
     def __init__(
-        self, place: Place, attached: socket.socket, hello: Attached, background: Background | None
+        self,
+        run_dir: RunDir,
+        attached: socket.socket,
+        hello: Attached,
+        background: Background | None,
     ) -> None:
-        """With no `background`, it has a thread of its own until it closes."""
-        self.place = place
+        """With no `background`, the connection has a thread of its own until it closes."""
+        self.run_dir = run_dir
         self.node = hello.node
         self.node_timeout = hello.node_timeout or _USUAL_NODE_TIMEOUT
         self.socket = attached
-        self._own = None
+        self._own_thread = None
         if background is None:
-            self._own = background = Background()
-        self._api = Api(background, place.api, hello.token)
+            self._own_thread = background = Background()
+        self._grpc = GrpcClient(background, run_dir.api, hello.token)
 
     def close(self) -> None:
-        self._api.close()
+        self._grpc.close()
         self.socket.close()
-        if self._own:
-            self._own.stop()
+        if self._own_thread:
+            self._own_thread.stop()
 
     def disown(self) -> None:
         """In a forked child, which must not keep its parent's connections open."""
-        self._api.disown()
+        self._grpc.disown()
         self.socket.close()
 
     def call(
@@ -100,9 +106,9 @@ class Daemon:
         call = self._start(request)
         try:
             if not (yield from call.changes.until(lambda: call.is_over, deadline + grace)):
-                raise daemon_down(self.place, "does not answer; it may be stopped or overloaded")
+                raise daemon_down(self.run_dir, "does not answer; it may be stopped or overloaded")
         finally:
-            self._api.finish(call)
+            self._grpc.finish(call)
         self._check(call)
         return answer.FromString(call.answers.pop())
 
@@ -115,11 +121,11 @@ class Daemon:
                     break
                 yield answer.FromString(call.answers.popleft())
         finally:
-            self._api.finish(call)
+            self._grpc.finish(call)
         self._check(call)
 
     def _start(self, request: Message) -> Call:
-        return self._api.start(_PATHS[request.DESCRIPTOR.name], request.SerializeToString())
+        return self._grpc.start(_PATHS[request.DESCRIPTOR.name], request.SerializeToString())
 
     def _check(self, call: Call) -> None:
         if call.status != Status.OK:
@@ -156,43 +162,53 @@ class Daemon:
         return _receive(self.socket)
 
 
-def daemon_down(place: Place, problem: str) -> Timeout:
-    return Timeout(f"the daemon in {place.directory} {problem}", cause=Cause.DAEMON_DOWN)
+def daemon_down(run_dir: RunDir, problem: str) -> Timeout:
+    return Timeout(f"the daemon in {run_dir.path} {problem}", cause=Cause.DAEMON_DOWN)
 
 
-def connect(place: Place, deadline: float, background: Background | None = None) -> Steps[Daemon]:
-    """Waits for the daemon, and starts it if it is private."""
+def connect(
+    run_dir: RunDir,
+    deadline: float,
+    background: Background | None = None,
+    attach: Attach | None = None,
+) -> Steps[Daemon]:
+    """Waits for the daemon, and starts it if it is private. `attach` lists a rank's drivers."""
     failed_starts = 0
-    while not (daemon := (yield from try_connect(place, deadline, background))):
-        if place.is_private:
-            problem = yield from private.start(place, deadline)
+    while not (daemon := (yield from try_connect(run_dir, deadline, background, attach))):
+        if run_dir.is_private:
+            problem = yield from private.start(run_dir, deadline)
             failed_starts += bool(problem)
             if failed_starts == _MOST_FAILED_STARTS:
                 raise Unavailable(f"cannot start a private daemon: {problem}")
-            if is_served(place):
+            if is_served(run_dir):
                 continue
         if time.monotonic() >= deadline:
             raise daemon_down(
-                place, f"is not running; start it with `ranklinkd --run-dir {place.directory}`"
+                run_dir, f"is not running; start it with `ranklinkd --run-dir {run_dir.path}`"
             )
         yield from pause(_RETRY_PAUSE)
     return daemon
 
 
 def try_connect(
-    place: Place, deadline: float, background: Background | None = None
+    run_dir: RunDir,
+    deadline: float,
+    background: Background | None = None,
+    attach: Attach | None = None,
 ) -> Steps[Daemon | None]:
+    """None if no daemon is listening."""
     with ExitStack() as stack:
-        attached = _dial(place)
+        attached = _dial(run_dir)
         if attached is None:
             return None
         stack.enter_context(attached)
         try:
-            hello = FromRank(attach=Attach(version=_VERSION, drives_rdma=True))
+            hello = FromRank(attach=attach)
+            hello.attach.version = _VERSION
             attached.send(hello.SerializeToString(), socket.MSG_NOSIGNAL)
             while not (received := _receive(attached)):
                 if not (yield from readable(attached.fileno(), deadline + _ANSWER_GRACE)):
-                    raise daemon_down(place, "does not answer; it may be stopped or overloaded")
+                    raise daemon_down(run_dir, "does not answer; it may be stopped or overloaded")
         except (ConnectionError, Disconnected):
             return None
         answer, _ = received
@@ -204,25 +220,25 @@ def try_connect(
                 f"library {_VERSION}; upgrade the older of the two"
             )
         stack.pop_all()
-    return Daemon(place, attached, answer.attached, background)
+    return Daemon(run_dir, attached, answer.attached, background)
 
 
-def _dial(place: Place) -> socket.socket | None:
+def _dial(run_dir: RunDir) -> socket.socket | None:
     with ExitStack() as stack:
         try:
             kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
             attached = stack.enter_context(socket.socket(socket.AF_UNIX, kind))
             attached.setblocking(False)
-            attached.connect(bytes(place.attach))
+            attached.connect(bytes(run_dir.attach))
         except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
             return None
         except PermissionError:
             raise PermissionDenied(
-                f"this user may not open {place.attach}; ask for access to that directory, "
+                f"this user may not open {run_dir.attach}; ask for access to that directory, "
                 "or name another in RANKLINK_RUN_DIR"
             ) from None
         except OSError as error:
-            raise Unavailable(f"cannot open {place.attach}: {error.strerror}") from None
+            raise Unavailable(f"cannot open {run_dir.attach}: {error.strerror}") from None
         stack.pop_all()
     return attached
 
@@ -245,7 +261,7 @@ def _receive(attached: socket.socket) -> tuple[ToRank, list[_native.Descriptor]]
 
 
 def _error_of(call: Call) -> Exception:
-    # gRPC leaves the padding out.
+    # gRPC leaves out base64's padding.
     details = b64decode(call.headers.get("grpc-status-details-bin", "") + "==")
     fault = Fault()
     if any(detail.Unpack(fault) for detail in status_pb2.Status.FromString(details).details):

@@ -29,7 +29,7 @@ _WINDOW = 1 << 30
 _READ_BYTES = 1 << 16
 _MOST_UNWRITTEN = 1 << 20
 _SMALL_BYTES = 8 << 10
-# The other end is the daemon, and the headers that go to it are fixed.
+# Checking headers would only cost time: ours are fixed, and the daemon is trusted.
 _CONFIG = H2Configuration(
     header_encoding="latin-1",
     validate_outbound_headers=False,
@@ -38,12 +38,12 @@ _CONFIG = H2Configuration(
     normalize_inbound_headers=False,
 )
 
-# At DEBUG it logs each header, and one of those is the token.
+# At DEBUG, hpack logs every header, including the token.
 logging.getLogger("hpack").setLevel(logging.INFO)
 
 
 class Status(IntEnum):
-    """Those of gRPC's codes that mean something here without a Fault."""
+    """The gRPC codes that the client acts on when no Fault comes with them."""
 
     OK = 0
     CANCELLED = 1
@@ -52,7 +52,7 @@ class Status(IntEnum):
 
 
 class Call:
-    """The loop fills it in, and announces each change."""
+    """One RPC. The background thread fills it in, and announces each change."""
 
     def __init__(self, path: str, request: bytes) -> None:
         self.path = path
@@ -60,7 +60,7 @@ class Call:
         self.stream = 0
         self.answers: deque[bytes] = deque()
         self.headers: dict[str, str] = {}
-        """With the trailers, once it is over."""
+        """Includes the trailers once the call is over."""
         self.is_over = False
         self.changes = Changes()
         self._partial = bytearray()
@@ -83,8 +83,8 @@ class Call:
         self.changes.announce()
 
 
-class Api:
-    """Calls share one connection. Those on it end when it does, and the next one dials again."""
+class GrpcClient:
+    """Calls share one connection. If it closes they end, and the next call connects again."""
 
     def __init__(self, background: Background, path: Path, token: str) -> None:
         self._background = background
@@ -95,7 +95,7 @@ class Api:
         self._waiting: set[Call] = set()
 
     def start(self, path: str, request: bytes) -> Call:
-        """Follow it with `finish`."""
+        """The caller must pass the result to `finish`."""
         self._waiting.add(call := Call(path, request))
         if self._is_closed or not self._background.call(self._start, call):
             call.end()
@@ -124,7 +124,7 @@ class Api:
 
     def close(self) -> None:
         self._is_closed = True
-        # A loop that has stopped may never have heard of some.
+        # If the loop has stopped, it may never have started some of these calls.
         for call in self._waiting.copy():
             call.end()
         if not self._background.call(self._hang_up):
@@ -200,7 +200,7 @@ class _Connection:
             if call.unsent:
                 self._sending.remove(call)
             if call.unsent or not is_whole:
-                # The daemon may have reset it first.
+                # The daemon may have reset the stream first.
                 with suppress(H2Error):
                     self._http.reset_stream(stream, ErrorCodes.CANCEL)
             call.end()
@@ -235,7 +235,7 @@ class _Connection:
                 raise ConnectionResetError
 
     def _frame_requests(self) -> None:
-        """As much of them as flow control allows, and as the socket may soon take."""
+        """Frames as much as flow control allows, and as the socket may soon take."""
         room = _MOST_UNWRITTEN - len(self._unwritten)
         for call in list(self._sending):
             while size := min(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ranklink._async.steps import Steps, readable
 from ranklink._daemon import run_dirs
-from ranklink._daemon.run_dirs import Place
+from ranklink._daemon.run_dirs import RunDir
 
 # Long enough to span the gap between one job and the next in a script.
 _IDLE_SECONDS = 30
@@ -25,8 +25,8 @@ _INHERITED = (
     "PYTHONPYCACHEPREFIX",
     "PYTHONUSERBASE",
 )
-# PYTHONPATH is set only now, for the daemon's own children, or the job's sitecustomize would run.
-# Launchers pin a rank to a core, on which it may spin.
+# PYTHONPATH is for the daemon's children. Set any earlier, it would run the job's sitecustomize.
+# The affinity is reset because launchers pin a rank to a core, on which the rank may spin.
 _BOOTSTRAP = """\
 import contextlib, os, runpy, sys
 os.environ["PYTHONPATH"] = os.environ.pop("RANKLINK_MODULES")
@@ -36,19 +36,19 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
 
-def start(place: Place, deadline: float) -> Steps[str]:
-    """Returns what went wrong, if anything. Does nothing while another process is at it."""
+def start(run_dir: RunDir, deadline: float) -> Steps[str]:
+    """Returns what went wrong, if anything. Does nothing while another process is starting it."""
     try:
-        place.directory.mkdir(mode=0o700, exist_ok=True)
-        if obstacle := run_dirs.obstacle(place):
-            return f"{place.directory}: {obstacle}"
-        lock = os.open(place.directory, os.O_RDONLY | os.O_DIRECTORY)
+        run_dir.path.mkdir(mode=0o700, exist_ok=True)
+        if obstacle := run_dirs.obstacle(run_dir):
+            return f"{run_dir.path}: {obstacle}"
+        lock = os.open(run_dir.path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        return f"{place.directory}: {error.strerror}"
+        return f"{run_dir.path}: {error.strerror}"
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
-            return "" if run_dirs.is_served(place) else (yield from _spawn(place, deadline))
+            return "" if run_dirs.is_served(run_dir) else (yield from _spawn(run_dir, deadline))
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)
     except BlockingIOError:
@@ -60,7 +60,7 @@ def start(place: Place, deadline: float) -> Steps[str]:
 
 
 def _module_path() -> list[str]:
-    """This process's, which Bazel and pex fill in at run time.
+    """This process's `sys.path`, which Bazel and pex fill in at run time.
 
     The program's own directories go last, where a file such as structlog.py hides nothing.
     """
@@ -71,10 +71,10 @@ def _module_path() -> list[str]:
     return [str(entry) for entry in sorted(entries, key=lambda entry: entry.resolve() in own)]
 
 
-def _spawn(place: Place, deadline: float) -> Steps[str]:
+def _spawn(run_dir: RunDir, deadline: float) -> Steps[str]:
     command = [sys.executable or "python3", "-P", "-X", "utf8", "-c", _BOOTSTRAP, "ranklinkd"]
     command += ["--detach", "--listen=127.0.0.1:0"]
-    command += [f"--run-dir={place.directory}", f"--idle-exit={_IDLE_SECONDS}"]
+    command += [f"--run-dir={run_dir.path}", f"--idle-exit={_IDLE_SECONDS}"]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     with subprocess.Popen(
         command,
@@ -88,13 +88,13 @@ def _spawn(place: Place, deadline: float) -> Steps[str]:
         assert starter.stderr is not None
         said = b""
         try:
-            # The daemon lets go of the pipe once it is ready.
+            # The daemon closes the pipe once it is ready.
             while (yield from readable(starter.stderr.fileno(), deadline)):
                 if not (part := os.read(starter.stderr.fileno(), 4096)):
-                    # Not by its status, which a process that ignores SIGCHLD never learns.
+                    # The exit status is no guide: a process that ignores SIGCHLD never gets it.
                     starter.wait()
                     last = said.decode(errors="replace").strip().rpartition("\n")[2]
-                    return "" if run_dirs.is_served(place) else last or "it ended without a word"
+                    return "" if run_dirs.is_served(run_dir) else last or "it ended without a word"
                 said += part
             return ""
         finally:

@@ -1,4 +1,4 @@
-"""Finding the daemon's run directory."""
+"""Finding the daemon's run directory: the named one, else the system's, else a private one."""
 
 import os
 import socket
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ranklink._base.checks import PathLike
 from ranklink._base.environment import variable
-from ranklink._config.options import PathLike
 from ranklink.errors import InvalidArgument, PermissionDenied, Unavailable
 
 SYSTEM_RUN_DIR = Path("/run/ranklink")
@@ -17,28 +17,28 @@ _LONGEST_SOCKET_PATH = 107
 
 
 @dataclass(frozen=True)
-class Place:
-    directory: Path
+class RunDir:
+    path: Path
     is_private: bool = False
 
     @property
     def api(self) -> Path:
-        return self.directory / "api.sock"
+        return self.path / "api.sock"
 
     @property
     def attach(self) -> Path:
-        return self.directory / "attach.sock"
+        return self.path / "attach.sock"
 
 
-def find(run_dir: PathLike | None) -> Place:
-    if named := run_dir or variable("RANKLINK_RUN_DIR"):
+def find(given: PathLike | None) -> RunDir:
+    if named := given or variable("RANKLINK_RUN_DIR"):
         return _named(named)
     if os.path.isdir(SYSTEM_RUN_DIR):  # noqa: PTH112
-        return Place(SYSTEM_RUN_DIR)
+        return RunDir(SYSTEM_RUN_DIR)
     obstacles = []
     for directory in _private_directories():
-        if not (reason := obstacle(place := Place(directory, is_private=True))):
-            return place
+        if not (reason := obstacle(run_dir := RunDir(directory, is_private=True))):
+            return run_dir
         obstacles.append(f"{directory}: {reason}")
     raise Unavailable(
         f"a private daemon has nowhere to put its sockets ({', '.join(obstacles)}); set "
@@ -46,25 +46,25 @@ def find(run_dir: PathLike | None) -> Place:
     )
 
 
-def _named(named: object) -> Place:
+def _named(named: object) -> RunDir:
     if not isinstance(named, str | os.PathLike):
         raise InvalidArgument.of("init", "run_dir", named, "a path")
     try:
-        place = Place(Path(named).absolute())
+        run_dir = RunDir(Path(named).absolute())
     except FileNotFoundError:
         expected = "a full path, since the working directory is gone"
         raise InvalidArgument.of("init", "the run directory", str(named), expected) from None
-    if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
+    if len(bytes(run_dir.attach)) > _LONGEST_SOCKET_PATH:
         expected = (
             "a path short enough to hold a Unix socket; set RANKLINK_RUN_DIR to a shorter one"
         )
-        raise InvalidArgument.of("init", "the run directory", str(place.directory), expected)
-    return place
+        raise InvalidArgument.of("init", "the run directory", str(run_dir.path), expected)
+    return run_dir
 
 
 def _private_directories() -> Iterator[Path]:
     runtime = Path(variable("XDG_RUNTIME_DIR"))
-    # Under sudo it is the other user's, whom a directory of root's would lock out.
+    # Under sudo it belongs to another user, who could not use a directory that root made in it.
     if runtime.is_absolute() and _owner(runtime) == os.geteuid():
         yield runtime / "ranklink"
     # TMPDIR is last, since schedulers set it for each task and remove it when that ends.
@@ -80,25 +80,25 @@ def _owner(path: Path) -> int | None:
         return None
 
 
-def obstacle(place: Place) -> str:
-    """Why a private directory, which need not exist yet, will not do. Empty if it will."""
-    if len(bytes(place.attach)) > _LONGEST_SOCKET_PATH:
+def obstacle(run_dir: RunDir) -> str:
+    """Why a private directory cannot be used, or "" if it can. It need not exist yet."""
+    if len(bytes(run_dir.attach)) > _LONGEST_SOCKET_PATH:
         return "too long for a Unix socket"
     try:
-        if not os.path.lexists(place.directory):
-            return _obstacle_to_making(place.directory)
-        status = place.directory.lstat()
+        if not os.path.lexists(run_dir.path):
+            return _obstacle_to_making(run_dir.path)
+        status = run_dir.path.lstat()
     except OSError as error:
         return str(error.strerror)
-    # Anyone can put something there, and that must not stop this user's jobs.
+    # Any user can create a file of that name, which must not stop this user's jobs.
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
         return "not a directory of this user's"
     if status.st_mode & 0o022:
         raise PermissionDenied(
-            f"{place.directory} is not a directory that only this user can write to, so a daemon "
+            f"{run_dir.path} is not a directory that only this user can write to, so a daemon "
             "there cannot be trusted; remove it, or set XDG_RUNTIME_DIR to a directory of your own"
         )
-    return "" if _is_writable(place.directory) or is_served(place) else "read-only"
+    return "" if _is_writable(run_dir.path) or is_served(run_dir) else "read-only"
 
 
 def _obstacle_to_making(directory: Path) -> str:
@@ -112,7 +112,7 @@ def _is_writable(directory: Path) -> bool:
     return directory.is_dir() and os.access(directory, os.W_OK | os.X_OK, effective_ids=True)
 
 
-def is_served(place: Place) -> bool:
+def is_served(run_dir: RunDir) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
         probe.setblocking(False)
-        return probe.connect_ex(bytes(place.attach)) == 0
+        return probe.connect_ex(bytes(run_dir.attach)) == 0

@@ -6,13 +6,14 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ranklink import _native
-from ranklink._channels.end import End
-from ranklink._session.member import Member
+from ranklink._state.job import Job
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import InvalidArgument
+from ranklink.v1.types_pb2 import Channel
 
 _GROUP_CALLS = ("send", "recv", "isend", "irecv", *Operation)
 _CHANNEL_CALLS = ("send", "recv", "put", "get", "put_batch", "get_batch", "notify", "wait")
@@ -22,17 +23,23 @@ _FORMAT = "%(operation)s %(label)s count=%(count)s dtype=%(dtype)s peer=%(peer)s
 _log = logging.getLogger("ranklink.entry")
 
 
-def install(handle: object, member: Member, end: End | None = None) -> None:
-    if not member.options.entry_log:
-        return
-    _log.setLevel(logging.INFO)
-    if not _log.hasHandlers():
-        _log.addHandler(logging.StreamHandler())
-    for name in _CHANNEL_CALLS if end else _GROUP_CALLS:
-        setattr(handle, name, _logged(getattr(handle, name), member, end))
+@dataclass
+class EntryLog:
+    _job: Job
+    _is_on: bool
+
+    def install(self, handle: object, channel: Channel | None = None) -> None:
+        """`handle` is the user's object for that channel or, with none, for a group."""
+        if not self._is_on:
+            return
+        _log.setLevel(logging.INFO)
+        if not _log.hasHandlers():
+            _log.addHandler(logging.StreamHandler())
+        for name in _CHANNEL_CALLS if channel else _GROUP_CALLS:
+            setattr(handle, name, _logged(getattr(handle, name), self._job, channel))
 
 
-def _logged(method: Callable[..., Any], member: Member, end: End | None) -> Callable[..., Any]:
+def _logged(method: Callable[..., Any], job: Job, channel: Channel | None) -> Callable[..., Any]:
     signature = inspect.signature(method)
 
     @functools.wraps(method)
@@ -40,7 +47,7 @@ def _logged(method: Callable[..., Any], member: Member, end: End | None) -> Call
         arguments, started = signature.bind(*args, **kwargs).arguments, time.monotonic()
 
         def write(result: object) -> None:
-            fields = _describe(method.__name__, member, end, arguments, result)
+            fields = _describe(method.__name__, job, channel, arguments, result)
             fields["duration"] = time.monotonic() - started
             _log.info(_FORMAT, fields, extra=fields)
 
@@ -64,22 +71,22 @@ def _logged(method: Callable[..., Any], member: Member, end: End | None) -> Call
 
 
 def _describe(
-    operation: str, member: Member, end: End | None, arguments: dict[str, Any], result: object
+    operation: str, job: Job, channel: Channel | None, arguments: dict[str, Any], result: object
 ) -> dict[str, object]:
     count, dtype = None, None
     with suppress(InvalidArgument):
         count, dtype = _native.describe(
             next((arguments[n] for n in _BUFFERS if n in arguments), None)
         )
-    peer = end.info.peer if end else arguments.get("dst", arguments.get("src"))
+    peer = channel.peer if channel else arguments.get("dst", arguments.get("src"))
     if peer is None and isinstance(result, int):
         peer = result
     if operation.endswith("send"):
-        label = f"SendRecv_{member.name}_{member.rank}_{peer}"
+        label = f"SendRecv_{job.name}_{job.rank}_{peer}"
     elif operation.endswith("recv"):
-        label = f"SendRecv_{member.name}_{'any' if peer is None else peer}_{member.rank}"
+        label = f"SendRecv_{job.name}_{'any' if peer is None else peer}_{job.rank}"
     else:
-        label = end.info.name if end else f"{operation.title().replace('_', '')}_{member.name}"
+        label = channel.name if channel else f"{operation.title().replace('_', '')}_{job.name}"
     if not label.isprintable():
         label = repr(label)
     return {"operation": operation, "label": label, "count": count, "dtype": dtype, "peer": peer}

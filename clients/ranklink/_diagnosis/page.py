@@ -1,10 +1,10 @@
-"""Shows the daemon, in the rank's page, which calls are waiting and for whom."""
+"""Writes the rank's page, which shows the daemon which calls are waiting and for whom."""
 
 import struct
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
@@ -16,11 +16,17 @@ from ranklink.v1.types_pb2 import Fault
 _HEADER = struct.Struct("<II")
 _ROOM = 4096 - _HEADER.size
 _MOST_SHOWN = 32
+MOST_PEERS = 128
+"""In a `Wait`, or in any other list of ranks on the page."""
 
 
-class Waits:
+def shown_peers(peers: Iterable[int]) -> list[int]:
+    return sorted(set(peers))[:MOST_PEERS]
+
+
+class Page:
     def __init__(self, recorder: _native.Recorder) -> None:
-        self._recorder = recorder
+        self.recorder = recorder
         # A signal handler may call the library while the thread that it interrupts is in here.
         self._lock = threading.RLock()
         self._waiting: dict[int, PageWait] = {}
@@ -49,8 +55,18 @@ class Waits:
             self._write()
 
     @contextmanager
+    def recording(self, kind: _native.OperationKind, peers: list[int]) -> Iterator[None]:
+        """Adds a call to the page's history. Transfers and collectives add themselves."""
+        number, succeeded = self.recorder.begin(kind, peers[0] if len(peers) == 1 else -1, 0), False
+        try:
+            yield
+            succeeded = True
+        finally:
+            self.recorder.end(number, succeeded)
+
+    @contextmanager
     def showing(self, wait: Wait, since: float, deadline: float) -> Iterator[None]:
-        """A wait that reaches its deadline stays on show until the rank does something else."""
+        """A wait that times out stays on the page, as lapsed, until the rank's next operation."""
         entry = PageWait(wait=wait, since=since)
         try:
             with self._lock:
@@ -61,7 +77,7 @@ class Waits:
             with self._lock:
                 self._waiting.pop(id(entry), None)
                 if (now := time.monotonic()) >= deadline:
-                    entry.lapsed_at, entry.operations = now, self._recorder.operations
+                    entry.lapsed_at, entry.operations = now, self.recorder.operations
                     self._lapsed = [entry]
                 else:
                     self._lapsed = [each for each in self._lapsed if each.lapsed_at > since]
@@ -80,4 +96,4 @@ class Waits:
         while shown.ByteSize() > _ROOM:
             del (shown.running or shown.waits)[-1]
         body = shown.SerializeToString()
-        self._recorder.show_waits(_HEADER.pack(len(body), zlib.crc32(body)) + body)
+        self.recorder.show_waits(_HEADER.pack(len(body), zlib.crc32(body)) + body)

@@ -1,4 +1,7 @@
-"""Reads what a collective's messages say of it. native/collective/program.h gives the bits."""
+"""A signature is the part of a collective's messages that says which call they belong to.
+
+docs/wire.md gives the bits.
+"""
 
 from ranklink import _native
 from ranklink.collectives.algorithms import Choice
@@ -12,7 +15,7 @@ _REDUCE_OPS = dict(enumerate(("none", "sum", "prod", "min", "max", "avg", "band"
 
 
 def _fields(signature: Signature) -> dict[str, object]:
-    """Causes come before their effects: a different count may lead to a different algorithm."""
+    """In the order of comparison: a different count may be why the algorithms differ."""
     tag, detail = signature
     return {
         "collective": _OPERATIONS.get(tag >> 36 & 15, "an unknown one"),

@@ -1,4 +1,4 @@
-"""Seeing a collective through."""
+"""Waiting for a collective that has started."""
 
 from ranklink import _native
 from ranklink._async.steps import Steps
@@ -7,9 +7,9 @@ from ranklink._ops.transfer import Subject, Transfer
 from ranklink.errors import Error
 from ranklink.v1.diagnosis_pb2 import Wait
 
-# A collective waits for different ranks as it goes on. The more calls wait, the less often each
-# looks, so that together they take little CPU.
-_REDESCRIBE_SECONDS = 0.25
+# A collective waits for different ranks as it goes on, so its entry on the page is refreshed.
+# The more calls are waiting, the less often, so that together they take little CPU.
+_REFRESH_SECONDS = 0.25
 _SECONDS_PER_WAIT = 0.01
 
 
@@ -21,8 +21,8 @@ class Collective(Transfer):
         self._communicator = communicator
         communicator.show_while_running()
 
-    def _description_lasts(self) -> float:
-        return max(_REDESCRIBE_SECONDS, _SECONDS_PER_WAIT * len(self._member.watched))
+    def _refresh_seconds(self) -> float:
+        return max(_REFRESH_SECONDS, _SECONDS_PER_WAIT * len(self._member.completions))
 
     def _describe(self) -> Wait:
         return self._communicator.describe(self.pending.operation, self.pending.tag)

@@ -1,4 +1,4 @@
-"""Seeing a native operation through: waiting, timing out, and saying why it failed."""
+"""Waiting for a request that has started, timing it out, and saying why it failed."""
 
 import math
 import time
@@ -7,25 +7,23 @@ from typing import NamedTuple
 from ranklink import _native
 from ranklink._async.steps import Signal, Steps, poll
 from ranklink._base import checks, faults
-from ranklink._channels import default_channels
 from ranklink._channels.end import End
-from ranklink._diagnosis import explain
+from ranklink._lifecycle.member import Member
 from ranklink._native import Code
 from ranklink._ops.communicator import Communicator
-from ranklink._session.member import Member
 from ranklink.errors import Error, StaleHandle
 from ranklink.v1.diagnosis_pb2 import Wait
 
 # Only a call that takes longer than this shows in the page, so quick ones pay nothing for it.
 _SHOWN_AFTER = 0.02
-# A put that is given up may have bytes in flight. A live peer hangs up well within this.
+# An abandoned put may have bytes in flight until the peer hangs up, which takes less than this.
 _FENCE_SECONDS = 0.1
 _ANY_SOURCE = -1
 _PREPOSITIONS = {"send": "to", "put": "to", "put_batch": "to", "notify": "to", "wait": "for"}
 
 
 class Subject(NamedTuple):
-    """How an error speaks of an operation."""
+    """How an error message names a request."""
 
     words: str
     tag: str | int
@@ -33,7 +31,9 @@ class Subject(NamedTuple):
 
 
 class Transfer:
-    """An operation on a channel's `end` or, with none, in a `group`."""
+    """A request on a channel's `end` or, with none, in a `group`. It is a `Waitable` too."""
+
+    _has_timed_out = False
 
     def __init__(
         self,
@@ -48,37 +48,36 @@ class Transfer:
         self.pending = pending
         self._timeout = timeout
         self._group = group
-        self._is_after_close = member.is_closed
-        self._has_timed_out = False
-        if group and pending.peer not in member.lanes:
+        self._is_after_close = member.runtime.is_closed
+        if group and pending.peer not in group.connected:
             if pending.peer != _ANY_SOURCE:
-                default_channels.ensure(member, pending.peer)
+                member.default_channels.ensure([pending.peer])
             elif pending.operation == "recv":
-                group.hear_of_closes()
+                group.connect_all()
 
     def done(self) -> bool:
         is_done = self.pending.done()
         if is_done and self._has_timed_out and not self.pending.failure():
-            self._member.arrived(self.pending.id)
+            self._member.failures.mark_arrived(self.pending.id)
         return is_done
 
     def block(self, seconds: float) -> None:
         self.pending.wait(seconds)
 
     async def wait(self, deadline: float) -> None:
-        signal = self._member.watched.setdefault(self.pending.id, Signal())
+        signal = self._member.completions.watch(self.pending.id, Signal())
         if self.pending.watch():
             await signal.wait(deadline)
         else:
             # Another task may be waiting for the same operation.
-            self._member.watched.pop(self.pending.id, None)
-            signal.set()
+            self._member.completions.complete(self.pending.id)
 
     def join(self, timeout: float | None) -> Steps[int | None]:
         """Waits, and leaves the operation running if the wait fails."""
         deadline = checks.deadline("wait", timeout, self._limit())
         if error := (yield from self._until(time.monotonic(), deadline)):
-            raise self._member.timed_out(self.pending.id, self._member.failed(error))
+            failures = self._member.failures
+            raise failures.mark_overdue(self.pending.id, failures.record(error))
         return (yield from self._result())
 
     def finish(self, deadline: float | None = None) -> Steps[int | None]:
@@ -95,11 +94,11 @@ class Transfer:
         if error:
             yield from self._abandon(error)
             if self.pending.failure() == (Code.STATED, faults.pack(error)):
-                raise self._member.failed(error)
+                raise self._member.failures.record(error)
         return (yield from self._result())
 
     def _limit(self) -> float:
-        return self._member.options.transfer_timeout if self._timeout is None else self._timeout
+        return self._member.job.transfer_timeout if self._timeout is None else self._timeout
 
     def _until(self, since: float, deadline: float) -> Steps[Error | None]:
         """Returns the Timeout, unless the operation has ended."""
@@ -110,9 +109,9 @@ class Transfer:
             return None
         while True:
             wait = self._describe()
-            with self._member.waits.showing(wait, since, deadline):
+            with self._member.page.showing(wait, since, deadline):
                 while not pending.done() and (now := time.monotonic()) < deadline:
-                    yield self, min(deadline, now + self._description_lasts())
+                    yield self, min(deadline, now + self._refresh_seconds())
                     if time.monotonic() < deadline and self._describe() != wait:
                         break
                 else:
@@ -120,10 +119,10 @@ class Transfer:
         if pending.done():
             return None
         self._has_timed_out, waited = True, time.monotonic() - since
-        error = yield from explain.timeout(self._member, self._describe(), since)
+        error = yield from self._member.timeouts.explain(self._describe(), since)
         return None if pending.done() else self._in_context(error, timed_out_after=waited)
 
-    def _description_lasts(self) -> float:
+    def _refresh_seconds(self) -> float:
         return math.inf
 
     def _describe(self) -> Wait:
@@ -148,19 +147,20 @@ class Transfer:
         failure = pending.failure()
         if failure is None:
             if self._has_timed_out:
-                member.arrived(pending.id)
+                member.failures.mark_arrived(pending.id)
             return (
-                self._group.place_of(pending.peer)
+                self._group.rank_in_group(pending.peer)
                 if self._group and pending.operation == "recv"
                 else None
             )
-        # A channel keeps its first failure, which is the peer's farewell if that came first.
-        if self._is_after_close or failure == (Code.STATED, member.farewell):
+        # A channel keeps its first failure, which is the peer's goodbye if that came first.
+        if self._is_after_close or failure == (Code.STATED, member.runtime.goodbye):
             raise self._in_context(StaleHandle("the group is closed"))
-        end = self._end or member.lanes.get(pending.peer)
-        error = yield from explain.failure(member, failure, pending.peer, end)
+        error = yield from member.dead_peers.explain(failure, pending.peer, self._end)
         error = self._in_context(error.reworded(str(error), reason=str(error)))
-        raise member.failed(error, in_subgroup=bool(self._group and not self._group.is_job))
+        raise member.failures.record(
+            error, in_subgroup=bool(self._group and not self._group.is_job)
+        )
 
     def _subject(self) -> Subject:
         pending, end, operation = self.pending, self._end, self.pending.operation
@@ -172,13 +172,13 @@ class Transfer:
         return Subject(f"{words} with tag {pending.tag}", pending.tag, peer)
 
     def _interrupted(self) -> Error:
-        rank, operation = self._member.rank, self.pending.operation
+        rank, operation = self._member.job.rank, self.pending.operation
         broken = "group" if self._group and not self._group.is_job else "channel"
         message = f"the {broken} broke when rank {rank}'s {operation} was interrupted half-way"
         return StaleHandle(message, ranks=[rank])
 
     def _in_context(self, error: Error, timed_out_after: float | None = None) -> Error:
-        member, pending = self._member, self.pending
+        job, pending = self._member.job, self.pending
         call, tag, peer = self._subject()
         if self._group and not self._group.is_job:
             call += f" in group {self._group.name!r}"
@@ -186,12 +186,12 @@ class Transfer:
         if timed_out_after is not None:
             how = f"timed out after {round(timed_out_after, 1 if timed_out_after > 0.1 else 3)} s"
         return error.reworded(
-            f"rank {member.rank} of job {member.name!r}: {call} {how}: {error}",
-            job=member.name,
-            group=self._group.name if self._group else member.name,
-            rank=member.rank,
+            f"rank {job.rank} of job {job.name!r}: {call} {how}: {error}",
+            job=job.name,
+            group=self._group.name if self._group else job.name,
+            rank=job.rank,
             peer=peer,
-            peer_node=None if peer is None else faults.node_of(member.roster, peer),
+            peer_node=None if peer is None else job.node_of(peer),
             operation=pending.operation,
             tag=tag,
             waited=timed_out_after or time.monotonic() - pending.started,

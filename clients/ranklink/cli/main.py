@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ranklink import console
+from ranklink._channels import drivers
 from ranklink.cli import keygen, sizes
 from ranklink.cli.doctor import command as doctor
 from ranklink.cli.launch import bench, run
@@ -115,9 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")
-    command.add_argument(
-        "--transport", action="append", type=str.lower, choices=("shm", "tcp", "rdma")
-    )
+    command.add_argument("--transport", action="append", type=str.lower, choices=drivers.names())
     command.add_argument("--size", action="append", type=sizes.size, help="such as 8, 4K or 64M")
     command.add_argument("--seconds", type=_seconds, default=0.3, help="time for each figure")
 

@@ -14,13 +14,13 @@ from ranklink.errors import Unavailable
 REPORT_SECONDS = 10.0
 
 
-def connect(run_dir: str | None) -> connection.Daemon:
+def connect(named: str | None) -> connection.Daemon:
     """Fails at once if no daemon is running."""
-    place = run_dirs.find(run_dir)
-    daemon = run(connection.try_connect(place, time.monotonic() + REPORT_SECONDS))
+    run_dir = run_dirs.find(named)
+    daemon = run(connection.try_connect(run_dir, time.monotonic() + REPORT_SECONDS))
     if daemon is None:
         raise Unavailable(
-            f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
+            f"no daemon is running in {run_dir.path}; start ranklinkd, or name its directory "
             "with --run-dir or RANKLINK_RUN_DIR"
         )
     return daemon
@@ -51,4 +51,4 @@ def call(
     try:
         return run(daemon.call(request, answer, time.monotonic() + seconds))
     except Disconnected:
-        raise connection.daemon_down(daemon.place, "stopped before it answered") from None
+        raise connection.daemon_down(daemon.run_dir, "stopped before it answered") from None

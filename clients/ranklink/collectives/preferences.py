@@ -16,18 +16,16 @@ _LEVEL = re.compile(r"level([0-3]):(.+)")
 
 
 @dataclass(frozen=True)
-class Wish:
+class Preference:
     asked: Algorithm | Choice = Algorithm.NA
     """One algorithm is for the level across servers, or for the only level that there is."""
     source: str = ""
-    is_binding: bool = False
+    is_strict: bool = False
     """Otherwise, what does not suit an operation is passed over."""
 
     def resolve(self, operation: Operation, layout: Layout) -> Choice:
         levels = [self.asked] if isinstance(self.asked, Algorithm) else list(self.asked)
-        if self.is_binding and any(
-            not a.serves(operation) for a in levels if a is not Algorithm.NA
-        ):
+        if self.is_strict and any(not a.serves(operation) for a in levels if a is not Algorithm.NA):
             raise _refusal(operation, str(self.asked))
         if isinstance(self.asked, Choice):
             return self.asked
@@ -49,34 +47,34 @@ def _parse(text: str) -> Algorithm | Choice:
     return Choice.parse(text) if text.count("-") >= 2 else Algorithm.parse(text)
 
 
-def from_argument(operation: Operation, value: object) -> Wish:
+def from_argument(operation: Operation, value: object) -> Preference:
     try:
         if isinstance(value, str):
-            return Wish(_parse(value), "algorithm=", is_binding=True)
+            return Preference(_parse(value), "algorithm=", is_strict=True)
     except ValueError:
         pass
     raise _refusal(operation, value)
 
 
-def from_setting(name: str, text: str) -> dict[Operation, Wish]:
+def from_setting(name: str, text: str) -> dict[Operation, Preference]:
     """Takes `CHOICE` or `OPERATION=CHOICE/...`, where a choice may be `level0:NAME;level1:...`."""
-    wishes: dict[Operation, Wish] = {}
+    preferred: dict[Operation, Preference] = {}
     entries = [each.rpartition("=") for each in "".join(text.lower().split()).split("/") if each]
     try:
         # An entry for one operation wins over one for all.
         for named, _, value in sorted(entries, key=lambda entry: bool(entry[0])):
-            wish = Wish(_parse_levels(value) if ":" in value else _parse(value), name)
+            preference = Preference(_parse_levels(value) if ":" in value else _parse(value), name)
             if not named:
-                wishes |= dict.fromkeys(Operation, wish)
+                preferred |= dict.fromkeys(Operation, preference)
             elif named not in _POINT_TO_POINT:
-                wishes[_OPERATIONS[re.sub(r"_|(?<=all)vc?$", "", named)]] = wish
+                preferred[_OPERATIONS[re.sub(r"_|(?<=all)vc?$", "", named)]] = preference
     except (KeyError, ValueError):
         expected = (
             "a choice such as nhr, MESH-NHR-RING or level0:NA;level1:ring, or entries such as "
             f"all_reduce=ring joined by '/'; the algorithms are {', '.join(_PLAIN)}"
         )
         raise InvalidArgument.of("init", name, text, expected) from None
-    return wishes
+    return preferred
 
 
 def _parse_levels(text: str) -> Choice:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ranklink.collectives import compose, thresholds
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.preferences import Wish
+from ranklink.collectives.preferences import Preference
 from ranklink.collectives.schedule import Call, Operation
 from ranklink.rules import Decision, Match, Registry
 
@@ -20,8 +20,8 @@ class _Level:
     number: int
     members: int
     ranks: int
-    wished: Algorithm
-    wisher: str
+    preferred: Algorithm
+    source: str
 
 
 class Selection(NamedTuple):
@@ -36,8 +36,8 @@ _WITH_SLICES = [op for op in Operation if op not in (Operation.BARRIER, Operatio
 
 @_rules.rule(10, *Operation)
 def _asked_for(level: _Level) -> Match[Algorithm]:
-    if level.wished.serves(level.call.operation):
-        return level.wished, f"{level.wisher} asks for it"
+    if level.preferred.serves(level.call.operation):
+        return level.preferred, f"{level.source} asks for it"
     return None
 
 
@@ -91,13 +91,13 @@ def _many(level: _Level) -> Match[Algorithm]:
     return Algorithm.NHR, "it moves as few bytes as a ring, in log2(members) steps"
 
 
-def select(call: Call, layout: Layout, wish: Wish) -> Selection:
-    """Raises InvalidArgument if a binding wish does not suit the operation."""
-    wished = wish.resolve(call.operation, layout)
+def select(call: Call, layout: Layout, preference: Preference) -> Selection:
+    """Raises InvalidArgument if a strict preference does not suit the operation."""
+    preferred = preference.resolve(call.operation, layout)
     decisions = {}
     for number, members in enumerate(layout.widths):
         if members > 1 or number == layout.top:
-            level = _Level(call, number, members, layout.size, wished[number], wish.source)
+            level = _Level(call, number, members, layout.size, preferred[number], preference.source)
             decision = _rules.decide(call.operation, level)
             assert decision, "each operation has a rule that always matches"
             decisions[number] = decision

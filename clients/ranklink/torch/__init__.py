@@ -1,4 +1,4 @@
-"""Importing this makes "ranklink" a back end of torch.distributed."""
+"""The back end for torch.distributed. Importing this package registers it as "ranklink"."""
 
 import atexit
 from datetime import timedelta
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ranklink._session import membership, process_exit
+from ranklink._lifecycle import leave, process_exit
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _futures, _joining
@@ -16,7 +16,10 @@ __all__ = ["group"]
 
 
 def group(process_group: object = None) -> Group:
-    """The group beneath a process group of this back end, or beneath the default one."""
+    """Returns the `Group` beneath a process group, or beneath the default one.
+
+    Use it for channels and regions. Raises InvalidArgument if the back end is not "ranklink".
+    """
     found = dist.group.WORLD if process_group is None else process_group
     if not isinstance(found, ProcessGroup):
         expected = f"a group from init_process_group or new_group with the back end {BACKEND!r}"
@@ -47,7 +50,7 @@ def _stop() -> None:
             if isinstance(each, ProcessGroup) and not process_exit.ending_failure():
                 each.start_queued()
     finally:
-        membership.leave_all()
+        leave.leave_all()
         _futures.join_all()
 
 

@@ -25,11 +25,12 @@ from ranklink._async.steps import Steps, poll, run
 from ranklink._base.environment import variable
 from ranklink._config import options as _options
 from ranklink._config import table_files
-from ranklink._daemon import connection, run_dirs, shared_run_dir
+from ranklink._daemon import connection, run_dirs
 from ranklink._daemon.connection import Response
-from ranklink._daemon.run_dirs import Place
-from ranklink._session import membership
-from ranklink._session.member import Member
+from ranklink._daemon.run_dirs import RunDir
+from ranklink._lifecycle import shared_run_dir
+from ranklink._lifecycle.join import join as join_job
+from ranklink._lifecycle.member import Member
 from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
 from ranklink.group import Group, group_of
 from ranklink.v1.node_pb2 import DescribeHostRequest, DescribeHostResponse
@@ -68,7 +69,7 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[
         if offer.get("table") in ("one server", "several servers"):
             member = _try_table(store, chosen, offer, deadline)
         else:
-            member = run(membership.join(chosen, deadline))
+            member = run(join_job(chosen, deadline))
         _joined.add(chosen.secret)
         try:
             return group_of(member), store.add(senders, 0) == size
@@ -83,26 +84,26 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[
     background = Background()
     try:
         # The offer names this daemon, so no other rank may get to choose the private one.
-        place = run(shared_run_dir.place(options, background, deadline))
-        root = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+        run_dir = run(shared_run_dir.choose(options, background, deadline))
+        root = _ask(run_dir, DescribeHostRequest(), DescribeHostResponse, deadline).root
         offer = {"job": options.job, "secret": options.secret, "root": root}
-        offer["table"] = _table_use(options, place, deadline)
+        offer["table"] = _table_use(options, run_dir, deadline)
         with _offering(store, offer):
             return join_by(offer)
     finally:
         background.stop()
 
 
-def _ask(place: Place, request: Message, answer: type[Response], deadline: float) -> Response:
+def _ask(run_dir: RunDir, request: Message, answer: type[Response], deadline: float) -> Response:
     while True:
-        daemon = run(connection.connect(place, deadline))
+        daemon = run(connection.connect(run_dir, deadline))
         with closing(daemon), suppress(connection.Disconnected):
             return run(daemon.call(request, answer, deadline))
         if time.monotonic() >= deadline:
-            raise connection.daemon_down(place, "stopped before it answered")
+            raise connection.daemon_down(run_dir, "stopped before it answered")
 
 
-def _table_use(options: _options.Options, place: Place, deadline: float) -> str:
+def _table_use(options: _options.Options, run_dir: RunDir, deadline: float) -> str:
     """HCCL's table may not be this job's: images and profiles set it for other programs."""
     if not options.rank_table:
         return "unused"
@@ -113,7 +114,7 @@ def _table_use(options: _options.Options, place: Place, deadline: float) -> str:
             rank_table=table_files.read("init", *options.rank_table),
             topology=table_files.read_topology("init"),
         )
-        table = _ask(place, request, DescribeTableResponse, deadline)
+        table = _ask(run_dir, request, DescribeTableResponse, deadline)
     except Error as error:
         if error.cause not in (Cause.INVALID, Cause.INITIALIZING):
             raise
@@ -139,21 +140,21 @@ def _try_table(
     try:
         if offer["table"] == "one server" and options.rank_table:
             _check_same_node(options, offer["root"], deadline)
-        if member := run(_unless_vetoed(membership.join(options, deadline), store, veto)):
+        if member := run(_unless_vetoed(join_job(options, deadline), store, veto)):
             return member
     except (InvalidArgument, Mismatch) as error:
         store.set(veto, f"at rank {options.rank}, {str(error).removeprefix('init: ')}")
     if options.rank == 0:
         _warn_of_table(store.get(veto).decode())
     without = replace(options, secret=f"{options.secret}-", rank_table=None)
-    return run(membership.join(without, deadline))
+    return run(join_job(without, deadline))
 
 
 def _check_same_node(options: _options.Options, root: str, deadline: float) -> None:
     """A table of one server would make each node's daemon the root of a job of its own."""
-    place = run_dirs.find(options.run_dir)
-    if not place.is_private:
-        own = _ask(place, DescribeHostRequest(), DescribeHostResponse, deadline).root
+    run_dir = run_dirs.find(options.run_dir)
+    if not run_dir.is_private:
+        own = _ask(run_dir, DescribeHostRequest(), DescribeHostResponse, deadline).root
         if own.rpartition("=")[0] != root.rpartition("=")[0]:
             raise InvalidArgument("it has one server, but the job has several nodes")
 

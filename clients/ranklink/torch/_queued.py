@@ -45,7 +45,7 @@ class Queued:
         except BaseException as error:
             # The caller has its tensors back, so the collective must never run.
             if not self.done():
-                rank = self._group.member.rank
+                rank = self._group.member.job.rank
                 interrupted = StaleHandle(f"rank {rank} gave up a collective", ranks=[rank])
                 self._group.fail(error if isinstance(error, Error) else interrupted)
             raise
@@ -54,10 +54,10 @@ class Queued:
     def _transfer(self, deadline: float) -> Steps[Transfer]:
         since = time.monotonic()
         if not (yield from until_set(self._started, deadline)):
-            member, ranks = self._group.member, list(self._group.describe("", 0).peers)
+            job, ranks = self._group.member.job, list(self._group.describe("", 0).peers)
             ahead = f"one that waits for ranks {ranks}" if ranks else "a future's callback"
             raise Timeout(
-                f"rank {member.rank} of job {member.name!r}: a collective timed out after "
+                f"rank {job.rank} of job {job.name!r}: a collective timed out after "
                 f"{time.monotonic() - since:.1f} s, behind {ahead}",
                 ranks=ranks,
             )

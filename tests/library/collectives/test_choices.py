@@ -24,8 +24,10 @@ ALGORITHMS = st.sampled_from(Algorithm)
 
 def chosen(operation, nbytes, servers, ranks, setting=""):
     layout = Layout((0, rank // ranks) for rank in range(servers * ranks))
-    wish = preferences.from_setting("HCCL_ALGO", setting).get(operation, preferences.Wish())
-    return str(selection.select(Call(Operation(operation), nbytes), layout, wish).choice)
+    preference = preferences.from_setting("HCCL_ALGO", setting).get(
+        operation, preferences.Preference()
+    )
+    return str(selection.select(Call(Operation(operation), nbytes), layout, preference).choice)
 
 
 @given(st.builds(Choice, ALGORITHMS, ALGORITHMS, ALGORITHMS))

@@ -55,7 +55,7 @@ def test_closed_subgroups_leave_no_memory_behind(launch, flags, is_used):
         for turn in range(2):
             churn(job)
             flags.meet(f"closed-{turn}", job.rank, range(2))
-            eventually(lambda: job._member.lanes)
+            eventually(lambda: job._member.channels.defaults)
             job.barrier()
             job.barrier()
             used.append(bytes_in_use())

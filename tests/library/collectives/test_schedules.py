@@ -10,7 +10,7 @@ import pytest
 from ranklink.collectives import patterns, scheduler, selection, thresholds
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
-from ranklink.collectives.preferences import Wish
+from ranklink.collectives.preferences import Preference
 from ranklink.collectives.schedule import Call, Operation, Receive, Reduce, Send
 from tests.tools.symbolic import Machine
 
@@ -28,14 +28,14 @@ def calls_of(operation, size, count, root=0):
 
 
 def prove(calls, layout, asked, **options):
-    choice = selection.select(calls[0], layout, Wish(asked)).choice
+    choice = selection.select(calls[0], layout, Preference(asked)).choice
     schedules = [scheduler.schedule(call, layout, choice, r) for r, call in enumerate(calls)]
     Machine(calls, schedules, **options).run()
 
 
 def cost(call, layout, asked, counted=Send):
     """The most steps that a rank takes, and the most elements in its `counted` steps."""
-    choice = selection.select(call, layout, Wish(asked)).choice
+    choice = selection.select(call, layout, Preference(asked)).choice
     steps, elements = [], []
     for rank in range(layout.size):
         (only,) = scheduler.payload(call, layout, choice, rank).passes
@@ -118,17 +118,17 @@ def test_a_phase_takes_its_steps_and_moves_each_slice_once(sliced, repeats, algo
 
 
 @pytest.mark.parametrize("size", [9, 10, 74, 200])
-def test_a_large_barrier_needs_one_lane_for_each_rank(size):
+def test_a_large_barrier_needs_one_channel_for_each_rank(size):
     calls, layout = calls_of(Operation.BARRIER, size, 0), servers(1, size)
     prove(calls, layout, Algorithm.NA)
-    choice = selection.select(calls[0], layout, Wish(Algorithm.NA)).choice
-    lanes = {
+    choice = selection.select(calls[0], layout, Preference(Algorithm.NA)).choice
+    channels = {
         frozenset((rank, peer))
         for rank in range(size)
         for turn in scheduler.schedule(calls[0], layout, choice, rank).passes[0].rounds
         for peer in turn.peers
     }
-    assert len(lanes) == size - 1
+    assert len(channels) == size - 1
 
 
 def test_halving_doubling_pays_two_steps_and_a_buffer_for_the_odd_ranks(sliced, repeats):
@@ -179,7 +179,7 @@ def test_scratch_memory_is_bounded(count, ranks, nbytes):
     layout, in_place = servers(count, ranks), ("all_reduce", "broadcast", "all_gather")
     for algorithm, operation in SERVED:
         call = calls_of(operation, layout.size, nbytes)[-1]
-        choice = selection.select(call, layout, Wish(algorithm)).choice
+        choice = selection.select(call, layout, Preference(algorithm)).choice
         scratch = scheduler.schedule(call, layout, choice, layout.size - 1).scratch
         assert scratch <= (thresholds.ONE_SHOT if operation in in_place else thresholds.SCRATCH)
 

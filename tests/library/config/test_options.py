@@ -159,11 +159,11 @@ def test_hccl_settings_hold_where_ours_are_unset(ours, changes):
     ],
 )
 def test_an_rdma_setting_is_ours_else_hccls(field, hccl):
-    defaults, theirs = options({}).rdma, {f"HCCL_RDMA_{hccl}": 4}
+    defaults, theirs = options({}).drivers["rdma"].settings, {f"HCCL_RDMA_{hccl}": 4}
     assert defaults == (1, 0, 0, 18, 6)
-    assert options(theirs).rdma == defaults._replace(**{field: 4})
+    assert options(theirs).drivers["rdma"].settings == defaults._replace(**{field: 4})
     ours = {f"RANKLINK_RDMA_{field.upper()}": " 5 "}
-    assert options(theirs | ours).rdma == defaults._replace(**{field: 5})
+    assert options(theirs | ours).drivers["rdma"].settings == defaults._replace(**{field: 5})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from ranklink._async.background import Background
 from ranklink._async.steps import run
-from ranklink._daemon.grpc_client import Api, Status
+from ranklink._daemon.grpc_client import GrpcClient, Status
 from tests.tools.daemons import eventually
 
 MOST_BYTES = 5 << 20
@@ -62,7 +62,7 @@ def server(scratch):
 
 @pytest.fixture
 def api(background, server):
-    with closing(Api(background, server.path, "token")) as api:
+    with closing(GrpcClient(background, server.path, "token")) as api:
         yield api
 
 
@@ -106,7 +106,7 @@ def test_closing_ends_a_call_that_a_stopped_server_has_not_read(background, scra
     with socket.socket(socket.AF_UNIX) as stopped:
         stopped.bind(str(scratch / "api.sock"))
         stopped.listen()
-        with closing(Api(background, scratch / "api.sock", "token")) as api:
+        with closing(GrpcClient(background, scratch / "api.sock", "token")) as api:
             call = api.start("/Test/Echo", bytes(MOST_BYTES))
             eventually(lambda: call.stream)
         assert outcome(call) == outcome(api.start("/Test/Echo", b"")) == (Status.UNAVAILABLE, [])

@@ -96,7 +96,7 @@ def test_a_subgroup_s_time_out_names_the_absent_rank(spawn, flags, path):
 def test_ctrl_c_after_the_arrival_leaves_the_message_for_the_next_recv(spawn, flags):
     def interrupt(*_):
         flags.set("interrupted")
-        # This comes after the messages, on the same lane.
+        # This comes after the messages, on the same channel.
         ranklink.torch.group().recv(bytearray(1), 0, tag=1)
         raise KeyboardInterrupt
 

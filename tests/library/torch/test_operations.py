@@ -359,7 +359,7 @@ def test_a_store_serves_one_group_after_another(start, scratch, nodes, stale):
         generations = []
         for _ in range(3):
             init()
-            generations.append(ranklink.torch.group()._member.roster.generation)
+            generations.append(ranklink.torch.group()._member.job.roster.generation)
             dist.destroy_process_group()
         return generations
 

@@ -1,0 +1,61 @@
+"""The transports' drivers, one in each module, and their registry.
+
+No code outside this package names a transport. To add one, implement `Driver` and `register` it.
+The daemon chooses each channel's transport, and the channel then uses the driver of that name.
+"""
+
+from collections.abc import Mapping
+
+from ranklink._base import checks
+from ranklink._channels.drivers.interface import Driver
+from ranklink._channels.drivers.rdma import Rdma
+from ranklink._channels.drivers.shm import Shm
+from ranklink._channels.drivers.tcp import Tcp
+from ranklink.v1.attach_pb2 import Attach, MakeQueues
+from ranklink.v1.types_pb2 import Channel
+
+ON_EVERY_HOST = (Shm.name, Tcp.name)
+
+_registry: dict[str, type[Driver]] = {}
+
+
+def register(driver: type[Driver]) -> None:
+    """Makes a transport available to every later `init`."""
+    if _registry.setdefault(driver.name, driver) is not driver:
+        raise ValueError(f"the transport {driver.name!r} has a driver already")
+
+
+def names() -> tuple[str, ...]:
+    return tuple(_registry)
+
+
+def check_name(operation: str, parameter: str, value: object) -> str:
+    """Returns a transport's name, or "" if the daemon is to choose."""
+    return "" if value is None else checks.choice(operation, parameter, value, names())
+
+
+def load() -> dict[str, Driver]:
+    """One rank's drivers. Raises InvalidArgument if a driver's settings are wrong."""
+    return {name: driver() for name, driver in _registry.items()}
+
+
+def advertise(drivers: Mapping[str, Driver]) -> Attach:
+    """Tells the daemon which drivers answer MakeQueues. RDMA has a field of its own."""
+    answering = [name for name, driver in drivers.items() if driver.makes_queues]
+    others = [name for name in answering if name != Rdma.name]
+    return Attach(drives_rdma=Rdma.name in answering, transports=others)
+
+
+def transport_of(order: MakeQueues) -> str:
+    return order.transport or Rdma.name
+
+
+def label(channel: Channel) -> str:
+    """A channel's transport as reports show it. The daemon may know more transports than this."""
+    driver = _registry.get(channel.transport)
+    return driver.label(channel) if driver else channel.transport
+
+
+register(Shm)
+register(Tcp)
+register(Rdma)

@@ -1,85 +1,91 @@
-"""A rank's part in setting RDMA channels up, and in reporting their paths' failures."""
+"""RDMA. The rank makes the queue pairs, since they cannot pass between processes.
 
-import math
+A channel's last path is a TCP socket, which carries it once every other path is lost.
+"""
+
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ranklink import _native
-from ranklink._async.steps import Steps, pause
-from ranklink._channels.end import End
-from ranklink._session.member import Member
+from ranklink._base import checks
+from ranklink._base.environment import first_set
+from ranklink._channels.drivers.interface import Driver, Opener
 from ranklink.errors import Unavailable
-from ranklink.v1.attach_pb2 import (
-    ChannelCut,
-    ChannelReady,
-    FromRank,
-    MakeQueues,
-    PathNote,
-    QueuesMade,
-)
-from ranklink.v1.types_pb2 import Path, Queues
+from ranklink.v1.attach_pb2 import ChannelReady, MakeQueues
+from ranklink.v1.types_pb2 import Channel, Path, Queues
 
-_FULL_SOCKET_PAUSE = 0.01
+_QueuePairs = dict[tuple[str, str], _native.RdmaPath]
+"""By a path's two addresses. Dropping the last reference frees them."""
 
 
-class QueuePairs:
-    """Those of channels that are not ready yet. Dropping the last reference frees them."""
+class Settings(NamedTuple):
+    queue_pairs: int
+    traffic_class: int
+    service_level: int
+    timeout: int
+    """A packet is sent again after 4.096 us times two to this power."""
+    retry_count: int
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._made: dict[str, dict[tuple[str, str], _native.RdmaPath]] = {}
 
-    def make(self, order: MakeQueues) -> None:
-        made = self._made[order.channel_id] = {}
-        answer = QueuesMade(channel_id=order.channel_id)
+class Rdma(Driver):
+    name = "rdma"
+    makes_queues = True
+    needs_region_keys = True
+
+    def __init__(self) -> None:
+        self.settings = Settings(
+            queue_pairs=_setting("QUEUE_PAIRS", "QPS_PER_CONNECTION", 1, 32, default=1),
+            traffic_class=_setting("TRAFFIC_CLASS", "TC", 0, 255, default=0),
+            service_level=_setting("SERVICE_LEVEL", "SL", 0, 15, default=0),
+            # With 0, a NIC would never give up.
+            timeout=_setting("TIMEOUT", "TIMEOUT", 1, 31, default=18),
+            # With 7, Soft-RoCE retries for ever.
+            retry_count=_setting("RETRY_COUNT", "RETRY_CNT", 0, 7, default=6),
+        )
+
+    def make_queues(self, order: MakeQueues) -> tuple[list[Queues], _QueuePairs]:
+        answers, made = [], {}
         for path in order.paths:
-            nic, settings = path.nic, self._member.options.rdma
+            nic = path.nic
             try:
-                queues = _native.RdmaPath(nic.device, nic.port, nic.gid_index, *settings)
+                queues = _native.RdmaPath(nic.device, nic.port, nic.gid_index, *self.settings)
             except Unavailable as error:
-                answer.queues.add(refusal=str(error))
+                answers.append(Queues(refusal=str(error)))
             else:
-                made[_ends(path)] = queues
-                answer.queues.append(_to_wire(queues.address()))
-        _tell(self._member, FromRank(queues_made=answer))
+                made[_addresses(path)] = queues
+                answers.append(_to_wire(queues.address()))
+        return answers, made
 
-    def connect(self, ready: ChannelReady) -> list[tuple[_native.RdmaPath, int]]:
-        """Returns the paths that the channel keeps, with their weights, and frees the rest."""
-        made = self._made.pop(ready.channel.id, {})
+    def descriptor_count(self, channel: Channel) -> int:
+        return 1
+
+    def connect(self, ready: ChannelReady, made: _QueuePairs) -> Opener:
+        """The queue pairs of paths that the daemons did not keep are freed."""
         kept = []
         for peer, path in zip(ready.queues[:], ready.channel.paths, strict=False):
-            made[_ends(path)].connect(_from_wire(peer))
-            kept.append((made[_ends(path)], path.weight))
-        return kept
+            queues = made[_addresses(path)]
+            queues.connect(_from_wire(peer))
+            kept.append((queues, path.weight))
+        return lambda descriptors: _native.open_rdma(kept, *descriptors)
 
-    def free(self, channel_id: str) -> None:
-        self._made.pop(channel_id, None)
+    def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
+        before = _in_use(channel.paths)
+        newly = [p for index, p in enumerate(channel.paths) if lost >> index & 1 and not p.is_lost]
+        for path in newly:
+            path.is_lost = True
+        if any(path.is_lost for path in before):
+            return f"moved from {_names(newly)} to {_names(_in_use(channel.paths))}: {reason}"
+        return f"lost the backup {_names(newly)}: {reason}"
 
-    def free_all(self) -> None:
-        self._made.clear()
-
-
-def report_loss(member: Member, end: End, reason: str, lost: int) -> None:
-    """`lost` has a bit for each path that is lost so far."""
-    info = end.info
-    if end.error or end.native.failure():
-        return
-    before = _in_use(info.paths)
-    gone = [p for index, p in enumerate(info.paths) if lost >> index & 1 and not p.is_lost]
-    for path in gone:
-        path.is_lost = True
-    if any(path.is_lost for path in before):
-        news = f"moved from {_names(gone)} to {_names(_in_use(info.paths))}: {reason}"
-    else:
-        news = f"lost the backup {_names(gone)}: {reason}"
-    # The latest leads, since the daemon cuts a long note short.
-    info.note = "; before that, ".join(filter(None, (news, info.note)))
-    _tell(member, FromRank(path_note=PathNote(channel_id=info.id, note=info.note, lost_paths=lost)))
+    @staticmethod
+    def label(channel: Channel) -> str:
+        has_moved = len(channel.paths) > 1 and all(path.is_lost for path in channel.paths[:-1])
+        return "tcp(was rdma)" if has_moved else "rdma"
 
 
-def report_cut(member: Member, end: End, reason: str) -> None:
-    """The peer may be idle, and would then never find out."""
-    cut = ChannelCut(channel_id=end.info.id, reason=reason)
-    _tell(member, FromRank(channel_cut=cut))
+def _setting(ours: str, hccl: str, lowest: int, highest: int, *, default: int) -> int:
+    named = first_set(f"RANKLINK_RDMA_{ours}", f"HCCL_RDMA_{hccl}", parse=int)
+    return checks.integer("init", *named, lowest, highest) if named else default
 
 
 def _in_use(paths: Sequence[Path]) -> list[Path]:
@@ -91,7 +97,7 @@ def _names(paths: list[Path]) -> str:
     return " and ".join(dict.fromkeys(path.nic.device or "TCP" for path in paths))
 
 
-def _ends(path: Path) -> tuple[str, str]:
+def _addresses(path: Path) -> tuple[str, str]:
     return path.local.address, path.remote.address
 
 
@@ -110,17 +116,3 @@ def _from_wire(peer: Queues) -> _native.QueueAddress:
     return _native.QueueAddress(
         list(peer.gid), peer.lid, peer.mtu, list(peer.numbers), peer.first_packet, peer.reads
     )
-
-
-def _tell(member: Member, packet: FromRank) -> None:
-    if not (member.is_attached and member.daemon.tell(packet)):
-        member.background.start(_tell_later(member, packet))
-
-
-def _tell_later(member: Member, packet: FromRank) -> Steps[None]:
-    """Outlasts a full socket or a restart. No caller waits for it, and it ends with the group."""
-    while member.rank not in member.gone:
-        yield from pause(_FULL_SOCKET_PAUSE)
-        yield from member.changes.until(lambda: member.is_attached, math.inf)
-        if member.daemon.tell(packet):
-            return

@@ -1,0 +1,1 @@
+"""`ranklink doctor`. `command` runs the checks, and each subject has a module."""

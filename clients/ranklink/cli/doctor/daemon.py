@@ -9,7 +9,7 @@ from shlex import quote
 from ranklink._async.steps import run
 from ranklink._daemon import run_dirs
 from ranklink._daemon.connection import Daemon, try_connect
-from ranklink._daemon.run_dirs import Place
+from ranklink._daemon.run_dirs import RunDir
 from ranklink.cli.doctor import limits, nics, peers, permissions, rdma
 from ranklink.cli.doctor.finding import Finding, fault, ok, text_and_fix, warning
 from ranklink.cli.output import duration
@@ -23,23 +23,23 @@ _LOG = "read its log (`journalctl -u ranklinkd`)"
 _UPGRADE = "install one release for both, and restart the daemon; running jobs carry on"
 
 
-def check(run_dir: str | None, addresses: list[str]) -> Iterator[Finding]:
-    has_answered = yield from _check(run_dir, addresses)
+def check(named: str | None, addresses: list[str]) -> Iterator[Finding]:
+    has_answered = yield from _check(named, addresses)
     if not has_answered:
         yield from map(peers.unchecked, addresses)
 
 
-def _check(run_dir: str | None, addresses: list[str]) -> Generator[Finding, None, bool]:
+def _check(named: str | None, addresses: list[str]) -> Generator[Finding, None, bool]:
     try:
-        place = run_dirs.find(run_dir)
+        run_dir = run_dirs.find(named)
     except PermissionDenied as error:
         yield fault("run_dir.unsafe", *text_and_fix(str(error), _LOG))
         return False
-    yield from permissions.check(place)
+    yield from permissions.check(run_dir)
     try:
-        daemon = run(try_connect(place, time.monotonic() + _PATIENCE))
+        daemon = run(try_connect(run_dir, time.monotonic() + _PATIENCE))
         if daemon is None:
-            yield _absent(place)
+            yield _absent(run_dir)
             return False
         with closing(daemon):
             yield from _question(daemon, addresses)
@@ -54,7 +54,7 @@ def _check(run_dir: str | None, addresses: list[str]) -> Generator[Finding, None
 def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     status = call(daemon, node_pb2.GetStatusRequest(), node_pb2.GetStatusResponse, _PATIENCE)
     who = f"node {status.node} (pid {status.pid}, up {duration(status.uptime)})"
-    if faults := "; ".join(problems(daemon.place, _PATIENCE)):
+    if faults := "; ".join(problems(daemon.run_dir, _PATIENCE)):
         text = f"{who} is not serving: {faults}"
         yield fault("daemon.unhealthy", text, f"{_LOG}, and restart it")
     else:
@@ -76,15 +76,15 @@ def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     yield from peers.check(daemon, addresses, status.version)
 
 
-def _absent(place: Place) -> Finding:
-    text = f"no daemon is running in {place.directory}"
-    if place.is_private:
+def _absent(run_dir: RunDir) -> Finding:
+    text = f"no daemon is running in {run_dir.path}"
+    if run_dir.is_private:
         text += "; a job will start a private one, which serves this node alone"
         return warning("daemon.private", text, "for jobs on several nodes, install ranklinkd")
     start = (
         "systemctl start ranklinkd"
-        if place.directory == run_dirs.SYSTEM_RUN_DIR
-        else f"ranklinkd --run-dir {quote(str(place.directory))}"
+        if run_dir.path == run_dirs.SYSTEM_RUN_DIR
+        else f"ranklinkd --run-dir {quote(str(run_dir.path))}"
     )
     return fault("daemon.down", text, f"run `{start}`, or name its directory with --run-dir")
 

@@ -6,27 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
-from ranklink._daemon.run_dirs import Place
+from ranklink._daemon.run_dirs import RunDir
 from ranklink.cli.doctor.finding import Finding, fault, ok, warning
 from ranklink.cli.output import users
 
 
-def check(place: Place) -> Iterator[Finding]:
-    directory = place.directory
+def check(run_dir: RunDir) -> Iterator[Finding]:
+    directory = run_dir.path
     try:
         status = directory.stat()
-        sockets = {path: path.stat() for path in (place.api, place.attach) if path.exists()}
+        sockets = {path: path.stat() for path in (run_dir.api, run_dir.attach) if path.exists()}
     except FileNotFoundError:
         return  # The daemon makes it, and the daemon's absence is a finding already.
     except OSError as error:
         fix = "make it a directory that this user can enter, with those above it (`chmod a+x`)"
         yield fault("run_dir.unusable", f"{directory}: {error.strerror}", fix)
         return
-    yield _directory(place, status)
+    yield _directory(run_dir, status)
     for path, found in sockets.items():
         yield _socket(path, found)
     if len(sockets) == 1:
-        (lost,) = {place.api, place.attach} - sockets.keys()
+        (lost,) = {run_dir.api, run_dir.attach} - sockets.keys()
         fix = "restart the daemon, and keep clean-up jobs out of its run directory"
         yield fault("socket.missing", f"{lost} is missing", fix)
 
@@ -39,8 +39,8 @@ def _chmod(mode: str, path: Path) -> str:
     return f"run `chmod {mode} {quote(str(path))}`"
 
 
-def _directory(place: Place, status: os.stat_result) -> Finding:
-    directory = place.directory
+def _directory(run_dir: RunDir, status: os.stat_result) -> Finding:
+    directory = run_dir.path
     what = _describe(directory, status)
     if not stat.S_ISDIR(status.st_mode):
         return fault("run_dir.unusable", f"{what} is not a directory", "remove it, or name another")
@@ -49,7 +49,7 @@ def _directory(place: Place, status: os.stat_result) -> Finding:
         text = f"{'any user' if is_anyone else 'its group'} can put a false daemon in {what}"
         return (fault if is_anyone else warning)("run_dir.unsafe", text, _chmod("go-w", directory))
     closed = [p for p in (directory, *directory.parents) if not p.stat().st_mode & stat.S_IXOTH]
-    if closed and not place.is_private:
+    if closed and not run_dir.is_private:
         text = f"not every user can enter {_describe(closed[0], closed[0].stat())}"
         fix = f"if the daemon is for everyone, {_chmod('a+x', closed[0])}"
         return warning("run_dir.restricted", text, fix)

@@ -1,0 +1,1 @@
+"""The commands that start ranks on this node: `run` and `bench`."""

@@ -6,6 +6,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from ranklink._channels import drivers
 from ranklink.cli.launch.launcher import launch
 from ranklink.cli.launch.run import job_environment, rank_environments
 from ranklink.cli.output import print_json, print_table
@@ -14,7 +15,7 @@ from ranklink.cli.sizes import shown
 
 def main(arguments: Namespace) -> int:
     plan = {
-        "transports": arguments.transport or ["shm", "tcp"],
+        "transports": arguments.transport or drivers.ON_EVERY_HOST,
         "sizes": arguments.size or [8, 4 << 10, 1 << 20, 64 << 20],
         "seconds": arguments.seconds,
     }

@@ -33,10 +33,10 @@ def main(arguments: Namespace) -> int:
     layout = _from_table(arguments) if arguments.rank_table else _from_numbers(arguments)
     call = _call(arguments, layout.size)
     rank = checks.integer("explain", "--rank", arguments.rank, 0, layout.size - 1)
-    wish = options.algorithm_wishes().get(call.operation, preferences.Wish())
+    preference = options.preferred_algorithms().get(call.operation, preferences.Preference())
     if arguments.algorithm is not None:
-        wish = preferences.from_argument(call.operation, arguments.algorithm)
-    choice, decisions = selection.select(call, layout, wish)
+        preference = preferences.from_argument(call.operation, arguments.algorithm)
+    choice, decisions = selection.select(call, layout, preference)
     if Algorithm.AHC in choice and call.operation.has_blocks:
         checks.integer("explain", "with ahc, the number of ranks", layout.size, 1, _MOST_IN_AHC)
     decisions = {n: _imposed(call, layout, choice, n) or own for n, own in decisions.items()}

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections import Counter
 
+from ranklink._channels import drivers
 from ranklink.cli.output import brief, counted, table, users, wire_text
 from ranklink.cli.query import ask
 from ranklink.cli.reports import watch
@@ -34,7 +35,7 @@ def _lines(arguments: Namespace) -> list[str]:
     rows = (
         (
             *(brief(end.job), owners.get(end.generation, "-"), end.rank, end.peer),
-            *(brief(end.name), end.role, end.engine, _transport(end), end.state),
+            *(brief(end.name), end.role, end.engine, drivers.label(end) or "-", end.state),
             *(len(end.local_regions), _paths(end), _note(end)),
         )
         for end in ends
@@ -42,11 +43,6 @@ def _lines(arguments: Namespace) -> list[str]:
     states = Counter(end.state for end in ends).most_common()
     by_state = ", ".join(f"{count} {state}" for state, count in states)
     return [*table(_HEADER, rows), "", f"{counted(len(ends), 'channel end')}: {by_state}"]
-
-
-def _transport(end: Channel) -> str:
-    has_moved = len(end.paths) > 1 and all(path.is_lost for path in end.paths[:-1])
-    return "tcp(was rdma)" if has_moved else end.transport or "-"
 
 
 def _paths(end: Channel) -> str:

@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> int:
                     print(json.dumps(plain(event)) if arguments.json else _line(event), flush=True)
         except Disconnected:
             pass
-    raise daemon_down(daemon.place, "has stopped")
+    raise daemon_down(daemon.run_dir, "has stopped")
 
 
 def _line(event: Event) -> str:

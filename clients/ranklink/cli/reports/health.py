@@ -27,22 +27,22 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
-def problems(place: run_dirs.Place, timeout: float) -> list[str]:
+def problems(run_dir: run_dirs.RunDir, timeout: float) -> list[str]:
     """Empty if the daemon is healthy."""
-    return examine(place, timeout)[0]
+    return examine(run_dir, timeout)[0]
 
 
-def examine(place: run_dirs.Place, timeout: float) -> tuple[list[str], list[str]]:
+def examine(run_dir: run_dirs.RunDir, timeout: float) -> tuple[list[str], list[str]]:
     """Problems and warnings. It does not attach, so no user's quota can fail a probe."""
     options = [("grpc.enable_http_proxy", 0)]
-    with grpc.insecure_channel(f"unix:{quote(bytes(place.api))}", options) as channel:
+    with grpc.insecure_channel(f"unix:{quote(bytes(run_dir.api))}", options) as channel:
         check = channel.unary_unary(
             _CHECK, HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString
         )
         try:
             answer, call = check.with_call(HealthCheckRequest(), timeout=timeout)
         except grpc.RpcError as error:
-            return [_why_no_answer(place, error, timeout)], []
+            return [_why_no_answer(run_dir, error, timeout)], []
     found, warnings = (
         [os.fsdecode(value) for key, value in call.trailing_metadata() if key == wanted]
         for wanted in (_PROBLEM_KEY, _WARNING_KEY)
@@ -52,15 +52,15 @@ def examine(place: run_dirs.Place, timeout: float) -> tuple[list[str], list[str]
     return found or ["the daemon is not serving"], warnings
 
 
-def _why_no_answer(place: run_dirs.Place, error: grpc.RpcError, timeout: float) -> str:
+def _why_no_answer(run_dir: run_dirs.RunDir, error: grpc.RpcError, timeout: float) -> str:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return (
-            f"the daemon in {place.directory} did not answer within {timeout:g} s; "
+            f"the daemon in {run_dir.path} did not answer within {timeout:g} s; "
             "it may be stopped or overloaded"
         )
     if "Permission denied" in (error.details() or ""):
-        return f"this user may not open {place.api}; ask for access to that directory"
+        return f"this user may not open {run_dir.api}; ask for access to that directory"
     return (
-        f"no daemon is running in {place.directory}; start ranklinkd, or name its directory "
+        f"no daemon is running in {run_dir.path}; start ranklinkd, or name its directory "
         "with --run-dir or RANKLINK_RUN_DIR"
     )

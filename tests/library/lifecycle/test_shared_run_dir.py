@@ -11,7 +11,7 @@ import pytest
 from ranklink._async.background import Background
 from ranklink._async.steps import run
 from ranklink._config import options as _options
-from ranklink._daemon import shared_run_dir
+from ranklink._lifecycle import shared_run_dir
 from tests.tools.daemons import holdings
 
 
@@ -25,8 +25,8 @@ def arrive(scratch, monkeypatch):
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(scratch / own))
         options = _options.resolve(rank=0, world_size=9, job=job, secret=secret)
         stack.callback((background := Background()).stop)
-        place = run(shared_run_dir.place(options, background, math.inf))
-        return place.directory.parent.name, background
+        place = run(shared_run_dir.choose(options, background, math.inf))
+        return place.path.parent.name, background
 
     with ExitStack() as stack:
         yield arrive
@@ -54,7 +54,7 @@ def test_a_rank_that_does_not_answer_is_given_up(arrive, monkeypatch):
     frozen, thawed = threading.Event(), threading.Event()
     first.call(lambda: frozen.set() or thawed.wait())
     frozen.wait()
-    monkeypatch.setattr(shared_run_dir, "_PATIENCE", 0.05)
+    monkeypatch.setattr(shared_run_dir, "_ANSWER_SECONDS", 0.05)
     try:
         assert arrive("b")[0] == "b"
     finally:

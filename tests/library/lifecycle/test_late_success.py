@@ -26,6 +26,6 @@ def test_a_rank_that_then_leaves_passes_no_time_out_on(launch, flags, again):
             call(timeout=0.05)
         flags.set("timed out")
         eventually(work.done) if again == "done" else call()
-        assert not group._member.waits._lapsed
+        assert not group._member.page._lapsed
 
     launch(rank)

@@ -1,4 +1,4 @@
-"""Sees for itself whether a peer on this machine has ended, for when no daemon can say."""
+"""Reads in /proc whether a peer on this machine has ended, for when no daemon can say."""
 
 from contextlib import suppress
 from ipaddress import ip_address
@@ -12,13 +12,13 @@ _START_TIME = 19
 _PF_EXITING = 0x4
 
 
-class Processes:
+class LocalProcesses:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._seen: set[int] = set()
 
     def look_for(self, channel: Channel) -> None:
-        """A pid that is missing proves nothing in another PID namespace, unless it was there."""
+        """The peer may be in another PID namespace, so a missing pid counts only if seen first."""
         members, peer = self._roster.members, channel.peer
         if peer not in self._seen:
             is_near = members[peer].site == members[channel.rank].site or _is_loopback(channel)
@@ -46,4 +46,6 @@ class Processes:
 
 
 def _is_loopback(channel: Channel) -> bool:
-    return channel.transport == "tcp" and ip_address(channel.paths[0].remote.address).is_loopback
+    with suppress(IndexError, ValueError):
+        return ip_address(channel.paths[0].remote.address).is_loopback
+    return False

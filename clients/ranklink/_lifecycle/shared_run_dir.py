@@ -1,8 +1,8 @@
-"""Has a job's ranks use one private daemon, though each might choose another directory for it.
+"""Makes a job's ranks use one private daemon, though each might pick a different directory.
 
-The first rank binds an abstract Unix socket that is named after the user and the job, which takes
-no file system. Each later one connects, and is sent the directory and the listener itself, so the
-choice lasts as long as any of them.
+The first rank binds an abstract Unix socket that is named after the user and the job, which needs
+no file system. Each later rank connects, and is sent the directory and the listening socket itself,
+so the choice lasts as long as any of the ranks.
 """
 
 import errno
@@ -20,10 +20,10 @@ from ranklink._async.background import Background
 from ranklink._async.steps import Signal, Steps, pause, readable, until_set
 from ranklink._config.options import Options
 from ranklink._daemon import run_dirs
-from ranklink._daemon.run_dirs import Place
+from ranklink._daemon.run_dirs import RunDir
 
-# If every rank that holds the listener is frozen, a newcomer goes by its own choice.
-_PATIENCE = 5.0
+# If every rank that holds the listener is frozen, a later rank uses its own choice.
+_ANSWER_SECONDS = 5.0
 _RETRY_PAUSE = 0.01
 _LONGEST_PATH = 4096
 _CREDENTIALS = struct.Struct("iII")
@@ -31,13 +31,13 @@ _CREDENTIALS = struct.Struct("iII")
 _listeners: WeakSet[socket.socket] = WeakSet()
 
 
-def place(options: Options, background: Background, deadline: float) -> Steps[Place]:
-    """Tells later ranks the same, until `background` stops."""
+def choose(options: Options, background: Background, deadline: float) -> Steps[RunDir]:
+    """Returns the run directory, and sends it to later ranks until `background` stops."""
     own = run_dirs.find(options.run_dir)
     if not own.is_private or options.world_size == 1:
         return own
     name = _name(options.job, options.secret)
-    deadline = min(deadline, time.monotonic() + _PATIENCE)
+    deadline = min(deadline, time.monotonic() + _ANSWER_SECONDS)
     # The name may be another user's, or a sandbox may forbid it.
     with suppress(OSError):
         while time.monotonic() < deadline:
@@ -83,7 +83,7 @@ def _check_user(connection: socket.socket) -> None:
         raise PermissionError
 
 
-def _ask(name: str, deadline: float) -> Steps[tuple[socket.socket, Place] | None]:
+def _ask(name: str, deadline: float) -> Steps[tuple[socket.socket, RunDir] | None]:
     with _new_socket() as connection, suppress(ConnectionError, BlockingIOError):
         connection.connect(name)
         _check_user(connection)
@@ -93,11 +93,11 @@ def _ask(name: str, deadline: float) -> Steps[tuple[socket.socket, Place] | None
             listener = socket.socket(fileno=numbers[0])
             listener.set_inheritable(False)
             listener.setblocking(False)
-            return listener, Place(Path(os.fsdecode(directory)), is_private=True)
+            return listener, RunDir(Path(os.fsdecode(directory)), is_private=True)
     return None
 
 
-def _answer_all(listener: socket.socket, chosen: Place, started: Signal) -> Steps[None]:
+def _answer_all(listener: socket.socket, chosen: RunDir, started: Signal) -> Steps[None]:
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))
     with listener:
         started.set()
@@ -105,7 +105,7 @@ def _answer_all(listener: socket.socket, chosen: Place, started: Signal) -> Step
             try:
                 with listener.accept()[0] as connection:
                     _check_user(connection)
-                    connection.sendmsg([bytes(chosen.directory)], [rights], socket.MSG_NOSIGNAL)
+                    connection.sendmsg([bytes(chosen.path)], [rights], socket.MSG_NOSIGNAL)
             except OSError:
                 # Another rank was quicker, or this one has no descriptor to spare.
                 yield from pause(_RETRY_PAUSE)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ranklink._base import faults
 
-# A failed worker's threads may be waiting for peers that are waiting to hear of the failure.
+# A failed worker's threads may be waiting for peers, which in turn wait to hear of the failure.
 _GRACE_AFTER_FAILURE = 5.0
 
 
@@ -24,7 +24,7 @@ _worker = _Worker()
 
 
 def ending_failure() -> BaseException | None:
-    """What this process is ending with, if it has failed."""
+    """The exception that this process is ending with, if it has failed."""
     if _worker.failure:
         return _worker.failure
     # A multiprocessing worker's exception is still in flight.
@@ -36,7 +36,7 @@ def ending_failure() -> BaseException | None:
 
 
 def when_a_worker_ends(action: Callable[[], None]) -> None:
-    """A forked multiprocessing worker skips atexit. As there, the last action runs first."""
+    """Does what atexit would for a forked multiprocessing worker. The last action runs first."""
     if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
         is_first = not _worker.actions
         _worker.actions.append(action)
@@ -62,7 +62,7 @@ def _end_worker() -> None:
 
 
 def _other_thread() -> threading.Thread | None:
-    """One that keeps the process alive."""
+    """Another thread that keeps the process alive, if there is one."""
     others = (each for each in threading.enumerate() if each is not threading.current_thread())
     return next((each for each in others if each.is_alive() and not each.daemon), None)
 

@@ -184,7 +184,7 @@ def test_a_group_that_a_thread_joins_after_its_worker_has_returned_is_left_clean
 
 def test_a_failed_worker_leaves_though_its_thread_waits_for_the_peer(launch):
     def work():
-        ranklink._session.process_exit._GRACE_AFTER_FAILURE = 0.1
+        ranklink._lifecycle.process_exit._GRACE_AFTER_FAILURE = 0.1
         group = ranklink.init(timeout=1000)
         ThreadPoolExecutor().submit(group.recv, bytearray(1), 1)
         sys.exit(3)

@@ -1,0 +1,50 @@
+"""What a transport's driver does for a rank."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from ranklink._native import Descriptor, Transport
+from ranklink.v1.attach_pb2 import ChannelReady, MakeQueues
+from ranklink.v1.types_pb2 import Channel, Queues
+
+Opener = Callable[[list[Descriptor]], Transport]
+"""Opens the native transport on a channel's descriptors."""
+
+
+class Driver(Protocol):
+    """Subclass it, and define `name`, `descriptor_count` and `connect`. The rest is optional.
+
+    Each `init` makes an instance, with no arguments. That is the time to read settings.
+    """
+
+    name: ClassVar[str]
+    makes_queues: ClassVar[bool] = False
+    """Whether the two ends must exchange data before a channel is ready."""
+    needs_region_keys: ClassVar[bool] = False
+    """Whether a peer needs keys from the native `expose` to reach a region."""
+
+    def make_queues(self, order: MakeQueues) -> tuple[list[Queues], Any]:
+        """Returns the data for the peer, one entry for each path, and a value for `connect`.
+
+        The value is dropped if the channel fails or takes another transport.
+        """
+        return [Queues(refusal=f"{self.name} makes no queues") for _ in order.paths], None
+
+    def descriptor_count(self, channel: Channel) -> int:
+        """How many the daemon sends. The last is the socket that carries the ready byte."""
+
+    def connect(self, ready: ChannelReady, made: Any) -> Opener:
+        """Runs before the peer may send. `ready.queues` is the peer's data."""
+
+    def keep_alive(self, descriptors: list[Descriptor], node_timeout: float) -> bool:
+        """Makes a dead connection show in `Worker.silent_channels`. False if none ever will."""
+        return False
+
+    def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
+        """Marks the paths whose bits are set in `lost`, and returns a note for the user."""
+        return reason
+
+    @staticmethod
+    def label(channel: Channel) -> str:
+        """What `ranklink channels` shows as the transport."""
+        return channel.transport

@@ -1,0 +1,44 @@
+"""TCP. The daemon sends a connected socket for each path."""
+
+import socket
+
+from ranklink import _native
+from ranklink._channels.drivers.interface import Driver, Opener
+from ranklink.v1.attach_pb2 import ChannelReady
+from ranklink.v1.types_pb2 import Channel
+
+# Fractions of node_timeout. Probes start before _liveness/silent_connections.py looks for them.
+_KEEPALIVE_AFTER = 0.2
+_KEEPALIVE_INTERVAL = 0.1
+# Linux's limits. With the most probes, the kernel does not give up before the library does.
+_MOST_PROBES, _LONGEST_KEEPALIVE = 127, 32767
+
+
+class Tcp(Driver):
+    name = "tcp"
+
+    def descriptor_count(self, channel: Channel) -> int:
+        return len(channel.paths) or 1
+
+    def connect(self, ready: ChannelReady, made: None) -> Opener:
+        weights = [path.weight for path in ready.channel.paths[:]] or [1]
+        return lambda sockets: _native.open_tcp(list(zip(sockets, weights, strict=True)))
+
+    def keep_alive(self, descriptors: list[_native.Descriptor], node_timeout: float) -> bool:
+        """Has the kernel probe idle connections, which would otherwise never be found dead."""
+        idle, interval = (
+            min(max(int(fraction * node_timeout), 1), _LONGEST_KEEPALIVE)
+            for fraction in (_KEEPALIVE_AFTER, _KEEPALIVE_INTERVAL)
+        )
+        for descriptor in descriptors:
+            connection = socket.socket(
+                socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor.fileno()
+            )
+            try:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            finally:
+                connection.detach()
+        return True

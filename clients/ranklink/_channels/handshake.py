@@ -1,0 +1,97 @@
+"""A rank's part in connecting a channel: it answers MakeQueues, and swaps ready bytes.
+
+All of it runs on the background thread.
+"""
+
+from collections.abc import Mapping
+
+from ranklink._base import faults
+from ranklink._channels import drivers
+from ranklink._channels.channel_table import ChannelTable
+from ranklink._channels.drivers.interface import Driver
+from ranklink._channels.end import End
+from ranklink._daemon.session import Session
+from ranklink._native import Descriptor
+from ranklink._state.runtime import Runtime
+from ranklink.errors import Error, StaleHandle
+from ranklink.v1.attach_pb2 import ChannelReady, FromRank, MakeQueues, QueuesMade
+
+
+class Handshakes:
+    def __init__(
+        self, runtime: Runtime, session: Session, table: ChannelTable, loaded: Mapping[str, Driver]
+    ) -> None:
+        self._runtime = runtime
+        self._session = session
+        self._table = table
+        self._drivers = loaded
+        self._made: dict[str, dict[str, object]] = {}
+        """What drivers have made for channels that are not ready, by channel id and transport."""
+        self._unconfirmed: dict[End, int] = {}
+        """The socket of each end that waits for its peer's ready byte."""
+
+    def make_queues(self, order: MakeQueues) -> None:
+        transport = drivers.transport_of(order)
+        queues, made = self._drivers[transport].make_queues(order)
+        self._made.setdefault(order.channel_id, {})[transport] = made
+        answer = QueuesMade(channel_id=order.channel_id, queues=queues)
+        self._session.tell(FromRank(queues_made=answer))
+
+    def free_queues(self, channel_id: str) -> None:
+        self._made.pop(channel_id, None)
+
+    def free_all_queues(self) -> None:
+        self._made.clear()
+
+    def accept(self, ready: ChannelReady, descriptors: list[Descriptor]) -> End | None:
+        """Adds the end to the table. None for a second default channel to one peer."""
+        info, worker = ready.channel, self._runtime.worker
+        made = self._made.pop(info.id, {}).get(info.transport)
+        if not info.automatic:
+            native = worker.make_channel(info.peer, threaded=info.engine == "cpu_ts")
+        elif info.peer not in self._table.defaults:
+            native = worker.default_channel(info.peer)
+        else:
+            return None
+        driver = self._drivers[info.transport]
+        end = End(info, native, driver, driver.connect(ready, made), descriptors)
+        self._table.add(end)
+        end.note_initial_regions(self._table.creating_with_regions.get(end.spec_key, ()))
+        return end
+
+    def swap_ready_bytes(self, end: End) -> None:
+        """The peer may send as soon as it has read this end's byte."""
+        if socket := end.socket:
+            socket.send_ready()
+        if not socket or socket.receive_ready():
+            self._on_confirmed(end)
+        else:
+            self._unconfirmed[end] = socket.fileno()
+            self._runtime.background.loop.add_reader(socket.fileno(), self._on_readable, end)
+
+    def _on_readable(self, end: End) -> None:
+        with self._runtime.changing():
+            self.read_ready_byte(end, is_last_try=False)
+
+    def read_ready_byte(self, end: End, *, is_last_try: bool) -> None:
+        if end not in self._unconfirmed:
+            return
+        is_ready = end.socket.receive_ready() if end.socket else False
+        if is_ready is None and not is_last_try:
+            return
+        self._runtime.background.loop.remove_reader(self._unconfirmed.pop(end))
+        if is_ready:
+            self._on_confirmed(end)
+        else:
+            end.fail(StaleHandle("the peer never got its end of the channel"))
+            end.forget_all()
+
+    def _on_confirmed(self, end: End) -> None:
+        """A default channel opens at once. Any other is opened by the call that asked for it."""
+        end.confirm()
+        if end.info.automatic and end.info.peer not in self._table.defaults:
+            self._table.set_default(end)
+            try:
+                end.open()
+            except Error as error:
+                end.native.close(faults.pack(error))

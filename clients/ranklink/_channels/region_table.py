@@ -1,0 +1,47 @@
+"""A rank's open regions, by name."""
+
+from ranklink._base import checks
+from ranklink._channels.end import Registration
+from ranklink._native import Memory
+from ranklink._state.runtime import Runtime
+from ranklink.errors import InvalidArgument
+
+LONGEST_NAME = 254
+_LARGEST_REGION = 2**62
+
+
+class RegionTable:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._regions: dict[str, Registration] = {}
+        self.get = self._regions.get
+
+    def register(self, buffer: object, name: str) -> Registration:
+        self._check_name("register", name)
+        return self._add("register", name, Memory.pin(buffer))
+
+    def allocate(self, nbytes: int, name: str) -> Registration:
+        self._check_name("allocate", name)
+        nbytes = checks.integer("allocate", "nbytes", nbytes, 0, _LARGEST_REGION)
+        return self._add("allocate", name, Memory.allocate(nbytes))
+
+    def _check_name(self, operation: str, name: str) -> None:
+        self._runtime.check(operation)
+        if checks.text(operation, "name", name, LONGEST_NAME) in self._regions:
+            expected = "a name that no open region of this group has; close that one first"
+            raise InvalidArgument.of(operation, "name", name, expected)
+
+    def _add(self, operation: str, name: str, memory: Memory) -> Registration:
+        with self._runtime.lock:
+            self._check_name(operation, name)
+            region = self._regions[name] = Registration(name, memory)
+        return region
+
+    def close(self, region: Registration) -> None:
+        if self._regions.get(region.name) is region:
+            del self._regions[region.name]
+        region.drop_memory()
+
+    def close_all(self) -> None:
+        for region in list(self._regions.values()):
+            self.close(region)

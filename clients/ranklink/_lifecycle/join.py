@@ -1,0 +1,73 @@
+"""Joining a job."""
+
+import secrets
+import time
+from functools import partial
+
+from ranklink._async.background import Background
+from ranklink._async.steps import Steps
+from ranklink._channels import drivers
+from ranklink._config import table_files
+from ranklink._config.options import Options
+from ranklink._daemon import connection
+from ranklink._lifecycle import leave, shared_run_dir
+from ranklink._lifecycle.member import Member
+from ranklink.errors import Error
+from ranklink.v1.job_pb2 import JoinRequest, JoinResponse
+
+
+def join(options: Options, deadline: float | None = None) -> Steps[Member]:
+    deadline = deadline or time.monotonic() + options.setup_timeout
+    if options.rank_table is None:
+        return (yield from _join(options, deadline, b""))
+    attempt = partial(_join, options, deadline)
+    return (yield from table_files.once_complete("init", *options.rank_table, attempt, deadline))
+
+
+def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]:
+    request = JoinRequest(
+        job=options.job,
+        rank=options.rank,
+        world_size=options.world_size,
+        secret=options.secret,
+        root=options.root,
+        rank_table=rank_table,
+        topology=table_files.read_topology("init") if rank_table else b"",
+        host_address=options.host_address,
+        interfaces=options.interfaces,
+        family=options.family,
+        request_id=secrets.token_hex(16),
+    )
+    background = Background()
+    try:
+        member = yield from _call_join(options, background, request, deadline)
+    except BaseException:
+        background.stop()
+        raise
+    member.session.daemon.show_page(member.page.recorder)
+    background.call(member.dispatcher.start)
+    leave.at_exit(member)
+    return member
+
+
+def _call_join(
+    options: Options, background: Background, request: JoinRequest, deadline: float
+) -> Steps[Member]:
+    """Calls again if the daemon restarts."""
+    run_dir = yield from shared_run_dir.choose(options, background, deadline)
+    attach = drivers.advertise(options.drivers)
+    while True:
+        daemon = yield from connection.connect(run_dir, deadline, background, attach)
+        try:
+            joined = yield from daemon.call(request, JoinResponse, deadline)
+            return Member(options, daemon, background, joined)
+        except connection.Disconnected:
+            daemon.close()
+            if time.monotonic() >= deadline:
+                problem = "stopped while this rank was joining"
+                raise connection.daemon_down(run_dir, problem) from None
+        except BaseException as error:
+            daemon.close()
+            if isinstance(error, Error):
+                error.details |= {"job": options.job, "rank": options.rank, "operation": "init"}
+            raise
