@@ -5,6 +5,7 @@ renamed on one side fails there.
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ranklink.errors import Error
@@ -25,7 +26,7 @@ def _encode_path_data(data: PathData) -> dict[str, Any]:
     return {field.name: value for field, value in fields} | {"refusal": data.refusal}
 
 
-def _decode_path_data(queues: Queues) -> PathData:
+def decode_path_data(queues: Queues) -> PathData:
     """The core holds the message as bytes, since its fields depend on the transport."""
     if queues.refusal:
         return PathData(refusal=queues.refusal)
@@ -43,6 +44,15 @@ def _encode_transports(names: tuple[str, ...]) -> dict[str, Any]:
     return {"drives_rdma": "rdma" in names, "transports": [n for n in names if n != "rdma"]}
 
 
+def _named(field: str) -> Conversion:
+    """For a field that has another name in its message. Released names cannot change."""
+    return Conversion(lambda value: {field: value}, attrgetter(field))
+
+
+_QUEUES = Conversion(
+    lambda data: {"queues": list(map(_encode_path_data, data))},
+    lambda message: tuple(map(decode_path_data, message.queues[:])),
+)
 _PREPARED_TRANSPORT = Conversion(
     lambda name: {"transport": "" if name == "rdma" else name},
     lambda message: message.transport or "rdma",
@@ -50,7 +60,6 @@ _PREPARED_TRANSPORT = Conversion(
 
 RECORD_CONVERSIONS: dict[type, Conversion] = {
     Error: Conversion(Error.fault_fields, Error.from_fault),
-    PathData: Conversion(_encode_path_data, _decode_path_data),
 }
 """Types that are converted by hand. That takes one step, so they must have no long list."""
 
@@ -58,10 +67,13 @@ FIELD_CONVERSIONS: dict[tuple[type, str], Conversion] = {
     (messages.Want, "transports"): Conversion(_encode_transports, decode_transports),
     (messages.Propose, "transport"): _PREPARED_TRANSPORT,
     (effects.PreparePaths, "transport"): _PREPARED_TRANSPORT,
-    (effects.ChannelReady, "path_data"): Conversion(
-        lambda data: {"queues": list(map(_encode_path_data, data))},
-        lambda message: tuple(map(_decode_path_data, message.queues)),
-    ),
+    (messages.Want, "want_id"): _named("ask"),
+    (messages.Propose, "want_id"): _named("ask"),
+    (messages.Offer, "want_id"): _named("ask"),
+    (messages.Offer, "note"): _named("shortfall"),
+    (messages.Answer, "path_data"): _QUEUES,
+    (messages.Offer, "path_data"): _QUEUES,
+    (effects.ChannelReady, "path_data"): _QUEUES,
 }
 """Single fields that are converted by hand, to and from any fields of their record's message."""
 

@@ -78,7 +78,7 @@ def _path_data(given: types_pb2.Queues) -> PathData:
     if given.refusal:
         return PathData(refusal=given.refusal[:NOTE_CHARACTERS])
     if 0 < len(given.opaque) <= OPAQUE_BYTES:
-        return codec.decode(PathData, types_pb2.Queues(opaque=given.opaque))
+        return schema.decode_path_data(types_pb2.Queues(opaque=given.opaque))
     is_sound = (
         not given.opaque
         and len(given.gid) == _GID_BYTES
@@ -86,5 +86,5 @@ def _path_data(given: types_pb2.Queues) -> PathData:
         and max(given.lid, given.mtu, given.reads) < 1 << 16
     )
     return (
-        codec.decode(PathData, given) if is_sound else PathData(refusal="its answer is malformed")
+        schema.decode_path_data(given) if is_sound else PathData(refusal="its answer is malformed")
     )

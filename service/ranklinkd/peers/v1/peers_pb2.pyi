@@ -692,7 +692,7 @@ class Want(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
-    WANT_ID_FIELD_NUMBER: _builtins.int
+    ASK_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
@@ -700,7 +700,7 @@ class Want(_message.Message):
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
-    want_id: _builtins.str
+    ask: _builtins.str
     transport: _builtins.str
     attached: _builtins.bool
     names_endpoints: _builtins.bool
@@ -716,7 +716,7 @@ class Want(_message.Message):
         *,
         key: Global___ChannelKey | None = ...,
         rank: _builtins.int = ...,
-        want_id: _builtins.str = ...,
+        ask: _builtins.str = ...,
         transport: _builtins.str | None = ...,
         attached: _builtins.bool = ...,
         regions: _abc.Iterable[_types_pb2.Region] | None = ...,
@@ -726,7 +726,7 @@ class Want(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "key", b"key", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "attached", b"attached", "drives_rdma", b"drives_rdma", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports", "want_id", b"want_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "drives_rdma", b"drives_rdma", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
@@ -771,12 +771,12 @@ class Propose(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
-    WANT_ID_FIELD_NUMBER: _builtins.int
+    ASK_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
-    want_id: _builtins.str
+    ask: _builtins.str
     id: _builtins.str
     transport: _builtins.str
     """Empty means "rdma"."""
@@ -789,14 +789,14 @@ class Propose(_message.Message):
         *,
         key: Global___ChannelKey | None = ...,
         rank: _builtins.int = ...,
-        want_id: _builtins.str = ...,
+        ask: _builtins.str = ...,
         id: _builtins.str = ...,
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
         transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank", "transport", b"transport", "want_id", b"want_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -811,24 +811,24 @@ class Answer(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
-    PATH_DATA_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     id: _builtins.str
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
-    def path_data(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
     def __init__(
         self,
         *,
         key: Global___ChannelKey | None = ...,
         rank: _builtins.int = ...,
         id: _builtins.str = ...,
-        path_data: _abc.Iterable[_types_pb2.Queues] | None = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "path_data", b"path_data", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "queues", b"queues", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -842,41 +842,41 @@ class Offer(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
-    WANT_ID_FIELD_NUMBER: _builtins.int
+    ASK_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
-    PATH_DATA_FIELD_NUMBER: _builtins.int
-    NOTE_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    SHORTFALL_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
-    want_id: _builtins.str
+    ask: _builtins.str
     id: _builtins.str
     transport: _builtins.str
     ticket: _builtins.bytes
-    note: _builtins.str
+    shortfall: _builtins.str
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
     @_builtins.property
-    def path_data(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Queues]: ...
     def __init__(
         self,
         *,
         key: Global___ChannelKey | None = ...,
         rank: _builtins.int = ...,
-        want_id: _builtins.str = ...,
+        ask: _builtins.str = ...,
         id: _builtins.str = ...,
         transport: _builtins.str = ...,
         ticket: _builtins.bytes = ...,
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
-        path_data: _abc.Iterable[_types_pb2.Queues] | None = ...,
-        note: _builtins.str = ...,
+        queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
+        shortfall: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "note", b"note", "path_data", b"path_data", "paths", b"paths", "rank", b"rank", "ticket", b"ticket", "transport", b"transport", "want_id", b"want_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
