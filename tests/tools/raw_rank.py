@@ -13,7 +13,7 @@ HELLO, MESSAGE, OFFER, ACCEPT, DATA, PUT, GET, REPLY, DONE, NOTIFY, CREDIT, SEAL
     1, 14
 )
 MAGIC = int.from_bytes(b"ranklink", "little")
-UINT8 = 0x0101
+UINT8, FLOAT32 = 0x0101, 0x0204
 PATIENCE = 30
 
 _HEADER = struct.Struct("<BBHIIIQQQ")
@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     flags: int = 0
     dtype: int = 0
     arg: int = 0
+    """With `high_context` above it, so that this holds a whole context."""
     seq: int = 0
     key: int = 0
     value: int = 0
@@ -31,7 +32,8 @@ class Frame(NamedTuple):
 
     def pack(self, length=None):
         length = len(self.payload) if length is None else length
-        return _HEADER.pack(*self[:4], length, 0, *self[4:7]) + self.payload
+        high, low = divmod(self.arg, 1 << 32)
+        return _HEADER.pack(*self[:3], low, length, high, *self[4:7]) + self.payload
 
 
 GREETING = Frame(HELLO, arg=1, key=MAGIC, value=1)
@@ -43,9 +45,11 @@ def send_ready(stream):
 
 
 def read_frame(stream):
-    header = _HEADER.unpack(stream.recv(_HEADER.size, socket.MSG_WAITALL))
+    if len(data := stream.recv(_HEADER.size, socket.MSG_WAITALL)) < _HEADER.size:
+        raise EOFError
+    header = _HEADER.unpack(data)
     payload = stream.recv(header[4], socket.MSG_WAITALL) if header[4] else b""
-    return Frame(*header[:4], *header[6:], payload)
+    return Frame(*header[:3], header[5] << 32 | header[3], *header[6:], payload)
 
 
 class RawRank:
@@ -88,7 +92,16 @@ class RawRank:
 
     def join(self, job, rank, size, **options):
         request = job_pb2.JoinRequest(job=job, rank=rank, world_size=size, **options)
-        self.lease = self.jobs.Join(request, metadata=self.metadata, timeout=PATIENCE).lease
+        joined = self.jobs.Join(request, metadata=self.metadata, timeout=PATIENCE)
+        self.lease, self.roster, self.rank = joined.lease, joined.roster, rank
+
+    def restore(self, old, channels):
+        """Takes over from the RawRank whose daemon has gone."""
+        self.lease, self.roster, self.rank = old.lease, old.roster, old.rank
+        request = job_pb2.RestoreRequest(
+            lease=self.lease, roster=self.roster, rank=self.rank, channels=channels
+        )
+        self.jobs.Restore(request, metadata=self.metadata, timeout=PATIENCE, wait_for_ready=True)
 
     def create(self, **spec):
         request = channel_pb2.CreateChannelsRequest(lease=self.lease, channels=[spec])
