@@ -226,7 +226,7 @@ class Channel:
     def release(self, impatient: bool) -> bool:
         """After a close: frees the transport if the peer has been told, or if `impatient`.
 
-        The transport is kept, and the result is False, while the peer is copying to or from this process.
+        While the peer is copying to or from this process, this frees nothing and returns False.
         """
 
 class Worker:
