@@ -1,4 +1,4 @@
-"""Readies the standard streams and the encoding that either command was started with."""
+"""Prepares the standard streams and the encoding, for both `ranklink` and `ranklinkd`."""
 
 import io
 import os
@@ -7,7 +7,7 @@ import sys
 
 def prepare() -> None:
     """Call it first, since it may start the program again."""
-    # The C locale says nothing of other characters, and Python picks paths' encoding only at start.
+    # The C locale covers only ASCII, and Python picks the encoding of paths only when it starts.
     if sys.getfilesystemencoding() == "ascii":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     _fill_closed_streams()
@@ -16,7 +16,7 @@ def prepare() -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Or a socket would get the number of a closed stderr, and the log with it."""
+    """Otherwise a socket could get a closed stderr's descriptor, and receive the log."""
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)

@@ -13,10 +13,10 @@ _VERBS = "/sys/class/infiniband_verbs", "/dev/infiniband"
 
 
 def device_marks() -> frozenset[tuple[str, int, int]]:
-    """Empty on a host with no RDMA, and different once a device has come, gone or been renamed.
+    """A value that changes when a device is added, removed or renamed. Empty if there is none.
 
-    It loads no library. The verbs files count too: udev makes them usable a moment after a device
-    has come, and some drivers cannot finish a removal until those who see them go have closed it.
+    It loads no library. The uverbs files count too: udev makes them usable a moment after a device
+    appears, and some kernel drivers remove them first and then wait for users to close the device.
     """
     marks = set()
     for directory in (_DEVICES, *_VERBS):
@@ -28,7 +28,7 @@ def device_marks() -> frozenset[tuple[str, int, int]]:
 
 
 def numa_node(port: Port) -> int | None:
-    """None for a software device, and on a host with one node."""
+    """None for a software device, and on a host with one NUMA node."""
     try:
         node = int(Path(port.sysfs, "device/numa_node").read_text())
     except OSError:

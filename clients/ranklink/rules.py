@@ -8,10 +8,12 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 Match = tuple[Answer, str] | None
-"""What a rule returns: its answer with the reason, or None to pass."""
+"""What a rule returns: its answer with the reason, or None to leave it to the next rule."""
 
 
 class Decision(NamedTuple, Generic[Answer]):
+    """The answer, the name of the rule that gave it, and its reason."""
+
     answer: Answer
     rule: str
     reason: str
@@ -21,7 +23,7 @@ class Decision(NamedTuple, Generic[Answer]):
 class _Rule(Generic[Question, Answer]):
     priority: int
     name: str
-    judge: Callable[[Question], Match[Answer]]
+    match: Callable[[Question], Match[Answer]]
 
 
 class Registry(Generic[Question, Answer]):
@@ -32,6 +34,7 @@ class Registry(Generic[Question, Answer]):
 
     @property
     def operations(self) -> tuple[str, ...]:
+        """The operations that have rules."""
         return tuple(self._rules)
 
     def rule(
@@ -40,9 +43,9 @@ class Registry(Generic[Question, Answer]):
         """Registers a function under its own name. Raises ValueError if the priority is taken."""
 
         def register(
-            judge: Callable[[Question], Match[Answer]],
+            match: Callable[[Question], Match[Answer]],
         ) -> Callable[[Question], Match[Answer]]:
-            added = _Rule(priority, judge.__name__.lstrip("_"), judge)
+            added = _Rule(priority, match.__name__.lstrip("_"), match)
             for operation in operations:
                 rules = self._rules.setdefault(operation, [])
                 if rival := next((rule for rule in rules if rule.priority == priority), None):
@@ -52,12 +55,13 @@ class Registry(Generic[Question, Answer]):
                     )
                 rules.append(added)
                 rules.sort(key=lambda rule: rule.priority)
-            return judge
+            return match
 
         return register
 
     def decide(self, operation: str, question: Question) -> Decision[Answer] | None:
+        """None if no rule matches."""
         for rule in self._rules.get(operation, ()):
-            if match := rule.judge(question):
-                return Decision(match[0], rule.name, match[1])
+            if found := rule.match(question):
+                return Decision(found[0], rule.name, found[1])
         return None

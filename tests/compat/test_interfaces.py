@@ -1,12 +1,16 @@
 """What was written for the release still means the same."""
 
 import json
+import pickle
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import ranklink
+from ranklink.collectives import scheduler
 from tests.compat.release import PYTHONS, SOURCE
 from tests.tools.paths import ROOT
 from tests.tools.wheels import run
@@ -19,6 +23,12 @@ from ranklinkd.settings import load
 settings, _ = load(sys.argv[1:])
 keys = [key.hex() for key in keys_of(settings)]
 print(json.dumps({**dict(settings), "keys": keys, "node": node_name(settings)}, default=str))
+"""
+_PICKLE_ERRORS = """
+import pickle, ranklink
+fields = dict(cause=ranklink.Cause.FROZEN, ranks=[2], node="n", pid=3, details={"tag": 1})
+kinds = [ranklink.Error, *ranklink.Error.__subclasses__()]
+print(pickle.dumps({kind.__name__: kind("text", **fields) for kind in kinds}).hex())
 """
 _FIRST, _SECOND = bytes(range(32)).hex(), bytes(range(32, 64)).hex()
 
@@ -77,3 +87,24 @@ def test_its_sample_and_a_rotation_s_key_file_give_the_same_node_and_keys(files)
     # Running ranks refuse a daemon that comes back under another name.
     assert new["node"] == old["node"]
     assert new["keys"] == old["keys"] == [_SECOND, _FIRST]
+
+
+def test_every_public_module_keeps_its_import_path():
+    files = (SOURCE / "clients").glob("ranklink/**/*.py")
+    paths = [file.relative_to(SOURCE / "clients").with_suffix("").parts for file in files]
+    modules = {".".join(parts).removesuffix(".__init__") for parts in paths}
+    # Importing PyTorch is slow, and test_torch.py does it.
+    public = {name for name in modules if "._" not in name} - {"ranklink.torch"}
+    assert {"ranklink.pair", "ranklink.cli.checks.rdma", "ranklink.collectives.planner"} <= public
+    run(PYTHONS["new"], "-P", "-c", f"import {', '.join(sorted(public))}; ranklink.cli.main.main")
+    assert import_module("ranklink.collectives.planner").schedule is scheduler.schedule
+
+
+def test_the_errors_that_it_pickled_load():
+    errors = pickle.loads(bytes.fromhex(run(PYTHONS["old"], "-P", "-c", _PICKLE_ERRORS)))
+    assert len(errors) == 8
+    for name, error in errors.items():
+        assert type(error) is getattr(ranklink, name)
+        assert error.cause is ranklink.Cause.FROZEN
+        assert (str(error), error.ranks, error.node, error.pid) == ("text", [2], "n", 3)
+        assert error.tag == 1

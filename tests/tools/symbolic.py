@@ -13,7 +13,7 @@ from ranklink.collectives.schedule import (
     Copy,
     Divide,
     Operation,
-    Place,
+    Pointer,
     Receive,
     Reduce,
     Send,
@@ -87,7 +87,7 @@ class Machine:
         operation = self.calls[rank].operation
         is_in_place = not operation.has_blocks and operation is not Operation.ALL_TO_ALL
         place, length = (Area.OUTPUT, outputs) if is_in_place else (Area.INPUT, inputs)
-        for position, cell in enumerate(self._cells(rank, Place(place, 0), length, 0)):
+        for position, cell in enumerate(self._cells(rank, Pointer(place, 0), length, 0)):
             self._memory[rank][cell] = Value(1 << rank, position)
 
     def _run(self, rank):
@@ -154,7 +154,7 @@ class Machine:
         return self._made.setdefault(value, Value(value.ranks, value.position, True))
 
     def _output(self, rank):
-        cells = self._cells(rank, Place(Area.OUTPUT, 0), self._lengths[rank][1], 0)
+        cells = self._cells(rank, Pointer(Area.OUTPUT, 0), self._lengths[rank][1], 0)
         return [self._memory[rank][cell] for cell in cells]
 
     def _check_result(self, rank):

@@ -37,10 +37,7 @@ class CollectiveCalls:
         return Work(collective) if async_op else run(collective.finish())
 
     def barrier(
-        self,
-        algorithm: str | None = None,
-        timeout: float | None = None,
-        async_op: bool = False,
+        self, algorithm: str | None = None, timeout: float | None = None, async_op: bool = False
     ) -> Any:
         """Returns once every rank has called it."""
         pending = self._barrier(None, None, None, algorithm, self._compile, timeout, async_op)

@@ -33,7 +33,7 @@ class Job:
         self.size = len(self.roster.members)
         self._gone: dict[int, Error] = {}
         self.gone: Mapping[int, Error] = self._gone
-        """Why each rank has gone, earliest first. It includes this rank if its lease has ended."""
+        """Why each rank has gone, earliest first. This rank is in it if it has lost its lease."""
 
     def mark_gone(self, rank: int, error: Error) -> Error:
         """Returns the first error that was recorded for the rank."""

@@ -1,13 +1,21 @@
-"""Writes a new cluster key."""
+"""Write a new cluster key. Give every node's daemon the same one."""
 
 import os
 import secrets
+from argparse import Namespace
 from pathlib import Path
 
+from ranklink.cli.output import printable
 from ranklink.errors import InvalidArgument
 
 _KEY_BYTES = 32
 _OWNER_ONLY = 0o600
+
+
+def main(arguments: Namespace) -> int:
+    write_key(arguments.file)
+    print(f"wrote {printable(arguments.file)}; copy it to every node, and keep it private")
+    return 0
 
 
 def write_key(path: Path) -> None:

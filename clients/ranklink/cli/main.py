@@ -1,4 +1,4 @@
-"""The ranklink command."""
+"""The `ranklink` command. Each subcommand is a module, whose docstring is its help."""
 
 import argparse
 import os
@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from ranklink import console
 from ranklink._channels import drivers
@@ -18,14 +20,6 @@ from ranklink.cli.reports import channels, events, health, nics, status, why
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import Error, InvalidArgument
 
-Command = Callable[[argparse.Namespace], int]
-
-
-def _keygen(arguments: argparse.Namespace) -> int:
-    keygen.write_key(arguments.file)
-    print(f"wrote {printable(arguments.file)}; copy it to every node, and keep it private")
-    return 0
-
 
 def _seconds(text: str) -> float:
     if not 0 < float(text) <= 3600:
@@ -33,95 +27,93 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+_RUN_DIR = "the daemon's directory (default: RANKLINK_RUN_DIR, /run/ranklink or the private one)"
+_SHARED_FLAGS: dict[str, dict[str, Any]] = {
+    "--run-dir": {"metavar": "DIR", "default": argparse.SUPPRESS, "help": _RUN_DIR},
+    "--json": {"action": "store_true", "help": "print JSON, for programs"},
+    "--job": {"metavar": "NAME", "default": "", "help": "show only this job"},
+    "--watch": {
+        "nargs": "?",
+        "const": 1.0,
+        "type": _seconds,
+        "metavar": "SECONDS",
+        "help": "repeat every SECONDS (default: 1), also across the daemon's restarts",
+    },
+}
+_REPORT = ("--run-dir", "--json")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ranklink", description="Starts and inspects ranklink jobs.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"ranklink {version('ranklink')}")
-    run_dir_help = "the daemon's run directory (default: RANKLINK_RUN_DIR)"
-    parser.add_argument("--run-dir", metavar="DIR", help=run_dir_help)
+    parser.add_argument("--run-dir", metavar="DIR", help=_RUN_DIR)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(main=main)
-        return command
+    def add(name: str, module: ModuleType, *shared: str) -> Callable[..., object]:
+        """Adds a command with some of the shared flags, and returns its `add_argument`."""
+        text = " ".join((module.__doc__ or "").split())
+        summary = text.partition(". ")[0]
+        command = commands.add_parser(name, help=summary, description=text, allow_abbrev=False)
+        command.set_defaults(main=module.main)
+        for flag in shared:
+            command.add_argument(flag, **_SHARED_FLAGS[flag])
+        return command.add_argument
 
-    def add_client(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
-        command = add(name, main, summary)
-        command.add_argument(
-            "--run-dir", metavar="DIR", default=argparse.SUPPRESS, help=run_dir_help
-        )
-        return command
+    flag = add("run", run, "--run-dir")
+    flag("-n", "--ranks", type=int, metavar="N", help="how many ranks to start, up to 4096")
+    flag("--rank-table", metavar="FILE", help="an HCCL rank table; all of its ranks run here")
+    flag("--job", metavar="NAME", help="the job's name (default: a unique one)")
+    flag("command", nargs=argparse.REMAINDER, help="the program and its arguments, after --")
 
-    def add_report(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
-        command = add_client(name, main, summary)
-        command.add_argument("--json", action="store_true", help="print JSON")
-        return command
+    add("status", status, *_REPORT, "--watch")
+    add("channels", channels, *_REPORT, "--watch", "--job")
+    add("nics", nics, *_REPORT)
 
-    def add_table(name: str, main: Command, summary: str) -> argparse.ArgumentParser:
-        command = add_report(name, main, summary)
-        watch_help = "show it again every SECONDS (default: 1)"
-        command.add_argument(
-            "--watch", nargs="?", const=1.0, type=_seconds, metavar="SECONDS", help=watch_help
-        )
-        return command
+    flag = add("table", table, *_REPORT)
+    flag("file", metavar="FILE", help="an HCCL rank table")
+    flag("--topology", metavar="FILE", help="the topology file of a 2.0 table (default: as init)")
+    text = "show the table links from rank A to rank B, which of them are used, and why"
+    flag("--link", nargs=2, type=int, metavar=("A", "B"), help=text)
+    flag("--engine", default="", help="with --link, the engine to choose for (default: cpu)")
 
-    command = add_client("run", run.main, "start the ranks of a job on this node")
-    command.add_argument("-n", "--ranks", type=int, metavar="N", help="how many ranks to start")
-    command.add_argument("--rank-table", metavar="FILE", help="an HCCL rank table; it sets N")
-    command.add_argument("--job", metavar="NAME", help="the job's name (default: a unique one)")
-    command.add_argument("command", nargs=argparse.REMAINDER, help="-- COMMAND...")
+    flag = add("explain", explain, *_REPORT)
+    operations, text = [*map(str, Operation)], "the collective"
+    flag("operation", type=explain.operation, choices=operations, help=text)
+    text = "the size of the buffer, or of one rank's block, such as 8, 4K or 64M"
+    flag("--bytes", type=sizes.size, metavar="SIZE", help=text)
+    either = commands.choices["explain"].add_mutually_exclusive_group(required=True).add_argument
+    either("--ranks", type=int, metavar="N", help="how many ranks there are, up to 65536")
+    either("--rank-table", metavar="FILE", help="take ranks, servers and pods from this table")
+    flag("--servers", type=int, default=1, metavar="N", help="how many servers (default: 1)")
+    flag("--pods", type=int, default=1, metavar="N", help="how many pods (default: 1)")
+    flag("--rank", type=int, default=0, help="whose steps to show (default: 0, which is the root)")
+    flag("--algorithm", help="use this algorithm, such as ring, or one a level: MESH-NHR-RING")
 
-    add_table("status", status.main, "show this node's jobs, ranks, listeners and links")
+    flag = add("doctor", doctor, *_REPORT)
+    text = "also have the local daemon dial the daemon at HOST[:PORT]; repeat it for several"
+    flag("--peer", action="append", default=[], metavar="ADDR", help=text)
 
-    command = add_table("channels", channels.main, "list the channel ends on this node")
-    command.add_argument("--job", metavar="NAME", default="", help="only this job's")
+    flag = add("why", why, *_REPORT)
+    flag("job", metavar="JOB", help="the job's name")
+    flag("--history", action="store_true", help="also list each rank's last operations")
 
-    add_report("nics", nics.main, "list the RDMA ports that the daemon serves")
+    add("events", events, *_REPORT, "--job")
 
-    command = add_report("table", table.main, "check a rank table, and show its ranks or links")
-    command.add_argument("file", metavar="FILE", help="an HCCL rank table")
-    command.add_argument("--topology", metavar="FILE", help="the topology file of a 2.0 table")
-    link_help = "show the links between two ranks, the choice and its reason"
-    command.add_argument("--link", nargs=2, type=int, metavar=("A", "B"), help=link_help)
-    command.add_argument("--engine", default="", help="the engine to choose for (default: cpu)")
+    flag = add("health", health, *_REPORT)
+    text = "how long to wait for the daemon (default: 3)"
+    flag("--timeout", type=_seconds, default=3.0, metavar="SECONDS", help=text)
 
-    command = add_report("explain", explain.main, "show how a collective would run, and why")
-    command.add_argument("operation", type=explain.operation, choices=[*map(str, Operation)])
-    bytes_help = "of the buffer, or of one rank's block; such as 8, 4K or 64M"
-    command.add_argument("--bytes", type=sizes.size, metavar="SIZE", help=bytes_help)
-    where = command.add_mutually_exclusive_group(required=True)
-    where.add_argument("--ranks", type=int, metavar="N", help="how many ranks there are")
-    where.add_argument("--rank-table", metavar="FILE", help="an HCCL rank table")
-    command.add_argument("--servers", type=int, default=1, metavar="N", help="that share the ranks")
-    command.add_argument("--pods", type=int, default=1, metavar="N", help="that share the servers")
-    command.add_argument("--rank", type=int, default=0, help="whose steps to show; 0 is the root")
-    command.add_argument("--algorithm", help="as the collectives' argument of that name")
+    flag = add("bench", bench, *_REPORT)
+    text = f"what to measure; repeat it for several (default: {', '.join(drivers.ON_EVERY_HOST)})"
+    flag("--transport", action="append", type=str.lower, choices=drivers.names(), help=text)
+    text = "the bytes in a transfer; repeat it for several (default: 8, 4K, 1M, 64M)"
+    flag("--size", action="append", type=sizes.size, help=text)
+    flag("--seconds", type=_seconds, default=0.3, help="the time for each figure (default: 0.3)")
 
-    command = add_report("doctor", doctor.main, "check this node, and give each fault's fix")
-    peer_help = "also check the daemon at HOST[:PORT]; repeat it for several"
-    command.add_argument("--peer", action="append", default=[], metavar="ADDR", help=peer_help)
-
-    command = add_report("why", why.main, "say who waits for whom in a job, and who is at fault")
-    command.add_argument("job", metavar="JOB", help="the job's name")
-    command.add_argument("--history", action="store_true", help="list each rank's last operations")
-
-    command = add_report("events", events.main, "follow joins, channel changes and failures")
-    command.add_argument("--job", metavar="NAME", default="", help="only this job's")
-
-    command = add_report("health", health.main, "exit with 0 if the daemon is healthy, else 1")
-    command.add_argument(
-        "--timeout", type=_seconds, default=3.0, metavar="SECONDS", help="how long to wait"
-    )
-
-    command = add_report("bench", bench.main, "measure latency and bandwidth between two ranks")
-    command.add_argument("--transport", action="append", type=str.lower, choices=drivers.names())
-    command.add_argument("--size", action="append", type=sizes.size, help="such as 8, 4K or 64M")
-    command.add_argument("--seconds", type=_seconds, default=0.3, help="time for each figure")
-
-    command = add("keygen", _keygen, "write a new cluster key")
-    command.add_argument("file", type=Path, metavar="FILE")
+    flag = add("keygen", keygen)
+    flag("file", type=Path, metavar="FILE", help="the file to create, with mode 0600")
     return parser
 
 

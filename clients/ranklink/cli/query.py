@@ -9,40 +9,41 @@ from ranklink._async.steps import run
 from ranklink._config import options
 from ranklink._daemon import connection, run_dirs
 from ranklink._daemon.connection import Disconnected, Response
-from ranklink.errors import Unavailable
+from ranklink.errors import Error, Unavailable
 
 REPORT_SECONDS = 10.0
 
 
-def connect(named: str | None) -> connection.Daemon:
-    """Fails at once if no daemon is running."""
-    run_dir = run_dirs.find(named)
-    daemon = run(connection.try_connect(run_dir, time.monotonic() + REPORT_SECONDS))
-    if daemon is None:
-        raise Unavailable(
-            f"no daemon is running in {run_dir.path}; start ranklinkd, or name its directory "
-            "with --run-dir or RANKLINK_RUN_DIR"
-        )
-    return daemon
-
-
-def ask(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
-    return _call(connect(run_dir), request, answer, time.monotonic() + REPORT_SECONDS)
-
-
-def ask_as_a_rank(run_dir: str | None, request: Message, answer: type[Response]) -> Response:
-    """Waits for the daemon, or starts the private one, as init() does."""
-    deadline = time.monotonic() + options.SETUP_TIMEOUT
-    return _call(
-        run(connection.connect(run_dirs.find(run_dir), deadline)), request, answer, deadline
+def no_daemon(run_dir: run_dirs.RunDir) -> str:
+    return (
+        f"no daemon is running in {run_dir.path}; start ranklinkd, or name its directory "
+        "with --run-dir or RANKLINK_RUN_DIR"
     )
 
 
-def _call(
-    daemon: connection.Daemon, request: Message, answer: type[Response], deadline: float
+def connect(named: str | None) -> connection.Daemon:
+    """`named` is the value of --run-dir. Fails at once if no daemon is running."""
+    run_dir = run_dirs.find(named)
+    if daemon := run(connection.try_connect(run_dir, time.monotonic() + REPORT_SECONDS)):
+        return daemon
+    raise Unavailable(no_daemon(run_dir))
+
+
+def ask(named: str | None, request: Message, answer: type[Response]) -> Response:
+    with closing(connect(named)) as daemon:
+        return call(daemon, request, answer, REPORT_SECONDS)
+
+
+def ask_about_table(
+    file: str, named: str | None, request: Message, answer: type[Response]
 ) -> Response:
-    with closing(daemon):
-        return call(daemon, request, answer, deadline - time.monotonic())
+    """Waits for the daemon, or starts the private one, as `init` does. Errors name the file."""
+    deadline = time.monotonic() + options.SETUP_TIMEOUT
+    try:
+        with closing(run(connection.connect(run_dirs.find(named), deadline))) as daemon:
+            return call(daemon, request, answer, deadline - time.monotonic())
+    except Error as error:
+        raise error.reworded(f"{file}: {error}") from None
 
 
 def call(

@@ -7,7 +7,7 @@ from ranklink.collectives.schedule import Operation
 
 
 class Algorithm(StrEnum):
-    """The order gives the numbers that travel in messages."""
+    """An algorithm's position here is its number on the wire, so add new ones at the end."""
 
     NA = "na"
     RING = "ring"
@@ -86,7 +86,7 @@ class Choice(NamedTuple):
 
     @property
     def code(self) -> int:
-        """Twelve bits."""
+        """The choice as it goes in a signature: four bits for each level."""
         return sum(list(Algorithm).index(each) << 4 * level for level, each in enumerate(self))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Puts a choice of algorithms together over the levels, as flows of parts of the vector."""
+"""Joins the levels' patterns into rounds that send and receive intervals of the vector."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ranklink.collectives.schedule import Call, Operation
 _LINE_BYTES = 128
 _MOST_GROUPS_IN_AHC_RING = 3
 
-STRANDS: dict[Algorithm, tuple[Pattern, ...]] = {
+PATTERNS: dict[Algorithm, tuple[Pattern, ...]] = {
     Algorithm.RING: (patterns.RING,),
     Algorithm.WHOLE_RING: (patterns.RING,),
     Algorithm.PIPELINE: (patterns.RING,),
@@ -28,42 +28,44 @@ STRANDS: dict[Algorithm, tuple[Pattern, ...]] = {
     Algorithm.NHR_V1: (patterns.NHR_V1,),
     Algorithm.NB: (patterns.BRUCK,),
 }
-"""Each strand carries an equal share of every slice."""
+"""Where an algorithm has several patterns, each carries an equal share of every slice."""
 
 
 class Flow(NamedTuple):
+    """An interval that goes to a peer, or comes from it."""
+
     peer: int
     interval: Interval
 
 
 @dataclass
 class Exchange:
-    """One round. If it reduces, flows from the rank to itself say when its own data is added."""
+    """One round. If it reduces, a receive from the rank itself marks when its own data is added."""
 
     reduces: bool = False
     sends: list[Flow] = field(default_factory=list)
     receives: list[Flow] = field(default_factory=list)
 
 
-def tiers_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Algorithm]]:
-    """The tree that a choice works on, and what runs at each of its heights."""
+def tree_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Algorithm]]:
+    """The tree that a choice works on, and the algorithm for each height, innermost first."""
     tree: tuple[Tree, ...] = layout.pods
-    tiers = [
+    algorithms = [
         algorithm if width > 1 else Algorithm.MESH
         for algorithm, width in zip(choice, layout.widths, strict=True)
     ]
     if choice.is_ahc:
         tree = tuple(map(ranks_of, layout.pods)) if layout.top == 2 else layout.servers
         across = Algorithm.RING if len(tree) <= _MOST_GROUPS_IN_AHC_RING else Algorithm.NHR
-        tiers = [Algorithm.NHR, across]
+        algorithms = [Algorithm.NHR, across]
     elif set(choice) - {Algorithm.NA} == {Algorithm.WHOLE_RING}:
-        tree, tiers = ranks_of(tree), [Algorithm.RING]
+        tree, algorithms = ranks_of(tree), [Algorithm.RING]
     while len(tree) == 1 and not isinstance(tree[0], int):
-        tree, tiers = tree[0], tiers[:-1]
-    for height in reversed(range(len(tiers) - 1)):
-        if tiers[height + 1] is Algorithm.PIPELINE:
-            tiers[height] = Algorithm.MESH
-    return tree, tiers
+        tree, algorithms = tree[0], algorithms[:-1]
+    for height in reversed(range(len(algorithms) - 1)):
+        if algorithms[height + 1] is Algorithm.PIPELINE:
+            algorithms[height] = Algorithm.MESH
+    return tree, algorithms
 
 
 def moves_whole(call: Call, algorithm: Algorithm, members: int) -> bool:
@@ -87,12 +89,12 @@ class Composer:
 
     def __init__(self, call: Call, layout: Layout, choice: Choice, rank: int, width: int) -> None:
         self._call, self._choice, self._rank = call, choice, rank
-        self._tree, self._tiers = tiers_of(layout, choice)
+        self._tree, self._algorithms = tree_of(layout, choice)
         if not call.operation.has_blocks:
-            self._stages = ownership.stages_of(self._tree, rank, width, self._deal_slices)
-        elif Algorithm.AHC in choice and len(self._tiers) > 1:
-            deal = ownership.blocks_evenly(self._tree, width)
-            self._stages = ownership.stages_of(self._tree, rank, width * layout.size, deal)
+            self._stages = ownership.stages_of(self._tree, rank, width, self._assign_slices)
+        elif Algorithm.AHC in choice and len(self._algorithms) > 1:
+            assign = ownership.blocks_evenly(self._tree, width)
+            self._stages = ownership.stages_of(self._tree, rank, width * layout.size, assign)
         else:
             self._stages = ownership.stages_by_position(self._tree, rank, width)
 
@@ -100,40 +102,40 @@ class Composer:
     def _smallest_group(self) -> int:
         return min(len(ranks_of(group)) for group in self._tree)
 
-    def _deal_slices(self, node: tuple[Tree, ...], height: int, pieces: list[Piece]) -> Owners:
-        call, algorithm = self._call, self._tiers[height]
-        takers = STRANDS[algorithm][0].owners(len(node))
-        if Algorithm.AHC_BROKE in self._choice and height + 1 < len(self._tiers):
-            takers = range(self._smallest_group)
+    def _assign_slices(self, node: tuple[Tree, ...], height: int, pieces: list[Piece]) -> Owners:
+        call, algorithm = self._call, self._algorithms[height]
+        indexes = PATTERNS[algorithm][0].owners(len(node))
+        if Algorithm.AHC_BROKE in self._choice and height + 1 < len(self._algorithms):
+            indexes = range(self._smallest_group)
         elif not self._choice.is_ahc and moves_whole(call, algorithm, len(node)):
-            takers = [_child_with(node, call.root) or 0]
-        return ownership.share_out(pieces, takers, max(_LINE_BYTES // call.itemsize, 1))
+            indexes = [_child_with(node, call.root) or 0]
+        return ownership.share_out(pieces, indexes, max(_LINE_BYTES // call.itemsize, 1))
 
     def exchanges(self) -> list[Exchange]:
-        heights = range(len(self._tiers))
-        if len(self._tree) == 1:
+        heights = range(len(self._algorithms))
+        if (members := len(self._tree)) == 1:
             return []
         match self._call.operation:
-            case Operation.ALL_REDUCE if is_one_shot(self._call, self._tiers[-1], len(self._tree)):
+            case Operation.ALL_REDUCE if is_one_shot(self._call, self._algorithms[-1], members):
                 below = heights[:-1]
-                return [*self._scatter_reduce(below), self._one_shot(), *self._all_gather(below)]
+                return [*self._reduce_scatter(below), self._one_shot(), *self._all_gather(below)]
             case Operation.ALL_REDUCE:
-                return self._scatter_reduce(heights) + self._all_gather(heights)
+                return self._reduce_scatter(heights) + self._all_gather(heights)
             case Operation.REDUCE:
-                return self._scatter_reduce(heights) + _backwards(self._scatter(), reduces=False)
+                return self._reduce_scatter(heights) + _backwards(self._scatter(), reduces=False)
             case Operation.BROADCAST:
                 return self._broadcast(heights)
             case Operation.ALL_GATHER:
                 return self._all_gather(heights)
             case Operation.REDUCE_SCATTER:
-                return self._scatter_reduce(heights)
+                return self._reduce_scatter(heights)
             case Operation.SCATTER:
                 return self._scatter()
             case _:
                 return _backwards(self._scatter(), reduces=False)
 
     def _broadcast(self, heights: range) -> list[Exchange]:
-        """The root has it all from the start, so the all-gather passes it by."""
+        """A scatter and an all-gather. The root has the whole vector, so it receives nothing."""
         exchanges, root = self._scatter() + self._all_gather(heights), self._call.root
         for exchange in exchanges:
             exchange.sends = [flow for flow in exchange.sends if flow.peer != root]
@@ -142,7 +144,7 @@ class Composer:
         return exchanges
 
     def _one_shot(self) -> Exchange:
-        """Everyone adds up everything, all in the same order."""
+        """Every member reduces the whole vector, in the same order, and so gets the same bits."""
         exchange = Exchange(reduces=True)
         for members, slices in self._stages[-1].teams:
             for interval in _merged(sorted(part for each in slices.values() for part in each)):
@@ -150,17 +152,17 @@ class Composer:
                 exchange.receives += [Flow(peer, interval) for peer in members]
         return exchange
 
-    def _scatter_reduce(self, heights: range) -> list[Exchange]:
+    def _reduce_scatter(self, heights: range) -> list[Exchange]:
         if any(self._is_pipelined(height) for height in heights):
             return _backwards(self._all_gather(heights), reduces=True)
         return [
             exchange
             for height in heights
-            for exchange in self._run(height, lambda pattern: pattern.scatter_reduce, reduces=True)
+            for exchange in self._run(height, lambda pattern: pattern.reduce_scatter, reduces=True)
         ]
 
     def _is_pipelined(self, height: int) -> bool:
-        return height > 0 and self._tiers[height] is Algorithm.PIPELINE
+        return height > 0 and self._algorithms[height] is Algorithm.PIPELINE
 
     def _all_gather(self, heights: range) -> list[Exchange]:
         exchanges: list[Exchange] = []
@@ -200,17 +202,17 @@ class Composer:
     def _run(
         self, height: int, phase: Callable[[Pattern], patterns.Turns], *, reduces: bool = False
     ) -> list[Exchange]:
-        """All of a level's teams and strands keep step."""
-        strands = STRANDS[self._tiers[height]]
+        """Runs one phase at one level. Its teams and patterns share the same rounds."""
+        used = PATTERNS[self._algorithms[height]]
         exchanges: list[Exchange] = []
         for team in self._stages[height].teams:
-            for strand, pattern in enumerate(strands):
+            for share, pattern in enumerate(used):
                 turns = phase(pattern)(len(team.members), team.members.index(self._rank))
                 exchanges += [Exchange() for _ in turns[len(exchanges) :]]
                 for exchange, turn in zip(exchanges, turns, strict=True):
                     exchange.reduces = reduces and not turn.is_result
-                    exchange.sends += _flows(team, turn.sends, strand, len(strands))
-                    exchange.receives += _flows(team, turn.receives, strand, len(strands))
+                    exchange.sends += _flows(team, turn.sends, share, len(used))
+                    exchange.receives += _flows(team, turn.receives, share, len(used))
         return exchanges
 
 
@@ -222,12 +224,12 @@ def _scatter_from(root: int, pattern: Pattern) -> patterns.Turns:
     return partial(patterns.scatter, pattern, root=root)
 
 
-def _flows(team: Team, moves: Moves, strand: int, strands: int) -> list[Flow]:
+def _flows(team: Team, moves: Moves, share: int, shares: int) -> list[Flow]:
     flows, slices = [], team.slices
     for peer, numbers in moves:
         parts = [part for number in numbers if number in slices for part in slices[number]]
-        if strands > 1:
-            parts = [Interval(*ownership.cut(part, strands)[strand : strand + 2]) for part in parts]
+        if shares > 1:
+            parts = [Interval(*ownership.cut(part, shares)[share : share + 2]) for part in parts]
         flows += [Flow(team.members[peer], part) for part in _merged(parts)]
     return flows
 

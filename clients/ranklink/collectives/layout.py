@@ -10,10 +10,10 @@ Tree = int | tuple["Tree", ...]
 
 
 class Layout:
-    def __init__(self, homes: Iterable[tuple[Hashable, Hashable]]) -> None:
-        """Takes each rank's pod and server."""
+    def __init__(self, positions: Iterable[tuple[Hashable, Hashable]]) -> None:
+        """Takes each rank's pod and server. A server is a node."""
         pods: dict[Hashable, dict[Hashable, list[int]]] = {}
-        for rank, (pod, server) in enumerate(homes):
+        for rank, (pod, server) in enumerate(positions):
             pods.setdefault(pod, {}).setdefault(server, []).append(rank)
         self.pods = tuple(tuple(map(tuple, servers.values())) for servers in pods.values())
         self.servers = tuple(server for pod in self.pods for server in pod)
@@ -30,21 +30,21 @@ class Layout:
         return max((level for level, width in enumerate(self.widths) if width > 1), default=0)
 
     def level_between(self, rank: int, peer: int) -> int:
-        mine, theirs = self._homes[rank], self._homes[peer]
+        mine, theirs = self._positions[rank], self._positions[peer]
         return 2 if mine[0] != theirs[0] else int(mine[1] != theirs[1])
 
     @cached_property
-    def _homes(self) -> dict[int, tuple[int, ...]]:
-        return {rank: path[:2] for rank, path in addresses(self.pods)}
+    def _positions(self) -> dict[int, tuple[int, ...]]:
+        return {rank: path[:2] for rank, path in positions_in(self.pods)}
 
 
-def addresses(tree: Tree) -> Iterator[tuple[int, tuple[int, ...]]]:
+def positions_in(tree: Tree) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Each rank, with its index at every depth of the tree, the outermost first."""
     if isinstance(tree, int):
         yield tree, ()
         return
     for index, child in enumerate(tree):
-        for rank, path in addresses(child):
+        for rank, path in positions_in(child):
             yield rank, (index, *path)
 
 

@@ -1,8 +1,8 @@
-"""Which rank looks after which elements, for its server, its pod and the whole group.
+"""Which rank owns which elements, within its server, its pod and the whole group.
 
 A collective works on one vector; where it has blocks, they lie end to end. A reduce-scatter at each
-level brings every element to its owner at that level, and an all-gather takes it back. Groups of
-unequal size cut the vector in different places, and each piece then has a team of its own.
+level brings every element to its owner at that level, and an all-gather takes it back. Servers or
+pods of unequal size cut the vector at different points, and each piece then has a team of its own.
 """
 
 from bisect import bisect_right
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ranklink.collectives.layout import Tree, addresses, ranks_of
+from ranklink.collectives.layout import Tree, positions_in, ranks_of
 
 
 class Interval(NamedTuple):
@@ -24,13 +24,13 @@ class Interval(NamedTuple):
 
 
 Owners = list[tuple[int, int]]
-"""Where each run of elements ends, and whose it is. No run is empty."""
+"""The end and the owner of each run of elements. No run is empty."""
 
 Piece = tuple[Interval, tuple[int, ...]]
 """Some elements, and their owner in each child of a tree."""
 
-Dealer = Callable[[tuple[Tree, ...], int, list[Piece]], Owners]
-"""Chooses the owners for a tree, given its height above the servers' and its children's pieces."""
+Assign = Callable[[tuple[Tree, ...], int, list[Piece]], Owners]
+"""Chooses the owners within a subtree, given its height (0 for a server) and its pieces."""
 
 
 class Team(NamedTuple):
@@ -38,7 +38,7 @@ class Team(NamedTuple):
 
     members: tuple[int, ...]
     slices: dict[int, list[Interval]]
-    """By the member's index, in order. One that owns nothing has no entry."""
+    """What each member owns, by its index. A member that owns nothing has no entry."""
 
 
 class Stage(NamedTuple):
@@ -59,12 +59,12 @@ def cut(interval: Interval, parts: int, grain: int = 1) -> list[int]:
 
 def _pieces(children: Sequence[Owners]) -> list[Piece]:
     ends = sorted({end for owners in children for end, _ in owners})
-    place = {end: number for number, end in enumerate(ends, 1)}
+    number_of = {end: number for number, end in enumerate(ends, 1)}
     columns = []
     for owners in children:
         column: list[int] = []
         for end, owner in owners:
-            column += [owner] * (place[end] - len(column))
+            column += [owner] * (number_of[end] - len(column))
         columns.append(column)
     return list(zip(map(Interval, [0, *ends], ends), zip(*columns, strict=True), strict=True))
 
@@ -78,19 +78,19 @@ def runs(owners: Owners, interval: Interval) -> Iterator[tuple[Interval, int]]:
         start, index = end, index + 1
 
 
-def stages_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> list[Stage]:
-    """The innermost comes first."""
+def stages_of(tree: tuple[Tree, ...], rank: int, length: int, assign: Assign) -> list[Stage]:
+    """The stages that a rank takes part in, innermost first."""
     stages: list[Stage] = []
 
-    def settle(node: Tree, height: int) -> Owners:
+    def visit(node: Tree, height: int) -> Owners:
         assert not isinstance(node, int)
         found = len(stages)
         if height:
-            pieces = _pieces([settle(child, height - 1) for child in node])
+            pieces = _pieces([visit(child, height - 1) for child in node])
         else:
             pieces = [(Interval(0, length), ranks_of(node))]
         if len(node) > 1:
-            owners = deal(node, height, pieces)
+            owners = assign(node, height, pieces)
         else:
             owners = [(interval.end, owner) for interval, (owner,) in pieces]
         if len(stages) > found or rank in node:
@@ -98,7 +98,7 @@ def stages_of(tree: tuple[Tree, ...], rank: int, length: int, deal: Dealer) -> l
             stages.append(Stage(node, owners, _teams(mine, owners)))
         return owners
 
-    settle(tree, len(next(addresses(tree))[1]) - 1)
+    visit(tree, len(next(positions_in(tree))[1]) - 1)
     return stages
 
 
@@ -118,17 +118,19 @@ def _numbered(teams: dict[tuple[int, ...], dict[int, list[Interval]]]) -> list[T
     ]
 
 
-def share_out(pieces: list[Piece], takers: Sequence[int], grain: int) -> Owners:
-    """Cuts each piece evenly among those members of its team."""
+def share_out(pieces: list[Piece], indexes: Sequence[int], grain: int) -> Owners:
+    """Cuts each piece evenly among the members of its team that have these indexes."""
     return [
-        (end, members[taker])
+        (end, members[index])
         for part, members in pieces
-        for (start, end), taker in zip(pairwise(cut(part, len(takers), grain)), takers, strict=True)
+        for (start, end), index in zip(
+            pairwise(cut(part, len(indexes), grain)), indexes, strict=True
+        )
         if start < end
     ]
 
 
-def _handler(node: Tree, position: Sequence[int]) -> int:
+def _member_at(node: Tree, position: Sequence[int]) -> int:
     for index in position:
         assert not isinstance(node, int)
         node = node[index % len(node)]
@@ -137,23 +139,23 @@ def _handler(node: Tree, position: Sequence[int]) -> int:
 
 
 def stages_by_position(tree: tuple[Tree, ...], rank: int, width: int) -> list[Stage]:
-    """A rank's block goes to the member in the same position, wrapping round in smaller groups.
+    """A rank's block goes to the member in the same position, wrapping round in smaller subtrees.
 
-    That needs no look at other servers' owners, each of which has an entry for every block.
+    Unlike `stages_of`, this need not work out every server's owners of every block.
     """
-    paths = [path for _, path in sorted(addresses(tree))]
+    paths = [path for _, path in sorted(positions_in(tree))]
     stages: list[Stage] = []
     node: Tree = tree
     for depth, own in enumerate(paths[rank]):
         assert not isinstance(node, int)
-        owners = [((n + 1) * width, _handler(node, path[depth:])) for n, path in enumerate(paths)]
+        owners = [((n + 1) * width, _member_at(node, path[depth:])) for n, path in enumerate(paths)]
         blocks = defaultdict(list)
         for block, path in enumerate(paths):
             blocks[path[depth + 1 :]].append(block)
         teams: dict[tuple[int, ...], dict[int, list[Interval]]] = {}
         for position, numbers in blocks.items():
-            if _handler(node[own], position) == rank:
-                slices = teams.setdefault(tuple(_handler(child, position) for child in node), {})
+            if _member_at(node[own], position) == rank:
+                slices = teams.setdefault(tuple(_member_at(child, position) for child in node), {})
                 for end, owner in (owners[number] for number in numbers):
                     slices.setdefault(owner, []).append(Interval(end - width, end))
         stages.insert(0, Stage(node, owners, _numbered(teams)))
@@ -161,14 +163,14 @@ def stages_by_position(tree: tuple[Tree, ...], rank: int, width: int) -> list[St
     return stages
 
 
-def blocks_evenly(groups: tuple[Tree, ...], width: int) -> Dealer:
-    """Each group shares out each other group's blocks evenly, cutting them where it must."""
-    homes = [path for _, path in sorted(addresses(groups))]
+def blocks_evenly(groups: tuple[Tree, ...], width: int) -> Assign:
+    """For AHC: a server or pod divides the blocks of every other evenly among its own ranks."""
+    positions = [path for _, path in sorted(positions_in(groups))]
     sizes = [len(ranks_of(group)) for group in groups]
 
-    def deal(node: tuple[Tree, ...], height: int, _: list[Piece]) -> Owners:
+    def assign(node: tuple[Tree, ...], height: int, _: list[Piece]) -> Owners:
         if height > 0:
-            return [((block + 1) * width, block) for block in range(len(homes))]
+            return [((block + 1) * width, block) for block in range(len(positions))]
         members = ranks_of(node)
         shares = {
             size: share_out([(Interval(0, size * width), members)], range(len(members)), 1)
@@ -176,10 +178,10 @@ def blocks_evenly(groups: tuple[Tree, ...], width: int) -> Dealer:
         }
         return [
             (run.end + (block - position) * width, owner)
-            for block, (group, position) in enumerate(homes)
+            for block, (group, position) in enumerate(positions)
             for run, owner in runs(
                 shares[sizes[group]], Interval(position * width, (position + 1) * width)
             )
         ]
 
-    return deal
+    return assign

@@ -1,8 +1,8 @@
-"""Who sends which slices to whom, among `size` equals. Slice i belongs to member i.
+"""Who sends which slices to whom, among the `size` members of a team. Slice i belongs to member i.
 
-A pattern has two functions of (size, member), which give that member's turns. In `scatter_reduce`
-the receiver reduces what arrives, and member i ends with slice i. In `gather` it starts with slice
-i and ends with all. Every member has the same number of turns, though some may be empty.
+A pattern has two functions of (size, member), which give that member's turn in each round. In
+`reduce_scatter` the receiver reduces what arrives, and member i ends with slice i. In `gather` it
+starts with slice i and ends with all. Every member has as many turns, though some may be empty.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ class Turn(NamedTuple):
     sends: Moves
     receives: Moves
     is_result: bool = False
-    """Whether what arrives is the finished slice of a member that has been sitting out."""
+    """Whether a member that has been idle gets its finished slice, which it must not reduce."""
 
 
 Turns = Callable[[int, int], list[Turn]]
@@ -31,12 +31,12 @@ def _everyone(size: int) -> Sequence[int]:
 
 
 class Pattern(NamedTuple):
-    scatter_reduce: Turns
+    reduce_scatter: Turns
     gather: Turns
     owners: Callable[[int], Sequence[int]] = _everyone
     """The members that should get a slice, where there is a choice."""
     scatter: Callable[[int, int, int], list[Turn]] | None = None
-    """Takes the root too. It gives what `scatter` would trace, where tracing takes too long."""
+    """Also takes the root. A shortcut to the result of `scatter`, where that is too slow."""
 
 
 def backwards(turns: list[Turn]) -> list[Turn]:
@@ -44,26 +44,26 @@ def backwards(turns: list[Turn]) -> list[Turn]:
     return [Turn(turn.receives, turn.sends) for turn in reversed(turns)]
 
 
-def _mirrored(scatter_reduce: Turns) -> Turns:
-    return lambda size, member: backwards(scatter_reduce(size, member))
+def _mirrored(reduce_scatter: Turns) -> Turns:
+    return lambda size, member: backwards(reduce_scatter(size, member))
 
 
-def _ring(size: int, member: int, *, way: int = 1, lag: int = 1) -> list[Turn]:
-    after, before = (member + way) % size, (member - way) % size
-    slices = [[(member - (lag + k) * way) % size] for k in range(size)]
+def _ring(size: int, member: int, *, sign: int = 1, lag: int = 1) -> list[Turn]:
+    after, before = (member + sign) % size, (member - sign) % size
+    slices = [[(member - (lag + k) * sign) % size] for k in range(size)]
     return [Turn([(after, sent)], [(before, received)]) for sent, received in pairwise(slices)]
 
 
-def _ring_scatter(size: int, member: int, root: int, *, way: int = 1) -> list[Turn]:
-    hops = (member - root) * way % size
+def _ring_scatter(size: int, member: int, root: int, *, sign: int = 1) -> list[Turn]:
+    hops = (member - root) * sign % size
     return [
         Turn(turn.sends if k >= hops else [], turn.receives if 0 < hops <= k + 1 else [])
-        for k, turn in enumerate(_ring(size, member, way=way))
+        for k, turn in enumerate(_ring(size, member, sign=sign))
     ]
 
 
 def _mesh(size: int, member: int) -> list[Turn]:
-    # Each starts with a different peer, so that none is everyone's first.
+    # Each member starts with a different peer, so that they do not all send to one at once.
     others = [(member + k) % size for k in range(1, size)]
     return [Turn([(o, [o]) for o in others], [(o, [member]) for o in reversed(others)])]
 
@@ -72,16 +72,16 @@ def _distances(size: int) -> list[int]:
     return [1 << k for k in range((size - 1).bit_length())]
 
 
-def _spaced(size: int, first: int, distance: int, way: int) -> list[int]:
-    count, stride = (size - 1 + distance) // (2 * distance), way * 2 * distance
+def _spaced(size: int, first: int, distance: int, sign: int) -> list[int]:
+    count, stride = (size - 1 + distance) // (2 * distance), sign * 2 * distance
     return [each % size for each in range(first, first + count * stride, stride)]
 
 
-def _strided(size: int, member: int, *, way: int) -> list[Turn]:
+def _strided(size: int, member: int, *, sign: int) -> list[Turn]:
     return [
         Turn(
-            [((member + way * d) % size, _spaced(size, member + way * d, d, way))],
-            [((member - way * d) % size, _spaced(size, member, d, way))],
+            [((member + sign * d) % size, _spaced(size, member + sign * d, d, sign))],
+            [((member - sign * d) % size, _spaced(size, member, d, sign))],
         )
         for d in _distances(size)
     ]
@@ -102,7 +102,7 @@ def _result_for(member: int) -> Turn:
 
 
 def _halving_owners(size: int) -> list[int]:
-    """A power of two of them. Each odd member below twice the excess sits out."""
+    """As many as the largest power of two in `size`. The first odd members are left idle."""
     excess = size - (1 << size.bit_length() - 1)
     return [*range(0, 2 * excess, 2), *range(2 * excess, size)]
 
@@ -123,9 +123,9 @@ def _halving(size: int, member: int) -> list[Turn]:
     turns = [Turn([(edges[me ^ d], run(me ^ d, d))], [(edges[me ^ d], run(me, d))]) for d in halves]
     if count == size:
         return turns
-    guests = run(me, 1)[1:]
-    before = Turn([], [(guest, range(size)) for guest in guests])
-    return [before, *turns, Turn([(guest, [guest]) for guest in guests], [])]
+    extras = run(me, 1)[1:]
+    before = Turn([], [(extra, range(size)) for extra in extras])
+    return [before, *turns, Turn([(extra, [extra]) for extra in extras], [])]
 
 
 def grid(size: int) -> list[range]:
@@ -159,7 +159,7 @@ def _rows_then_columns(size: int, member: int) -> list[Turn]:
     column = row.index(member)
 
     def cell(row: range, column: int) -> range:
-        """The last full column looks after a row's extra member too."""
+        """The last full column also handles the slice of a row's extra member."""
         return (
             row[column : None if column == width - 1 else column + 1] if column < width else row[:0]
         )
@@ -179,34 +179,34 @@ def _rows_then_columns(size: int, member: int) -> list[Turn]:
 
 RING = Pattern(_ring, partial(_ring, lag=0), scatter=_ring_scatter)
 BACKWARD_RING = Pattern(
-    partial(_ring, way=-1), partial(_ring, way=-1, lag=0), scatter=partial(_ring_scatter, way=-1)
+    partial(_ring, sign=-1), partial(_ring, sign=-1, lag=0), scatter=partial(_ring_scatter, sign=-1)
 )
 MESH = Pattern(_mesh, _mirrored(_mesh))
 HALVING_DOUBLING = Pattern(_halving, _mirrored(_halving), _halving_owners)
-NHR = Pattern(partial(_strided, way=-1), _mirrored(partial(_strided, way=-1)))
+NHR = Pattern(partial(_strided, sign=-1), _mirrored(partial(_strided, sign=-1)))
 NHR_V1 = Pattern(_rows_then_columns, _mirrored(_rows_then_columns), _grid_owners)
-BRUCK = Pattern(partial(_strided, way=1), _bruck)
+BRUCK = Pattern(partial(_strided, sign=1), _bruck)
 
 
 def hubs(size: int, member: int, fan: int) -> list[Turn]:
-    """Signals up a tree in which each has `fan` children, and down again."""
+    """A barrier: empty messages go up a tree with `fan` children to a member, and down again."""
     children: Moves = [(each, []) for each in range(size)[member * fan + 1 :][:fan]]
     parent: Moves = [((member - 1) // fan, [])] if member else []
     return [Turn([], children), Turn(parent, parent), Turn(children, [])]
 
 
 def _upstream(pattern: Pattern, size: int, member: int, root: int) -> dict[int, list[Turn]]:
-    """The turns of those that a member's slice passes. All that it relays passes them too."""
-    known, holder = {root: pattern.scatter_reduce(size, root)}, root
+    """The turns of the members between the root and `member`. All that it gets comes by them."""
+    known, holder = {root: pattern.reduce_scatter(size, root)}, root
     for number in range(len(known[root])):
         for peer, offered in known[holder][number].sends:
             if holder != member and member in offered:
-                known[peer], holder = pattern.scatter_reduce(size, peer), peer
+                known[peer], holder = pattern.reduce_scatter(size, peer), peer
     return known
 
 
 def scatter(pattern: Pattern, size: int, member: int, root: int) -> list[Turn]:
-    """Each slice takes the way that the root's share of it takes in the reduce-scatter."""
+    """Each slice follows the route that the root's part of it takes in the reduce-scatter."""
     if pattern.scatter:
         return pattern.scatter(size, member, root)
     known = _upstream(pattern, size, member, root)
@@ -217,7 +217,7 @@ def scatter(pattern: Pattern, size: int, member: int, root: int) -> list[Turn]:
         for holder in sorted(known):
             slices = held[holder]
             for peer, offered in known[holder][number].sends:
-                # A slice that has come home stays there.
+                # A slice that has reached its owner stays there.
                 if moved := [each for each in offered if each in slices and each != holder]:
                     slices.difference_update(moved)
                     arrivals.append((peer, moved))

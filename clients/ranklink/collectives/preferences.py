@@ -1,4 +1,4 @@
-"""What a user asks for, by `algorithm=`, RANKLINK_ALGO or HCCL_ALGO."""
+"""The algorithms that a user asks for, by `algorithm=`, RANKLINK_ALGO or HCCL_ALGO."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ranklink.errors import InvalidArgument
 
 _PLAIN = [each for each in Algorithm if each not in (Algorithm.NA, Algorithm.WHOLE_RING)]
 _OPERATIONS = {each.replace("_", ""): each for each in Operation}
-# HCCL takes these too, but they have no algorithm here.
+# HCCL_ALGO may name these operations, which have no algorithm here.
 _POINT_TO_POINT = ("send", "receive", "sendrecv")
 _LEVEL = re.compile(r"level([0-3]):(.+)")
 
@@ -18,10 +18,10 @@ _LEVEL = re.compile(r"level([0-3]):(.+)")
 @dataclass(frozen=True)
 class Preference:
     asked: Algorithm | Choice = Algorithm.NA
-    """One algorithm is for the level across servers, or for the only level that there is."""
+    """A single algorithm applies across servers, or else to the outermost level."""
     source: str = ""
     is_strict: bool = False
-    """Otherwise, what does not suit an operation is passed over."""
+    """Whether an algorithm that does not suit the operation is an error. If not, it is ignored."""
 
     def resolve(self, operation: Operation, layout: Layout) -> Choice:
         levels = [self.asked] if isinstance(self.asked, Algorithm) else list(self.asked)

@@ -1,4 +1,4 @@
-"""Writes a schedule as the tables that the native loop runs. See native/collective/program.h."""
+"""Writes a schedule as the tables that the native loop runs."""
 
 from array import array
 from collections import defaultdict
@@ -13,7 +13,7 @@ from ranklink.collectives.schedule import (
     Combine,
     Copy,
     Divide,
-    Place,
+    Pointer,
     Receive,
     Reduce,
     Round,
@@ -24,7 +24,7 @@ from ranklink.collectives.schedule import (
 
 _KINDS = (Send, Receive, Reduce, Copy, Combine, Divide)
 _AFTER_NOTHING, _AFTER_RECEIVES, _AFTER_EVERYTHING = range(3)
-_UNUSED = Place(Area.SCRATCH, 0)
+_UNUSED = Pointer(Area.SCRATCH, 0)
 
 
 def load(
@@ -35,31 +35,31 @@ def load(
     for rounds, repeats, stride in schedule.passes:
         table = array("q")
         for each in rounds:
-            for step, after in zip(each.steps, _orders(each), strict=True):
+            for step, after in zip(each.steps, _waits(each), strict=True):
                 peer = ranks[step.peer] if isinstance(step, Send | Receive | Reduce) else 0
                 table.extend((_KINDS.index(type(step)), after, peer, step.length * itemsize))
-                places = [_UNUSED] * isinstance(step, Send) + _places(step) + [_UNUSED] * 2
-                table.extend(n for area, start in places[:3] for n in (area, start * itemsize))
+                pointers = [_UNUSED] * isinstance(step, Send) + _pointers(step) + [_UNUSED] * 2
+                table.extend(n for area, start in pointers[:3] for n in (area, start * itemsize))
         passes.append((table, repeats, stride * itemsize))
     return _native.Program(passes, schedule.scratch * itemsize, choice.code)
 
 
-def _places(step: Step) -> list[Place]:
-    return [field for field in step if isinstance(field, Place)]
+def _pointers(step: Step) -> list[Pointer]:
+    return [field for field in step if isinstance(field, Pointer)]
 
 
-def _orders(turn: Round) -> list[int]:
-    """A step waits for the receives before it only if it touches what they fill."""
-    orders = []
+def _waits(round_: Round) -> list[int]:
+    """What each step waits for: the earlier receives, only if it touches memory that they fill."""
+    waits = []
     filling: dict[Area, Coverage] = defaultdict(Coverage)
-    for step in turn.steps:
+    for step in round_.steps:
         spans = [
-            (area, Interval(at, at + step.length)) for area, at in _places(step) if step.length
+            (area, Interval(at, at + step.length)) for area, at in _pointers(step) if step.length
         ]
         must_wait = any(filling[area].touches(interval) for area, interval in spans)
         if must_wait:
             filling.clear()
         if spans and isinstance(step, Receive | Reduce):
             filling[spans[0][0]].add(spans[0][1])
-        orders.append(_AFTER_RECEIVES if must_wait else _AFTER_NOTHING)
-    return [_AFTER_EVERYTHING, *orders[1:]]
+        waits.append(_AFTER_RECEIVES if must_wait else _AFTER_NOTHING)
+    return [_AFTER_EVERYTHING, *waits[1:]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Operation(StrEnum):
-    """The order gives the numbers that travel in messages."""
+    """An operation's position here is its number on the wire, so add new ones at the end."""
 
     BARRIER = "barrier"
     ALL_REDUCE = "all_reduce"
@@ -45,27 +45,27 @@ class Call:
 
 
 class Area(IntEnum):
-    """An operation that works in place has only an output."""
+    """Which memory a step uses. An operation that works in place has no input."""
 
     INPUT = 0
     OUTPUT = 1
     SCRATCH = 2
 
 
-class Place(NamedTuple):
+class Pointer(NamedTuple):
     area: Area
     start: int
 
 
 class Send(NamedTuple):
     peer: int
-    source: Place
+    source: Pointer
     length: int
 
 
 class Receive(NamedTuple):
     peer: int
-    target: Place
+    target: Pointer
     length: int
 
 
@@ -73,30 +73,30 @@ class Reduce(NamedTuple):
     """target = operand ⊕ what the peer sends"""
 
     peer: int
-    target: Place
-    operand: Place
+    target: Pointer
+    operand: Pointer
     length: int
 
 
 class Copy(NamedTuple):
-    target: Place
-    source: Place
+    target: Pointer
+    source: Pointer
     length: int
 
 
 class Combine(NamedTuple):
     """target = left ⊕ right"""
 
-    target: Place
-    left: Place
-    right: Place
+    target: Pointer
+    left: Pointer
+    right: Pointer
     length: int
 
 
 class Divide(NamedTuple):
     """Turns sums into averages, if that is the reduction."""
 
-    target: Place
+    target: Pointer
     length: int
 
 
@@ -104,10 +104,10 @@ Step = Send | Receive | Reduce | Copy | Combine | Divide
 
 
 class Round(NamedTuple):
-    """It starts when the one before has ended.
+    """Steps that start when the previous round has ended.
 
-    Its sends come first and run side by side, and nothing in it writes what they read. The other
-    steps take effect in order. Messages between two ranks are matched in order.
+    The sends come first and run concurrently, and no step writes what they read. The other steps
+    take effect in order. Messages between two ranks are matched in order.
     """
 
     steps: list[Step]
@@ -131,4 +131,4 @@ class Schedule(NamedTuple):
 
     @property
     def peers(self) -> set[int]:
-        return {peer for each in self.passes for turn in each.rounds for peer in turn.peers}
+        return {peer for each in self.passes for one in each.rounds for peer in one.peers}

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from ranklink.collectives import compose, patterns, thresholds
-from ranklink.collectives.addressing import Placement
+from ranklink.collectives.addressing import Addresser
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout, Tree
 from ranklink.collectives.schedule import (
@@ -12,7 +12,7 @@ from ranklink.collectives.schedule import (
     Copy,
     Operation,
     Pass,
-    Place,
+    Pointer,
     Receive,
     Round,
     Schedule,
@@ -20,14 +20,14 @@ from ranklink.collectives.schedule import (
     Step,
 )
 
-_NOWHERE = Place(Area.SCRATCH, 0)
-# A rank can finish its part of these while another disagrees.
+_NOWHERE = Pointer(Area.SCRATCH, 0)
+# A rank could finish these without noticing that another rank made a different call.
 _ONE_WAY = (Operation.ALL_TO_ALL, *(each for each in Operation if each.is_rooted))
 _NEEDING_NO_SCRATCH = (Operation.ALL_REDUCE, Operation.BROADCAST, Operation.ALL_GATHER)
 
 
 def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
-    """No rank ends it before hearing, if only indirectly, that every other made the same call."""
+    """No rank finishes until it knows, if only indirectly, that all made the same call."""
     passes, scratch = payload(call, layout, choice, rank)
     if call.operation in _ONE_WAY or (call.count == 0 and call.operation is not Operation.BARRIER):
         passes.append(_signals(patterns.BRUCK.gather(layout.size, rank)))
@@ -35,7 +35,7 @@ def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
 
 
 def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
-    """The part of a schedule that does what was asked."""
+    """The schedule without the final check that all ranks agree."""
     if call.operation is Operation.BARRIER:
         return Schedule([_signals(_barrier(choice[layout.top], layout.size, rank))])
     if call.operation is Operation.ALL_TO_ALL:
@@ -45,19 +45,19 @@ def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     passes, scratch = [], 0
     for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
         if length and times:
-            placement = Placement(call, rank, start, length)
+            addresser = Addresser(call, rank, start, length)
             exchanges = compose.Composer(call, layout, choice, rank, length).exchanges()
-            passes.append(Pass(placement.rounds(exchanges), times, length))
-            scratch = max(scratch, placement.scratch)
+            passes.append(Pass(addresser.rounds(exchanges), times, length))
+            scratch = max(scratch, addresser.scratch)
     return Schedule(passes, scratch)
 
 
 def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
     nbytes, blocks = thresholds.MESSAGE, layout.size if call.operation.has_blocks else 1
     if not call.operation.has_blocks:
-        tree, tiers = compose.tiers_of(layout, choice)
+        tree, algorithms = compose.tree_of(layout, choice)
         nodes: list[Tree] = [tree]
-        for algorithm in reversed(tiers):
+        for algorithm in reversed(algorithms):
             children = [node for node in nodes if not isinstance(node, int)]
             members = max(map(len, children))
             nbytes *= 1 if compose.moves_whole(call, algorithm, members) else members
@@ -70,11 +70,11 @@ def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
 def _barrier(algorithm: Algorithm, size: int, rank: int) -> list[patterns.Turn]:
     if algorithm is Algorithm.MESH and size > thresholds.BARRIER_FAN:
         return patterns.hubs(size, rank, thresholds.BARRIER_FAN)
-    return compose.STRANDS[algorithm][0].gather(size, rank)
+    return compose.PATTERNS[algorithm][0].gather(size, rank)
 
 
 def _signals(turns: list[patterns.Turn]) -> Pass:
-    """Messages with nothing in them."""
+    """A pass of empty messages."""
     rounds = []
     for turn in turns:
         steps: list[Step] = [Send(peer, _NOWHERE, 0) for peer, _ in turn.sends]
@@ -86,12 +86,12 @@ def _signals(turns: list[patterns.Turn]) -> Pass:
 
 def _all_to_all(call: Call, layout: Layout, choice: Choice, rank: int) -> Pass:
     """Every block goes straight to its rank: all at once on a mesh level, and otherwise in turn."""
-    outputs = [Place(Area.OUTPUT, start) for start in accumulate(call.out_splits, initial=0)]
-    inputs = [Place(Area.INPUT, start) for start in accumulate(call.in_splits, initial=0)]
+    outputs = [Pointer(Area.OUTPUT, start) for start in accumulate(call.out_splits, initial=0)]
+    inputs = [Pointer(Area.INPUT, start) for start in accumulate(call.in_splits, initial=0)]
 
     def steps(distances: range, algorithm: Algorithm) -> list[Step]:
-        def peers(way: int) -> list[int]:
-            found = ((rank + way * distance) % layout.size for distance in distances)
+        def peers(sign: int) -> list[int]:
+            found = ((rank + sign * distance) % layout.size for distance in distances)
             return [each for each in found if choice[layout.level_between(rank, each)] is algorithm]
 
         return [

@@ -1,4 +1,4 @@
-"""The rules that choose an algorithm for each level. docs/collectives.md lists them."""
+"""The rules that choose an algorithm for each level. docs/guides/collectives.md lists them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,7 +44,7 @@ def _asked_for(level: _Level) -> Match[Algorithm]:
 @_rules.rule(20, Operation.BARRIER)
 def _hubs(level: _Level) -> Match[Algorithm]:
     if level.ranks > thresholds.BARRIER_FAN:
-        return Algorithm.MESH, "a tree of hubs needs only one lane for each rank"
+        return Algorithm.MESH, "a tree of hubs needs only one channel for each rank"
     return None
 
 
@@ -76,7 +76,7 @@ def _tree(level: _Level) -> Match[Algorithm]:
 
 @_rules.rule(50, Operation.ALL_TO_ALL)
 def _in_turn(level: _Level) -> Match[Algorithm]:
-    return Algorithm.PAIRWISE, "one sender at a time keeps a receiver's link from being swamped"
+    return Algorithm.PAIRWISE, "one sender at a time keeps a receiver's NIC from being swamped"
 
 
 @_rules.rule(50, *_WITH_SLICES)

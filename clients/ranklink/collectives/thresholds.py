@@ -1,4 +1,4 @@
-"""Sizes at which the plan changes. Ranks must agree on them, so they are not settings.
+"""Sizes at which the schedule changes. Ranks must agree on them, so they are not settings.
 
 tests/bench/thresholds.py measures those that are in bytes.
 """
@@ -6,13 +6,13 @@ tests/bench/thresholds.py measures those that are in bytes.
 ONE_SHOT = 32 << 10
 """A mesh all-reduce is one-shot while a rank sends no more than this."""
 ONE_SHOT_MEMBERS = 3
-"""Among more, its messages would be too many."""
+"""With more members, a one-shot all-reduce would take too many messages."""
 HUB = 32 << 10
-"""Up to here, the first of more members than that reduces the whole buffer for all."""
+"""With more members and up to this size, the first member reduces the whole buffer for all."""
 BARRIER_FAN = 8
 """A mesh barrier among more ranks goes through a tree of hubs, each with this many below it."""
 TREE_ALL_REDUCE = 64 << 10
-"""Up to here, NHR reduces the whole buffer up a tree and sends it down again."""
+"""Up to this size, NHR reduces the whole buffer up a tree and sends it down again."""
 TREE_ROOTED = 256 << 10
 """The same for a broadcast or a reduce."""
 MESSAGE = 512 << 10

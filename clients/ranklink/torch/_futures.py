@@ -6,7 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 
 _threads: set[threading.Thread] = set()
-_lines: set["Line"] = set()
+_callback_threads: set["CallbackThread"] = set()
 
 
 def start(action: Callable[[], None]) -> threading.Thread:
@@ -14,7 +14,7 @@ def start(action: Callable[[], None]) -> threading.Thread:
         action()
         _threads.discard(thread)
 
-    # Python would wait for any other kind before the groups are closed.
+    # At exit, Python would wait for a non-daemon thread before the groups are closed.
     thread = threading.Thread(target=run, name="ranklink-futures", daemon=True)
     _threads.add(thread)
     thread.start()
@@ -22,14 +22,14 @@ def start(action: Callable[[], None]) -> threading.Thread:
 
 
 def join_all() -> None:
-    for line in _lines.copy():
-        line.close()
+    for each in _callback_threads.copy():
+        each.close()
     for thread in _threads.copy():
         thread.join()
 
 
-class Line:
-    """Completes a group's collectives in order, so that callbacks can start more in one order."""
+class CallbackThread:
+    """Completes a group's futures in turn, so their callbacks run in one order everywhere."""
 
     def __init__(self) -> None:
         self._actions: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -37,8 +37,8 @@ class Line:
         self._thread: threading.Thread | None = None
         self._unfinished = 0
 
-    def is_clear(self) -> bool:
-        """Whether nothing that was submitted comes before what the caller does next."""
+    def is_idle(self) -> bool:
+        """Whether the caller may start a collective without overtaking a submitted action."""
         if not self._unfinished or (thread := self._thread) is None:
             return True
         # A forked child does not have the thread.
@@ -53,21 +53,21 @@ class Line:
             if self._thread is None:
                 self._actions = SimpleQueue()
                 self._thread = start(partial(self._serve, self._actions))
-                _lines.add(self)
+                _callback_threads.add(self)
             self._unfinished += 1
             self._actions.put(action)
 
     def close(self) -> None:
-        """Its thread ends after what has been submitted."""
+        """The thread ends after the actions that have been submitted."""
         with self._lock:
             self._actions.put(None)
             self._thread = None
-            _lines.discard(self)
+            _callback_threads.discard(self)
 
     def _serve(self, actions: SimpleQueue[Callable[[], None] | None]) -> None:
         while action := actions.get():
             action()
-            # It holds tensors, which must not live until the next one comes.
+            # The action holds tensors, which must not stay alive until the next action comes.
             del action
             with self._lock:
                 self._unfinished -= 1

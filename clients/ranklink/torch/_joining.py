@@ -1,10 +1,11 @@
-"""Joins a job by what rank 0 offers in PyTorch's store.
+"""Joins a job through PyTorch's store, in which rank 0 offers the job's name, secret and root.
 
-A store may hold the keys of earlier groups and attempts. So each rank takes a number, and trusts
-only an offer that has seen it. Rank 0 keeps its offer up to date until the job has formed.
+A store may still hold the offer of an earlier group or attempt. So each rank increments a counter,
+and trusts only an offer that carries at least its count. Rank 0 keeps copying the counter into its
+offer until the job has formed.
 
-A rank table that the job did not ask for is only tried. Any rank that it does not suit vetoes it in
-the store, and all then join without it, under another secret.
+RANK_TABLE_FILE may be meant for another program. If any rank cannot use that table, it puts a
+rejection in the store, and all ranks then join without the table, under another secret.
 """
 
 import json
@@ -38,12 +39,12 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _NUMBER = "ranklink/number"
 _OFFER = "ranklink/offer"
-_VETO = "ranklink/veto/{secret}"
+_REJECTION = "ranklink/veto/{secret}"
 _INDICES = "ranklink/indices/{secret}"
 _REFRESH_SECONDS = 0.002
-_VETO_SECONDS = 0.25
+_REJECTION_POLL = 0.25
 
-# Rank 0 may still be offering a job that has formed, when a quick rank is back for the next.
+# The secrets of jobs that this rank has joined. Rank 0 may still be offering the last of them.
 _joined: set[str] = set()
 _log = logging.getLogger("ranklink")
 
@@ -56,7 +57,7 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[
     deadline = time.monotonic() + seconds
     options = _options.resolve(rank=rank, world_size=size, timeout=seconds)
     if label:
-        # A table describes the whole launch.
+        # A rank table describes the whole launch, and so does not fit this group.
         options = replace(options, job=f"{options.job}/{label}", rank_table=None)
 
     def join_by(offer: dict[str, str]) -> tuple[Group, bool]:
@@ -136,16 +137,16 @@ def _warn_of_table(problem: str) -> None:
 def _try_table(
     store: Any, options: _options.Options, offer: dict[str, str], deadline: float
 ) -> Member:
-    veto = _VETO.format(secret=options.secret)
+    rejection = _REJECTION.format(secret=options.secret)
     try:
         if offer["table"] == "one server" and options.rank_table:
             _check_same_node(options, offer["root"], deadline)
-        if member := run(_unless_vetoed(join_job(options, deadline), store, veto)):
+        if member := run(_unless_rejected(join_job(options, deadline), store, rejection)):
             return member
     except (InvalidArgument, Mismatch) as error:
-        store.set(veto, f"at rank {options.rank}, {str(error).removeprefix('init: ')}")
+        store.set(rejection, f"at rank {options.rank}, {str(error).removeprefix('init: ')}")
     if options.rank == 0:
-        _warn_of_table(store.get(veto).decode())
+        _warn_of_table(store.get(rejection).decode())
     without = replace(options, secret=f"{options.secret}-", rank_table=None)
     return run(join_job(without, deadline))
 
@@ -159,8 +160,8 @@ def _check_same_node(options: _options.Options, root: str, deadline: float) -> N
             raise InvalidArgument("it has one server, but the job has several nodes")
 
 
-def _unless_vetoed(joining: Steps[Member], store: Any, veto: str) -> Steps[Member | None]:
-    next_look = time.monotonic() + _VETO_SECONDS
+def _unless_rejected(joining: Steps[Member], store: Any, rejection: str) -> Steps[Member | None]:
+    next_look = time.monotonic() + _REJECTION_POLL
     with closing(joining):
         while True:
             try:
@@ -168,10 +169,10 @@ def _unless_vetoed(joining: Steps[Member], store: Any, veto: str) -> Steps[Membe
             except StopIteration as formed:
                 return cast(Member, formed.value)
             if time.monotonic() >= next_look:
-                next_look = time.monotonic() + _VETO_SECONDS
+                next_look = time.monotonic() + _REJECTION_POLL
                 # Rank 0 may have joined, and taken the store away since.
                 with suppress(dist.DistError):
-                    if store.check([veto]):
+                    if store.check([rejection]):
                         return None
 
 

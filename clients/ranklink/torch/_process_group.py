@@ -39,25 +39,25 @@ class _Call(Outputs):
         return _options.reduction(self.options)
 
 
-_Steps = Iterator[tuple[Any, ...]]
+_Collectives = Iterator[tuple[Any, ...]]
 """Each is a collective of the group, and its arguments."""
 
 
 def _collective(
     arity: int, *short_form: str
-) -> Callable[[Callable[..., _Steps]], Callable[..., Work]]:
-    """Its method takes `arity` operands, and then options or else `short_form` and a time-out."""
+) -> Callable[[Callable[..., _Collectives]], Callable[..., Work]]:
+    """Makes a method that takes `arity` operands, then options or `short_form` and a time-out."""
     short_form += ("timeout",)
 
-    def decorate(steps: Callable[..., _Steps]) -> Callable[..., Work]:
-        @wraps(steps)
+    def decorate(collectives: Callable[..., _Collectives]) -> Callable[..., Work]:
+        @wraps(collectives)
         def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Work:
             if not keywords and len(arguments) == arity + 1 and hasattr(arguments[-1], "asyncOp"):
                 operands, options = arguments[:-1], arguments[-1]
             else:
                 operands, options = _options.bind(arguments, keywords, arity, short_form)
             call = _Call(options)
-            return self._run(steps(self, call, *operands), call)
+            return self._run(collectives(self, call, *operands), call)
 
         return method
 
@@ -93,47 +93,49 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.group = group
         self.sends_indices = sends_indices
         self._seconds = seconds
-        self._line = _futures.Line()
+        self._callbacks = _futures.CallbackThread()
         self._name = self._description = ""
         self._coalescing: list[Work] | None = None
 
-    def _run(self, steps: _Steps, call: _Call) -> Work:
+    def _run(self, collectives: _Collectives, call: _Call) -> Work:
         # PyTorch's "unset" is negative.
         seconds = call.options.timeout.total_seconds()
         seconds = seconds if seconds > 0 else self._seconds
-        is_async, is_queued = call.options.asyncOp, not self._line.is_clear()
+        is_async, is_queued = call.options.asyncOp, not self._callbacks.is_idle()
         with _errors.translated:
             if is_queued:
-                transfers = [self._queue(step, seconds) for step in steps]
+                transfers = [self._queue(collective, seconds) for collective in collectives]
             else:
-                works = [start(*rest, timeout=seconds, async_op=is_async) for start, *rest in steps]
+                works = [
+                    start(*rest, timeout=seconds, async_op=is_async) for start, *rest in collectives
+                ]
                 transfers = [work._operation for work in works if work]
-        work = Work(transfers, call, seconds, self._line.submit)
+        work = Work(transfers, call, seconds, self._callbacks.submit)
         if not is_async:
-            work.wait() if is_queued else call.settle()
+            work.wait() if is_queued else call.copy_back()
         elif self._coalescing is not None:
             self._coalescing.append(work)
         return work
 
-    def _queue(self, step: tuple[Any, ...], seconds: float) -> Queued:
-        start = partial(step[0], *step[1:], timeout=seconds, async_op=True)
+    def _queue(self, collective: tuple[Any, ...], seconds: float) -> Queued:
+        start = partial(collective[0], *collective[1:], timeout=seconds, async_op=True)
         queued = Queued(self.group._communicator, lambda: start()._operation)
-        self._line.submit(queued.start)
+        self._callbacks.submit(queued.start)
         return queued
 
     @_collective(0)
-    def barrier(self, call: _Call) -> _Steps:
+    def barrier(self, call: _Call) -> _Collectives:
         yield (self.group.barrier,)
 
     @_collective(1, "op")
-    def allreduce(self, call: _Call, tensors: Any) -> _Steps:
+    def allreduce(self, call: _Call, tensors: Any) -> _Collectives:
         yield from self._all_reduce(call, [_only("all_reduce", tensors)])
 
     @_collective(1)
-    def allreduce_coalesced(self, call: _Call, tensors: Any) -> _Steps:
+    def allreduce_coalesced(self, call: _Call, tensors: Any) -> _Collectives:
         yield from self._all_reduce(call, tensors)
 
-    def _all_reduce(self, call: _Call, tensors: Any) -> _Steps:
+    def _all_reduce(self, call: _Call, tensors: Any) -> _Collectives:
         op, factor = call.reduction()
         for tensor in tensors:
             if factor is not None:
@@ -144,7 +146,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 yield self.group.all_reduce, call.write_indices(tensor), "max"
 
     @_collective(1, "root", "op")
-    def reduce(self, call: _Call, tensors: Any) -> _Steps:
+    def reduce(self, call: _Call, tensors: Any) -> _Collectives:
         tensor = _only("reduce", tensors)
         if call.root != self.group.rank:
             call.tensors.append(tensor)
@@ -163,7 +165,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.group.reduce, call.write(output), root, op
 
     @_collective(1, "root")
-    def broadcast(self, call: _Call, tensors: Any) -> _Steps:
+    def broadcast(self, call: _Call, tensors: Any) -> _Collectives:
         tensor = _only("broadcast", tensors)
         if call.root == self.group.rank:
             call.tensors.append(tensor)
@@ -175,11 +177,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             yield self.group.broadcast, indices(tensor), call.root
 
     @_collective(2)
-    def allgather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def allgather(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         yield self._all_gather(call, _blocks("all_gather", outputs), _only("all_gather", inputs))
 
     @_collective(2)
-    def allgather_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def allgather_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         """`outputs` has a list for each rank."""
         if any(len(each) != len(inputs) for each in outputs):
             lengths, expected = [*map(len, outputs)], f"{len(inputs)} each, as there are inputs"
@@ -194,12 +196,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.group.all_to_all, out, [read(part) for _ in blocks]
 
     @_collective(2)
-    def all_gather_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def all_gather_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         for output, part in zip(_listed(outputs), _listed(inputs), strict=True):
             yield self.group.all_gather, call.write(output), read(part)
 
     @_collective(2, "op")
-    def reduce_scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def reduce_scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         output, blocks = _only("reduce_scatter", outputs), _blocks("reduce_scatter", inputs)
         if len({block.numel() for block in blocks}) > 1:
             yield from (self._reduce(call, output, each, r) for r, each in enumerate(blocks))
@@ -209,31 +211,33 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         yield self.group.reduce_scatter, call.write(output), whole, op
 
     @_collective(2)
-    def reduce_scatter_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def reduce_scatter_single_coalesced(
+        self, call: _Call, outputs: Any, inputs: Any
+    ) -> _Collectives:
         op, factor = call.reduction()
         for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
             yield self.group.reduce_scatter, call.write(output), read(_scaled(whole, factor)), op
 
     @_collective(2, "root")
-    def gather(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def gather(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         blocks = _blocks("gather", outputs) if call.root == self.group.rank else ()
         out = [call.write(block) for block in blocks]
         yield self.group.gather, out, read(_only("gather", inputs)), call.root
 
     @_collective(2, "root")
-    def scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         blocks = _blocks("scatter", inputs) if call.root == self.group.rank else ()
         part = call.write(_only("scatter", outputs))
         yield self.group.scatter, part, [*map(read, blocks)], call.root
 
     @_collective(2)
-    def alltoall(self, call: _Call, outputs: Any, inputs: Any) -> _Steps:
+    def alltoall(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
         yield self.group.all_to_all, [*map(call.write, outputs)], [*map(read, inputs)]
 
     @_collective(4)
     def all_to_all_single(
         self, call: _Call, output: Tensor, data: Tensor, out_rows: Any, in_rows: Any
-    ) -> _Steps:
+    ) -> _Collectives:
         splits = _in_elements(out_rows, output), _in_elements(in_rows, data)
         yield self.group.all_to_all, call.write(output), read(data), *splits
 
@@ -278,13 +282,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _end_coalescing(self, _device: object) -> Work:
         works, self._coalescing = self._coalescing or [], None
-        return Work.of_all(works, self._seconds, self._line.submit)
+        return Work.of_all(works, self._seconds, self._callbacks.submit)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._seconds = timeout.total_seconds()
 
     def start_queued(self) -> None:
-        run(poll(self._line.is_clear, time.monotonic() + self._seconds))
+        run(poll(self._callbacks.is_idle, time.monotonic() + self._seconds))
 
     def shutdown(self) -> None:
         # In a `finally` after an error, the peers may never match what is pending.
@@ -293,14 +297,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return
         self.start_queued()
         self.group.close(timeout=self._seconds)
-        self._line.close()
+        self._callbacks.close()
 
     def abort(self) -> None:
         self._leave_after(RuntimeError("its process group was aborted"))
 
     def _leave_after(self, raised: BaseException) -> None:
         self.group.__exit__(type(raised), raised, None)
-        self._line.close()
+        self._callbacks.close()
 
     @property
     def _device_types(self) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tensors as buffers. Only one that is not plain, contiguous memory gets a copy to stand in."""
+"""Tensors as buffers. A tensor is copied only if it is not plain, contiguous memory."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ class Outputs:
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
         self._masks: dict[int, Tensor] = {}
 
     def write(self, tensor: Tensor) -> object:
@@ -66,7 +66,7 @@ class Outputs:
         plain = _plain(tensor)
         self.tensors.append(tensor)
         if plain is not tensor:
-            self._stand_ins.append((tensor, plain))
+            self._copies.append((tensor, plain))
         return to_dlpack(plain)
 
     def write_indices(self, sparse: Tensor) -> object:
@@ -74,27 +74,27 @@ class Outputs:
         mask = self._masks[id(sparse)] = _stored(sparse)
         return to_dlpack(mask)
 
-    def settle(self) -> None:
-        """Call it when the operation has succeeded."""
-        for tensor, plain in self._stand_ins:
-            # This may be another thread, whose modes are not the caller's.
+    def copy_back(self) -> None:
+        """Copies the results into tensors that had to be copied. Call it after success."""
+        for tensor, plain in self._copies:
+            # This may run on another thread, which does not have the caller's autograd modes.
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 if (mask := self._masks.pop(id(tensor), None)) is not None:
                     plain = _entries(plain, mask)
                 elif tensor.is_sparse:
                     plain = plain.to_sparse(tensor.sparse_dim())
                 tensor.copy_(plain)
-        self._stand_ins = []
+        self._copies = []
 
 
 class AllOutputs(Outputs):
-    """Those of several operations."""
+    """The outputs of several operations."""
 
     def __init__(self, parts: list[Outputs]) -> None:
         super().__init__()
         self.tensors = [tensor for part in parts for tensor in part.tensors]
         self._parts = parts
 
-    def settle(self) -> None:
+    def copy_back(self) -> None:
         for part in self._parts:
-            part.settle()
+            part.copy_back()

@@ -31,7 +31,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._outputs = outputs
         self._seconds = seconds
         self._submit = submit
-        self._settling = threading.Lock()
+        self._copying = threading.Lock()
         self._source: int | None = None
         self._future: Any = None
 
@@ -51,8 +51,8 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._source = run(transfer.join(max(deadline - time.monotonic(), 0)))
                 else:
                     self._source = self._finish(transfer, deadline)
-        with self._settling:
-            self._outputs.settle()
+        with self._copying:
+            self._outputs.copy_back()
         return True
 
     def _finish(self, transfer: Transfer | Queued, deadline: float) -> int | None:
@@ -61,7 +61,7 @@ class Work(dist.Work):  # type: ignore[misc]
         try:
             return run(transfer.finish(deadline))
         except BaseException:
-            # Otherwise an earlier call, or the future, may have reported the message.
+            # Keep the message if an earlier call, or the future, may have reported it.
             if not was_done and self._future is None and isinstance(transfer, Transfer):
                 transfer.pending.undo()
             raise
@@ -85,7 +85,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         if not all(transfer.done() for transfer in self._transfers):
             return False
-        # The caller may read the tensors now, and so they must be settled.
+        # The caller may read the tensors now, so `exception` copies the results back.
         self.exception()
         return True
 

@@ -1,4 +1,8 @@
-"""ranklink doctor"""
+"""Check this node, and give each fault's fix.
+
+It exits with 1 for a fault, and with 0 if there are only warnings. Limits and RDMA are checked for
+this shell, so run it as the job's user, where the job will run.
+"""
 
 from argparse import Namespace
 from collections import Counter

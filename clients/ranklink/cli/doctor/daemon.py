@@ -1,4 +1,4 @@
-"""Finds and questions the daemon, and runs the checks that need its answers."""
+"""Finds the daemon, and runs the checks that need its answers."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -18,7 +18,7 @@ from ranklink.cli.reports.health import problems
 from ranklink.errors import Error, InvalidArgument, Mismatch, PermissionDenied, Timeout
 from ranklink.v1 import node_pb2
 
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 _LOG = "read its log (`journalctl -u ranklinkd`)"
 _UPGRADE = "install one release for both, and restart the daemon; running jobs carry on"
 
@@ -37,12 +37,12 @@ def _check(named: str | None, addresses: list[str]) -> Generator[Finding, None, 
         return False
     yield from permissions.check(run_dir)
     try:
-        daemon = run(try_connect(run_dir, time.monotonic() + _PATIENCE))
+        daemon = run(try_connect(run_dir, time.monotonic() + _TIMEOUT))
         if daemon is None:
             yield _absent(run_dir)
             return False
         with closing(daemon):
-            yield from _question(daemon, addresses)
+            yield from _check_running(daemon, addresses)
     except InvalidArgument:
         raise
     except Error as error:
@@ -51,10 +51,10 @@ def _check(named: str | None, addresses: list[str]) -> Generator[Finding, None, 
     return True
 
 
-def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
-    status = call(daemon, node_pb2.GetStatusRequest(), node_pb2.GetStatusResponse, _PATIENCE)
+def _check_running(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
+    status = call(daemon, node_pb2.GetStatusRequest(), node_pb2.GetStatusResponse, _TIMEOUT)
     who = f"node {status.node} (pid {status.pid}, up {duration(status.uptime)})"
-    if faults := "; ".join(problems(daemon.run_dir, _PATIENCE)):
+    if faults := "; ".join(problems(daemon.run_dir, _TIMEOUT)):
         text = f"{who} is not serving: {faults}"
         yield fault("daemon.unhealthy", text, f"{_LOG}, and restart it")
     else:
@@ -64,7 +64,7 @@ def _question(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     else:
         text = f"the library is {own} and the daemon {status.version}"
         yield warning("version.differs", text, _UPGRADE)
-    host = call(daemon, node_pb2.DescribeHostRequest(), node_pb2.DescribeHostResponse, _PATIENCE)
+    host = call(daemon, node_pb2.DescribeHostRequest(), node_pb2.DescribeHostResponse, _TIMEOUT)
     yield limits.daemon_descriptors(host.descriptors, host.descriptor_limit)
     yield from nics.check(host)
     if host.has_key:

@@ -8,7 +8,7 @@ from ranklink.cli.output import wire_text
 from ranklink.cli.query import call
 from ranklink.v1.node_pb2 import CheckPeersRequest, CheckPeersResponse, PeerCheck
 
-_PATIENCE = 4.0
+_TIMEOUT = 4.0
 _BATCH = 32
 _SAME_KEY = "give every node the same key_file, made by `ranklink keygen`"
 _FAULTS = {
@@ -52,7 +52,7 @@ def check(daemon: Daemon, addresses: list[str], own_version: str) -> Iterator[Fi
     peers = list(dict.fromkeys(map(wire_text, addresses)))
     for start in range(0, len(peers), _BATCH):
         request = CheckPeersRequest(peers=peers[start : start + _BATCH])
-        for result in call(daemon, request, CheckPeersResponse, _PATIENCE).checks:
+        for result in call(daemon, request, CheckPeersResponse, _TIMEOUT).checks:
             yield from _findings(result, own_version)
 
 

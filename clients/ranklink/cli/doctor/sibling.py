@@ -1,7 +1,7 @@
-"""A stand-in for a rank. It runs as a script, so that it starts quickly.
+"""The test process of `single_copy`. It runs as a script, so that it starts quickly.
 
 With no arguments, it prints an address in its memory and waits for its input to end. Given a pid
-and an address, it prints two errnos: of reading its own memory, and of reading that.
+and an address, it prints two errnos: for reading its own memory, and for reading that address.
 """
 
 import ctypes

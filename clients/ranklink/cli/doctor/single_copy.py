@@ -10,7 +10,7 @@ from pathlib import Path
 from ranklink.cli.doctor import sibling
 from ranklink.cli.doctor.finding import Finding, fault, ok, warning
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 _SIBLING = (sys.executable, "-I", "-S", sibling.__file__)
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 _COST = "large transfers within this node take two copies"
@@ -37,10 +37,10 @@ def _try_between_siblings() -> tuple[int, int]:
     with subprocess.Popen(_SIBLING, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
         try:
             assert target.stdout is not None
-            if not select.select([target.stdout], [], [], _PATIENCE)[0]:
+            if not select.select([target.stdout], [], [], _TIMEOUT)[0]:
                 raise TimeoutError("one did not start")
             reader = [*_SIBLING, str(target.pid), str(int(target.stdout.readline()))]
-            done = subprocess.run(reader, capture_output=True, timeout=_PATIENCE, check=True)
+            done = subprocess.run(reader, capture_output=True, timeout=_TIMEOUT, check=True)
         finally:
             target.kill()
     own, other = map(int, done.stdout.split())

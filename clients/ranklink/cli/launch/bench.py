@@ -1,4 +1,8 @@
-"""ranklink bench"""
+"""Measure latency and bandwidth between two ranks.
+
+It starts both on this node, times half a round trip and a put, and checks the data. Each figure is
+the median of five batches.
+"""
 
 import json
 import sys
@@ -14,7 +18,7 @@ from ranklink.cli.sizes import shown
 
 
 def main(arguments: Namespace) -> int:
-    plan = {
+    settings = {
         "transports": arguments.transport or drivers.ON_EVERY_HOST,
         "sizes": arguments.size or [8, 4 << 10, 1 << 20, 64 << 20],
         "seconds": arguments.seconds,
@@ -26,7 +30,7 @@ def main(arguments: Namespace) -> int:
             "-P",
             "-m",
             "ranklink.cli.launch.bench_rank",
-            json.dumps(plan),
+            json.dumps(settings),
             str(path),
         ]
         if status := launch(command, rank_environments(job_environment(2, arguments.run_dir), 2)):

@@ -98,13 +98,13 @@ def _measure(
     region.close()
 
 
-def main(plan: dict[str, Any], path: Path) -> None:
+def main(settings: dict[str, Any], path: Path) -> None:
     with ranklink.init() as group:
         results = [
             result
-            for transport in plan["transports"]
-            for nbytes in plan["sizes"]
-            for result in _measure(group, transport, nbytes, plan["seconds"])
+            for transport in settings["transports"]
+            for nbytes in settings["sizes"]
+            for result in _measure(group, transport, nbytes, settings["seconds"])
         ]
         if group.rank == 0:
             path.write_text(json.dumps(results))

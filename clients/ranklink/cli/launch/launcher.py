@@ -1,4 +1,4 @@
-"""Starts a job's ranks on this node, labels their output and sees them to their end.
+"""Starts a job's ranks on this node, labels their output and waits for them to end.
 
 Each rank leads a session of its own. A terminal's signals therefore reach only the launcher, which
 passes them on once, and a rank's process group stands for the rank with its children. A child that
@@ -69,9 +69,9 @@ def launch(command: Sequence[str], environments: Sequence[Mapping[str, str]]) ->
         try:
             signals = stack.enter_context(_caught_signals())
             relay = stack.enter_context(contextlib.closing(Relay()))
-            job = stack.enter_context(contextlib.closing(_Job(relay, signals)))
+            processes = stack.enter_context(contextlib.closing(_Processes(relay, signals)))
             for environment in environments:
-                job.start_rank(command, environment)
+                processes.start_rank(command, environment)
         except OSError as error:
             if error.errno in _COMMAND_FAULTS and error.filename == command[0]:
                 expected = _COMMAND_FAULTS[error.errno]
@@ -80,7 +80,7 @@ def launch(command: Sequence[str], environments: Sequence[Mapping[str, str]]) ->
                 f"run: cannot start {len(environments)} ranks of {command[0]!r}: {error.strerror}; "
                 "check `ulimit -n` and `ulimit -u`, or start fewer"
             ) from None
-        return job.supervise()
+        return processes.supervise()
 
 
 @contextlib.contextmanager
@@ -102,7 +102,7 @@ def _caught_signals() -> Iterator[int]:
         yield reader
 
 
-class _Job:
+class _Processes:
     """The ranks' processes. None is reaped before `close`, so their ids cannot be reused."""
 
     def __init__(self, relay: Relay, signals: int) -> None:
@@ -134,7 +134,7 @@ class _Job:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            # The child enlists itself, so that it never runs unguarded.
+            # The child itself gives its id to the guard, so that it never runs unguarded.
             preexec_fn=lambda: os.write(guard, b"%d\n" % os.getpid()),
         )
         assert process.stdout
@@ -148,7 +148,6 @@ class _Job:
 
     def supervise(self) -> int:
         self._relay.start()
-        # A job runs for as long as it likes.
         while self._running and not self._status and not self._relay.reader_left:
             self._poll()
         if not self._ends_within(_REPORT_SECONDS):
@@ -171,7 +170,7 @@ class _Job:
     def _stop(self) -> None:
         if self._running and not self._status:
             self._status = 128 + signal.SIGPIPE
-        # A rank that is already shutting down may take a second SIGTERM for "at once".
+        # A second SIGTERM may make a rank that is already shutting down skip its clean-up.
         if signal.SIGTERM not in self._sent:
             self._relay.say(f"stopping {self._survivors()} with SIGTERM")
             self._signal_groups(signal.SIGTERM)
@@ -193,7 +192,7 @@ class _Job:
 
     def _ends_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while self._running or self._has_stragglers():
+        while self._running or self._has_children_left():
             if time.monotonic() >= deadline:
                 return False
             self._poll()
@@ -242,7 +241,7 @@ class _Job:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, number)
 
-    def _has_stragglers(self) -> bool:
+    def _has_children_left(self) -> bool:
         groups = {process.pid for process in self._ranks}
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):

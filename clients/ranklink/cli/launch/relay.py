@@ -1,4 +1,4 @@
-"""Copies ranks' output, labelled, on a thread of its own: a stalled reader delays only that."""
+"""Labels and copies the ranks' output on a thread, so a stalled reader holds up nothing else."""
 
 import os
 import select
@@ -136,7 +136,7 @@ class Relay:
                 selector.register(descriptor, selectors.EVENT_READ, source)
             while self._notices.pipe.fileno() in selector.get_map():
                 ready = [key.data for key, _ in selector.select()]
-                # Our message about a rank's end follows that rank's last words.
+                # Our message about a rank's end follows that rank's last output.
                 for source in sorted(ready, key=lambda source: source is self._notices):
                     if not self._copy(source):
                         selector.unregister(source.pipe.fileno())

@@ -1,4 +1,8 @@
-"""ranklink run"""
+"""Start the ranks of a job on this node.
+
+Each line of output is labelled with its rank. When a rank fails, the rest are stopped, and the exit
+status is that rank's. For several nodes, use torchrun, mpirun or srun.
+"""
 
 import secrets
 import sys
@@ -11,11 +15,11 @@ from ranklink._async.steps import Steps, run
 from ranklink._base import checks
 from ranklink._config import options, table_files
 from ranklink.cli.launch.launcher import launch
-from ranklink.cli.query import ask_as_a_rank
+from ranklink.cli.query import ask_about_table
 from ranklink.errors import Cause, Error, InvalidArgument
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
-# Far more than one machine can run, and few enough to refuse a slip of the finger.
+# Far more than one machine can run, and few enough to catch a typing mistake.
 _MOST_RANKS = 4096
 _TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
 
@@ -67,8 +71,10 @@ def _describe(arguments: Namespace, table: bytes) -> Steps[DescribeTableResponse
     yield from ()  # The command has nothing else to do meanwhile, so it blocks.
     request = DescribeTableRequest(rank_table=table)
     try:
-        return ask_as_a_rank(arguments.run_dir, request, DescribeTableResponse)
+        return ask_about_table(
+            arguments.rank_table, arguments.run_dir, request, DescribeTableResponse
+        )
     except Error as error:
         if error.cause == Cause.INITIALIZING:
             print(f"ranklink: waiting for {arguments.rank_table} to be completed", file=sys.stderr)
-        raise error.reworded(f"{arguments.rank_table}: {error}") from None
+        raise

@@ -1,12 +1,16 @@
-"""ranklink explain"""
+"""Show how a collective would run, and why.
+
+For each level, it gives the algorithm, its steps and the bytes that one rank sends. It follows
+RANKLINK_ALGO and HCCL_ALGO, and needs a daemon only to read a rank table.
+"""
 
 from argparse import Namespace
 from collections import Counter
 
 from ranklink._base import checks
 from ranklink._config import options, table_files
-from ranklink.cli.offline import table
 from ranklink.cli.output import counted, print_json, print_table
+from ranklink.cli.query import ask_about_table
 from ranklink.cli.sizes import shown
 from ranklink.collectives import compose, preferences, scheduler, selection
 from ranklink.collectives.algorithms import Algorithm, Choice
@@ -17,7 +21,7 @@ from ranklink.rules import Decision
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 _MOST_RANKS = 65_536
-# It cuts every block for every group, so its planning grows with the square of the ranks.
+# AHC cuts every block for every server, so its scheduling time grows with the ranks squared.
 _MOST_IN_AHC = 2048
 _MOST_BYTES = (1 << 48) - 1
 _LEVELS = ("within a server", "across servers", "across pods")
@@ -77,14 +81,14 @@ def main(arguments: Namespace) -> int:
 
 
 def _imposed(call: Call, layout: Layout, choice: Choice, level: int) -> Decision[Algorithm] | None:
-    """What runs at a level in place of its own choice, because of another level's."""
+    """The algorithm that replaces a level's own, if another level's algorithm requires one."""
     algorithm, reason = choice[level], ""
     if call.operation is Operation.BARRIER:
         algorithm, reason = choice[layout.top], "a barrier has no levels, and follows the outermost"
     elif choice.is_ahc:
         algorithm = Algorithm.AHC if Algorithm.AHC in choice else Algorithm.AHC_BROKE
         reason = f"{algorithm.upper()} takes over every level"
-    elif Algorithm.PIPELINE in compose.tiers_of(layout, choice)[1][level + 1 : level + 2]:
+    elif Algorithm.PIPELINE in compose.tree_of(layout, choice)[1][level + 1 : level + 2]:
         algorithm, reason = Algorithm.MESH, "a pipeline passes its parts on by a mesh"
     return None if algorithm is choice[level] else Decision(algorithm, "imposed", reason)
 
@@ -95,7 +99,7 @@ def _call(arguments: Namespace, size: int) -> Call:
     if arguments.bytes is None:
         raise InvalidArgument(f"explain: {arguments.operation} needs a size, such as --bytes 64M")
     nbytes = checks.integer("explain", "--bytes", arguments.bytes, 1, _MOST_BYTES)
-    # As float32 where it can be, since slices end on whole elements.
+    # Slices end on whole elements, so assume float32 if the size allows it.
     itemsize = 1 if nbytes % 4 else 4
     count = nbytes // itemsize
     if arguments.operation is Operation.ALL_TO_ALL:
@@ -108,8 +112,8 @@ def _from_numbers(arguments: Namespace) -> Layout:
     ranks = checks.integer("explain", "--ranks", arguments.ranks, 1, _MOST_RANKS)
     servers = checks.integer("explain", "--servers", arguments.servers, 1, ranks)
     pods = checks.integer("explain", "--pods", arguments.pods, 1, servers)
-    homes = (rank * servers // ranks for rank in range(ranks))
-    return Layout((server * pods // servers, server) for server in homes)
+    positions = (rank * servers // ranks for rank in range(ranks))
+    return Layout((server * pods // servers, server) for server in positions)
 
 
 def _from_table(arguments: Namespace) -> Layout:
@@ -119,7 +123,7 @@ def _from_table(arguments: Namespace) -> Layout:
         rank_table=table_files.read("explain", "--rank-table", arguments.rank_table),
         topology=table_files.read_topology("explain"),
     )
-    found = table.ask_about(arguments.rank_table, arguments.run_dir, request, DescribeTableResponse)
+    found = ask_about_table(arguments.rank_table, arguments.run_dir, request, DescribeTableResponse)
     checks.integer("explain", "the table's number of ranks", found.world_size, 1, _MOST_RANKS)
     pod_of = {server: pod.id for pod in found.pods for server in pod.servers}
     server_of = {rank: number for number, each in enumerate(found.servers) for rank in each.ranks}
@@ -131,10 +135,10 @@ def _totals(schedule: Schedule, layout: Layout, rank: int) -> tuple[Counter[int]
     steps: Counter[int] = Counter()
     sent: Counter[int] = Counter()
     for number, (rounds, repeats, _) in enumerate(schedule.passes):
-        for turn in rounds:
+        for each in rounds:
             if number == 0:
-                steps.update({layout.level_between(rank, peer) for peer in turn.peers})
-            for step in turn.steps:
+                steps.update({layout.level_between(rank, peer) for peer in each.peers})
+            for step in each.steps:
                 if isinstance(step, Send):
                     sent[layout.level_between(rank, step.peer)] += step.length * repeats
     return steps, sent

@@ -1,17 +1,17 @@
-"""ranklink table"""
+"""Check a rank table, and show its ranks or links.
+
+It dials no other node. It exits with 2 for a bad table, and with 1 for one that is initializing.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from google.protobuf.message import Message
-
 from ranklink._base import checks
 from ranklink._config import table_files
-from ranklink._daemon.connection import Response
 from ranklink.cli.output import counted, print_json, print_table, printable, wire_text
-from ranklink.cli.query import ask_as_a_rank
-from ranklink.errors import Error, InvalidArgument
+from ranklink.cli.query import ask_about_table
+from ranklink.errors import InvalidArgument
 from ranklink.v1.topology_pb2 import (
     DescribeTableRequest,
     DescribeTableResponse,
@@ -24,13 +24,6 @@ from ranklink.v1.topology_pb2 import (
 _Tree = tuple[str, Sequence["_Tree"]]
 
 
-def ask_about(file: str, run_dir: str | None, request: Message, answer: type[Response]) -> Response:
-    try:
-        return ask_as_a_rank(run_dir, request, answer)
-    except Error as error:
-        raise error.reworded(f"{file}: {error}") from None
-
-
 def main(arguments: Namespace) -> int:
     if arguments.engine and not arguments.link:
         raise InvalidArgument("table: --engine chooses among links; give --link A B with it")
@@ -40,9 +33,9 @@ def main(arguments: Namespace) -> int:
     else:
         topology = table_files.read("table", "--topology", arguments.topology, "a topology file")
 
-    ask = partial(ask_about, arguments.file, arguments.run_dir)
+    ask = partial(ask_about_table, arguments.file, arguments.run_dir)
     table = ask(DescribeTableRequest(rank_table=data, topology=topology), DescribeTableResponse)
-    plan = None
+    choice = None
     if arguments.link:
         last = table.world_size - 1
         rank, peer = (checks.integer("table", "--link", each, 0, last) for each in arguments.link)
@@ -50,26 +43,26 @@ def main(arguments: Namespace) -> int:
         request = PlanLinksRequest(
             rank_table=data, topology=topology, rank=rank, peer=peer, engine=engine
         )
-        plan = ask(request, PlanLinksResponse)
+        choice = ask(request, PlanLinksResponse)
 
     if arguments.json:
-        print_json(_report(table, plan))
+        print_json(_report(table, choice))
         return 0
     pods = f" in {counted(len(table.pods), 'pod')}" if table.pods else ""
     ranks, servers = counted(table.world_size, "rank"), counted(len(table.servers), "server")
     print(f"format {table.format}: {ranks} on {servers}{pods}")
     print(*_draw(_branches(table, set(arguments.link or ()))), sep="\n")
-    if plan:
-        _print_plan(plan)
+    if choice:
+        _print_choice(choice)
     return 0
 
 
-def _report(table: DescribeTableResponse, plan: PlanLinksResponse | None) -> dict[str, object]:
+def _report(table: DescribeTableResponse, choice: PlanLinksResponse | None) -> dict[str, object]:
     report = {"format": table.format, "world_size": table.world_size, "servers": len(table.servers)}
-    if plan is None:
+    if choice is None:
         return report
-    choice = {name: getattr(plan, name) for name in ("transport", "rule", "reason", "downgrade")}
-    return report | {"links": [_columns(link) for link in plan.links]} | choice
+    fields = {name: getattr(choice, name) for name in ("transport", "rule", "reason", "downgrade")}
+    return report | {"links": [_columns(link) for link in choice.links]} | fields
 
 
 def _columns(link: Link) -> dict[str, object]:
@@ -83,7 +76,7 @@ def _columns(link: Link) -> dict[str, object]:
 
 
 def _branches(table: DescribeTableResponse, only: set[int]) -> list[_Tree]:
-    """With `only`, just what leads to those ranks."""
+    """If `only` has ranks, the other ranks, and servers and pods without them, are left out."""
 
     def servers(indexes: Iterable[int]) -> list[_Tree]:
         return [tree for index in indexes if (tree := _server(table.servers[index], only))[1]]
@@ -110,15 +103,15 @@ def _draw(branches: Sequence[_Tree], indent: str = "") -> Iterator[str]:
         yield from _draw(children, indent + below)
 
 
-def _print_plan(plan: PlanLinksResponse) -> None:
-    used = list(plan.links)
+def _print_choice(choice: PlanLinksResponse) -> None:
+    used = list(choice.links)
     rows = [[n, *_columns(link).values(), ""] for n, link in enumerate(used, 1)]
-    rows += [["-", *_columns(k).values(), k.obstacle] for k in plan.candidates if k not in used]
+    rows += [["-", *_columns(k).values(), k.obstacle] for k in choice.candidates if k not in used]
     print()
     if rows:
         print_table(("USE", "LAYER", "LOCAL", "REMOTE", "DIE", "BANDWIDTH", "OBSTACLE"), rows)
         print()
-    choice = counted(len(used), "link") if used else "shared memory"
-    print(printable(f"{choice}, by the rule {plan.rule}: {plan.reason}"))
-    if plan.downgrade:
-        print(printable(plan.downgrade))
+    chosen = counted(len(used), "link") if used else "shared memory"
+    print(printable(f"{chosen}, by the rule {choice.rule}: {choice.reason}"))
+    if choice.downgrade:
+        print(printable(choice.downgrade))

@@ -1,4 +1,4 @@
-"""ranklink channels"""
+"""List the channel ends on this node. Paths show as LOCAL>REMOTE, with their share of bytes."""
 
 from argparse import Namespace
 from collections import Counter

@@ -1,4 +1,4 @@
-"""ranklink events"""
+"""Follow joins, channel changes and failures. It runs until interrupted, or the daemon stops."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""ranklink health"""
+"""Exit with 0 if the daemon is healthy, else 1. A warning, such as a dead RDMA port, gives 0."""
 
 import os
 from argparse import Namespace
@@ -9,6 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from ranklink._daemon import run_dirs
 from ranklink.cli.output import print_json, printable
+from ranklink.cli.query import no_daemon
 from ranklink.errors import Unavailable
 
 _CHECK = "/grpc.health.v1.Health/Check"
@@ -60,7 +61,4 @@ def _why_no_answer(run_dir: run_dirs.RunDir, error: grpc.RpcError, timeout: floa
         )
     if "Permission denied" in (error.details() or ""):
         return f"this user may not open {run_dir.api}; ask for access to that directory"
-    return (
-        f"no daemon is running in {run_dir.path}; start ranklinkd, or name its directory "
-        "with --run-dir or RANKLINK_RUN_DIR"
-    )
+    return no_daemon(run_dir)

@@ -1,4 +1,4 @@
-"""ranklink nics"""
+"""List the RDMA ports that the daemon serves. If there is none, say why, and exit with 0."""
 
 from argparse import Namespace
 from ipaddress import ip_address

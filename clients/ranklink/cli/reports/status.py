@@ -1,4 +1,7 @@
-"""ranklink status"""
+"""Show this node's jobs, ranks, listeners and links.
+
+Root and the daemon's user see every job. Other users see their own, and the totals.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator

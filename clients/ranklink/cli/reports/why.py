@@ -1,4 +1,7 @@
-"""ranklink why"""
+"""Say who waits for whom in a job, and who is at fault.
+
+It examines the job's newest generation on all of its nodes, and exits with 0 whatever it finds.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,9 +12,9 @@ from ranklink.cli.query import ask
 from ranklink.v1.diagnosis_pb2 import RankState
 from ranklink.v1.node_pb2 import DiagnoseRequest, DiagnoseResponse
 
-# A longer chain goes on in a tree of its own.
+# A longer chain of waits continues in a separate tree.
 _DEEPEST = 12
-_MOST_FAREWELLS = 8
+_MOST_GOODBYES = 8
 
 
 def main(arguments: Namespace) -> int:
@@ -52,7 +55,7 @@ def _report(diagnosis: DiagnoseResponse) -> Iterator[str]:
         yield f"{culprit.cause}: {culprit.detail}"
     if not diagnosis.culprits:
         yield from islice(
-            (state.farewell for state in diagnosis.ranks if state.farewell), _MOST_FAREWELLS
+            (state.farewell for state in diagnosis.ranks if state.farewell), _MOST_GOODBYES
         )
         yield "no rank is to blame, and none is held up by another"
 
