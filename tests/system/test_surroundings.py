@@ -170,7 +170,7 @@ def test_packages_that_are_only_on_sys_path_are_enough():
         "echo 1/0 >structlog.py"
     )
     python = (
-        "import ranklink, shutil; to = f'/run/runfiles{rank}';"
+        "import ranklink._native, shutil; to = f'/run/runfiles{rank}';"
         "shutil.copytree(os.path.dirname(ranklink.__file__), to + '/ranklink');"
         "shutil.copy(ranklink._native.__file__, to + '/ranklink');"
         "sys.path[:0] = ['', to]; sys.executable = '/run/bare/bin/python'"

@@ -17,6 +17,7 @@ def test_a_rank_that_then_leaves_passes_no_time_out_on(launch, flags, again):
             flags.wait("timed out")
             channel.update_mem(add=[group.allocate(8, "r")])
             channel.notify(0)
+            flags.set("answered")
             with raises(ranklink.PeerLost, cause="left", ranks=[0]):
                 channel.wait(0)
             return
@@ -27,5 +28,6 @@ def test_a_rank_that_then_leaves_passes_no_time_out_on(launch, flags, again):
         flags.set("timed out")
         eventually(work.done) if again == "done" else call()
         assert not group._member.page._lapsed
+        flags.wait("answered")
 
     launch(rank)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ranklink
+from ranklink._lifecycle import process_exit
 from tests.tools.daemons import eventually
 from tests.tools.inside import raises
 from tests.tools.patience import PATIENCE
@@ -184,7 +185,7 @@ def test_a_group_that_a_thread_joins_after_its_worker_has_returned_is_left_clean
 
 def test_a_failed_worker_leaves_though_its_thread_waits_for_the_peer(launch):
     def work():
-        ranklink._lifecycle.process_exit._GRACE_AFTER_FAILURE = 0.1
+        process_exit._GRACE_AFTER_FAILURE = 0.1
         group = ranklink.init(timeout=1000)
         ThreadPoolExecutor().submit(group.recv, bytearray(1), 1)
         sys.exit(3)
