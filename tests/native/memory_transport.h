@@ -30,10 +30,7 @@ class MemoryTransport final : public Transport {
 
   bool delivered() override { return true; }
   int fd() const override { return -1; }
-  void on_event() override {}
-  uint32_t start_polling() override { return 0; }
   uint32_t stop_polling(bool) override { return 0; }
-  bool is_armed() const override { return true; }
   size_t eager_limit() const override { return kEagerLimit; }
 
   std::string written;

@@ -92,10 +92,7 @@ class Unwatchable final : public Transport {
   size_t read(Sink&, size_t) override { return 0; }
   bool delivered() override { return true; }
   int fd() const override { return file_.get(); }
-  void on_event() override {}
-  uint32_t start_polling() override { return 0; }
   uint32_t stop_polling(bool) override { return EPOLLIN; }
-  bool is_armed() const override { return true; }
   size_t eager_limit() const override { return 0; }
 
  private:

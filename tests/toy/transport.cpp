@@ -36,9 +36,7 @@ class Toy final : public Transport {
   Silence silence() override { return tcp_->silence(); }
   int fd() const override { return tcp_->fd(); }
   void on_event() override { tcp_->on_event(); }
-  uint32_t start_polling() override { return tcp_->start_polling(); }
   uint32_t stop_polling(bool writing) override { return tcp_->stop_polling(writing); }
-  bool is_armed() const override { return tcp_->is_armed(); }
   size_t eager_limit() const override { return tcp_->eager_limit(); }
 
  private:

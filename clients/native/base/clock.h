@@ -14,6 +14,8 @@ using Duration = Clock::duration;
 using Seconds = std::chrono::duration<double>;
 using namespace std::chrono_literals;
 
+inline double seconds_of(Time time) { return Seconds(time.time_since_epoch()).count(); }
+
 // The same clock, cheaper to read, and some milliseconds behind.
 inline uint64_t coarse_nanoseconds() {
   timespec now;

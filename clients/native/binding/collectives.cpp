@@ -2,7 +2,7 @@
 // the first time that it sees a shape.
 
 #include "base/dtype.h"
-#include "binding/group.h"
+#include "binding/handles.h"
 #include "binding/operands.h"
 
 namespace ranklink {

@@ -1,10 +1,10 @@
-#include "binding/group.h"
-
+// Binds programs, recordings and groups. transfers.cpp and collectives.cpp add their calls.
 #include <nanobind/stl/vector.h>
 
 #include <set>
 
-#include "binding/faults.h"
+#include "binding/calls.h"
+#include "binding/handles.h"
 
 namespace ranklink {
 namespace {
@@ -52,19 +52,14 @@ nb::object to_python(const Signature& signature) {
 }
 
 nb::object status_of(GroupHandle& self) {
-  Sequencer& sequencer = self.get();
-  const auto status = [&] {
-    const GilRelease released;
-    return sequencer.status();
-  }();
+  const auto status = without_gil([&] { return self.get().status(); });
   nb::object stop_reason = nb::none();
   if (const auto& found = status.stop_reason) {
     stop_reason = nb::make_tuple(found->peer, ranklink::to_python(found->failure),
                                  found->theirs ? to_python(*found->theirs) : nb::none());
   }
-  return nb::make_tuple(status.number, to_python(status.signature),
-                        Seconds(status.started.time_since_epoch()).count(), status.awaited,
-                        stop_reason);
+  return nb::make_tuple(status.number, to_python(status.signature), seconds_of(status.started),
+                        status.awaited, stop_reason);
 }
 
 uint64_t scratch_bytes(const PlanHandle& plan) {
@@ -151,8 +146,7 @@ void bind_group(nb::module_& module) {
       .def(
           "capture", [](GroupHandle& self, PlanHandle* plan) { self.capturing = plan; },
           "recording"_a.none())
-      .def(
-          "is_busy", [](GroupHandle& self) { return self.get().is_busy(); }, NoGil())
+      .def("is_busy", forwarded<GroupHandle>(&Sequencer::is_busy))
       .def("status", &status_of)
       .def("fail_unstarted", with_fault<GroupHandle>(&Sequencer::fail_unstarted))
       .def("abort", with_fault<GroupHandle>(&Sequencer::abort))

@@ -2,7 +2,7 @@
 // raises. So each thread remembers its latest receive or wait, which can then be undone.
 #pragma once
 
-#include "binding/gil.h"
+#include "binding/calls.h"
 #include "binding/pending.h"
 
 namespace ranklink::last_receive {

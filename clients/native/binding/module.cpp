@@ -1,15 +1,13 @@
 // ranklink._native. Its stub, _native.pyi, documents each call.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/dtype.h"
-#include "binding/faults.h"
-#include "binding/group.h"
+#include "binding/calls.h"
+#include "binding/handles.h"
 #include "binding/memory.h"
-#include "binding/transfers.h"
 #include "binding/transports/registry.h"
 
 namespace ranklink {
@@ -70,9 +68,7 @@ void bind_pending(nb::module_& module) {
       .def_prop_ro("peer", [](const Pending& self) { return self.request().peer; })
       .def_prop_ro("tag", [](const Pending& self) { return self.request().key; })
       .def_prop_ro("slot", [](const Pending& self) { return self.request().slot; })
-      .def_prop_ro(
-          "started",
-          [](const Pending& self) { return Seconds(self.started().time_since_epoch()).count(); })
+      .def_prop_ro("started", [](const Pending& self) { return seconds_of(self.started()); })
       .def("done", &Pending::done)
       .def("wait", &Pending::wait, "timeout"_a.none())
       .def("watch", &Pending::watch)
@@ -94,65 +90,58 @@ void bind_transports(nb::module_& module) {
   TransportBinding::bind_all(module);
 }
 
-nb::bytes expose_region(ChannelHandle& self, uint64_t token) {
+void connect_channel(ChannelHandle& self, TransportFactory& factory) {
+  Worker& worker = self.runtime->worker();
   Channel& channel = self.get();
-  const std::string keys = [&] {
-    const GilRelease released;
-    return channel.expose(token);
-  }();
+  const auto report = [&worker, id = channel.id()](std::string reason, uint32_t lost_paths) {
+    worker.mailbox().post({id, std::move(reason), lost_paths});
+  };
+  channel.connect(factory.make({worker.rank(), channel.peer(), worker.polling_flag(), report}));
+}
+
+void grant_region(ChannelHandle& self, uint64_t token, const Memory& memory) {
+  self.get().grant(token, memory.region());
+}
+
+nb::bytes expose_region(ChannelHandle& self, uint64_t token) {
+  const std::string keys = without_gil([&] { return self.get().expose(token); });
   return nb::bytes(keys.data(), keys.size());
 }
 
 void learn_keys(ChannelHandle& self, uint64_t token, nb::bytes keys) {
-  Channel& channel = self.get();
   const std::string_view view(keys.c_str(), keys.size());
-  const GilRelease released;
-  channel.learn(token, view);
+  without_gil([&] { self.get().learn(token, view); });
 }
 
 void bind_channel(nb::module_& module) {
   nb::class_<ChannelHandle> channel(module, "Channel");
   bind_channel_transfers(channel);
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
-      .def(
-          "connect",
-          [](ChannelHandle& self, TransportFactory& factory) {
-            Worker& worker = self.runtime->worker();
-            const auto report = [&worker, id = self.channel->id()](std::string reason,
-                                                                   uint32_t lost_paths) {
-              worker.mailbox().post({id, std::move(reason), lost_paths});
-            };
-            self.get().connect(
-                factory.make({worker.rank(), self.channel->peer(), worker.polling_flag(), report}));
-          },
-          NoGil())
-      .def(
-          "grant",
-          [](ChannelHandle& self, uint64_t token, const Memory& memory) {
-            self.get().grant(token, memory.region());
-          },
-          NoGil())
-      .def(
-          "revoke", [](ChannelHandle& self, uint64_t token) { return self.get().revoke(token); },
-          NoGil())
+      .def("connect", &connect_channel, NoGil())
+      .def("grant", &grant_region, NoGil())
+      .def("revoke", forwarded<ChannelHandle>(&Channel::revoke))
       .def("expose", &expose_region)
       .def("learn", &learn_keys)
       .def("failure", [](ChannelHandle& self) { return to_python(self.get().failure()); })
       .def("close", with_fault<ChannelHandle>(&Channel::close))
       .def("close_after_reading", with_fault<ChannelHandle>(&Channel::close_after_reading))
-      .def(
-          "is_sending", [](ChannelHandle& self) { return self.get().is_sending(); }, NoGil())
-      .def(
-          "is_released", [](ChannelHandle& self) { return self.get().is_released(); }, NoGil())
-      .def(
-          "release",
-          [](ChannelHandle& self, bool impatient) { return self.get().release(impatient); },
-          "impatient"_a, NoGil());
+      .def("is_sending", forwarded<ChannelHandle>(&Channel::is_sending))
+      .def("is_released", forwarded<ChannelHandle>(&Channel::is_released))
+      .def("release", forwarded<ChannelHandle>(&Channel::release), "impatient"_a);
+}
+
+auto silent_channels(WorkerHandle& self, double at_least) {
+  std::vector<std::tuple<uint64_t, double, unsigned>> silent;
+  for (const auto& channel : self.get().connected_channels()) {
+    const auto [length, unanswered] = channel->silence();
+    if (unanswered > 0 && length >= Seconds(at_least))
+      silent.emplace_back(channel->id(), Seconds(length).count(), unanswered);
+  }
+  return silent;
 }
 
 void bind_worker(nb::module_& module) {
-  nb::class_<WorkerHandle> worker(module, "Worker");
-  worker
+  nb::class_<WorkerHandle>(module, "Worker")
       .def("__init__", [](WorkerHandle* self,
                           int rank) { new (self) WorkerHandle{std::make_shared<Runtime>(rank)}; })
       .def_prop_ro("recorder", [](WorkerHandle& self) { return &self.runtime->recorder(); })
@@ -166,21 +155,11 @@ void bind_worker(nb::module_& module) {
           "make_channel",
           [](WorkerHandle& self, int peer, bool threaded) {
             const Engine engine = threaded ? Engine::kProgressThread : Engine::kCaller;
-            return ChannelHandle{self.runtime, self.get().make_channel(peer, engine)};
+            return ChannelHandle{self.runtime, std::make_shared<Channel>(self.get(), peer, engine)};
           },
           "peer"_a, "threaded"_a)
       .def("close_default_channels", with_fault<WorkerHandle>(&Worker::close_default_channels))
-      .def(
-          "silent_channels",
-          [](WorkerHandle& self, double at_least) {
-            const auto shortest = std::chrono::duration_cast<Duration>(Seconds(at_least));
-            std::vector<std::tuple<uint64_t, double, unsigned>> silent;
-            for (const auto& [id, silence] : self.get().silent_channels(shortest)) {
-              silent.emplace_back(id, Seconds(silence.length).count(), silence.unanswered);
-            }
-            return silent;
-          },
-          NoGil())
+      .def("silent_channels", &silent_channels, NoGil())
       .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
       .def("collect",
            [](WorkerHandle& self) {
@@ -191,7 +170,7 @@ void bind_worker(nb::module_& module) {
              }
              return notices;
            })
-      .def("stop", [](WorkerHandle& self) { self.get().stop(); }, NoGil());
+      .def("stop", forwarded<WorkerHandle>(&Worker::stop));
 }
 
 }  // namespace

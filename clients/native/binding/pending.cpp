@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "binding/gil.h"
+#include "binding/calls.h"
 
 namespace ranklink {
 namespace {
@@ -107,22 +107,20 @@ std::unique_ptr<Pending> Pending::keep(const std::shared_ptr<Runtime>& runtime,
     runtime->recorder().end(record, true);
     return nullptr;
   }
-  if (started == Time{}) started = Clock::now();
-  std::unique_ptr<Pending> pending(
-      new Pending(runtime, request, std::move(keep_alive), options, started));
-  pending->record_ = record;
-  return pending;
+  return std::unique_ptr<Pending>(new Pending(runtime, request, std::move(keep_alive), options,
+                                              started == Time{} ? Clock::now() : started, record));
 }
 
 Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
-                 CallOptions options, Time started)
+                 CallOptions options, Time started, uint64_t record)
     : runtime_(std::move(runtime)),
       request_(std::move(request)),
       keep_alive_(std::move(keep_alive)),
       operation_(options.operation),
       async_(options.async),
       started_(started),
-      id_(runtime_->worker().next_id()) {}
+      id_(runtime_->worker().next_id()),
+      record_(record) {}
 
 Pending::~Pending() {
   if (runtime_->is_inherited() || done()) return;

@@ -85,7 +85,7 @@ class Pending {
                                        const RequestPtr& request, KeepAlive& keep_alive,
                                        CallOptions options, Time started, uint64_t record);
   Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
-          CallOptions options, Time started);
+          CallOptions options, Time started, uint64_t record);
 
   const std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<Channel> channel_;  // At most one of these two is set.
@@ -96,7 +96,7 @@ class Pending {
   const bool async_;
   const Time started_;
   const uint64_t id_;
-  uint64_t record_ = 0;  // Its number in the page, until its outcome is recorded.
+  uint64_t record_;  // Its number in the page, until its outcome is recorded.
 };
 
 // The failure of a request whose call a signal handler has interrupted.

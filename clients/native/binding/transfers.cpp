@@ -1,9 +1,6 @@
-#include "binding/transfers.h"
-
-#include <cstring>
-
+// The calls that move data. Each checks its arguments, and returns a Pending unless it is done.
 #include "base/dtype.h"
-#include "binding/group.h"
+#include "binding/handles.h"
 #include "binding/last_receive.h"
 #include "binding/memory.h"
 

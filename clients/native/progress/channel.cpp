@@ -264,7 +264,7 @@ void Channel::drop_transport() {
 }
 
 void Channel::watch(uint32_t events) {
-  if (events != watched_) worker_.watch(*this, transport_->fd(), watched_, events);
+  if (events != watched_) worker_.poller().watch(transport_->fd(), watched_, events, id_);
   watched_ = events;
 }
 

@@ -1,11 +1,10 @@
 #include "progress/worker.h"
 
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
-#include <sys/epoll.h>
 
 #include <algorithm>
+
+#include "base/process.h"
 
 namespace ranklink {
 namespace {
@@ -42,31 +41,18 @@ void Worker::stop() {
   wake();
   thread_.join();
   close_default_channels(group_is_closed());
-  std::unique_lock lock(mutex_);
-  const auto connected = connected_;
-  lock.unlock();
-  for (const auto& [id, channel] : connected) channel->disconnect();
+  for (const auto& channel : connected_channels()) channel->disconnect();
   poller_.close();
   wakeup_.close();
   mailbox_.close();
   polling_flag_.unshare();
 }
 
-std::vector<std::pair<uint64_t, Silence>> Worker::silent_channels(Duration at_least) {
-  std::unique_lock lock(mutex_);
-  const std::vector<std::pair<uint64_t, std::shared_ptr<Channel>>> connected(connected_.begin(),
-                                                                             connected_.end());
-  lock.unlock();
-  std::vector<std::pair<uint64_t, Silence>> silent;
-  for (const auto& [id, channel] : connected) {
-    const Silence silence = channel->silence();
-    if (silence.unanswered > 0 && silence.length >= at_least) silent.emplace_back(id, silence);
-  }
-  return silent;
-}
-
-std::shared_ptr<Channel> Worker::make_channel(int peer, Engine engine) {
-  return std::make_shared<Channel>(*this, peer, engine);
+std::vector<std::shared_ptr<Channel>> Worker::connected_channels() {
+  std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Channel>> channels;
+  for (const auto& [id, channel] : connected_) channels.push_back(channel);
+  return channels;
 }
 
 Channel& Worker::default_channel(int peer) {
@@ -220,15 +206,8 @@ void Worker::remove_polled(const Activity& activity) {
   ++polled_version_;
 }
 
-void Worker::watch(const Channel& channel, int fd, uint32_t before, uint32_t events) {
-  poller_.watch(fd, before, events, channel.id());
-}
-
 void Worker::run() {
-  sigset_t signals;
-  sigfillset(&signals);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Python's threads handle signals.
-  pthread_setname_np(pthread_self(), "ranklink");
+  become_background_thread("ranklink");
 
   PolledList polled;
   while (!stopping_.load()) {

@@ -34,11 +34,8 @@ class Worker {
   void record_transfer(int peer) {
     if (transfer_times_) transfer_times_->record(peer);
   }
-  // The ids of the channels whose peer has left a packet unanswered, and been silent that long.
-  std::vector<std::pair<uint64_t, Silence>> silent_channels(Duration at_least);
 
-  // A channel with a matcher of its own.
-  std::shared_ptr<Channel> make_channel(int peer, Engine engine);
+  std::vector<std::shared_ptr<Channel>> connected_channels();
   // A default channel lasts as long as the worker. All of them share the group matcher, so that a
   // receive can take a message from any source.
   Channel& default_channel(int peer);
@@ -64,7 +61,7 @@ class Worker {
   void remove(const Channel& channel);
   void add_polled(std::shared_ptr<Activity> activity);
   void remove_polled(const Activity& activity);
-  void watch(const Channel& channel, int fd, uint32_t before, uint32_t events);
+  const Poller& poller() const { return poller_; }
   void wake() { wakeup_.signal(); }
 
  private:

@@ -8,7 +8,7 @@
 #include "base/buffer.h"
 #include "base/failure.h"
 #include "base/fd.h"
-#include "base/per_process.h"
+#include "base/process.h"
 
 namespace ranklink {
 

@@ -128,14 +128,14 @@ class Transport {
 
   // The descriptor that the worker watches, and what it calls when there are events.
   virtual int fd() const = 0;
-  virtual void on_event() = 0;
+  virtual void on_event() {}
   // A thread will poll. Returns the epoll events that must be watched even so.
-  virtual uint32_t start_polling() = 0;
+  virtual uint32_t start_polling() { return 0; }
   // No thread will poll. Returns the epoll events that will signal work, or 0 if there is work
   // already. `writing` says that the channel has bytes to write.
   virtual uint32_t stop_polling(bool writing) = 0;
   // Whether those events will still come. A later call may have consumed the wake-up.
-  virtual bool is_armed() const = 0;
+  virtual bool is_armed() const { return true; }
 
   // The largest eager message.
   virtual size_t eager_limit() const = 0;

@@ -1,8 +1,9 @@
+#include "transport/tcp/tcp.h"
+
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding/transports/registry.h"
-#include "transport/tcp/rails.h"
 
 namespace ranklink {
 namespace {

@@ -6,7 +6,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "binding/faults.h"
+#include "binding/calls.h"
 #include "binding/transports/registry.h"
 
 namespace ranklink {

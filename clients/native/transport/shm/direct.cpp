@@ -9,8 +9,7 @@
 
 #include "base/failure.h"
 #include "transport/polling_flag.h"
-#include "transport/shm/copying.h"
-#include "transport/shm/uncached.h"
+#include "transport/shm/large_copy.h"
 
 namespace ranklink {
 namespace {

@@ -1,7 +1,5 @@
 // The stream is striped over the rails in turn. Both ends know the stripes' sizes, so a byte's
 // position says which rail has it, and stripes need no header or reordering.
-#include "transport/tcp/rails.h"
-
 #include <algorithm>
 
 #include "base/poller.h"
@@ -65,7 +63,6 @@ class Rails final : public Transport {
 
   int fd() const override { return poller_.fd(); }
   void on_event() override { at(reading_).on_event(); }
-  uint32_t start_polling() override { return 0; }
 
   // Only the rails that have the next stripe in each direction can make progress.
   uint32_t stop_polling(bool writing) override {

@@ -84,13 +84,10 @@ class Tcp final : public Transport {
 
   int fd() const override { return socket_.get(); }
   void on_event() override { emptied_ = false; }
-  uint32_t start_polling() override { return 0; }
   uint32_t stop_polling(bool writing) override {
     if (!staged_.empty()) return 0;
     return writing ? EPOLLIN | EPOLLOUT : EPOLLIN;
   }
-
-  bool is_armed() const override { return true; }
 
   size_t eager_limit() const override { return kTcpEagerLimit; }
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/clock.h"
-#include "transport/verbs/registration.h"
+#include "transport/verbs/device.h"
 #include "transport/verbs/verbs.h"
 
 namespace ranklink {

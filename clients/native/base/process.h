@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <signal.h>
 
 namespace ranklink {
 
@@ -9,6 +10,14 @@ template <class T>
 T& per_process() {
   static T* instance = (pthread_atfork(nullptr, nullptr, [] { instance = new T; }), new T);
   return *instance;
+}
+
+// Names the calling thread, and leaves all signals to Python's threads.
+inline void become_background_thread(const char* name) {
+  sigset_t signals;
+  sigfillset(&signals);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  pthread_setname_np(pthread_self(), name);
 }
 
 }  // namespace ranklink

@@ -1,11 +1,19 @@
+// Copying many bytes quickly. One core cannot copy as fast as memory allows, so a second helps.
 #pragma once
 
 #include <atomic>
+#include <functional>
 
-#include "transport/shm/second_core.h"
 #include "transport/transport.h"
 
 namespace ranklink {
+
+// Like memcpy, but the target is not read first, and does not stay in the cache.
+void copy_past_cache(std::byte* into, const std::byte* from, size_t size);
+
+// Calls `part` for each number below `count`, in no set order, and returns when all have ended.
+// The second thread takes parts only once it is awake, so the caller never waits for it to wake.
+void on_two_cores(uint16_t count, const std::function<void(unsigned)>& part);
 
 // Calls `copy` on the extents, in parts and on two cores if they are large. Returns whether every
 // call returned true.

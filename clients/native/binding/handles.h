@@ -1,12 +1,27 @@
-// A group as Python holds it: its messages, its collectives and its recordings.
+// Workers, channels and groups as Python holds them. Each get() throws in a forked child.
 #pragma once
 
 #include <map>
 
-#include "binding/transfers.h"
-#include "collective/sequencer.h"
+#include "binding/pending.h"
 
 namespace ranklink {
+
+struct WorkerHandle {
+  std::shared_ptr<Runtime> runtime;
+
+  Worker& get() const { return runtime->worker(); }
+};
+
+struct ChannelHandle {
+  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<Channel> channel;
+
+  Channel& get() const {
+    runtime->worker();
+    return *channel;
+  }
+};
 
 struct ProgramHandle {
   std::shared_ptr<const Program> program;
@@ -48,6 +63,7 @@ struct GroupHandle {
   int size() const { return static_cast<int>(sequencer->ranks().size()); }
 };
 
+void bind_channel_transfers(nb::class_<ChannelHandle>& channel);
 void bind_group(nb::module_& module);
 void bind_group_messages(nb::class_<GroupHandle>& group);
 void bind_collectives(nb::class_<GroupHandle>& group);

@@ -1,15 +1,17 @@
-#include "transport/shm/second_core.h"
+#include "transport/shm/large_copy.h"
 
 #include <sched.h>
-#include <signal.h>
 
-#include <atomic>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <condition_variable>
 #include <mutex>
 #include <optional>
 
 #include "base/clock.h"
-#include "base/per_process.h"
+#include "base/process.h"
 
 namespace ranklink {
 namespace {
@@ -78,10 +80,7 @@ class CopyThread {
   }
 
   void serve() {
-    sigset_t signals;
-    sigfillset(&signals);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-    pthread_setname_np(pthread_self(), "ranklink-copy");
+    become_background_thread("ranklink-copy");
     for (;;) {
       is_awake_.store(true);
       for (Time worked = Clock::now(); Clock::now() - worked < kStayAwake; sched_yield()) {
@@ -115,6 +114,23 @@ void on_two_cores(uint16_t count, const std::function<void(unsigned)>& part) {
   CopyThread& thread = per_process<CopyThread>();
   if (std::unique_lock lock(thread.in_use, std::try_to_lock); lock) return thread.run(count, part);
   for (unsigned number = 0; number < count; ++number) part(number);
+}
+
+void copy_past_cache(std::byte* into, const std::byte* from, size_t size) {
+  size_t done = 0;
+#ifdef __x86_64__
+  constexpr size_t kLine = 64;
+  done = std::min(size, -reinterpret_cast<uintptr_t>(into) % kLine);
+  std::memcpy(into, from, done);
+  for (; size - done >= kLine; done += kLine) {
+    for (size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(into + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(into + done, from + done, size - done);
 }
 
 }  // namespace ranklink
