@@ -32,7 +32,9 @@ TypeCode type_code(std::string_view format) {
   }
   if (format.size() == 2 && format[0] == 'Z') return TypeCode::kComplex;
   if (format.size() != 1) return opaque(format);
-  const auto among = [&](std::string_view codes) { return codes.find(format[0]) != codes.npos; };
+  const auto among = [&](std::string_view codes) {
+    return std::ranges::count(codes, format[0]) > 0;
+  };
   if (among("efdg")) return TypeCode::kFloat;
   if (among("bhilqn")) return TypeCode::kInt;
   if (among("BHILQNc")) return TypeCode::kUint;

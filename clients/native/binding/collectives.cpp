@@ -61,7 +61,7 @@ Time deadline_of(const GroupHandle& self, const char* operation, nb::handle time
                            : Clock::now() + std::chrono::duration_cast<Duration>(limit);
 }
 
-nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive keep_alive, CallOptions options,
+nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, CallOptions options,
                  OperationKind kind, uint64_t collectives, uint64_t bytes) {
   run.has_caller = !options.async;
   if (options.async) run.deadline = deadline_of(self, options.operation, options.timeout);

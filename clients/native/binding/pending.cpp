@@ -37,7 +37,7 @@ Worker& Runtime::worker() const {
 }
 
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
-                                        const RequestPtr& request, KeepAlive keep_alive,
+                                        const RequestPtr& request, KeepAlive&& keep_alive,
                                         CallOptions options) {
   Worker& worker = runtime->worker();
   const Duration limit = wait_limit(options.operation, options.timeout);
@@ -66,7 +66,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
 
 std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, KeepAlive keep_alive,
+                                        Sequencer::Run run, KeepAlive&& keep_alive,
                                         CallOptions options, OperationKind kind) {
   Worker& worker = runtime->worker();
   const Duration limit = wait_limit(options.operation, options.timeout);
@@ -111,7 +111,7 @@ std::unique_ptr<Pending> Pending::keep(const std::shared_ptr<Runtime>& runtime,
                                               started == Time{} ? Clock::now() : started, record));
 }
 
-Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
+Pending::Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive&& keep_alive,
                  CallOptions options, Time started, uint64_t record)
     : runtime_(std::move(runtime)),
       request_(std::move(request)),

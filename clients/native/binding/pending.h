@@ -34,7 +34,7 @@ class Runtime {
   }
 
   // Keeps the buffers of a request whose Pending is gone, until finished().
-  void adopt(uint64_t id, KeepAlive keep_alive) { orphans_.emplace(id, std::move(keep_alive)); }
+  void adopt(uint64_t id, KeepAlive&& keep_alive) { orphans_.emplace(id, std::move(keep_alive)); }
   void finished(uint64_t id) { orphans_.erase(id); }
 
  private:
@@ -55,11 +55,11 @@ class Pending {
  public:
   // Posts a request. Returns null if the call is blocking, and has succeeded within its wait limit.
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime, Channel* channel,
-                                        const RequestPtr& request, KeepAlive keep_alive,
+                                        const RequestPtr& request, KeepAlive&& keep_alive,
                                         CallOptions options);
   static std::unique_ptr<Pending> start(const std::shared_ptr<Runtime>& runtime,
                                         const std::shared_ptr<Sequencer>& sequencer,
-                                        Sequencer::Run run, KeepAlive keep_alive,
+                                        Sequencer::Run run, KeepAlive&& keep_alive,
                                         CallOptions options, OperationKind kind);
   static std::unique_ptr<Pending> failed(const std::shared_ptr<Runtime>& runtime,
                                          const RequestPtr& request, const char* operation);
@@ -84,7 +84,7 @@ class Pending {
   static std::unique_ptr<Pending> keep(const std::shared_ptr<Runtime>& runtime,
                                        const RequestPtr& request, KeepAlive& keep_alive,
                                        CallOptions options, Time started, uint64_t record);
-  Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive keep_alive,
+  Pending(std::shared_ptr<Runtime> runtime, RequestPtr request, KeepAlive&& keep_alive,
           CallOptions options, Time started, uint64_t record);
 
   const std::shared_ptr<Runtime> runtime_;

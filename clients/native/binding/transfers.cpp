@@ -37,7 +37,7 @@ int peer_of(const GroupHandle& group, nb::handle value, Argument argument) {
   return group.sequencer->ranks()[rank];
 }
 
-void record_message(PlanHandle& plan, const Request& message, KeepAlive keep_alive, bool async) {
+void record_message(PlanHandle& plan, const Request& message, KeepAlive&& keep_alive, bool async) {
   const Step step{.kind = message.op == Op::kSend ? Step::Kind::kSend : Step::Kind::kReceive,
                   .peer = message.peer,
                   .bytes = message.size()};
@@ -78,7 +78,7 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
   return result;
 }
 
-nb::object start(ChannelHandle& self, const RequestPtr& request, KeepAlive keep_alive,
+nb::object start(ChannelHandle& self, const RequestPtr& request, KeepAlive&& keep_alive,
                  CallOptions options) {
   return to_python(
       Pending::start(self.runtime, self.channel.get(), request, std::move(keep_alive), options));
@@ -138,14 +138,18 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
   const auto request = make_request(op, self.channel->peer());
   request->key = token;
   request->dtype = make_dtype(TypeCode::kUint, 1);
-  request->batch.reserve(count);
+  std::vector<Extent> extents;
+  extents.reserve(count);
+  uint64_t total = 0;
   for (uint64_t i = 0; i < count; ++i) {
     const int64_t here = numbers[i], there = numbers[count + i], length = numbers[2 * count + i];
     check("local_offsets", i, here, length, local.size);
     check("remote_offsets", i, there, length, size);
-    request->batch.push_back({local.slice(here, length), static_cast<uint64_t>(there)});
-    request->whole.local.size += length;
+    extents.push_back({local.slice(here, length), static_cast<uint64_t>(there)});
+    total += length;
   }
+  request->batch = std::move(extents);
+  request->whole.local.size = total;
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
   return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, is_true(async)});
 }
