@@ -21,7 +21,8 @@ plugins:
             show_root_full_path: false
             show_source: false
             members_order: source
-            filters: ["!^_"]
+            inherited_members: true
+            filters: ["!^_", "!^(about|of|reworded|fault_fields|from_fault)$"]
 
 nav:
   - index.md

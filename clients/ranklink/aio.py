@@ -13,7 +13,7 @@ from ranklink._config import options as _options
 from ranklink._lifecycle.join import join
 from ranklink._lifecycle.member import Member
 from ranklink._ops.communicator import Communicator
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from ranklink.pair import BaseEndpointPair, open_ends
 from ranklink.region import BaseRegion
 from ranklink.spec import ChannelSpec

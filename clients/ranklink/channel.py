@@ -9,7 +9,7 @@ from ranklink._base import checks, faults
 from ranklink._channels.end import End, RemoteRegion
 from ranklink._channels.region_table import LONGEST_NAME
 from ranklink._lifecycle.member import Member
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from ranklink.endpoint import Endpoint
 from ranklink.errors import Error, InvalidArgument, StaleHandle
 from ranklink.region import BaseRegion, listed, open_registrations, registration_of

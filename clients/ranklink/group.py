@@ -18,7 +18,7 @@ from ranklink._lifecycle.member import Member
 from ranklink._ops.collective_calls import CollectiveCalls
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.recorded import RecordedMessage
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from ranklink.channel import Channel
 from ranklink.endpoint import Endpoint, endpoints_of
 from ranklink.errors import InvalidArgument

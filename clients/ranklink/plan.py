@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from ranklink import _native
 from ranklink._async.steps import Steps, run
-from ranklink._ops.collective import Collective
 from ranklink._ops.communicator import Communicator
+from ranklink._ops.running_collective import Collective
 from ranklink.errors import InvalidArgument, StaleHandle
 from ranklink.v1.diagnosis_pb2 import Wait
 from ranklink.work import Work

@@ -1,7 +1,6 @@
 """Choices made by small rules, tried in order of priority. The first that matches wins."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 Question = TypeVar("Question")
@@ -19,8 +18,7 @@ class Decision(NamedTuple, Generic[Answer]):
     reason: str
 
 
-@dataclass(frozen=True)
-class _Rule(Generic[Question, Answer]):
+class _Rule(NamedTuple, Generic[Question, Answer]):
     priority: int
     name: str
     match: Callable[[Question], Match[Answer]]

@@ -9,7 +9,7 @@ import pytest
 import ranklink
 from ranklink import aio
 from ranklink._channels.handshake import Handshakes
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from tests.tools.daemons import eventually, holdings
 from tests.tools.inside import pattern
 

@@ -41,7 +41,7 @@ class Created(NamedTuple):
     reused: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Creator:
     _runtime: Runtime
     _session: Session

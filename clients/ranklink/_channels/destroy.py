@@ -19,7 +19,7 @@ from ranklink.v1.channel_pb2 import DestroyChannelsRequest, DestroyChannelsRespo
 from ranklink.v1.diagnosis_pb2 import Wait
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Destroyer:
     _job: Job
     _runtime: Runtime

@@ -21,7 +21,7 @@ from ranklink.v1.channel_pb2 import MemoryUpdate, UpdateMemoryRequest, UpdateMem
 from ranklink.v1.diagnosis_pb2 import Wait
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Publisher:
     _job: Job
     _runtime: Runtime

@@ -9,8 +9,8 @@ from ranklink._base.checks import PathLike
 from ranklink._base.environment import Given, as_utf8, first_set, given, variable
 from ranklink._channels import drivers
 from ranklink._channels.drivers.interface import Driver
-from ranklink._config import launchers
-from ranklink._config.launchers import Launch
+from ranklink._config import launcher_variables
+from ranklink._config.launcher_variables import Launch
 from ranklink.collectives.preferences import Preference, from_setting
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import InvalidArgument
@@ -64,7 +64,7 @@ def resolve(
     given_transport = given("transport", transport, "RANKLINK_TRANSPORT")
 
     size = checks.integer("init", *given_size, 1, MOST_RANKS) if given_size else 0
-    launch = launchers.find(has_rank=given_rank is not None, size=size)
+    launch = launcher_variables.find(has_rank=given_rank is not None, size=size)
     # A job of another size is not the one that the launcher started.
     if launch.size and size in (0, launch.size[1]):
         given_rank, size = launch.rank, checks.integer("init", *launch.size, 1, MOST_RANKS)

@@ -4,8 +4,8 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ranklink._base.checks import PathLike
 from ranklink._base.environment import variable
@@ -16,8 +16,7 @@ SYSTEM_RUN_DIR = Path("/run/ranklink")
 _LONGEST_SOCKET_PATH = 107
 
 
-@dataclass(frozen=True)
-class RunDir:
+class RunDir(NamedTuple):
     path: Path
     is_private: bool = False
 

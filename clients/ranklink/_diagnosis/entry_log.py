@@ -23,7 +23,7 @@ _FORMAT = "%(operation)s %(label)s count=%(count)s dtype=%(dtype)s peer=%(peer)s
 _log = logging.getLogger("ranklink.entry")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class EntryLog:
     _job: Job
     _is_on: bool

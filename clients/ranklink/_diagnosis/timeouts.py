@@ -31,7 +31,7 @@ def diagnose(session: Session, wait: Wait, seconds: float) -> Steps[DiagnoseResp
         return None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Timeouts:
     _job: Job
     _session: Session

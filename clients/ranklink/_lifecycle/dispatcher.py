@@ -18,7 +18,7 @@ from ranklink.errors import Error
 from ranklink.v1.attach_pb2 import FromRank, ToRank
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Dispatcher:
     """It runs on the background thread."""
 

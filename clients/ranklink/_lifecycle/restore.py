@@ -23,7 +23,7 @@ _TRY_SECONDS = 30.0
 _FAILED_TRY_PAUSE = 1.0
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Restorer:
     _options: Options
     _job: Job

@@ -43,7 +43,7 @@ def states_of(session: Session, peers: Iterable[int]) -> Steps[dict[int, str]]:
     return {state.rank: state.state for state in diagnosis.ranks}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class DeadPeers:
     """Apart from `explain`, it runs on the background thread."""
 

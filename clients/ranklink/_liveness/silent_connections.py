@@ -27,7 +27,7 @@ _Silences = dict[End, tuple[float, int]]
 """For each end, the seconds of silence and the count of unanswered packets."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SilentConnections:
     """It runs on the background thread."""
 

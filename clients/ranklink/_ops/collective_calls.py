@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from ranklink import _native
 from ranklink._async.steps import run
-from ranklink._ops.collective import Collective
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.recorded import RecordedCollective
+from ranklink._ops.running_collective import Collective
 from ranklink.work import Work
 
 

@@ -21,7 +21,7 @@ from ranklink.v1.types_pb2 import Fault, Roster
 _ERRORS = {Code.INVALID: InvalidArgument, Code.STALE: StaleHandle, Code.UNAVAILABLE: Unavailable}
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Job:
     name: str
     rank: int

@@ -1,7 +1,7 @@
 """The algorithms that a user asks for, by `algorithm=`, RANKLINK_ALGO or HCCL_ALGO."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
@@ -15,8 +15,7 @@ _POINT_TO_POINT = ("send", "receive", "sendrecv")
 _LEVEL = re.compile(r"level([0-3]):(.+)")
 
 
-@dataclass(frozen=True)
-class Preference:
+class Preference(NamedTuple):
     asked: Algorithm | Choice = Algorithm.NA
     """A single algorithm applies across servers, or else to the outermost level."""
     source: str = ""

@@ -1,6 +1,5 @@
 """The rules that choose an algorithm for each level. docs/guides/collectives.md lists them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranklink.collectives import compose, thresholds
@@ -14,8 +13,7 @@ _MOST_IN_MESH = 16
 _MOST_IN_RING = 3
 
 
-@dataclass(frozen=True)
-class _Level:
+class _Level(NamedTuple):
     call: Call
     number: int
     members: int

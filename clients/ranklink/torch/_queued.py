@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ranklink._async.steps import Signal, Steps, until_set
 from ranklink._ops.communicator import Communicator
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error, StaleHandle, Timeout
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranklink._async.steps import run
-from ranklink._ops.transfer import Transfer
+from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
 from ranklink.torch._queued import Queued

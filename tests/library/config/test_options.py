@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ranklink import InvalidArgument
 from ranklink._config import table_files
-from ranklink._config.launchers import first_host
+from ranklink._config.launcher_variables import first_host
 from ranklink._config.options import resolve
 
 SBATCH = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 8}

@@ -2,9 +2,9 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from ranklink._base.environment import Given, first_set, variable
 from ranklink.errors import InvalidArgument
@@ -22,8 +22,7 @@ _ALLOCATIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     job: str
     """The same at every rank, and different for launches that run at the same time."""
     rank: Given | None = None

@@ -3,7 +3,7 @@
 from ranklink import _native
 from ranklink._async.steps import Steps
 from ranklink._ops.communicator import Communicator
-from ranklink._ops.transfer import Subject, Transfer
+from ranklink._ops.running_transfer import Subject, Transfer
 from ranklink.errors import Error
 from ranklink.v1.diagnosis_pb2 import Wait
 
