@@ -56,6 +56,8 @@ def test_closed_subgroups_leave_no_memory_behind(launch, flags, is_used):
             churn(job)
             flags.meet(f"closed-{turn}", job.rank, range(2))
             eventually(lambda: job._member.channels.defaults)
+            # A background task holds a subgroup for 0.1 s after its last collective.
+            eventually(lambda: not job._member.runtime.background._tasks)
             job.barrier()
             job.barrier()
             used.append(bytes_in_use())
