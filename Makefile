@@ -29,7 +29,7 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology wire)
-PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma library/torch compat))
+PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat))
 test: test-unit test-processes
 
 test-unit: install
@@ -119,7 +119,8 @@ sanitized: install
 		-C cmake.define.RANKLINK_EXTRA_SOURCES=$(CURDIR)/tests/toy/transport.cpp .
 	sed 's|@PRELOAD@|$(RUNTIMES)|' tests/tools/sanitized-python | install /dev/stdin $(SANITIZED_PYTHON)
 
-SANITIZED_TESTS ?= tests/contract $(patsubst %,tests/library/collectives/test_%.py,closing failures plans results) \
+SANITIZED_TESTS ?= tests/contract tests/toy \
+	$(patsubst %,tests/library/collectives/test_%.py,closing failures plans results) \
 	$(patsubst %,tests/faults/test_%.py,deaths restarts timeouts)
 # These measure the allocator, which the sanitizer replaces.
 MEMORY_TESTS := no_memory_behind or allocate_nothing or little_extra_memory

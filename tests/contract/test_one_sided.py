@@ -268,7 +268,7 @@ def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path,
         if group.rank == 0:
             data, remote = np.ones(nbytes, np.uint8), channel.remote("r")
             # Over TCP the target does its own writing, so only a reader can hold it up.
-            transfer = channel.get if path.startswith("tcp") else channel.put
+            transfer = channel.get if "tcp" in path else channel.put
             with raises(ranklink.StaleHandle):
                 while True:
                     transfer(data, remote)
