@@ -7,7 +7,7 @@ from ranklink import _native
 from ranklink._async.steps import Steps, run
 from ranklink._base import checks, faults
 from ranklink._channels.end import End, RemoteRegion
-from ranklink._channels.region_table import LONGEST_NAME
+from ranklink._channels.region_table import MAX_NAME_LENGTH
 from ranklink._lifecycle.member import Member
 from ranklink._ops.running_transfer import Transfer
 from ranklink.endpoint import Endpoint
@@ -63,7 +63,7 @@ class BaseChannel:
             if not isinstance(entry, str):
                 removed.append(registration_of(member, operation, "an entry of remove", entry))
             elif named := member.regions.get(
-                checks.text(operation, "an entry of remove", entry, LONGEST_NAME)
+                checks.text(operation, "an entry of remove", entry, MAX_NAME_LENGTH)
             ):
                 removed.append(named)
         yield from member.publisher.update(self._end, added, removed, deadline)

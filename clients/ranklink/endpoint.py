@@ -9,7 +9,7 @@ from ranklink._base import checks
 from ranklink.errors import InvalidArgument
 from ranklink.v1 import types_pb2
 
-_HIGHEST_PORT = 65535
+_MAX_PORT = 65535
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ def to_wire(operation: str, parameter: str, given: object) -> types_pb2.Endpoint
         raise InvalidArgument.of(operation, parameter, given, expected)
     return types_pb2.Endpoint(
         address=str(endpoint.address),
-        port=checks.integer(operation, f"{parameter}'s port", endpoint.port, 0, _HIGHEST_PORT),
+        port=checks.integer(operation, f"{parameter}'s port", endpoint.port, 0, _MAX_PORT),
         protocol=str(endpoint.protocol),
         location=str(endpoint.location),
     )

@@ -105,7 +105,7 @@ class Error(Exception):
         return {
             "type": type(self).__name__,
             "cause": str(self.cause),
-            "message": str(self).encode(errors="backslashreplace").decode()[:_LONGEST_MESSAGE],
+            "message": str(self).encode(errors="backslashreplace").decode()[:_MAX_MESSAGE_LENGTH],
             "ranks": self.ranks,
             "node": self.node,
             "pid": self.pid,
@@ -116,10 +116,10 @@ class Error(Exception):
         """Makes the error that a `ranklink.v1.Fault` carries."""
         kind = next((k for k in Error.__subclasses__() if k.__name__ == fault.type), Error)
         return kind(
-            fault.message[:_LONGEST_MESSAGE],
-            cause=fault.cause[:_LONGEST_VALUE],
+            fault.message[:_MAX_MESSAGE_LENGTH],
+            cause=fault.cause[:_MAX_VALUE_LENGTH],
             ranks=fault.ranks,
-            node=fault.node[:_LONGEST_VALUE] or None,
+            node=fault.node[:_MAX_VALUE_LENGTH] or None,
             pid=fault.pid or None,
         )
 
@@ -133,8 +133,8 @@ class InvalidArgument(Error, ValueError):
     def of(cls, operation: str, parameter: str, value: object, expected: str) -> Self:
         """Makes an error that names the call, the argument and what was expected."""
         shown = repr(value)
-        if len(shown) > _LONGEST_VALUE:
-            shown = f"{shown[:_LONGEST_VALUE]}..."
+        if len(shown) > _MAX_VALUE_LENGTH:
+            shown = f"{shown[:_MAX_VALUE_LENGTH]}..."
         return cls(f"{operation}: {parameter} is {shown}; expected {expected}")
 
 
@@ -199,6 +199,6 @@ class PermissionDenied(Error):
     default_cause = Cause.DENIED
 
 
-_LONGEST_VALUE = 240
+_MAX_VALUE_LENGTH = 240
 # An error travels in gRPC trailers, and in one packet of the attach socket.
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000

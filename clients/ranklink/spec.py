@@ -13,8 +13,8 @@ from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.region import BaseRegion, open_registrations
 from ranklink.v1 import channel_pb2
 
-_LONGEST_TAG = 191
-_HIGHEST_INDEX = 2**32 - 1
+_MAX_TAG_BYTES = 191
+_MAX_REUSE_INDEX = 2**32 - 1
 _SUPPORTED_ENGINES = ("cpu", "cpu_ts")
 _ENGINES = (*_SUPPORTED_ENGINES, "cuda", "aicpu", "aicpu_ts", "aiv", "ccu")
 
@@ -45,8 +45,8 @@ def checked(member: Member, spec: object) -> Wanted:
         )
     wire = channel_pb2.ChannelSpec(
         peer=checks.integer(OPERATION, "peer", spec.peer, 0, member.job.size - 1),
-        tag=checks.text(OPERATION, "tag", spec.tag, _LONGEST_TAG),
-        reuse_index=checks.integer(OPERATION, "reuse_index", spec.reuse_index, 0, _HIGHEST_INDEX),
+        tag=checks.text(OPERATION, "tag", spec.tag, _MAX_TAG_BYTES),
+        reuse_index=checks.integer(OPERATION, "reuse_index", spec.reuse_index, 0, _MAX_REUSE_INDEX),
         engine=engine,
         transport=drivers.check_name(OPERATION, "transport", spec.transport),
         local=endpoint.to_wire(OPERATION, "local", spec.local),

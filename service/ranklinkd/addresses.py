@@ -5,8 +5,8 @@ import re
 
 from ranklink.errors import InvalidArgument
 
-HIGHEST_PORT = 65535
-_LONGEST_NAME = 253
+MAX_PORT = 65535
+_MAX_NAME_LENGTH = 253
 _BRACKETED = re.compile(r"\[([^\]]*)\]\s*(?::(.*))?")
 # Underscores are not legal in DNS host names, but container runtimes hand them out.
 _LABEL = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?")
@@ -87,13 +87,17 @@ def _host(text: str) -> str:
         return address
     labels = text.removesuffix(".").split(".")
     # A numeric last label is a mistyped IPv4 address, which a resolver might read as another one.
-    if len(text) > _LONGEST_NAME or labels[-1].isdigit() or not all(map(_LABEL.fullmatch, labels)):
+    if (
+        len(text) > _MAX_NAME_LENGTH
+        or labels[-1].isdigit()
+        or not all(map(_LABEL.fullmatch, labels))
+    ):
         raise ValueError(f"{text!r} is not an IP address or a host name")
     return text.lower()
 
 
 def _port(text: str) -> int:
     text = text.strip()
-    if not _DIGITS.fullmatch(text) or int(text) > HIGHEST_PORT:
-        raise ValueError(f"the port {text!r} is not a number from 0 to {HIGHEST_PORT}")
+    if not _DIGITS.fullmatch(text) or int(text) > MAX_PORT:
+        raise ValueError(f"the port {text!r} is not a number from 0 to {MAX_PORT}")
     return int(text)

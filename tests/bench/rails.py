@@ -16,8 +16,8 @@ from ranklink.cli.keygen import write_key
 from tests.tools.daemons import Daemon
 from tests.tools.inside import pattern
 from tests.tools.network import Network, shaped_rails
+from tests.tools.rail_tables import write_table
 from tests.tools.ranks import Launcher
-from tests.tools.wiring import write_table
 
 TARGET = 0.85
 TRIALS = 5

@@ -146,7 +146,7 @@ def restarted_daemon(job):
 def reset_connection(job):
     model = job.model
     ends, name = job.random.sample(model.live, 2), model.name("cut")
-    # With its lanes in place, the next connection at the first end is the channel's.
+    # With the default channels made, the first end's next connection is this channel's.
     job.run(
         [
             s

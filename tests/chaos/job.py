@@ -59,7 +59,7 @@ class RandomJob:
         return steps
 
     def collect(self, steps):
-        """Each step with its outcome. A rank that has been killed reports none."""
+        """Each step with its outcome. A rank that has been failed reports none."""
         ended = []
         for rank, its in _by_rank(steps).items():
             if rank not in self.dead:
@@ -74,13 +74,13 @@ class RandomJob:
     def finish(self, steps):
         """Every step must succeed, unless it needs a rank that has died."""
         ended = self.collect(steps)
-        doomed, wrong = set(), []
+        failed, wrong = set(), []
         for step, outcome in ended:
             if outcome.failure and step.needs & {*self.dead} and self.is_death(outcome.failure):
-                doomed.add(step.call.rank)
+                failed.add(step.call.rank)
             elif outcome.failure:
                 wrong.append(f"{step.call} failed: {outcome.failure}")
-            elif step.call.method == "array" and step.call.rank in doomed:
+            elif step.call.method == "array" and step.call.rank in failed:
                 continue  # A put or get that has failed leaves no telling what.
             elif not _is_right(step, outcome):
                 wrong.append(f"{step.call} gave wrong data")

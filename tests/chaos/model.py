@@ -16,7 +16,7 @@ SLOTS = 2
 _POOL = pattern(40 << 20)
 # Around the limits of an eager message, a ring and a direct copy, with their weights.
 _SIZES = {0: 1, 8: 20, 4 << 10: 20, 64 << 10: 8, 256 << 10: 5, 1 << 20: 2, 8 << 20: 0.2}
-_MOST_SUBGROUPS = _MOST_CHANNELS = 4
+_MAX_SUBGROUPS = _MAX_CHANNELS = 4
 _COLLECTIVES = (
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather"),
     *("reduce_scatter", "gather", "scatter", "all_to_all"),
@@ -101,8 +101,8 @@ class Model:
         shape = len(ranks), len(ranks), length
         inputs = self.data(4 * np.prod(shape)).view(np.int32).reshape(shape)
         total, steps = inputs.sum(0, np.int32), []
-        for place, rank in enumerate(ranks):
-            whole, part, is_root = inputs[place].copy(), inputs[place, 0].copy(), place == root
+        for index, rank in enumerate(ranks):
+            whole, part, is_root = inputs[index].copy(), inputs[index, 0].copy(), index == root
             out, room = np.zeros_like(part), np.zeros_like(whole)
             args, result = {
                 "barrier": ((), None),
@@ -110,10 +110,10 @@ class Model:
                 "reduce": ((whole, root), total if is_root else None),
                 "broadcast": ((whole, root), inputs[root]),
                 "all_gather": ((room, part), inputs[:, 0]),
-                "reduce_scatter": ((out, whole), total[place]),
+                "reduce_scatter": ((out, whole), total[index]),
                 "gather": ((room, part, root), inputs[:, 0] if is_root else None),
-                "scatter": ((out, whole, root), inputs[root, place]),
-                "all_to_all": ((room, whole), inputs[:, place]),
+                "scatter": ((out, whole, root), inputs[root, index]),
+                "all_to_all": ((room, whole), inputs[:, index]),
             }[operation]
             call = Call(rank, group, operation, args, style=self._style())
             steps.append(Step(call, frozenset(ranks), {} if result is None else {0: result}))
@@ -170,13 +170,13 @@ class Model:
         return self.collective(group, self.random.choice(_COLLECTIVES), self.size())
 
     def _new_subgroup(self):
-        if len(self.groups) > _MOST_SUBGROUPS:
+        if len(self.groups) > _MAX_SUBGROUPS:
             return []
         members = self.random.randint(1, len(self.live))
         return self.subgroup(self.random.sample(self.live, members))[1]
 
     def _new_channel(self):
-        if len(self.channels) == _MOST_CHANNELS:
+        if len(self.channels) == _MAX_CHANNELS:
             return []
         name, ends, calls = self.name("channel"), self.random.sample(self.live, 2), []
         channel, region = Channel(name, {}), f"{name}.region"
@@ -217,13 +217,13 @@ class Model:
         for _ in range(self.random.randint(1, 4)):
             length = min(self.size(), len(memory))
             offset = self.random.choice([0, self.random.randint(0, len(memory) - length)])
-            data, place = self.data(length), slice(offset, offset + length)
+            data, span = self.data(length), slice(offset, offset + length)
             method, writes = self.random.choice(["put", "get"]), {}
             if method == "put":
-                memory[place] = data
+                memory[span] = data
                 self._written[channel.name, target] = channel, origin, target
             else:
-                writes[0] = memory[place].copy()
+                writes[0] = memory[span].copy()
             call = Call(origin, channel.name, method, (data, remote, offset), style=self._style())
             steps.append(Step(call, frozenset(channel.memory), writes))
         return steps

@@ -14,7 +14,7 @@ from tests.chaos.calls import Failure, Handle, Outcome, Style
 from tests.tools.inside import connections, reset
 from tests.tools.patience import PATIENCE
 
-_LONGEST_MOMENT = 0.002
+_MAX_MOMENT_SECONDS = 0.002
 
 
 def serve(address, async_ranks):
@@ -118,7 +118,7 @@ class _Player:
         return await _done(work.wait())
 
     def _moment(self):
-        return _LONGEST_MOMENT * self._random.random() ** 4 + 1e-6
+        return _MAX_MOMENT_SECONDS * self._random.random() ** 4 + 1e-6
 
     def _resolve(self, value):
         if isinstance(value, list | tuple):

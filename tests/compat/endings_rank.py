@@ -13,7 +13,7 @@ def error_of(call, *arguments, **options):
     return caught.exception.cause
 
 
-def check_lane(job):
+def check_default_channel(job):
     inbox = np.zeros(LARGE, np.uint8)
     sending = job.isend(np.full_like(inbox, 1 + job.rank), 1 - job.rank)
     job.recv(inbox)
@@ -40,9 +40,9 @@ def give_up_a_collective(job):
 
 job = ranklink.init()
 causes = [close_with_messages_unreceived(job)]
-check_lane(job)
+check_default_channel(job)
 causes.append(give_up_a_collective(job))
-check_lane(job)
+check_default_channel(job)
 print(*causes)
 # Neither rank's large message will be answered, and today's rank must not wait for that.
 if job.rank == 0:

@@ -12,7 +12,7 @@ from tests.tools.patience import JOB_PATIENCE
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_the_lane_to_a_rank_of_the_release_outlives_them(daemon, transport):
+def test_the_default_channel_to_a_rank_of_the_release_outlives_them(daemon, transport):
     def start(rank, release):
         variables = {
             "RANK": str(rank),

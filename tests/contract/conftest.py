@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.tools.rail_tables import loopback_rails, write_table
 from tests.tools.ranks import Launcher
-from tests.tools.wiring import loopback_rails, write_table
 
 # For each: whether the ranks are on two nodes, and their environment.
 PATHS = {

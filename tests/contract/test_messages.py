@@ -34,10 +34,10 @@ def test_every_size_arrives_whole_and_in_order(launch, path, engine):
 def test_a_random_mix_is_matched_by_tag_and_order(launch):
     def rank(group):
         peer, random = 1 - group.rank, np.random.default_rng(5)
-        plan = [(int(random.integers(4)), int(random.choice(SIZES[:-1]))) for _ in range(300)]
-        sends = [group.isend(pattern(size, n), peer, tag) for n, (tag, size) in enumerate(plan)]
+        messages = [(int(random.integers(4)), int(random.choice(SIZES[:-1]))) for _ in range(300)]
+        sends = [group.isend(pattern(size, n), peer, tag) for n, (tag, size) in enumerate(messages)]
         # Tags are taken in another order than they were sent, each in its own order.
-        for n, (tag, size) in sorted(enumerate(plan), key=lambda entry: -entry[1][0]):
+        for n, (tag, size) in sorted(enumerate(messages), key=lambda entry: -entry[1][0]):
             inbox = np.empty(size, np.uint8)
             assert group.recv(inbox, None if n % 2 else peer, tag) == peer
             assert np.array_equal(inbox, pattern(size, n))

@@ -48,8 +48,8 @@ def test_a_random_series_of_puts_and_gets_matches_a_model(launch, kind, shrink, 
     assert launch(rank) == [[], []]
 
 
-@pytest.mark.parametrize("news", ["notify", "send"])
-def test_a_get_has_read_its_bytes_before_the_peer_hears_what_follows(launch, news, shrink):
+@pytest.mark.parametrize("signal", ["notify", "send"])
+def test_a_get_has_read_its_bytes_before_the_peer_hears_what_follows(launch, signal, shrink):
     size, rounds = (16 << 20) // shrink, 4
 
     def rank(group):
@@ -59,11 +59,11 @@ def test_a_get_has_read_its_bytes_before_the_peer_hears_what_follows(launch, new
         for number in range(rounds):
             if group.rank == 0:
                 getting = channel.get(mine, remote, async_op=True)
-                channel.notify(0) if news == "notify" else channel.send(b"")
+                channel.notify(0) if signal == "notify" else channel.send(b"")
                 getting.wait()
                 seen.append((mine.min(), mine.max()))
             else:
-                channel.wait(0) if news == "notify" else channel.recv(bytearray())
+                channel.wait(0) if signal == "notify" else channel.recv(bytearray())
                 mine[-1] = number + 1
                 mine[:] = number + 1
             group.barrier()

@@ -1,4 +1,4 @@
-"""Groups share their lanes, and the end of one, good or bad, leaves the others alone."""
+"""Groups share default channels, and a group that ends or fails leaves the others alone."""
 
 import signal
 
@@ -11,8 +11,8 @@ from tests.tools.patience import SLOWNESS
 LARGE = 1 << 20
 
 
-def check_lane(group):
-    """Both ranks send before they receive, which needs most of the lane's credit."""
+def check_default_channel(group):
+    """Both ranks send before they receive, which needs most of the channel's credit."""
     peer, inbox = 1 - group.rank, np.empty(LARGE, np.uint8)
     for seed in range(24):
         group.send(pattern(65536, seed), peer)
@@ -34,7 +34,7 @@ def test_closing_with_messages_unreceived_gives_their_credit_back(launch):
                     group.send(bytes(size), 1 - job.rank)
                 job.barrier()
             job.barrier()
-        check_lane(job)
+        check_default_channel(job)
 
     launch(rank)
 
@@ -50,7 +50,7 @@ def test_a_close_fails_what_the_peer_is_waiting_for_but_not_what_was_sent(launch
             with raises(ranklink.StaleHandle, "the group is closed"):
                 own.wait()
             assert [work.wait() for work in sends] == [None, None]
-            return check_lane(job)
+            return check_default_channel(job)
         works = [
             group.irecv(bytearray(1), 1),
             group.irecv(bytearray(1)),
@@ -64,7 +64,7 @@ def test_a_close_fails_what_the_peer_is_waiting_for_but_not_what_was_sent(launch
         for size in (8, LARGE):
             group.recv(inbox := np.empty(size, np.uint8), tag=1)
             assert np.array_equal(inbox, pattern(size))
-        return check_lane(job)
+        return check_default_channel(job)
 
     launch(rank)
 
@@ -99,7 +99,7 @@ def test_a_mismatch_breaks_only_its_group(launch):
                 group.close()
         other.send(b"x", 1 - job.rank)
         waiting.wait()
-        check_lane(job)
+        check_default_channel(job)
         return inbox
 
     assert launch(rank) == [b"x", b"x"]
@@ -127,6 +127,6 @@ def test_a_time_out_or_ctrl_c_breaks_only_its_group(launch):
                 job.barrier()
                 with raises(error, "rank 0"):
                     group.recv(buffer, 1 - job.rank)
-        check_lane(job)
+        check_default_channel(job)
 
     launch(rank)

@@ -113,7 +113,7 @@ def test_survivors_carry_on_and_then_join_a_replacement(nodes, launch, flags):
 
 
 def test_every_error_of_a_cascade_leads_with_the_first_death(nodes, launch, flags):
-    # Each waits for a rank on the other node. Rank 1 dies of the news, and the others leave.
+    # Each waits for a rank on the other node. Rank 1 dies when it hears, and the others leave.
     waits_for = {0: 2, 2: 1, 1: 3}
 
     def rank():

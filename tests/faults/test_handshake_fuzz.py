@@ -12,7 +12,7 @@ from ranklink.v1.node_pb2 import CheckPeersRequest
 from ranklink.v1.node_pb2_grpc import NodeServiceStub
 from ranklinkd.core.records.messages import Sync
 from ranklinkd.peers import preamble
-from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Identity, Refused
+from ranklinkd.peers.handshake import MAX_GREETING_BYTES, Handshake, Identity, Refused
 from ranklinkd.peers.v1.peers_pb2 import Greeting
 from ranklinkd.settings.keyfile import read_keys
 from tests.tools.daemons import PATIENCE, eventually, holdings
@@ -41,7 +41,7 @@ def mutate(random, data, earlier):
             _with_a_field_changed(random, data),
             _with_a_field_changed(random, data),
             Greeting(refusal=random.choice(TEXTS), reason=random.choice(TEXTS)).SerializeToString(),
-            data.ljust(LARGEST_GREETING + random.randint(-1, 1), b"\0"),
+            data.ljust(MAX_GREETING_BYTES + random.randint(-1, 1), b"\0"),
         ]
     )
 

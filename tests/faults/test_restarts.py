@@ -40,7 +40,7 @@ def test_traffic_outlives_restarts_and_a_passing_node(start_nodes, launch, flags
 def test_commands_in_the_gap_wait_and_take_effect_once(start_nodes, launch, flags):
     def rank(group):
         peer = 1 - group.rank
-        kept, doomed = (group.create_channel(peer, tag) for tag in ("kept", "doomed"))
+        kept, destroyed = (group.create_channel(peer, tag) for tag in ("kept", "destroyed"))
         region = group.register(np.array([group.rank + 10]), "r")
         flags.set(f"ready-{group.rank}")
         flags.wait("down")
@@ -48,7 +48,7 @@ def test_commands_in_the_gap_wait_and_take_effect_once(start_nodes, launch, flag
             commands = [
                 pool.submit(group.create_channel, peer, "new"),
                 pool.submit(kept.update_mem, add=[region]),
-                pool.submit(doomed.destroy),
+                pool.submit(destroyed.destroy),
             ]
             exchange(kept)
             time.sleep(0.2)

@@ -7,9 +7,9 @@ import pytest
 
 from tests.tools import forks
 from tests.tools.daemons import Daemon, free_port
+from tests.tools.rail_tables import write_table
 from tests.tools.ranks import PRELOAD, Launcher
 from tests.tools.soft_roce import Cable
-from tests.tools.wiring import write_table
 
 if IS_GUEST := Path("/run/rdma-vm").exists():
     forks.preload_for_all(*PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce")

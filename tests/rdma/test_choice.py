@@ -7,7 +7,7 @@ import pytest
 
 import ranklink
 from tests.tools.inside import exchange, limit_locked_memory, raises
-from tests.tools.wiring import note_of
+from tests.tools.rail_tables import note_of
 
 _CLONE_NEWNS = 0x20000
 

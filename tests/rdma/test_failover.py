@@ -11,8 +11,8 @@ import ranklink
 from tests.tools.daemons import eventually, watching
 from tests.tools.inside import exchange, pattern, raises
 from tests.tools.mixed_traffic import MixedTraffic
+from tests.tools.rail_tables import note_of
 from tests.tools.soft_roce import cut_tcp, sent_by
-from tests.tools.wiring import note_of
 
 # About a second to give up. Much less would take a busy guest for a dead path.
 QUICK = {"RANKLINK_RDMA_TIMEOUT": 16, "RANKLINK_RDMA_RETRY_COUNT": 3}
@@ -48,10 +48,10 @@ def bytes_of_a_round(traffic, counter):
     return counter() - before
 
 
-def assert_listed(node, job, news, lost):
+def assert_listed(node, job, note, lost):
     def find():
         ends = (c for c in node.channels() if c["job"] == job.name and c["tag"] == "mixed")
-        return next((end for end in ends if news in end["note"]), None)
+        return next((end for end in ends if note in end["note"]), None)
 
     assert [path["is_lost"] for path in eventually(find)["paths"]] == lost
 
@@ -65,8 +65,8 @@ def test_a_channel_moves_to_the_backup_nic_and_then_to_tcp(
     with getattr(cables[1], fault)(1):
         traffic.wait_for_a_round()
         assert bytes_of_a_round(traffic, lambda: cables[2].sent(0)) > ROUND_BYTES
-        for node, news in zip(with_backup["on"], ("rxe2 to rxe4", "rxe3 to rxe5"), strict=True):
-            assert_listed(node, traffic.job, f"moved from {news}", [True, False, False])
+        for node, note in zip(with_backup["on"], ("rxe2 to rxe4", "rxe3 to rxe5"), strict=True):
+            assert_listed(node, traffic.job, f"moved from {note}", [True, False, False])
         with getattr(cables[2], fault)(0):
             traffic.wait_for_a_round()
             assert bytes_of_a_round(traffic, lambda: sent_by("lo")) > 2 * ROUND_BYTES

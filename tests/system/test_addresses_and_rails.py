@@ -8,7 +8,7 @@ import pytest
 import ranklink
 from tests.tools.inside import exchange, raises
 from tests.tools.network import cable, shaped_rails
-from tests.tools.wiring import note_of, paths_of, send_one_way, write_table
+from tests.tools.rail_tables import note_of, paths_of, send_one_way, write_table
 
 NBYTES = 12 << 20
 

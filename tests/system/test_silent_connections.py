@@ -6,8 +6,8 @@ import pytest
 import ranklink
 from tests.tools.inside import connections, exchange, freeze, pattern, raises, thaw
 from tests.tools.network import cable
+from tests.tools.rail_tables import paths_of, write_table
 from tests.tools.ranks import each
-from tests.tools.wiring import paths_of, write_table
 
 NODE_TIMEOUT = 4
 DAEMON_PORT = 16600

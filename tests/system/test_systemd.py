@@ -40,9 +40,9 @@ class Job:
     """An ordinary user's, with a rank on each host."""
 
     def __init__(self, hosts):
-        place = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0]}
+        variables = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0]}
         self._ranks = {
-            host: host.start(*AS_USER, PYTHON, "-c", RANK, RANK=rank, **place)
+            host: host.start(*AS_USER, PYTHON, "-c", RANK, RANK=rank, **variables)
             for rank, host in enumerate(hosts)
         }
 

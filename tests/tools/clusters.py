@@ -57,7 +57,7 @@ def edge(kind, a, ports, **more):
 
 
 def topology():
-    """The wiring of a server of `cluster`."""
+    """The topology file of a server of `cluster`."""
     edges = [
         edge("PEER2PEER", a, [f"0/{b}"], local_b=b, local_b_ports=[f"0/{a}"])
         for a, b in combinations(range(DEVICES), 2)

@@ -135,8 +135,8 @@ class Daemon:
         """Returns whether the new settings were taken."""
         before = self.log()
         self.process.send_signal(signal.SIGHUP)
-        news = eventually(lambda: re.search("reloaded|reload failed", self.log()[len(before) :]))
-        return news[0] == "reloaded"
+        logged = eventually(lambda: re.search("reloaded|reload failed", self.log()[len(before) :]))
+        return logged[0] == "reloaded"
 
     def log(self):
         return self._log.read_text() if self._log.exists() else ""

@@ -22,7 +22,7 @@ from tests.tools.inside import raises
 from tests.tools.patience import JOB_PATIENCE
 from tests.tools.raw_rank import RawRank
 
-MOST_REGIONS = 65536
+MAX_REGIONS = 65536
 # With an empty SETTINGS frame.
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 PATIENCE = 5 * JOB_PATIENCE
@@ -164,7 +164,7 @@ def long_names(nodes, size=65 << 20):
             restore(rank, roster(nodes, ranks=8194))
 
 
-def largest_memory(nodes, count=MOST_REGIONS):
+def largest_memory(nodes, count=MAX_REGIONS):
     """All the regions that one end may have: created with it, listed, and replaced."""
     with job(nodes) as (a, b):
         (channel,) = connect(a, b, memory=regions(count, size=254))

@@ -64,13 +64,13 @@ def life(nodes):
     ranks = cluster.start_job([rank // RANKS_PER_NODE for rank in range(size)])
     yield "join", taken()
 
-    lanes = [
+    calls = [
         each.create(*(ChannelSpec(peer, "", automatic=True) for peer in _peers(each.rank, size)))
         for each in ranks
     ]
     cluster.run()
-    assert all(created.channel.state == "ready" for call in lanes for created in call.result())
-    yield "lanes", taken()
+    assert all(created.channel.state == "ready" for call in calls for created in call.result())
+    yield "default channels", taken()
 
     victim = ranks.pop(size // 2 + 1)
     victim.host.detach(victim.process)

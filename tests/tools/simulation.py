@@ -369,7 +369,7 @@ class Cluster:
         return self.random.random() * self.latency
 
     def transmit(self, sender, event, queue=None):
-        """Lanes overtake each other, but not the link's start or its end."""
+        """Queues overtake each other, but not the link's start or its end."""
         receiver, arrivals = sender.other, sender.other.last_arrivals
         ahead = (
             arrivals.values() if queue is None else [arrivals.get(queue, 0), arrivals.get(None, 0)]

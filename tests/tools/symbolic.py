@@ -71,12 +71,12 @@ class Machine:
             Operation.ALL_TO_ALL: (sum(call.in_splits), sum(call.out_splits)),
         }.get(call.operation, (0, part))
 
-    def _cells(self, rank, place, length, shift):
-        area, start = place
+    def _cells(self, rank, pointer, length, shift):
+        area, start = pointer
         start += shift * (area is not Area.SCRATCH)
         inputs, outputs = self._lengths[rank]
         limit = (inputs, outputs, self._schedules[rank].scratch)[area]
-        assert 0 <= start <= start + length <= limit, f"rank {rank} overruns {place}"
+        assert 0 <= start <= start + length <= limit, f"rank {rank} overruns {pointer}"
         if self._in_place and area is not Area.SCRATCH and inputs and outputs:
             is_part = limit < max(inputs, outputs)
             area, start = "both", start + is_part * rank * self.calls[rank].count
@@ -86,8 +86,8 @@ class Machine:
         inputs, outputs = self._lengths[rank]
         operation = self.calls[rank].operation
         is_in_place = not operation.has_blocks and operation is not Operation.ALL_TO_ALL
-        place, length = (Area.OUTPUT, outputs) if is_in_place else (Area.INPUT, inputs)
-        for position, cell in enumerate(self._cells(rank, Pointer(place, 0), length, 0)):
+        area, length = (Area.OUTPUT, outputs) if is_in_place else (Area.INPUT, inputs)
+        for position, cell in enumerate(self._cells(rank, Pointer(area, 0), length, 0)):
             self._memory[rank][cell] = Value(1 << rank, position)
 
     def _run(self, rank):
@@ -102,8 +102,8 @@ class Machine:
         lent = set()
         assert turn.steps == sorted(turn.steps, key=lambda step: not isinstance(step, Send))
 
-        def read(place):
-            return [memory[cell] for cell in self._cells(rank, place, step.length, shift)]
+        def read(pointer):
+            return [memory[cell] for cell in self._cells(rank, pointer, step.length, shift)]
 
         for step in turn.steps:
             if isinstance(step, Send):

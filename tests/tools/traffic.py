@@ -14,9 +14,9 @@ from tests.tools.ranks import each
 from tests.tools.reference import check
 
 _SIZES = (8, 5000, 300_000)
-_LARGEST = max(_SIZES)
+_MAX_BYTES = max(_SIZES)
 _SIZE = 4
-# A rank of four has a ring channel to each neighbour, and a barrier's lane to every other rank.
+# A rank of four has a ring channel to each neighbour, and a default channel to every other rank.
 _CHANNELS_AT_REST = 5
 
 
@@ -52,7 +52,7 @@ class Traffic:
 
 def _rank(group, flags):
     neighbours = sorted({(group.rank + 1) % _SIZE, (group.rank - 1) % _SIZE})
-    region = group.allocate(_SIZE * _LARGEST, "ring")
+    region = group.allocate(_SIZE * _MAX_BYTES, "ring")
     ring = group.create_channels(
         ranklink.ChannelSpec(peer, "ring", memory=[region]) for peer in neighbours
     )
@@ -90,12 +90,12 @@ def _transfer(group, region, ring, flags, failed):
         for channel in ring:
             exchange(channel, step, nbytes)
             remote = channel.remote("ring")
-            channel.put(mine, remote, group.rank * _LARGEST, notify=0)
+            channel.put(mine, remote, group.rank * _MAX_BYTES, notify=0)
             channel.wait(0)
             assert np.array_equal(
                 slots[channel.peer, :nbytes], pattern(nbytes, (step, channel.peer))
             )
-            channel.get(back, remote, group.rank * _LARGEST)
+            channel.get(back, remote, group.rank * _MAX_BYTES)
             assert np.array_equal(back, mine)
         check(group, "all_reduce", nbytes // 8 + step)
         # Leaves the daemons some of a small machine.

@@ -12,17 +12,17 @@ class Toy(Driver):
     """One TCP socket. Each end has a key for what it sends, and needs the peer's to receive."""
 
     name = "toy"
-    makes_queues = True
+    prepares_paths = True
 
-    def make_queues(self, order):
+    def prepare_paths(self, request):
         key = secrets.token_bytes(8)
-        return [Queues(opaque=key) for _ in order.paths], key
+        return [Queues(opaque=key) for _ in request.paths], key
 
     def descriptor_count(self, channel):
         return 1
 
-    def connect(self, ready, made):
-        return lambda sockets: _native.open_toy(sockets[0], made, ready.queues[0].opaque)
+    def connect(self, ready, prepared):
+        return lambda sockets: _native.open_toy(sockets[0], prepared, ready.queues[0].opaque)
 
 
 drivers.register(Toy)

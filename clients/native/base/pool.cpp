@@ -10,7 +10,7 @@ namespace ranklink::pool {
 namespace {
 
 // Block sizes are powers of two, up to the size of the largest eager message.
-constexpr size_t kSmallest = 32;
+constexpr size_t kMinBlockBytes = 32;
 constexpr size_t kSizeClasses = 20;
 
 #ifdef __SANITIZE_ADDRESS__
@@ -28,7 +28,7 @@ struct FreeList {
   size_t count = 0;
 };
 
-size_t size_class_of(size_t size) { return std::bit_width(std::max(size, kSmallest) - 1); }
+size_t size_class_of(size_t size) { return std::bit_width(std::max(size, kMinBlockBytes) - 1); }
 size_t capacity_of(size_t list) { return std::clamp<size_t>((1 << 20) >> list, 2, 32); }
 
 void free_all(Block* block) {

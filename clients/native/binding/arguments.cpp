@@ -9,8 +9,8 @@
 namespace ranklink {
 namespace {
 
-constexpr Duration kLongestWait = 50ms;
-constexpr size_t kLongestValue = 80;
+constexpr Duration kMaxWait = 50ms;
+constexpr size_t kMaxValueLength = 80;
 
 constexpr const char* kNotABuffer =
     "an object with the buffer protocol or DLPack, such as a NumPy array or a dense CPU tensor "
@@ -75,7 +75,8 @@ void Argument::reject(const std::string& shown, const std::string& expected) con
 
 void Argument::reject(nb::handle value, const std::string& expected) const {
   const std::string shown = nb::repr(value).c_str();
-  reject(shown.size() > kLongestValue ? shown.substr(0, kLongestValue) + "..." : shown, expected);
+  reject(shown.size() > kMaxValueLength ? shown.substr(0, kMaxValueLength) + "..." : shown,
+         expected);
 }
 
 uint64_t Argument::integer(nb::handle value, uint64_t highest, const char* what) const {
@@ -90,13 +91,13 @@ uint64_t Argument::integer(nb::handle value, uint64_t highest, const char* what)
 }
 
 Duration wait_limit(const char* operation, nb::handle timeout) {
-  if (timeout.is_none()) return kLongestWait;
+  if (timeout.is_none()) return kMaxWait;
   const double seconds = PyBool_Check(timeout.ptr()) ? -1 : PyFloat_AsDouble(timeout.ptr());
   if (!(seconds >= 0)) {
     PyErr_Clear();
     Argument{operation, "timeout"}.reject(timeout, "a number of seconds, 0 or more");
   }
-  return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kLongestWait));
+  return std::chrono::duration_cast<Duration>(std::min<Seconds>(Seconds(seconds), kMaxWait));
 }
 
 PythonBuffer::PythonBuffer(nb::handle object, Access access, Argument argument) : PythonBuffer() {

@@ -20,7 +20,7 @@ T = TypeVar("T")
 # A Unix signal that lands on another thread does not end a wait, so no wait blocks for longer.
 _SLICE = 0.05
 _FIRST_POLL = 0.00005
-_LONGEST_POLL = 0.01
+_MAX_POLL_PAUSE = 0.01
 
 
 class Waitable(Protocol):
@@ -188,5 +188,5 @@ def poll(condition: Callable[[], bool], deadline: float) -> Steps[bool]:
         if time.monotonic() >= deadline:
             return False
         yield from pause(interval)
-        interval = min(2 * interval, _LONGEST_POLL)
+        interval = min(2 * interval, _MAX_POLL_PAUSE)
     return True

@@ -26,7 +26,7 @@ from ranklink.v1.diagnosis_pb2 import Wait
 OPERATION = "create_channel"
 # A channel that the daemons paired just before the deadline gets this long to reach both ranks.
 _ARRIVAL_GRACE = 0.5
-_FIRST_RETRY, _LONGEST_RETRY = 0.001, 0.25
+_FIRST_RETRY_PAUSE, _MAX_RETRY_PAUSE = 0.001, 0.25
 
 
 class Wanted(NamedTuple):
@@ -124,7 +124,7 @@ class Creator:
     def _ask_daemon(self, specs: list[ChannelSpec], deadline: float) -> Steps[list[End]]:
         """Returns ends that the peers have too. It destroys broken ones, and asks again."""
         request = CreateChannelsRequest(lease=self._session.lease, channels=specs, brief=True)
-        started, delay = time.monotonic(), _FIRST_RETRY
+        started, delay = time.monotonic(), _FIRST_RETRY_PAUSE
         ids: list[str] = []
         try:
             while True:
@@ -135,7 +135,7 @@ class Creator:
                     return ends
                 yield from self._destroyer.destroy_now(broken, deadline)
                 yield from pause(delay)
-                delay = min(2 * delay, _LONGEST_RETRY)
+                delay = min(2 * delay, _MAX_RETRY_PAUSE)
         except Error:
             # An interruption keeps the new ends for the next call, since a peer may have sent.
             with self._runtime.lock:

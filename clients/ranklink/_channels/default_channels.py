@@ -13,7 +13,7 @@ from ranklink._state.job import Job
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Error, PeerLost, Timeout
 
-_MOST_QUEUED_CLOSES = 64
+_MAX_QUEUED_CLOSES = 64
 
 
 class DefaultChannels:
@@ -43,7 +43,7 @@ class DefaultChannels:
         with self._runtime.lock:
             peers = [r for r in ranks if r not in self._connected and r != self._job.rank]
             self._queued_closes.update(peers)
-        self.ensure(peer for peer in peers if self._queued_closes[peer] > _MOST_QUEUED_CLOSES)
+        self.ensure(peer for peer in peers if self._queued_closes[peer] > _MAX_QUEUED_CLOSES)
 
     def _create(self, peers: list[int]) -> Steps[None]:
         while not self._runtime.is_closed:

@@ -1,4 +1,4 @@
-"""A rank's part in connecting a channel: it answers MakeQueues, and swaps ready bytes.
+"""A rank's part in connecting a channel: it prepares the paths, and swaps ready bytes.
 
 All of it runs on the background thread.
 """
@@ -25,28 +25,28 @@ class Handshakes:
         self._session = session
         self._table = table
         self._drivers = loaded
-        self._made: dict[str, dict[str, object]] = {}
-        """What drivers have made for channels that are not ready, by channel id and transport."""
+        self._prepared: dict[str, dict[str, object]] = {}
+        """By channel id and transport, what drivers have prepared for unready channels."""
         self._unconfirmed: dict[End, int] = {}
         """The socket of each end that waits for its peer's ready byte."""
 
-    def make_queues(self, order: MakeQueues) -> None:
-        transport = drivers.transport_of(order)
-        queues, made = self._drivers[transport].make_queues(order)
-        self._made.setdefault(order.channel_id, {})[transport] = made
-        answer = QueuesMade(channel_id=order.channel_id, queues=queues)
+    def prepare_paths(self, request: MakeQueues) -> None:
+        transport = drivers.transport_of(request)
+        queues, prepared = self._drivers[transport].prepare_paths(request)
+        self._prepared.setdefault(request.channel_id, {})[transport] = prepared
+        answer = QueuesMade(channel_id=request.channel_id, queues=queues)
         self._session.tell(FromRank(queues_made=answer))
 
-    def free_queues(self, channel_id: str) -> None:
-        self._made.pop(channel_id, None)
+    def free_paths(self, channel_id: str) -> None:
+        self._prepared.pop(channel_id, None)
 
-    def free_all_queues(self) -> None:
-        self._made.clear()
+    def free_all_paths(self) -> None:
+        self._prepared.clear()
 
     def accept(self, ready: ChannelReady, descriptors: list[Descriptor]) -> End | None:
         """Adds the end to the table. None for a second default channel to one peer."""
         info, worker = ready.channel, self._runtime.worker
-        made = self._made.pop(info.id, {}).get(info.transport)
+        prepared = self._prepared.pop(info.id, {}).get(info.transport)
         if not info.automatic:
             native = worker.make_channel(info.peer, threaded=info.engine == "cpu_ts")
         elif info.peer not in self._table.defaults:
@@ -54,7 +54,7 @@ class Handshakes:
         else:
             return None
         driver = self._drivers[info.transport]
-        end = End(info, native, driver, driver.connect(ready, made), descriptors)
+        end = End(info, native, driver, driver.connect(ready, prepared), descriptors)
         self._table.add(end)
         end.note_initial_regions(self._table.creating_with_regions.get(end.spec_key, ()))
         return end

@@ -8,7 +8,7 @@ from functools import partial
 from ranklink._async.steps import Steps, poll
 from ranklink._base import checks
 from ranklink._channels.end import End, Registration, RemoteRegion
-from ranklink._channels.region_table import LONGEST_NAME, RegionTable
+from ranklink._channels.region_table import MAX_NAME_LENGTH, RegionTable
 from ranklink._daemon.session import Session
 from ranklink._diagnosis.first_cause import FailedCalls
 from ranklink._diagnosis.page import Page
@@ -79,7 +79,7 @@ class Publisher:
 
     def remote(self, end: End, name: str, timeout: float | None) -> Steps[RemoteRegion]:
         self._runtime.check("remote")
-        checks.text("remote", "name", name, LONGEST_NAME)
+        checks.text("remote", "name", name, MAX_NAME_LENGTH)
         started, deadline = time.monotonic(), self._job.setup_deadline("remote", timeout)
         info = end.info
 

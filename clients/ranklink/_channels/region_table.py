@@ -6,8 +6,8 @@ from ranklink._native import Memory
 from ranklink._state.runtime import Runtime
 from ranklink.errors import InvalidArgument
 
-LONGEST_NAME = 254
-_LARGEST_REGION = 2**62
+MAX_NAME_LENGTH = 254
+_MAX_REGION_BYTES = 2**62
 
 
 class RegionTable:
@@ -22,12 +22,12 @@ class RegionTable:
 
     def allocate(self, nbytes: int, name: str) -> Registration:
         self._check_name("allocate", name)
-        nbytes = checks.integer("allocate", "nbytes", nbytes, 0, _LARGEST_REGION)
+        nbytes = checks.integer("allocate", "nbytes", nbytes, 0, _MAX_REGION_BYTES)
         return self._add("allocate", name, Memory.allocate(nbytes))
 
     def _check_name(self, operation: str, name: str) -> None:
         self._runtime.check(operation)
-        if checks.text(operation, "name", name, LONGEST_NAME) in self._regions:
+        if checks.text(operation, "name", name, MAX_NAME_LENGTH) in self._regions:
             expected = "a name that no open region of this group has; close that one first"
             raise InvalidArgument.of(operation, "name", name, expected)
 

@@ -15,12 +15,12 @@ from ranklink.collectives.preferences import Preference, from_setting
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import InvalidArgument
 
-MOST_RANKS = 1 << 20
+MAX_RANKS = 1 << 20
 SETUP_TIMEOUT = 120.0
 _TRANSFER_TIMEOUT = 1800.0
-_LONGEST_HCCL_TIMEOUT = (1 << 31) - 1
-_LONGEST_JOB = 255
-_LONGEST_TEXT = 4096
+_MAX_HCCL_TIMEOUT = (1 << 31) - 1
+_MAX_JOB_LENGTH = 255
+_MAX_TEXT_LENGTH = 4096
 _HCCL_FAMILIES = {"af_inet": "ipv4", "af_inet6": "ipv6"}
 
 
@@ -63,11 +63,11 @@ def resolve(
     given_table = given("rank_table", rank_table, "RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
     given_transport = given("transport", transport, "RANKLINK_TRANSPORT")
 
-    size = checks.integer("init", *given_size, 1, MOST_RANKS) if given_size else 0
+    size = checks.integer("init", *given_size, 1, MAX_RANKS) if given_size else 0
     launch = launcher_variables.find(has_rank=given_rank is not None, size=size)
     # A job of another size is not the one that the launcher started.
     if launch.size and size in (0, launch.size[1]):
-        given_rank, size = launch.rank, checks.integer("init", *launch.size, 1, MOST_RANKS)
+        given_rank, size = launch.rank, checks.integer("init", *launch.size, 1, MAX_RANKS)
     if given_rank is None and (size > 1 or (given_table and not size)):
         raise InvalidArgument.of("init", "rank", None, "the argument, or RANK or RANK_ID to be set")
     if given_rank and not (size or given_table):
@@ -75,9 +75,9 @@ def resolve(
         raise InvalidArgument.of("init", "world_size", None, expected)
     given_job = given_job or ("the job's name from the launcher", as_utf8(launch.job))
     return Options(
-        rank=checks.integer("init", *given_rank, 0, (size or MOST_RANKS) - 1) if given_rank else 0,
+        rank=checks.integer("init", *given_rank, 0, (size or MAX_RANKS) - 1) if given_rank else 0,
         world_size=size if size or given_table else 1,
-        job=checks.text("init", *given_job, _LONGEST_JOB),
+        job=checks.text("init", *given_job, _MAX_JOB_LENGTH),
         root=_root(root, launch, has_table=given_table is not None),
         secret=_secret(given("secret", secret, "RANKLINK_SECRET", parse=as_utf8)),
         rank_table=given_table,
@@ -100,7 +100,7 @@ def _root(argument: str | None, launch: Launch, *, has_table: bool) -> str:
         return "localhost"
     master = first_set("MASTER_ADDR")
     if named := named or (None if _is_wildcard(master) else master):
-        return checks.text("init", *named, _LONGEST_TEXT)
+        return checks.text("init", *named, _MAX_TEXT_LENGTH)
     if launch.needs_root and not has_table:
         raise InvalidArgument(
             "init: mpirun has started ranks on several nodes, and RANKLINK_ROOT is not set; name "
@@ -120,10 +120,10 @@ def _is_wildcard(root: Given | None) -> bool:
 
 def _secret(secret: Given | None) -> str:
     try:
-        return checks.text("init", *secret, _LONGEST_TEXT) if secret else ""
+        return checks.text("init", *secret, _MAX_TEXT_LENGTH) if secret else ""
     except InvalidArgument:
         # The usual message would show the value.
-        message = f"init: the secret is not valid; expected text of 1 to {_LONGEST_TEXT} bytes"
+        message = f"init: the secret is not valid; expected text of 1 to {_MAX_TEXT_LENGTH} bytes"
         raise InvalidArgument(message) from None
 
 
@@ -131,7 +131,7 @@ def setup_timeout(operation: str, argument: float | None = None) -> float:
     if ours := given("timeout", argument, "RANKLINK_TIMEOUT", parse=float):
         return checks.seconds(operation, *ours)
     if hccl := first_set("HCCL_CONNECT_TIMEOUT", parse=int):
-        return checks.integer(operation, *hccl, 1, _LONGEST_HCCL_TIMEOUT)
+        return checks.integer(operation, *hccl, 1, _MAX_HCCL_TIMEOUT)
     return SETUP_TIMEOUT
 
 
@@ -173,7 +173,7 @@ def _host_address() -> str:
 def _interfaces() -> str:
     if not (named := first_set("RANKLINK_INTERFACES", "HCCL_SOCKET_IFNAME")):
         return ""
-    text = checks.text("init", *named, _LONGEST_TEXT)
+    text = checks.text("init", *named, _MAX_TEXT_LENGTH)
     if not text.strip("^=, "):
         expected = "interface names joined by commas, such as eth,ib or =eth0 or ^docker"
         raise InvalidArgument.of("init", *named, expected)

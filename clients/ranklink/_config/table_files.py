@@ -13,7 +13,7 @@ from ranklink._base.environment import first_set
 from ranklink.errors import Cause, InvalidArgument, Timeout, Unavailable
 
 ROOT_INFO = Path("/etc/hccl_rootinfo.json")
-_LARGEST_FILE = 256 << 20
+_MAX_FILE_BYTES = 256 << 20
 _REREAD_SECONDS = 0.2
 # An invalid table may be half written. It counts as wrong once it has not changed for this long.
 _SETTLE_SECONDS = 3.0
@@ -24,12 +24,12 @@ def read(operation: str, parameter: str, path: object, kind: str = "a rank table
         raise InvalidArgument.of(operation, parameter, path, f"the path of {kind}")
     try:
         with Path(path).open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         expected = f"a file that can be read ({reason})"
         raise InvalidArgument.of(operation, parameter, str(path), expected) from None
-    if not 0 < len(data) <= _LARGEST_FILE:
+    if not 0 < len(data) <= _MAX_FILE_BYTES:
         expected = f"{kind} that is not empty, and at most 256 MiB"
         raise InvalidArgument.of(operation, parameter, str(path), expected)
     # Every rank sends the file, and so many large messages would hold up the daemon.

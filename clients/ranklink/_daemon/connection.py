@@ -38,14 +38,14 @@ from ranklink.v1.types_pb2 import Fault
 Response = TypeVar("Response", bound=Message)
 
 _VERSION = 1
-_LARGEST_PACKET = 65536
+_MAX_PACKET_BYTES = 65536
 # For an older daemon, which does not send its setting.
 _USUAL_NODE_TIMEOUT = 10.0
 # A channel has at most this many paths, each with a socket.
-_MOST_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 8
 _RETRY_PAUSE = 0.05
 # A start fails while a private daemon that is exiting still holds its lock.
-_MOST_FAILED_STARTS = 3
+_MAX_FAILED_STARTS = 3
 # The daemon enforces a call's deadline, since it can name the cause. Its answer takes a moment.
 _ANSWER_GRACE = 2.0
 # Each RPC has a request type of its own.
@@ -178,7 +178,7 @@ def connect(
         if run_dir.is_private:
             problem = yield from private.start(run_dir, deadline)
             failed_starts += bool(problem)
-            if failed_starts == _MOST_FAILED_STARTS:
+            if failed_starts == _MAX_FAILED_STARTS:
                 raise Unavailable(f"cannot start a private daemon: {problem}")
             if is_served(run_dir):
                 continue
@@ -245,10 +245,10 @@ def _dial(run_dir: RunDir) -> socket.socket | None:
 
 def _receive(attached: socket.socket) -> tuple[ToRank, list[_native.Descriptor]] | None:
     numbers = array.array("i")
-    room = socket.CMSG_SPACE(_MOST_DESCRIPTORS * numbers.itemsize)
+    room = socket.CMSG_SPACE(_MAX_DESCRIPTORS * numbers.itemsize)
     try:
         # Not socket.recv_fds, which drops its flags.
-        data, rights, _, _ = attached.recvmsg(_LARGEST_PACKET, room, socket.MSG_CMSG_CLOEXEC)
+        data, rights, _, _ = attached.recvmsg(_MAX_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     except BlockingIOError:
         return None
     except OSError:

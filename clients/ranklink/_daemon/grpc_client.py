@@ -27,7 +27,7 @@ _PREFIX = struct.Struct(">?I")
 # Answers are read as they come, so flow control need never hold one back.
 _WINDOW = 1 << 30
 _READ_BYTES = 1 << 16
-_MOST_UNWRITTEN = 1 << 20
+_MAX_UNWRITTEN_BYTES = 1 << 20
 _SMALL_BYTES = 8 << 10
 # Checking headers would only cost time: ours are fixed, and the daemon is trusted.
 _CONFIG = H2Configuration(
@@ -236,7 +236,7 @@ class _Connection:
 
     def _frame_requests(self) -> None:
         """Frames as much as flow control allows, and as the socket may soon take."""
-        room = _MOST_UNWRITTEN - len(self._unwritten)
+        room = _MAX_UNWRITTEN_BYTES - len(self._unwritten)
         for call in list(self._sending):
             while size := min(
                 len(call.unsent),
@@ -253,7 +253,7 @@ class _Connection:
     def _write(self) -> None:
         try:
             while True:
-                if len(self._unwritten) < _MOST_UNWRITTEN:
+                if len(self._unwritten) < _MAX_UNWRITTEN_BYTES:
                     self._frame_requests()
                 self._unwritten += self._http.data_to_send()
                 if not self._unwritten:

@@ -13,7 +13,7 @@ from ranklink.errors import InvalidArgument, PermissionDenied, Unavailable
 
 SYSTEM_RUN_DIR = Path("/run/ranklink")
 
-_LONGEST_SOCKET_PATH = 107
+_MAX_SOCKET_PATH_BYTES = 107
 
 
 class RunDir(NamedTuple):
@@ -53,7 +53,7 @@ def _named(named: object) -> RunDir:
     except FileNotFoundError:
         expected = "a full path, since the working directory is gone"
         raise InvalidArgument.of("init", "the run directory", str(named), expected) from None
-    if len(bytes(run_dir.attach)) > _LONGEST_SOCKET_PATH:
+    if len(bytes(run_dir.attach)) > _MAX_SOCKET_PATH_BYTES:
         expected = (
             "a path short enough to hold a Unix socket; set RANKLINK_RUN_DIR to a shorter one"
         )
@@ -81,7 +81,7 @@ def _owner(path: Path) -> int | None:
 
 def obstacle(run_dir: RunDir) -> str:
     """Why a private directory cannot be used, or "" if it can. It need not exist yet."""
-    if len(bytes(run_dir.attach)) > _LONGEST_SOCKET_PATH:
+    if len(bytes(run_dir.attach)) > _MAX_SOCKET_PATH_BYTES:
         return "too long for a Unix socket"
     try:
         if not os.path.lexists(run_dir.path):

@@ -15,13 +15,13 @@ from ranklink.v1.types_pb2 import Fault
 
 _HEADER = struct.Struct("<II")
 _ROOM = 4096 - _HEADER.size
-_MOST_SHOWN = 32
-MOST_PEERS = 128
+_MAX_WAITS = 32
+MAX_PEERS = 128
 """In a `Wait`, or in any other list of ranks on the page."""
 
 
 def shown_peers(peers: Iterable[int]) -> list[int]:
-    return sorted(set(peers))[:MOST_PEERS]
+    return sorted(set(peers))[:MAX_PEERS]
 
 
 class Page:
@@ -90,9 +90,9 @@ class Page:
                 self._write()
 
     def _write(self) -> None:
-        waits = [*islice(self._waiting.values(), _MOST_SHOWN), *self._lapsed]
+        waits = [*islice(self._waiting.values(), _MAX_WAITS), *self._lapsed]
         shown = PageWaits(waits=waits, silent_peers=self._silent, goodbye=self._goodbye)
-        shown.running.extend(islice(self._running.values(), _MOST_SHOWN))
+        shown.running.extend(islice(self._running.values(), _MAX_WAITS))
         while shown.ByteSize() > _ROOM:
             del (shown.running or shown.waits)[-1]
         body = shown.SerializeToString()

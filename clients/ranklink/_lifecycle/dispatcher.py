@@ -41,15 +41,15 @@ class Dispatcher:
         self._session.listen(self._on_packet, self._on_disconnect)
 
     def _on_disconnect(self) -> None:
-        self._handshakes.free_all_queues()
+        self._handshakes.free_all_paths()
         self._restorer.start(on_restored=self._listen)
 
     def _on_packet(self, packet: ToRank, descriptors: list[Descriptor]) -> None:
         match packet.WhichOneof("kind"):
             case "make_queues":
-                self._handshakes.make_queues(packet.make_queues)
+                self._handshakes.prepare_paths(packet.make_queues)
             case "free_queues":
-                self._handshakes.free_queues(packet.free_queues.channel_id)
+                self._handshakes.free_paths(packet.free_queues.channel_id)
             case "channel_ready":
                 if end := self._handshakes.accept(packet.channel_ready, descriptors):
                     self._processes.look_for(end.info)

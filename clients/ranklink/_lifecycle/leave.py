@@ -7,7 +7,7 @@ from contextlib import suppress
 from ranklink._async.steps import Steps, poll, run
 from ranklink._base import faults
 from ranklink._channels.end import End
-from ranklink._diagnosis.page import MOST_PEERS, shown_peers
+from ranklink._diagnosis.page import MAX_PEERS, shown_peers
 from ranklink._lifecycle import process_exit
 from ranklink._lifecycle.member import Member
 from ranklink.errors import Cause, Error, PeerLost, StaleHandle
@@ -20,7 +20,7 @@ _AFTER_FAILURE_SECONDS = 0.1
 # Long enough for a daemon to restart.
 _LEAVE_SECONDS = 3.0
 # With at most this many bytes of message, a goodbye fits in the page.
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 _PASSED_ON = " left after that"
 
 _members: list[Member] = []
@@ -92,8 +92,8 @@ def _goodbye(member: Member, raised: BaseException | None) -> Error:
 
 def _shortened(goodbye: Error) -> Fault:
     fault = faults.to_wire(goodbye)
-    fault.message = fault.message.encode()[:_LONGEST_MESSAGE].decode(errors="ignore")
-    del fault.ranks[MOST_PEERS:]
+    fault.message = fault.message.encode()[:_MAX_MESSAGE_LENGTH].decode(errors="ignore")
+    del fault.ranks[MAX_PEERS:]
     return fault
 
 
@@ -145,7 +145,7 @@ def _free(member: Member) -> None:
             end.forget_all()
         else:
             _kept_forever.append(end)
-    member.handshakes.free_all_queues()
+    member.handshakes.free_all_paths()
     member.channels.clear()
     member.groups.clear()
     member.regions.close_all()

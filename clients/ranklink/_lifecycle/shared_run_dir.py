@@ -25,7 +25,7 @@ from ranklink._daemon.run_dirs import RunDir
 # If every rank that holds the listener is frozen, a later rank uses its own choice.
 _ANSWER_SECONDS = 5.0
 _RETRY_PAUSE = 0.01
-_LONGEST_PATH = 4096
+_MAX_PATH_BYTES = 4096
 _CREDENTIALS = struct.Struct("iII")
 
 _listeners: WeakSet[socket.socket] = WeakSet()
@@ -88,7 +88,7 @@ def _ask(name: str, deadline: float) -> Steps[tuple[socket.socket, RunDir] | Non
         connection.connect(name)
         _check_user(connection)
         yield from readable(connection.fileno(), deadline)
-        directory, numbers, _, _ = socket.recv_fds(connection, _LONGEST_PATH, 1)
+        directory, numbers, _, _ = socket.recv_fds(connection, _MAX_PATH_BYTES, 1)
         if numbers:
             listener = socket.socket(fileno=numbers[0])
             listener.set_inheritable(False)

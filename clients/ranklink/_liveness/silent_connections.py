@@ -16,9 +16,9 @@ from ranklink.errors import Cause
 # examined by 40% has had another try by 80%.
 _EXAMINE_AFTER = 0.3
 _CUT_AFTER = 0.7
-_LONGEST_PAUSE = 0.05
+_MAX_PAUSE = 0.05
 # Shorter silences are usual: the kernel sends a lost packet again after 0.2 s.
-_SHORTEST_SILENCE = 0.5
+_MIN_SILENCE_SECONDS = 0.5
 _PAUSE = 0.25
 # Looking at a channel takes about a microsecond, so watching takes about 1% of a core at most.
 _PAUSE_PER_CHANNEL = 0.0001
@@ -51,7 +51,7 @@ class SilentConnections:
         while True:
             timeout = self._session.daemon.node_timeout
             wanted = max(_PAUSE, _PAUSE_PER_CHANNEL * len(self._channels.ends()))
-            yield from pause(min(wanted, _LONGEST_PAUSE * timeout))
+            yield from pause(min(wanted, _MAX_PAUSE * timeout))
             silent = self._find_silent()
             # A probe that is on its way counts as unanswered too, but not twice in a row.
             lasting = {end: silence for end, silence in silent.items() if end in before}
@@ -61,7 +61,7 @@ class SilentConnections:
 
     def _find_silent(self) -> _Silences:
         with self._runtime.lock:
-            found = self._runtime.worker.silent_channels(_SHORTEST_SILENCE)
+            found = self._runtime.worker.silent_channels(_MIN_SILENCE_SECONDS)
             return {
                 end: (seconds, unanswered)
                 for native_id, seconds, unanswered in found

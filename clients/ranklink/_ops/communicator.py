@@ -23,8 +23,8 @@ from ranklink.v1.diagnosis_pb2 import Wait
 _GRACE_SECONDS = 0.5
 # Less than the 0.25 s after which the daemon considers a wait stuck.
 _SHOW_SECONDS = 0.1
-_MOST_PROGRAMS = 256
-_LONGEST_NAME = 255
+_MAX_PROGRAMS = 256
+_MAX_NAME_LENGTH = 255
 
 
 class Communicator:
@@ -46,7 +46,7 @@ class Communicator:
         """How many have been made with each list of ranks and name."""
         self._needs_connecting = not self.is_job
         self._is_showing = False
-        self._load = lru_cache(_MOST_PROGRAMS)(self._load_program)
+        self._load = lru_cache(_MAX_PROGRAMS)(self._load_program)
         with member.runtime.lock:
             member.groups.add(self)
             for rank, error in member.job.gone.items():
@@ -70,7 +70,7 @@ class Communicator:
             expected = f"distinct ranks, the caller's ({self.rank}) among them"
             raise InvalidArgument.of("new_group", "ranks", list(chosen), expected)
         if name is not None:
-            checks.text("new_group", "name", name, _LONGEST_NAME)
+            checks.text("new_group", "name", name, _MAX_NAME_LENGTH)
         kind = _digest(chosen, name)
         with self.member.runtime.lock:
             self._subgroups[kind] += 1
@@ -174,10 +174,10 @@ class Communicator:
 
     def _fail_stuck(self) -> Steps[None]:
         member = self.member
-        number, mine, started, _, trouble = self.native.status()
-        if trouble is None:
+        number, mine, started, _, stuck = self.native.status()
+        if stuck is None:
             return
-        peer, failure, theirs = trouble
+        peer, failure, theirs = stuck
         if theirs:
             error: Error = signatures.mismatch(
                 self.name, number, (member.job.rank, mine), (peer, theirs)

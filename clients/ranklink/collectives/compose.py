@@ -14,7 +14,7 @@ from ranklink.collectives.schedule import Call, Operation
 
 # Slices start on cache lines, so that two cores never write to the same one.
 _LINE_BYTES = 128
-_MOST_GROUPS_IN_AHC_RING = 3
+_MAX_GROUPS_IN_AHC_RING = 3
 
 PATTERNS: dict[Algorithm, tuple[Pattern, ...]] = {
     Algorithm.RING: (patterns.RING,),
@@ -56,7 +56,7 @@ def tree_of(layout: Layout, choice: Choice) -> tuple[tuple[Tree, ...], list[Algo
     ]
     if choice.is_ahc:
         tree = tuple(map(ranks_of, layout.pods)) if layout.top == 2 else layout.servers
-        across = Algorithm.RING if len(tree) <= _MOST_GROUPS_IN_AHC_RING else Algorithm.NHR
+        across = Algorithm.RING if len(tree) <= _MAX_GROUPS_IN_AHC_RING else Algorithm.NHR
         algorithms = [Algorithm.NHR, across]
     elif set(choice) - {Algorithm.NA} == {Algorithm.WHOLE_RING}:
         tree, algorithms = ranks_of(tree), [Algorithm.RING]

@@ -9,8 +9,8 @@ from ranklink.collectives.preferences import Preference
 from ranklink.collectives.schedule import Call, Operation
 from ranklink.rules import Decision, Match, Registry
 
-_MOST_IN_MESH = 16
-_MOST_IN_RING = 3
+_MAX_IN_MESH = 16
+_MAX_IN_RING = 3
 
 
 class _Level(NamedTuple):
@@ -60,7 +60,7 @@ def _one_shot(level: _Level) -> Match[Algorithm]:
 
 @_rules.rule(30, *_WITH_SLICES, Operation.ALL_TO_ALL)
 def _shared_memory(level: _Level) -> Match[Algorithm]:
-    if level.number == 0 and level.members <= _MOST_IN_MESH:
+    if level.number == 0 and level.members <= _MAX_IN_MESH:
         return Algorithm.MESH, "the ranks of a server all reach each other at once"
     return None
 
@@ -79,8 +79,8 @@ def _in_turn(level: _Level) -> Match[Algorithm]:
 
 @_rules.rule(50, *_WITH_SLICES)
 def _few(level: _Level) -> Match[Algorithm]:
-    if level.members <= _MOST_IN_RING:
-        return Algorithm.RING, f"up to {_MOST_IN_RING} members, nothing takes fewer steps"
+    if level.members <= _MAX_IN_RING:
+        return Algorithm.RING, f"up to {_MAX_IN_RING} members, nothing takes fewer steps"
     return None
 
 

@@ -14,7 +14,7 @@ from ranklinkd.wire import codec, pieces, rosters
 from ranklinkd.wire.schema import ENVELOPE_FIELDS
 
 # The regions of one channel end take up to 35 MB, and a roster up to limits.ROSTER_BYTES.
-LARGEST_FRAME = 64 << 20
+MAX_FRAME_BYTES = 64 << 20
 MAC_BYTES = sha256().digest_size
 
 _HASHED_PER_STEP = 64 << 10

@@ -22,7 +22,7 @@ from ranklinkd.peers.v1.peers_pb2 import Greeting, Hello
 
 VERSION = 1
 OLDEST_VERSION = 1
-LARGEST_GREETING = 4096
+MAX_GREETING_BYTES = 4096
 RELEASE = version("ranklink")
 
 _NONCE_BYTES = 32

@@ -9,7 +9,7 @@ from pathlib import Path
 from ranklink.errors import InvalidArgument, PermissionDenied
 
 _KEY_DIGITS = 64
-_LARGEST_FILE = 64 * 1024
+_MAX_FILE_BYTES = 64 * 1024
 _MAX_KEYS = 2
 _EXPECTED = (
     f"expected a line of {_KEY_DIGITS} hex digits, as `ranklink keygen FILE` writes, "
@@ -43,7 +43,7 @@ def _read_private(path: Path) -> bytes:
         # O_NONBLOCK, or opening a FIFO would wait for a writer.
         with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
             _check_mode(path, os.fstat(file.fileno()).st_mode)
-            data = file.read(_LARGEST_FILE + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except FileNotFoundError:
         raise InvalidArgument(
             f"key file {path} does not exist; copy it from another node of the cluster, or start "
@@ -56,8 +56,8 @@ def _read_private(path: Path) -> bytes:
         ) from None
     except OSError as error:
         raise _malformed(path, f"cannot be read ({error.strerror})") from None
-    if len(data) > _LARGEST_FILE:
-        raise _malformed(path, f"is larger than {_LARGEST_FILE // 1024} KiB")
+    if len(data) > _MAX_FILE_BYTES:
+        raise _malformed(path, f"is larger than {_MAX_FILE_BYTES // 1024} KiB")
     return data
 
 

@@ -16,7 +16,7 @@ from ranklinkd.settings.values import DEFAULT_PORT, Address, Network
 
 PREFIX = "RANKLINKD_"
 
-_LARGEST_LIMIT = (1 << 31) - 1
+_MAX_LIMIT = (1 << 31) - 1
 _MAX_BYTES = 1 << 39
 
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -34,7 +34,7 @@ def _parsed_by(parse: Callable[[object], object]) -> BeforeValidator:
     return BeforeValidator(lambda value: None if value is None else parse(value))
 
 
-_Limit = Annotated[int, _parsed_by(values.count(_LARGEST_LIMIT)), Flag("N")]
+_Limit = Annotated[int, _parsed_by(values.count(_MAX_LIMIT)), Flag("N")]
 _Probe = Annotated[Address | None, NoDecode, _parsed_by(values.probe_address), Flag("ADDR:PORT")]
 
 

@@ -18,8 +18,8 @@ from ranklinkd.settings import values
 from ranklinkd.settings.model import PREFIX, Flag, Settings
 
 _CONFIG_VARIABLE = f"{PREFIX}CONFIG"
-_LARGEST_CONFIG = 1024 * 1024
-_LONGEST_SHOWN = 240
+_MAX_CONFIG_BYTES = 1024 * 1024
+_MAX_SHOWN_LENGTH = 240
 # Text pasted from a web page can hold characters that look right but are not valid TOML.
 _PASTED = {
     "```": "remove the lines of ``` around it",
@@ -131,8 +131,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_CONFIG + 1)
-        if len(data) <= _LARGEST_CONFIG:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(data) <= _MAX_CONFIG_BYTES:
             return re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
         problem = "is larger than 1 MiB; check that it is the right file"
     except OSError as error:
@@ -154,8 +154,8 @@ def _flag(name: str) -> str:
 
 def _invalid(given: _Given, reason: str) -> InvalidArgument:
     shown = repr(given.value)
-    if len(shown) > _LONGEST_SHOWN:
-        shown = f"{shown[:_LONGEST_SHOWN]}..."
+    if len(shown) > _MAX_SHOWN_LENGTH:
+        shown = f"{shown[:_MAX_SHOWN_LENGTH]}..."
     return InvalidArgument(f"{given.source} is {shown}: {reason}")
 
 

@@ -11,9 +11,9 @@ from ranklinkd.addresses import canonical_ip, join_host_port, split_host_port
 
 DEFAULT_PORT = 16600
 
-_LONGEST_NODE_NAME = 128
+_MAX_NODE_NAME_LENGTH = 128
 # sun_path holds 108 bytes with its NUL, and attach.sock is the longest name that we bind.
-_LONGEST_RUN_DIR = 107 - len("/attach.sock")
+_MAX_RUN_DIR_BYTES = 107 - len("/attach.sock")
 
 Address = tuple[str, int]
 Network = IPv4Network | IPv6Network
@@ -33,10 +33,10 @@ def path(value: object) -> Path:
 
 def run_dir(value: object) -> Path:
     full = path(value)
-    if (length := len(os.fsencode(full))) > _LONGEST_RUN_DIR:
+    if (length := len(os.fsencode(full))) > _MAX_RUN_DIR_BYTES:
         raise ValueError(
             f"its full path has {length} bytes, too long to hold a Unix socket; "
-            f"choose one of at most {_LONGEST_RUN_DIR}"
+            f"choose one of at most {_MAX_RUN_DIR_BYTES}"
         )
     return full
 
@@ -71,8 +71,8 @@ def listen(value: object) -> tuple[Address, ...]:
 
 def node_name(value: object) -> str:
     name = str(value).strip() if type(value) in (str, int) else ""
-    if not (1 <= len(name) <= _LONGEST_NODE_NAME and name.isprintable()):
-        raise ValueError(f"expected 1 to {_LONGEST_NODE_NAME} printable characters")
+    if not (1 <= len(name) <= _MAX_NODE_NAME_LENGTH and name.isprintable()):
+        raise ValueError(f"expected 1 to {_MAX_NODE_NAME_LENGTH} printable characters")
     return name
 
 

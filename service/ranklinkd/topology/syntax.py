@@ -11,7 +11,7 @@ import pyjson5
 
 from ranklinkd.topology.address_lists import Compactor
 
-_LARGEST_TABLE = 256 << 20
+_MAX_TABLE_BYTES = 256 << 20
 _EXCERPT = 30
 # pyjson5 gives the position only in its message, as a count of characters from 1.
 _POSITION = re.compile(r" (?:starting )?near (\d+)")
@@ -23,7 +23,7 @@ def is_gzip(data: bytes | memoryview) -> bool:
 
 def _unpacked(data: bytes | memoryview) -> bytes:
     try:
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(_LARGEST_TABLE + 1)
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_TABLE_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"it is damaged ({error}); expected a whole gzip file") from None
 
@@ -32,9 +32,9 @@ def parse(data: bytes | memoryview) -> object:
     """Raises ValueError, with the line, for anything but JSON5 in UTF-8."""
     if is_gzip(data):
         data = _unpacked(data)
-    if len(data) > _LARGEST_TABLE:
+    if len(data) > _MAX_TABLE_BYTES:
         raise ValueError(
-            f"it has {len(data):,} bytes or more; expected at most {_LARGEST_TABLE >> 20} MiB"
+            f"it has {len(data):,} bytes or more; expected at most {_MAX_TABLE_BYTES >> 20} MiB"
         )
     try:
         text = str(data, "utf-8-sig")

@@ -14,7 +14,7 @@ PIECE_BYTES = 16 << 10
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_LONGEST_VARINT = 10
+_MAX_VARINT_BYTES = 10
 
 
 class Span(NamedTuple):
@@ -50,7 +50,7 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
     if at < len(data) and (value := data[at]) < 0x80:
         return value, at + 1
     value = 0
-    for index, byte in enumerate(data[at : at + _LONGEST_VARINT]):
+    for index, byte in enumerate(data[at : at + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, at + index + 1

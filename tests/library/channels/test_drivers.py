@@ -11,7 +11,7 @@ from ranklink.v1.attach_pb2 import MakeQueues
 
 class Pigeon(Driver):
     name = "pigeon"
-    makes_queues = True
+    prepares_paths = True
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from tests.tools.daemons import eventually
 from tests.tools.inside import raises
 
 # Python keeps its small objects apart from the C heap.
-SMALLEST_BLOCK = 32
+MIN_BLOCK = 32
 
 
 class HeapUse(ctypes.Structure):
@@ -32,7 +32,7 @@ def bytes_in_use():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = HeapUse
     heap = mallinfo()
-    return heap.allocated + heap.mapped + SMALLEST_BLOCK * sys.getallocatedblocks()
+    return heap.allocated + heap.mapped + MIN_BLOCK * sys.getallocatedblocks()
 
 
 @pytest.mark.parametrize("is_used", [False, True])

@@ -14,7 +14,7 @@ from ranklink._async.steps import run
 from ranklink._daemon.grpc_client import GrpcClient, Status
 from tests.tools.daemons import eventually
 
-MOST_BYTES = 5 << 20
+MAX_BYTES = 5 << 20
 
 
 class Server:
@@ -30,7 +30,7 @@ class Server:
             "Split": grpc.unary_stream_rpc_method_handler(lambda data, _: iter(data.split(b" "))),
         }
         self._threads = ThreadPoolExecutor(4)
-        options = [("grpc.max_receive_message_length", MOST_BYTES)]
+        options = [("grpc.max_receive_message_length", MAX_BYTES)]
         generic = [grpc.method_handlers_generic_handler("Test", handlers)]
         self._server = grpc.server(self._threads, generic, options=options)
         self._server.add_insecure_port(f"unix:{self.path}")
@@ -73,7 +73,7 @@ def outcome(call):
 
 def test_calls_of_any_size_share_a_connection_with_one_that_waits(api, server):
     held = api.start("/Test/Hold", b"held")
-    requests = [bytes([n]) * size for n, size in enumerate([MOST_BYTES, 0, 1 << 20, *range(100)])]
+    requests = [bytes([n]) * size for n, size in enumerate([MAX_BYTES, 0, 1 << 20, *range(100)])]
     calls = [api.start("/Test/Echo", request) for request in requests]
     assert list(map(outcome, calls)) == [(Status.OK, [request]) for request in requests]
     assert outcome(api.start("/Test/Split", b"a  b")) == (Status.OK, [b"a", b"", b"b"])
@@ -87,8 +87,8 @@ def test_a_call_that_is_cancelled_or_refused_spoils_no_other(api, server):
     assert server.held.wait(30)
     api.finish(held)
     assert server.released.wait(30)
-    api.finish(api.start("/Test/Echo", bytes(MOST_BYTES)))
-    refused = api.start("/Test/Echo", bytes(MOST_BYTES + 1))
+    api.finish(api.start("/Test/Echo", bytes(MAX_BYTES)))
+    refused = api.start("/Test/Echo", bytes(MAX_BYTES + 1))
     assert outcome(refused) == (Status.RESOURCE_EXHAUSTED, [])
     assert outcome(api.start("/Test/Echo", b"next")) == (Status.OK, [b"next"])
 
@@ -107,6 +107,6 @@ def test_closing_ends_a_call_that_a_stopped_server_has_not_read(background, scra
         stopped.bind(str(scratch / "api.sock"))
         stopped.listen()
         with closing(GrpcClient(background, scratch / "api.sock", "token")) as api:
-            call = api.start("/Test/Echo", bytes(MOST_BYTES))
+            call = api.start("/Test/Echo", bytes(MAX_BYTES))
             eventually(lambda: call.stream)
         assert outcome(call) == outcome(api.start("/Test/Echo", b"")) == (Status.UNAVAILABLE, [])

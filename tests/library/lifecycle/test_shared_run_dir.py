@@ -25,8 +25,8 @@ def arrive(scratch, monkeypatch):
         monkeypatch.setenv("XDG_RUNTIME_DIR", str(scratch / own))
         options = _options.resolve(rank=0, world_size=9, job=job, secret=secret)
         stack.callback((background := Background()).stop)
-        place = run(shared_run_dir.choose(options, background, math.inf))
-        return place.path.parent.name, background
+        run_dir = run(shared_run_dir.choose(options, background, math.inf))
+        return run_dir.path.parent.name, background
 
     with ExitStack() as stack:
         yield arrive

@@ -41,19 +41,19 @@ def load() -> dict[str, Driver]:
 
 def advertise(drivers: Mapping[str, Driver]) -> Attach:
     """Tells the daemon which drivers answer MakeQueues. RDMA has a field of its own."""
-    answering = [name for name, driver in drivers.items() if driver.makes_queues]
+    answering = [name for name, driver in drivers.items() if driver.prepares_paths]
     others = [name for name in answering if name != Rdma.name]
     return Attach(drives_rdma=Rdma.name in answering, transports=others)
 
 
-def transport_of(order: MakeQueues) -> str:
-    return order.transport or Rdma.name
+def transport_of(request: MakeQueues) -> str:
+    return request.transport or Rdma.name
 
 
-def label(channel: Channel) -> str:
+def display_name(channel: Channel) -> str:
     """A channel's transport as reports show it. The daemon may know more transports than this."""
     driver = _registry.get(channel.transport)
-    return driver.label(channel) if driver else channel.transport
+    return driver.display_name(channel) if driver else channel.transport
 
 
 register(Shm)

@@ -18,22 +18,22 @@ class Driver(Protocol):
     """
 
     name: ClassVar[str]
-    makes_queues: ClassVar[bool] = False
-    """Whether the two ends must exchange data before a channel is ready."""
+    prepares_paths: ClassVar[bool] = False
+    """Whether the ends exchange data about each path. On the wire, that data is `Queues`."""
     needs_region_keys: ClassVar[bool] = False
     """Whether a peer needs keys from the native `expose` to reach a region."""
 
-    def make_queues(self, order: MakeQueues) -> tuple[list[Queues], Any]:
+    def prepare_paths(self, request: MakeQueues) -> tuple[list[Queues], Any]:
         """Returns the data for the peer, one entry for each path, and a value for `connect`.
 
         The value is dropped if the channel fails or takes another transport.
         """
-        return [Queues(refusal=f"{self.name} makes no queues") for _ in order.paths], None
+        return [Queues(refusal=f"{self.name} prepares no paths") for _ in request.paths], None
 
     def descriptor_count(self, channel: Channel) -> int:
         """How many the daemon sends. The last is the socket that carries the ready byte."""
 
-    def connect(self, ready: ChannelReady, made: Any) -> Opener:
+    def connect(self, ready: ChannelReady, prepared: Any) -> Opener:
         """Runs before the peer may send. `ready.queues` is the peer's data."""
 
     def keep_alive(self, descriptors: list[Descriptor], node_timeout: float) -> bool:
@@ -45,6 +45,6 @@ class Driver(Protocol):
         return reason
 
     @staticmethod
-    def label(channel: Channel) -> str:
+    def display_name(channel: Channel) -> str:
         """What `ranklink channels` shows as the transport."""
         return channel.transport

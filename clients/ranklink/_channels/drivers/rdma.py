@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 class Rdma(Driver):
     name = "rdma"
-    makes_queues = True
+    prepares_paths = True
     needs_region_keys = True
 
     def __init__(self) -> None:
@@ -43,27 +43,27 @@ class Rdma(Driver):
             retry_count=_setting("RETRY_COUNT", "RETRY_CNT", 0, 7, default=6),
         )
 
-    def make_queues(self, order: MakeQueues) -> tuple[list[Queues], _QueuePairs]:
-        answers, made = [], {}
-        for path in order.paths:
+    def prepare_paths(self, request: MakeQueues) -> tuple[list[Queues], _QueuePairs]:
+        answers, prepared = [], {}
+        for path in request.paths:
             nic = path.nic
             try:
                 queues = _native.RdmaPath(nic.device, nic.port, nic.gid_index, *self.settings)
             except Unavailable as error:
                 answers.append(Queues(refusal=str(error)))
             else:
-                made[_addresses(path)] = queues
+                prepared[_addresses(path)] = queues
                 answers.append(_to_wire(queues.address()))
-        return answers, made
+        return answers, prepared
 
     def descriptor_count(self, channel: Channel) -> int:
         return 1
 
-    def connect(self, ready: ChannelReady, made: _QueuePairs) -> Opener:
+    def connect(self, ready: ChannelReady, prepared: _QueuePairs) -> Opener:
         """The queue pairs of paths that the daemons did not keep are freed."""
         kept = []
         for peer, path in zip(ready.queues[:], ready.channel.paths, strict=False):
-            queues = made[_addresses(path)]
+            queues = prepared[_addresses(path)]
             queues.connect(_from_wire(peer))
             kept.append((queues, path.weight))
         return lambda descriptors: _native.open_rdma(kept, *descriptors)
@@ -78,7 +78,7 @@ class Rdma(Driver):
         return f"lost the backup {_names(newly)}: {reason}"
 
     @staticmethod
-    def label(channel: Channel) -> str:
+    def display_name(channel: Channel) -> str:
         has_moved = len(channel.paths) > 1 and all(path.is_lost for path in channel.paths[:-1])
         return "tcp(was rdma)" if has_moved else "rdma"
 

@@ -12,5 +12,5 @@ class Shm(Driver):
     def descriptor_count(self, channel: Channel) -> int:
         return 2
 
-    def connect(self, ready: ChannelReady, made: None) -> Opener:
+    def connect(self, ready: ChannelReady, prepared: None) -> Opener:
         return lambda descriptors: _native.open_shm(*descriptors)

@@ -11,7 +11,7 @@ from ranklink.v1.types_pb2 import Channel
 _KEEPALIVE_AFTER = 0.2
 _KEEPALIVE_INTERVAL = 0.1
 # Linux's limits. With the most probes, the kernel does not give up before the library does.
-_MOST_PROBES, _LONGEST_KEEPALIVE = 127, 32767
+_MAX_PROBES, _MAX_KEEPALIVE_SECONDS = 127, 32767
 
 
 class Tcp(Driver):
@@ -20,14 +20,14 @@ class Tcp(Driver):
     def descriptor_count(self, channel: Channel) -> int:
         return len(channel.paths) or 1
 
-    def connect(self, ready: ChannelReady, made: None) -> Opener:
+    def connect(self, ready: ChannelReady, prepared: None) -> Opener:
         weights = [path.weight for path in ready.channel.paths[:]] or [1]
         return lambda sockets: _native.open_tcp(list(zip(sockets, weights, strict=True)))
 
     def keep_alive(self, descriptors: list[_native.Descriptor], node_timeout: float) -> bool:
         """Has the kernel probe idle connections, which would otherwise never be found dead."""
         idle, interval = (
-            min(max(int(fraction * node_timeout), 1), _LONGEST_KEEPALIVE)
+            min(max(int(fraction * node_timeout), 1), _MAX_KEEPALIVE_SECONDS)
             for fraction in (_KEEPALIVE_AFTER, _KEEPALIVE_INTERVAL)
         )
         for descriptor in descriptors:
@@ -37,7 +37,7 @@ class Tcp(Driver):
             try:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MAX_PROBES)
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             finally:
                 connection.detach()

@@ -5,12 +5,12 @@ import resource
 from ranklink.cli.doctor.finding import Finding, fault, ok, warning
 
 # A rank holds a descriptor or two for each channel, and the daemon a few for each rank.
-_FEWEST_FOR_A_RANK = 256
+_MIN_RANK_DESCRIPTORS = 256
 _ENOUGH_FOR_A_RANK = 4096
-_FEWEST_FOR_A_DAEMON = 1024
+_MIN_DAEMON_DESCRIPTORS = 1024
 _ENOUGH_FOR_A_DAEMON = 16384
 _NEARLY_ALL = 0.9
-_LEAST_LOCKED_BYTES = 1 << 30
+_MIN_LOCKED_BYTES = 1 << 30
 
 
 def daemon_descriptors(used: int, limit: int) -> Finding:
@@ -19,7 +19,7 @@ def daemon_descriptors(used: int, limit: int) -> Finding:
     if used >= _NEARLY_ALL * limit:
         return fault("daemon_files.exhausted", text, fix)
     if limit < _ENOUGH_FOR_A_DAEMON:
-        kind = fault if limit < _FEWEST_FOR_A_DAEMON else warning
+        kind = fault if limit < _MIN_DAEMON_DESCRIPTORS else warning
         return kind("daemon_files.low", f"{text}; a busy node needs {_ENOUGH_FOR_A_DAEMON}", fix)
     return ok("daemon_files.ok", text)
 
@@ -35,7 +35,7 @@ def own_descriptors() -> Finding:
         else f"raise nofile to {_ENOUGH_FOR_A_RANK} or more in /etc/security/limits.conf, or in "
         "the scheduler's or the container's settings"
     )
-    kind = fault if soft < _FEWEST_FOR_A_RANK else warning
+    kind = fault if soft < _MIN_RANK_DESCRIPTORS else warning
     return kind("files.low", f"{text}, and every channel takes some", fix)
 
 
@@ -50,5 +50,5 @@ def memlock(*, has_rdma: bool) -> Finding:
         "set memlock to unlimited for the ranks: in /etc/security/limits.conf, with "
         "LimitMEMLOCK=infinity in the unit that starts them, or with docker's --ulimit memlock=-1"
     )
-    kind = fault if soft < _LEAST_LOCKED_BYTES else warning
+    kind = fault if soft < _MIN_LOCKED_BYTES else warning
     return kind("memlock.low", f"{text}, and RDMA locks all that it registers", fix)

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 # A line this long is shown before its end. It is also the most that a pipe holds, so one read
 # of this size empties it.
-_LONGEST_HELD = 1024 * 1024
+_MAX_HELD_BYTES = 1024 * 1024
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class _Source:
             self.held += data[:end]
             self.flush()
         self.held += data[end:]
-        if self.is_mid_line or b"\r" in data[end:] or len(self.held) >= _LONGEST_HELD:
+        if self.is_mid_line or b"\r" in data[end:] or len(self.held) >= _MAX_HELD_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -151,7 +151,7 @@ class Relay:
     def _copy(source: _Source) -> bool:
         """Passes on what the pipe holds. False at its end."""
         try:
-            data = os.read(source.pipe.fileno(), _LONGEST_HELD)
+            data = os.read(source.pipe.fileno(), _MAX_HELD_BYTES)
         except BlockingIOError:
             return True
         source.feed(data)

@@ -20,7 +20,7 @@ from ranklink.errors import Cause, Error, InvalidArgument
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 # Far more than one machine can run, and few enough to catch a typing mistake.
-_MOST_RANKS = 4096
+_MAX_RANKS = 4096
 _TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
 
 
@@ -64,7 +64,7 @@ def _size(arguments: Namespace) -> int:
             expected = f"{table.world_size}, the number of ranks in {arguments.rank_table}"
             raise InvalidArgument.of("run", "-n", size, expected)
         size = table.world_size
-    return checks.integer("run", "-n", size, 1, _MOST_RANKS)
+    return checks.integer("run", "-n", size, 1, _MAX_RANKS)
 
 
 def _describe(arguments: Namespace, table: bytes) -> Steps[DescribeTableResponse]:

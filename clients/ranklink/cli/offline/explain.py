@@ -20,10 +20,10 @@ from ranklink.errors import InvalidArgument
 from ranklink.rules import Decision
 from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
-_MOST_RANKS = 65_536
+_MAX_RANKS = 65_536
 # AHC cuts every block for every server, so its scheduling time grows with the ranks squared.
-_MOST_IN_AHC = 2048
-_MOST_BYTES = (1 << 48) - 1
+_MAX_IN_AHC = 2048
+_MAX_BYTES = (1 << 48) - 1
 _LEVELS = ("within a server", "across servers", "across pods")
 
 
@@ -42,7 +42,7 @@ def main(arguments: Namespace) -> int:
         preference = preferences.from_argument(call.operation, arguments.algorithm)
     choice, decisions = selection.select(call, layout, preference)
     if Algorithm.AHC in choice and call.operation.has_blocks:
-        checks.integer("explain", "with ahc, the number of ranks", layout.size, 1, _MOST_IN_AHC)
+        checks.integer("explain", "with ahc, the number of ranks", layout.size, 1, _MAX_IN_AHC)
     decisions = {n: _imposed(call, layout, choice, n) or own for n, own in decisions.items()}
     schedule = scheduler.payload(call, layout, choice, rank)
     steps, sent = _totals(schedule, layout, rank)
@@ -98,7 +98,7 @@ def _call(arguments: Namespace, size: int) -> Call:
         return Call(Operation.BARRIER)
     if arguments.bytes is None:
         raise InvalidArgument(f"explain: {arguments.operation} needs a size, such as --bytes 64M")
-    nbytes = checks.integer("explain", "--bytes", arguments.bytes, 1, _MOST_BYTES)
+    nbytes = checks.integer("explain", "--bytes", arguments.bytes, 1, _MAX_BYTES)
     # Slices end on whole elements, so assume float32 if the size allows it.
     itemsize = 1 if nbytes % 4 else 4
     count = nbytes // itemsize
@@ -109,7 +109,7 @@ def _call(arguments: Namespace, size: int) -> Call:
 
 
 def _from_numbers(arguments: Namespace) -> Layout:
-    ranks = checks.integer("explain", "--ranks", arguments.ranks, 1, _MOST_RANKS)
+    ranks = checks.integer("explain", "--ranks", arguments.ranks, 1, _MAX_RANKS)
     servers = checks.integer("explain", "--servers", arguments.servers, 1, ranks)
     pods = checks.integer("explain", "--pods", arguments.pods, 1, servers)
     positions = (rank * servers // ranks for rank in range(ranks))
@@ -124,7 +124,7 @@ def _from_table(arguments: Namespace) -> Layout:
         topology=table_files.read_topology("explain"),
     )
     found = ask_about_table(arguments.rank_table, arguments.run_dir, request, DescribeTableResponse)
-    checks.integer("explain", "the table's number of ranks", found.world_size, 1, _MOST_RANKS)
+    checks.integer("explain", "the table's number of ranks", found.world_size, 1, _MAX_RANKS)
     pod_of = {server: pod.id for pod in found.pods for server in pod.servers}
     server_of = {rank: number for number, each in enumerate(found.servers) for rank in each.ranks}
     return Layout((pod_of.get(server), server) for _, server in sorted(server_of.items()))

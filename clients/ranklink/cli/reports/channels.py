@@ -35,7 +35,7 @@ def _lines(arguments: Namespace) -> list[str]:
     rows = (
         (
             *(brief(end.job), owners.get(end.generation, "-"), end.rank, end.peer),
-            *(brief(end.name), end.role, end.engine, drivers.label(end) or "-", end.state),
+            *(brief(end.name), end.role, end.engine, drivers.display_name(end) or "-", end.state),
             *(len(end.local_regions), _paths(end), _note(end)),
         )
         for end in ends

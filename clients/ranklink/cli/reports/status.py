@@ -15,7 +15,7 @@ from ranklink.endpoint import Endpoint
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
 
 _HEADER = ("JOB", "OWNER", "GENERATION", "NODES", "RANK", "PID", "STATE", "AGE", "CHANNELS")
-_MOST_LINKS_NAMED = 6
+_MAX_LINKS_NAMED = 6
 
 
 def main(arguments: Namespace) -> int:
@@ -52,8 +52,8 @@ def _summary(status: GetStatusResponse, faults: list[str]) -> Iterator[tuple[str
         held += f" ({counted(hidden, 'job')} of other users not shown)"
     yield "holding", held
     if up := [brief(link.node) for link in status.links if link.state == "up"]:
-        more = ", ..." * (len(up) > _MOST_LINKS_NAMED)
-        yield "links", f"{len(up)} up: {', '.join(up[:_MOST_LINKS_NAMED])}{more}"
+        more = ", ..." * (len(up) > _MAX_LINKS_NAMED)
+        yield "links", f"{len(up)} up: {', '.join(up[:_MAX_LINKS_NAMED])}{more}"
     for link in status.links:
         if link.state != "up":
             yield "link", f"{link.node}: {link.state}: {link.detail}"

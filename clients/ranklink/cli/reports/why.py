@@ -14,7 +14,7 @@ from ranklink.v1.node_pb2 import DiagnoseRequest, DiagnoseResponse
 
 # A longer chain of waits continues in a separate tree.
 _DEEPEST = 12
-_MOST_GOODBYES = 8
+_MAX_GOODBYES = 8
 
 
 def main(arguments: Namespace) -> int:
@@ -55,7 +55,7 @@ def _report(diagnosis: DiagnoseResponse) -> Iterator[str]:
         yield f"{culprit.cause}: {culprit.detail}"
     if not diagnosis.culprits:
         yield from islice(
-            (state.farewell for state in diagnosis.ranks if state.farewell), _MOST_GOODBYES
+            (state.farewell for state in diagnosis.ranks if state.farewell), _MAX_GOODBYES
         )
         yield "no rank is to blame, and none is held up by another"
 

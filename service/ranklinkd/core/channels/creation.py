@@ -155,13 +155,15 @@ class Creation:
         if not self._links.is_up(generation.node_of(end.peer)):
             failure = self._links.dial_error(generation.target_of(end.peer))
         if failure:
-            what = f"is out of reach, so channel {end.key.name!r} is not ready: {failure}"
-            self._fail(generation.blame(type(failure), failure.cause, end.peer, what))
+            problem = f"is out of reach, so channel {end.key.name!r} is not ready: {failure}"
+            self._fail(generation.blame(type(failure), failure.cause, end.peer, problem))
             return
-        what = f"has not asked for this channel ({wait.detail})"
+        problem = f"has not asked for this channel ({wait.detail})"
         if exchange := end.open_exchange:
-            what = f"has not made its {exchange.driver.exchanges} for this channel ({wait.detail})"
-        error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, what)
+            problem = (
+                f"has not made its {exchange.driver.exchanges} for this channel ({wait.detail})"
+            )
+        error = generation.blame(Timeout, Cause.NOT_CALLING, end.peer, problem)
         error.ranks = list(peers)
         self._undo(error)
         if end.key.automatic:

@@ -86,8 +86,8 @@ class Syncs:
 
     def _time_out(self, number: int) -> None:
         wait = self._waits.pop(number)
-        trouble = self._links.dial_error(next(iter(wait.unsynced.values())))
+        failure = self._links.dial_error(next(iter(wait.unsynced.values())))
         self._context.reply(
             wait.call,
-            trouble.reworded(f"the change is made here, but the peer has not heard: {trouble}"),
+            failure.reworded(f"the change is made here, but the peer has not heard: {failure}"),
         )

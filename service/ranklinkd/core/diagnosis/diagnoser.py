@@ -22,7 +22,7 @@ from ranklinkd.core.work import Steps, chunks
 
 _TIMEOUT = 1.2
 # A shorter time-out is a poll, and not worth a question to every node.
-_SHORTEST_EXPLAINED = 0.1
+_MIN_EXPLAINED_SECONDS = 0.1
 # Fractions of the time-out. A node that is still silent by then is probed, to tell a daemon that is
 # down from a host that is unreachable.
 _PROBE_AFTER = 0.25
@@ -62,7 +62,7 @@ class Diagnoser:
 
     def explain(self, call: int, lease: Lease, wait: Wait, failure: Error) -> None:
         """Fails a call that has timed out, with the ranks at the end of its chain of waits."""
-        if wait.seconds < _SHORTEST_EXPLAINED:
+        if wait.seconds < _MIN_EXPLAINED_SECONDS:
             self._context.reply(call, failure)
         else:
             self.diagnose(call, Diagnose(Viewer(), lease.id, "", wait, False, _TIMEOUT), failure)

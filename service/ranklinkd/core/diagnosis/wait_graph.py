@@ -197,10 +197,10 @@ class WaitGraph:
                         yield
             if self._is_step_over():
                 yield
-        what = "cannot be reached: its connection to rank {} carries no packets"
+        problem = "cannot be reached: its connection to rank {} carries no packets"
         return (
             yield from self._collect(
-                culprits, lambda r: self._culprit(r, Cause.LINK_DOWN, what.format(culprits[r]))
+                culprits, lambda r: self._culprit(r, Cause.LINK_DOWN, problem.format(culprits[r]))
             )
         )
 
@@ -381,9 +381,13 @@ class WaitGraph:
 
     def _unfinished(self, wait: Wait) -> Steps[Finding]:
         peers = (peer for peer in wait.peers if peer in self._states)
-        what = "is alive, but has not finished it in time"
+        problem = "is alive, but has not finished it in time"
         culprits = tuple(
-            (yield from self._collect(peers, lambda r: self._culprit(r, Cause.NOT_CALLING, what)))
+            (
+                yield from self._collect(
+                    peers, lambda r: self._culprit(r, Cause.NOT_CALLING, problem)
+                )
+            )
         )
         return Finding(culprits, (), _timeout(culprits, "") if culprits else None)
 
@@ -403,16 +407,16 @@ class WaitGraph:
         ]
         return "; ".join(hops + ["and so on"] * (len(chain) > _MAX_HOPS_SHOWN + 1))
 
-    def _culprit(self, rank: int, cause: str = "", what: str = "") -> Culprit:
+    def _culprit(self, rank: int, cause: str = "", problem: str = "") -> Culprit:
         self._cost += _COST_OF_CULPRIT
         state = self._states[rank]
         cause = cause or (state.state if state.state in _DESCRIPTIONS else Cause.NOT_CALLING)
-        what = what or _DESCRIPTIONS[cause]
+        problem = problem or _DESCRIPTIONS[cause]
         if state.activity and cause != Cause.DEADLOCK:
-            what += _last_seen(state)
+            problem += _last_seen(state)
         if not state.node:
-            return Culprit(rank, "", 0, str(cause), f"rank {rank} {what}")
-        detail = str(Error.about(rank, state.node, state.pid, cause, what))
+            return Culprit(rank, "", 0, str(cause), f"rank {rank} {problem}")
+        detail = str(Error.about(rank, state.node, state.pid, cause, problem))
         return Culprit(rank, state.node, state.pid, str(cause), detail)
 
 

@@ -125,9 +125,9 @@ class Jobs:
         elif not returning.is_awaited:
             self._context.emit(WatchProcess(generation.id, rank, member))
             if not member.pid:
-                what = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
+                problem = f"did not come back within {_RETURN_SECONDS:g} s of its daemon's restart"
                 returning.expiry = self._context.after(
-                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, what)
+                    _RETURN_SECONDS, lambda: self.end(generation, rank, Cause.DIED, problem)
                 )
         returning.is_awaited = True
 
@@ -177,9 +177,9 @@ class Jobs:
         self._context.stop(lease.expiry)
         if lease.caller:
             return 0.0
-        what = f"did not renew its lease within {lease.ttl:g} s"
+        problem = f"did not renew its lease within {lease.ttl:g} s"
         lease.expiry = self._context.after(
-            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, what)
+            lease.ttl, lambda: self.end(lease.generation, lease.rank, Cause.DIED, problem)
         )
         return lease.ttl
 
@@ -212,15 +212,15 @@ class Jobs:
     def on_process_ended(self, event: ProcessEnded) -> None:
         generation = self.running.get(event.generation)
         if generation and event.rank in generation.returning:
-            what = "ended while its daemon was down"
-            death = generation.blame(PeerLost, Cause.DIED, event.rank, what)
+            problem = "ended while its daemon was down"
+            death = generation.blame(PeerLost, Cause.DIED, event.rank, problem)
             self.depart(generation, event.rank, event.goodbye or death)
 
     def lose(self, generation: Generation, node: str) -> None:
         generation.lost.add(node)
-        what = "is cut off: its node has stopped answering"
+        problem = "is cut off: its node has stopped answering"
         errors = (
-            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, what))
+            (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, problem))
             for rank in generation.living(node)
         )
         self._context.work.add(generation.id, self.depart_all(generation, errors))
@@ -234,8 +234,8 @@ class Jobs:
                 yield from self._record_departure(generation, rank, error)
             yield
 
-    def end(self, generation: Generation, rank: int, cause: Cause, what: str) -> None:
-        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, what))
+    def end(self, generation: Generation, rank: int, cause: Cause, problem: str) -> None:
+        self.depart(generation, rank, generation.blame(PeerLost, cause, rank, problem))
 
     def depart(self, generation: Generation, rank: int, error: Error) -> None:
         if rank not in generation.gone:

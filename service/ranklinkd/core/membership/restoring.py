@@ -18,7 +18,7 @@ from ranklinkd.core.state.regions import Growth
 from ranklinkd.core.state.tables import End, Generation, Lease, State
 from ranklinkd.core.work import Steps, chunks
 
-_SHORTEST_LEASE = 32
+_MIN_LEASE_LENGTH = 32
 _MEMBERS_PER_STEP = 512
 # The memory of an Error besides its message, and of each rank that it names.
 _ERROR_BYTES, _RANK_BYTES = 1024, 40
@@ -144,7 +144,7 @@ def _check_roster(command: Restore, here: str) -> Steps[int]:
     roster, nodes = command.roster, set()
     limits.check_text("restore", "job", roster.job, limits.JOB_NAME_BYTES)
     limits.check_text("restore", "generation", roster.generation, limits.ID_BYTES)
-    _require(_SHORTEST_LEASE <= len(command.lease) <= limits.ID_BYTES)
+    _require(_MIN_LEASE_LENGTH <= len(command.lease) <= limits.ID_BYTES)
     _require(command.rank < len(roster.members) <= limits.WORLD_SIZE)
     for sites in chunks(roster.sites):
         for site in sites:

@@ -14,8 +14,8 @@ from ranklinkd.core.records.messages import Message, Ping, queue_of
 from ranklinkd.core.records.reports import LinkStatus
 from ranklinkd.core.records.values import Target
 
-_FIRST_RETRY = 0.02
-_LONGEST_RETRY = 0.5
+_FIRST_RETRY_PAUSE = 0.02
+_MAX_RETRY_PAUSE = 0.5
 
 
 class LinkHandler(Protocol):
@@ -50,7 +50,7 @@ class _Attempt:
     """Dials to one target, repeated until one succeeds or no job needs it."""
 
     detector: LossDetector
-    delay: float = _FIRST_RETRY
+    delay: float = _FIRST_RETRY_PAUSE
     error: Error | None = None
 
 
@@ -173,7 +173,7 @@ class Links:
         else:
             attempt.detector.on_answer()
         self._context.after(attempt.delay, lambda: self._retry(target))
-        attempt.delay = min(2 * attempt.delay, _LONGEST_RETRY)
+        attempt.delay = min(2 * attempt.delay, _MAX_RETRY_PAUSE)
 
     def _retry(self, target: Target) -> None:
         if self._handler.wants(target) and not (target.node and self.is_up(target.node)):

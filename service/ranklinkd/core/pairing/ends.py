@@ -83,8 +83,8 @@ class Pairing:
 
         def on_listening(error: Error | None) -> None:
             if error and (is_dialled or end.names_endpoints):
-                what = f"cannot create channel {end.key.name!r}: {error}"
-                self.fail(end, generation.blame(type(error), error.cause, end.lease.rank, what))
+                problem = f"cannot create channel {end.key.name!r}: {error}"
+                self.fail(end, generation.blame(type(error), error.cause, end.lease.rank, problem))
             else:
                 self._announce(end)
 
@@ -366,7 +366,7 @@ class Pairing:
             is_local=lease.generation.node_of(end.peer) == self._context.node,
             has_data_path=want.attached and lease.caller is not None,
             can_share_memory=self._context.config.has_shm,
-            exchanges=(lease.transports, want.transports),
+            rank_transports=(lease.transports, want.transports),
         )
 
     def _follow(self, end: End, choice: Choice) -> None:

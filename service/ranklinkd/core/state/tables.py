@@ -337,6 +337,6 @@ class Generation:
         event = UserEvent(kind, message, self.roster.job, self.id, rank, channel, str(cause))
         return Announce(event, self.uids)
 
-    def blame(self, kind: type[Error], cause: str, rank: int, what: str) -> Error:
-        """An error that names a rank, its node and its pid, and says `what`, such as "has died"."""
-        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, what)
+    def blame(self, kind: type[Error], cause: str, rank: int, problem: str) -> Error:
+        """An error that names a rank, with its node and pid. `problem` may be "has died"."""
+        return kind.about(rank, self.node_of(rank), self.roster.members[rank].pid, cause, problem)

@@ -71,7 +71,7 @@ def _first_usable(pair: Pair, drivers: Iterable[Driver], rejected: str) -> Choic
 def _propose(pair: Pair, driver: Driver) -> Proposal:
     proposal = driver.propose(pair)
     if proposal.is_usable and driver.exchanges:
-        ranks = zip((pair.key.lower, pair.key.higher), pair.exchanges, strict=True)
+        ranks = zip((pair.key.lower, pair.key.higher), pair.rank_transports, strict=True)
         unable = [rank for rank, transports in ranks if driver.name not in transports]
         if unable:
             gaps = (f"rank {rank}'s client does not drive {driver.label}" for rank in unable)

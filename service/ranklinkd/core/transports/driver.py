@@ -21,7 +21,7 @@ class Pair(NamedTuple):
     has_data_path: bool
     """False if a rank has not attached, and so can take no descriptors."""
     can_share_memory: bool
-    exchanges: tuple[tuple[str, ...], tuple[str, ...]]
+    rank_transports: tuple[tuple[str, ...], tuple[str, ...]]
     """The transports whose paths the lower rank can prepare, and those that the higher can."""
 
 

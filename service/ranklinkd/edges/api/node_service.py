@@ -25,7 +25,7 @@ from ranklinkd.peers.handshake import RELEASE
 from ranklinkd.wire import codec, pieces
 
 _CHECK_SECONDS = 5.0
-_LONGEST_CHECK_SECONDS = 30.0
+_MAX_CHECK_SECONDS = 30.0
 
 
 class NodeService(Service):
@@ -97,7 +97,7 @@ class NodeService(Service):
         uid = self._attached("check", call).uid
         timeout = _CHECK_SECONDS
         if request.HasField("timeout"):
-            timeout = min(requests.timeout("check", request), _LONGEST_CHECK_SECONDS)
+            timeout = min(requests.timeout("check", request), _MAX_CHECK_SECONDS)
         checks = await self._checks.run(uid, request.peers, self._served()[0].port, timeout)
         return node_pb2.CheckPeersResponse(checks=checks)
 

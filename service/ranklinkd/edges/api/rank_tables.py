@@ -21,7 +21,7 @@ from ranklinkd.topology.syntax import is_gzip
 
 _MAX_KEPT = 4
 # The JSON parser holds the GIL throughout. At this size that is a few milliseconds.
-_LARGEST_IN_PROCESS = 256 << 10
+_MAX_IN_PROCESS_BYTES = 256 << 10
 _PARSE_SECONDS = 120
 _HASHED_PER_STEP = 64 << 10
 _NO_FILE = memoryview(b"")
@@ -68,7 +68,7 @@ class RankTables:
         self, parse: _Parse, digest: bytes, user: int | None, data: memoryview, topology: memoryview
     ) -> RankTable | Error:
         is_compressed = is_gzip(data) or is_gzip(topology)
-        is_small = len(data) + len(topology) <= _LARGEST_IN_PROCESS and not is_compressed
+        is_small = len(data) + len(topology) <= _MAX_IN_PROCESS_BYTES and not is_compressed
         try:
             # Each user queues one table at a time, so users take turns at the child process.
             async with (

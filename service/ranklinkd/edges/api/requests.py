@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
-from ranklinkd.addresses import HIGHEST_PORT, canonical_ip
+from ranklinkd.addresses import MAX_PORT, canonical_ip
 from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
 from ranklinkd.core.records.events import HeldChannel, MemoryUpdate, Restore
 from ranklinkd.core.records.values import (
@@ -29,9 +29,9 @@ from ranklinkd.core.work import Steps, chunks
 from ranklinkd.wire import codec
 
 _DEFAULT_TIMEOUT = 120.0
-_LONGEST_TIMEOUT = 365 * 24 * 3600.0
+_MAX_TIMEOUT = 365 * 24 * 3600.0
 _DEFAULT_LEASE_TTL = 60.0
-_LONGEST_LEASE_TTL = 3600
+_MAX_LEASE_TTL = 3600
 _SPECS_PER_STEP = 16
 
 
@@ -47,14 +47,14 @@ def timeout(operation: str, request: Timed) -> float:
     if not request.timeout >= 0:
         expected = "a number of seconds, 0 or more"
         raise InvalidArgument.of(operation, "timeout", request.timeout, expected)
-    return min(request.timeout, _LONGEST_TIMEOUT)
+    return min(request.timeout, _MAX_TIMEOUT)
 
 
 def lease_ttl(operation: str, request: job_pb2.JoinRequest | job_pb2.RestoreRequest) -> float:
     if not request.HasField("lease_ttl"):
         return _DEFAULT_LEASE_TTL
-    if not 1 <= request.lease_ttl <= _LONGEST_LEASE_TTL:
-        expected = f"1 to {_LONGEST_LEASE_TTL} seconds"
+    if not 1 <= request.lease_ttl <= _MAX_LEASE_TTL:
+        expected = f"1 to {_MAX_LEASE_TTL} seconds"
         raise InvalidArgument.of(operation, "lease_ttl", request.lease_ttl, expected)
     return request.lease_ttl
 
@@ -107,7 +107,7 @@ def _check_roster(roster: Roster, max_node_ranks: int) -> Steps[int]:
         if per_site[member.site] > max_node_ranks:
             expected = f"at most {max_node_ranks}, which is the daemon's max_ranks_per_user"
             raise InvalidArgument.of("restore", "a node's ranks", per_site[member.site], expected)
-        if member.host_port > HIGHEST_PORT:
+        if member.host_port > MAX_PORT:
             raise InvalidArgument.of("restore", "host_port", member.host_port, "a port")
         for interface in member.interfaces:
             items += 2 + len(interface.backups)
@@ -178,8 +178,8 @@ def _address(operation: str, parameter: str, given: types_pb2.Endpoint | Endpoin
     address = _canonical_ip(given.address.strip())
     if address is None:
         raise InvalidArgument.of(operation, parameter, given.address, "an IP address")
-    if given.port > HIGHEST_PORT:
-        expected = f"at most {HIGHEST_PORT}"
+    if given.port > MAX_PORT:
+        expected = f"at most {MAX_PORT}"
         raise InvalidArgument.of(operation, f"the port of {parameter}", given.port, expected)
     return address
 

@@ -29,7 +29,7 @@ from ranklinkd.edges.ranks.attach import Attach
 from ranklinkd.edges.rpc.calls import UNREAD_BYTES, Calls
 from ranklinkd.edges.rpc.reflection import add_reflection
 
-_LARGEST_OPTION = (1 << 31) - 1
+_MAX_OPTION = (1 << 31) - 1
 
 
 class _CallCounter(grpc.GenericRpcHandler):
@@ -61,8 +61,8 @@ async def serve_api(
         # Otherwise gRPC widens its window, and buffers megabytes of each unread request.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", UNREAD_BYTES),
-        ("grpc.max_concurrent_streams", min(max_streams, _LARGEST_OPTION)),
-        *queue_options(min(4 * max_streams, _LARGEST_OPTION)),
+        ("grpc.max_concurrent_streams", min(max_streams, _MAX_OPTION)),
+        *queue_options(min(4 * max_streams, _MAX_OPTION)),
     ]
     server = grpc.aio.server(handlers=[_CallCounter(calls)], options=options)
     tables = RankTables()

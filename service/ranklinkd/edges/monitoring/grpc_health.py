@@ -15,7 +15,7 @@ SERVICES = [f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topolog
 # At a stop, calls get this long to end. Cancelling one makes gRPC log an error in its client.
 STOP_GRACE = 0.5
 
-_LONGEST_QUEUED = 24 * 3600
+_MAX_QUEUED_SECONDS = 24 * 3600
 # Warnings travel in trailers, which clients cap at 8 KiB.
 _MAX_WARNINGS = 8
 _PROBLEM_KEY = "ranklink-problem-bin"
@@ -27,7 +27,7 @@ def queue_options(limit: int) -> list[tuple[str, int]]:
     return [
         ("grpc.server.max_pending_requests", limit),
         ("grpc.server.max_pending_requests_hard_limit", limit),
-        ("grpc.server_max_unrequested_time_in_server", _LONGEST_QUEUED),
+        ("grpc.server_max_unrequested_time_in_server", _MAX_QUEUED_SECONDS),
     ]
 
 

@@ -15,7 +15,7 @@ from ranklinkd.edges.monitoring.probe_connections import ProbeConnection, ProbeC
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.runtime.tasks import Tasks
 
-LARGEST_REQUEST = 8192
+MAX_REQUEST_BYTES = 8192
 MAX_CONNECTIONS = 128
 DEADLINE = 5.0
 
@@ -23,7 +23,7 @@ _PLAIN = "text/plain; charset=utf-8"
 _REFUSALS = {
     HTTPStatus.BAD_REQUEST: "this port speaks plain HTTP/1",
     HTTPStatus.METHOD_NOT_ALLOWED: "use GET or HEAD",
-    HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE: f"a request may have {LARGEST_REQUEST} bytes",
+    HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE: f"a request may have {MAX_REQUEST_BYTES} bytes",
 }
 
 
@@ -75,7 +75,7 @@ class HttpProbes:
 async def _read_request(connection: socket.socket) -> h11.Request | HTTPStatus | None:
     """The request, the status that refuses it, or None if the client sent nothing."""
     loop, data = asyncio.get_running_loop(), b""
-    while part := await loop.sock_recv(connection, LARGEST_REQUEST + 1 - len(data)):
+    while part := await loop.sock_recv(connection, MAX_REQUEST_BYTES + 1 - len(data)):
         data += part
         if request := _parse(data):
             return request
@@ -85,7 +85,7 @@ async def _read_request(connection: socket.socket) -> h11.Request | HTTPStatus |
 
 def _parse(data: bytes) -> h11.Request | HTTPStatus | None:
     """None if the headers are incomplete."""
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_REQUEST_BYTES)
     # h11 demands a Host header of HTTP/1.1, and hand-written probes often leave it out.
     parser.receive_data(data.replace(b" HTTP/1.1", b" HTTP/1.0", 1))
     try:
@@ -104,7 +104,7 @@ async def _finish(connection: socket.socket) -> None:
     """Closing with input unread would reset the connection, and the answer could be lost."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_WR)
-        await asyncio.get_running_loop().sock_recv(connection, 8 * LARGEST_REQUEST)
+        await asyncio.get_running_loop().sock_recv(connection, 8 * MAX_REQUEST_BYTES)
 
 
 def _response(status: HTTPStatus, kind: str, body: bytes, *, has_body: bool = True) -> bytes:

@@ -15,7 +15,7 @@ from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.network.stream import Stream
 from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.peers import frames
-from ranklinkd.peers.frames import LARGEST_FRAME, MAC_BYTES, Framer
+from ranklinkd.peers.frames import MAC_BYTES, MAX_FRAME_BYTES, Framer
 from ranklinkd.peers.handshake import Handshake
 from ranklinkd.peers.v1.peers_pb2 import Envelope
 from ranklinkd.wire import pieces
@@ -115,7 +115,7 @@ class LinkTraffic:
         while outbox.waiting:
             message = outbox.waiting[0]
             encoded = yield from frames.encode(message, queue)
-            if (size := pieces.size(encoded)) > LARGEST_FRAME - MAC_BYTES - _BATCH_BYTES:
+            if (size := pieces.size(encoded)) > MAX_FRAME_BYTES - MAC_BYTES - _BATCH_BYTES:
                 # The peer would close the link, which other jobs share.
                 _log.warning("a message is too large", kind=type(message).__name__, size=size)
                 encoded = []
@@ -136,7 +136,7 @@ class LinkTraffic:
         with suppress(EOFError, OSError):
             while True:
                 # Each part counts as a sign of life, since a large frame can be slow to arrive.
-                frame = await self.stream.read(LARGEST_FRAME, self._on_part)
+                frame = await self.stream.read(MAX_FRAME_BYTES, self._on_part)
                 opening = self._framer.open(memoryview(frame))
                 self._dispatch(
                     await scheduler.start(_SCHEDULER_OWNER, (self, "read"), opening), len(frame)
@@ -177,8 +177,8 @@ class LinkTraffic:
     def _add_part(self, envelope: Envelope) -> Steps[list[Message | None]]:
         body, decoded = self._parts[envelope.queue], []
         body += envelope.part.data
-        if len(body) > LARGEST_FRAME:
-            raise ValueError(f"a message in parts is past the limit of {LARGEST_FRAME} bytes")
+        if len(body) > MAX_FRAME_BYTES:
+            raise ValueError(f"a message in parts is past the limit of {MAX_FRAME_BYTES} bytes")
         if envelope.part.is_last:
             del self._parts[envelope.queue]
             for whole in (yield from frames.parse(memoryview(body))):

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 
 from ranklinkd.peers.frames import Framer
-from ranklinkd.peers.handshake import LARGEST_GREETING, Handshake, Refused
+from ranklinkd.peers.handshake import MAX_GREETING_BYTES, Handshake, Refused
 
 _LENGTH = struct.Struct(">I")
 _PART_BYTES = 64 << 10
@@ -40,7 +40,7 @@ class Stream:
         self.write(handshake.start())
         while handshake.framer is None:
             try:
-                self.write(handshake.receive(bytes(await self.read(LARGEST_GREETING))))
+                self.write(handshake.receive(bytes(await self.read(MAX_GREETING_BYTES))))
             except Refused as refused:
                 self.write(refused.reply)
                 raise

@@ -16,7 +16,7 @@ from ranklink.errors import Error, Unavailable
 from ranklink.v1.types_pb2 import Fault
 
 _MODE = 0o1733
-_LARGEST = 4096
+_MAX_BYTES = 4096
 # The daemon reads the files of a running job long before this.
 _KEPT_SECONDS = 600.0
 
@@ -40,7 +40,7 @@ class Goodbyes:
         with suppress(OSError, DecodeError):
             file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
-                fault = Fault.FromString(os.read(file, _LARGEST))
+                fault = Fault.FromString(os.read(file, _MAX_BYTES))
             finally:
                 os.close(file)
             if fault.type:

@@ -36,7 +36,7 @@ _OPERATIONS = (
     *("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"),
 )
 _OUTCOMES = ("started", "ok", "failed")
-_LONGEST_NAME, _LONGEST_DETAIL = 32, 600
+_MAX_NAME_LENGTH, _MAX_DETAIL_LENGTH = 32, 600
 _MAX_WAITS, _MAX_PEERS = 32, 1024
 
 
@@ -144,9 +144,9 @@ def _waits(
 def sanitize(wait: diagnosis_pb2.Wait, lapsed: float | None = None) -> Wait:
     """Truncates the fields of a wait that a rank reports, and strips control characters."""
     return Wait(
-        operation=_one_line(wait.operation, _LONGEST_NAME),
+        operation=_one_line(wait.operation, _MAX_NAME_LENGTH),
         peers=tuple(wait.peers[:_MAX_PEERS]),
-        detail=_one_line(wait.detail, _LONGEST_DETAIL),
+        detail=_one_line(wait.detail, _MAX_DETAIL_LENGTH),
         collective=wait.collective,
         one_sided=wait.one_sided,
         seconds=_seconds(wait.seconds),

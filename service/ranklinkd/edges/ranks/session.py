@@ -24,7 +24,7 @@ from ranklinkd.edges.ranks.liveness import ExitWatch
 from ranklinkd.edges.ranks.page import Page
 from ranklinkd.edges.runtime.scheduler import Scheduler
 
-LARGEST_PACKET = 65536
+MAX_PACKET_BYTES = 65536
 
 _CREDENTIALS = struct.Struct("iII")
 # Enough for the largest batch of channels. A rank further behind than this has stopped reading.
@@ -32,7 +32,7 @@ _MAX_QUEUED = 1 << 18
 # About how many packets fit in a socket's buffer.
 _MAX_IN_FLIGHT = 512
 # The kernel counts unread packets only in bytes, and charges at least this for each.
-_LEAST_CHARGE = 512
+_MIN_CHARGE = 512
 _BYTES_PER_TURN = 8 << 10
 _IN_FLIGHT_PAUSE = 0.01
 
@@ -94,7 +94,7 @@ class Session:
     def backlog(self) -> int:
         """How many descriptors the rank has yet to receive. They count against the daemon."""
         (charged,) = struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))
-        return self._queued + sum(islice(self._sent, charged // _LEAST_CHARGE))
+        return self._queued + sum(islice(self._sent, charged // _MIN_CHARGE))
 
     def cut_off(self, setting: str) -> None:
         self.end_reason = (
@@ -137,7 +137,7 @@ class Session:
         return True
 
     def _receive(self) -> FromRank | None:
-        data, numbers, _, _ = socket.recv_fds(self._connection, LARGEST_PACKET, 1)
+        data, numbers, _, _ = socket.recv_fds(self._connection, MAX_PACKET_BYTES, 1)
         with closing(Descriptors(*numbers)):
             packet = FromRank.FromString(data) if data else None
             if packet and packet.HasField("page") and numbers:
@@ -194,7 +194,7 @@ class Session:
             self._queued -= len(numbers)
             self._sent.appendleft(len(numbers))
             notice.descriptors.close()
-            room -= len(notice.packet) + _LEAST_CHARGE
+            room -= len(notice.packet) + _MIN_CHARGE
             notice.packet = next(notice.rest, b"")
             if not notice.packet:
                 self._count_unsent(-self._queue.popleft().cost)

@@ -105,7 +105,7 @@ def test_an_automatic_channel_needs_one_asker_and_is_not_the_tag_default(cluster
     assert len(ranks[1 - asker].process.channels) == 2
 
 
-def test_transport_wishes(cluster, ranks):
+def test_requested_transports(cluster, ranks):
     calls = [
         ranks[2].create(ChannelSpec(3, "a", transport="shm")),
         ranks[3].create(ChannelSpec(2, "a", transport="tcp")),

@@ -21,5 +21,5 @@ DOWN, ARMED = replace(UP, state="down"), replace(UP, state="armed")
     ],
 )
 def test_only_the_loss_of_an_active_port_has_a_cause(before, after, expected):
-    news = nic_events.between(Inventory(tuple(before)), Inventory(tuple(after)))
-    assert [(each.kind, each.cause) for each in news] == expected
+    found = nic_events.between(Inventory(tuple(before)), Inventory(tuple(after)))
+    assert [(each.kind, each.cause) for each in found] == expected

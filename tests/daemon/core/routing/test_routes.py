@@ -118,7 +118,7 @@ def test_a_create_that_is_cancelled_midway_keeps_no_rail(seed):
     assert len(connect(cluster, ranks).paths) == 3
 
 
-def test_the_roster_keeps_backups_and_drops_wiring_that_no_daemon_can_use():
+def test_the_roster_keeps_backups_and_drops_interfaces_that_no_daemon_can_use():
     inner = Interface(Endpoint("0" * 32, 0, "ub", "device"), 0, "inside")
     outer = Interface(Endpoint("10.0.0.1", 0, location="device"), 1, "all", backups=("10.0.7.1",))
     cluster = Cluster(1)

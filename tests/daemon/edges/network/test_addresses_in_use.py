@@ -14,9 +14,9 @@ from ranklink.v1.node_pb2_grpc import NodeServiceStub
 from tests.tools import clusters
 from tests.tools.daemons import PATIENCE, cli, eventually, free_port, watching
 from tests.tools.inside import exchange, raises
+from tests.tools.rail_tables import loopback_rails, note_of, paths_of, write_table
 from tests.tools.ranks import each
 from tests.tools.raw_rank import RawRank
-from tests.tools.wiring import loopback_rails, note_of, paths_of, write_table
 
 LARGE = 1 << 20
 RAILS = [("127.0.1.2", "127.0.1.3", 2), ("127.0.2.2", "127.0.2.3", 1)]

@@ -1,4 +1,4 @@
-"""A verdict needs evidence. Packet loss and the cgroup freezer are in tests/system."""
+"""Blaming a rank needs evidence. Packet loss and the cgroup freezer are in tests/system."""
 
 import signal
 
