@@ -83,10 +83,15 @@ class Error(Exception):
             raise AttributeError(f"this {type(self).__name__} has no {name!r}") from None
 
     @classmethod
-    def about(cls, rank: int, node: str, pid: int, cause: str, problem: str) -> Self:
-        """Makes an error that names a rank and where it runs. `pid` is 0 if it is not known."""
+    def about(
+        cls, rank: int, node: str, pid: int, cause: str, problem: str = "", *, deed: str = ""
+    ) -> Self:
+        """Makes an error that names a rank and where it runs. `pid` is 0 if it is not known.
+
+        `problem` ends the sentence, as "has died" does. `deed` is its name in the first release.
+        """
         where = f"node {node}, pid {pid}" if pid else f"node {node}"
-        message = f"rank {rank} ({where}) {problem}"
+        message = f"rank {rank} ({where}) {problem or deed}"
         return cls(message, cause=cause, ranks=[rank], node=node, pid=pid or None)
 
     def reworded(self, message: str, **details: Any) -> Self:

@@ -24,6 +24,18 @@ settings, _ = load(sys.argv[1:])
 keys = [key.hex() for key in keys_of(settings)]
 print(json.dumps({**dict(settings), "keys": keys, "node": node_name(settings)}, default=str))
 """
+_USE_OLD_NAMES = """
+import ranklink
+print(ranklink.PeerLost.about(rank=1, node="n", pid=2, cause="died", deed="has died"))
+# The release's wire page names this function, and `import ranklink` was enough to reach it.
+schedule = ranklink.collectives.planner.schedule
+from ranklink.collectives.layout import Layout
+from ranklink.collectives.names import Choice
+from ranklink.collectives.schedule import Call, Operation, Place
+layout, choice = Layout([(0, 0), (0, 0)]), Choice.parse("ring-ring-ring")
+send = schedule(Call(Operation.BROADCAST, 8), layout, choice, 0).passes[0].rounds[0].steps[0]
+print([isinstance(field, Place) for field in send], hasattr(ranklink.collectives, "nothing"))
+"""
 _PICKLE_ERRORS = """
 import pickle, ranklink
 fields = dict(cause=ranklink.Cause.FROZEN, ranks=[2], node="n", pid=3, details={"tag": 1})
@@ -98,6 +110,12 @@ def test_every_public_module_keeps_its_import_path():
     assert {"ranklink.pair", "ranklink.cli.checks.rdma", "ranklink.collectives.planner"} <= public
     run(PYTHONS["new"], "-P", "-c", f"import {', '.join(sorted(public))}; ranklink.cli.main.main")
     assert import_module("ranklink.collectives.planner").schedule is scheduler.schedule
+
+
+def test_a_program_may_use_names_that_have_changed():
+    old, new = (run(PYTHONS[age], "-P", "-c", _USE_OLD_NAMES) for age in ("old", "new"))
+    assert new == old
+    assert new.splitlines() == ["rank 1 (node n, pid 2) has died", "[False, True, False] False"]
 
 
 def test_the_errors_that_it_pickled_load():

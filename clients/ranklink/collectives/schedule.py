@@ -57,6 +57,9 @@ class Pointer(NamedTuple):
     start: int
 
 
+Place = Pointer  # Its name in the first release.
+
+
 class Send(NamedTuple):
     peer: int
     source: Pointer
