@@ -1,7 +1,7 @@
 """Reads the settings and the key file, at the start and again on SIGHUP."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -22,22 +22,14 @@ def keys_of(settings: Settings) -> tuple[bytes, ...]:
     return read_keys(settings.key_file) if settings.key_file else ()
 
 
+@dataclass(eq=False, repr=False)
 class Reloader:
-    def __init__(
-        self,
-        settings: Settings,
-        load: Callable[[], Settings],
-        runner: Runner,
-        policy: Policy,
-        links: PeerLinks,
-        log: Log,
-    ) -> None:
-        self._settings = settings
-        self._load = load
-        self._runner = runner
-        self._policy = policy
-        self._links = links
-        self._log = log
+    _settings: Settings
+    _load: Callable[[], Settings]
+    _runner: Runner
+    _policy: Policy
+    _links: PeerLinks
+    _log: Log
 
     def reload(self) -> bool:
         """Applies every reloadable setting. If either file is bad, applies none and is False."""

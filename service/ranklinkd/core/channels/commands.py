@@ -1,6 +1,7 @@
 """The commands of ChannelService. Each checks its whole batch before it changes anything."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from ranklink.errors import Error, StaleHandle
 from ranklinkd.core.channels.creation import Creation
@@ -29,24 +30,15 @@ from ranklinkd.core.work import Steps
 BatchCommand = CreateChannels | UpdateMemory | DestroyChannels | CloseEndpointPair
 
 
+@dataclass(eq=False, repr=False)
 class Channels:
-    def __init__(
-        self,
-        context: Context,
-        links: Links,
-        listeners: Listeners,
-        pairing: Pairing,
-        syncs: Syncs,
-        diagnoser: Diagnoser,
-        quotas: Quotas,
-    ) -> None:
-        self._quotas = quotas
-        self._diagnoser = diagnoser
-        self._context = context
-        self._links = links
-        self._listeners = listeners
-        self._pairing = pairing
-        self._syncs = syncs
+    _context: Context
+    _links: Links
+    _listeners: Listeners
+    _pairing: Pairing
+    _syncs: Syncs
+    _diagnoser: Diagnoser
+    _quotas: Quotas
 
     def listen(self, call: int, lease: Lease, command: Listen) -> None:
         endpoint = candidates("listen", "endpoint", lease, lease.rank, command.endpoint)[0].endpoint

@@ -1,6 +1,6 @@
 """One CreateChannels call: a batch of ends that succeeds whole, or is undone."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from ranklink.errors import Cause, Error, Timeout
@@ -22,32 +22,22 @@ from ranklinkd.core.work import Steps, chunks
 _ENDS_PER_STEP = 8
 
 
+@dataclass(eq=False, repr=False)
 class Creation:
-    def __init__(
-        self,
-        call: int,
-        lease: Lease,
-        context: Context,
-        links: Links,
-        pairing: Pairing,
-        syncs: Syncs,
-        diagnoser: Diagnoser,
-        quotas: Quotas,
-    ) -> None:
-        self._call = call
-        self._lease = lease
-        self._context = context
-        self._links = links
-        self._pairing = pairing
-        self._syncs = syncs
-        self._diagnoser = diagnoser
-        self._quotas = quotas
-        self._items: list[tuple[End, ChannelSpec]] = []
-        self._unready: dict[End, None] = {}
-        self._deadline = 0.0
-        self._brief = False
-        self._is_adding = True
-        self._is_undone = False
+    _call: int
+    _lease: Lease
+    _context: Context
+    _links: Links
+    _pairing: Pairing
+    _syncs: Syncs
+    _diagnoser: Diagnoser
+    _quotas: Quotas
+    _items: list[tuple[End, ChannelSpec]] = field(default_factory=list)
+    _unready: dict[End, None] = field(default_factory=dict)
+    _deadline: float = 0.0
+    _brief: bool = False
+    _is_adding: bool = True
+    _is_undone: bool = False
 
     def start(self, batch: list[Resolved], deadline: float, *, brief: bool) -> Steps[None]:
         self._deadline, self._brief = deadline, brief

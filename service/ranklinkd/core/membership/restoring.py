@@ -1,5 +1,6 @@
 """Restore: rebuilds a rank's lease and channels from its own account, after a restart."""
 
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from ranklink.errors import InvalidArgument, PermissionDenied, StaleHandle
@@ -25,24 +26,16 @@ _ERROR_BYTES, _RANK_BYTES = 1024, 40
 _WRONG_OWNER = "restore: that generation has another owner, or other members"
 
 
+@dataclass(eq=False, repr=False)
 class Restoring:
-    def __init__(
-        self,
-        context: Context,
-        jobs: Jobs,
-        reconciler: Reconciler,
-        pairing: Pairing,
-        gathering: Gathering,
-        quotas: Quotas,
-    ) -> None:
-        self._quotas = quotas
-        self._context = context
-        self._jobs = jobs
-        self._reconciler = reconciler
-        self._pairing = pairing
-        self._gathering = gathering
-        self._calls: dict[int, int] = {}
-        """Each session's latest Restore call, which may have finished."""
+    _context: Context
+    _jobs: Jobs
+    _reconciler: Reconciler
+    _pairing: Pairing
+    _gathering: Gathering
+    _quotas: Quotas
+    _calls: dict[int, int] = field(default_factory=dict)
+    """Each session's latest Restore call, which may have finished."""
 
     def restore(self, call: int, command: Restore) -> None:
         self._jobs.check_unused("restore", command.caller)
