@@ -20,6 +20,9 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_bases: false
+            show_labels: false
+            show_attribute_values: false
             members_order: source
             inherited_members: true
             filters: ["!^_", "!^(about|of|reworded|fault_fields|from_fault)$"]

@@ -15,7 +15,8 @@ import yaml
 from ranklink.cli.main import _parser
 from ranklinkd.settings import Settings
 
-_ALERTS = Path(__file__).parent.parent / "deploy/alerts.yml"
+_ROOT = Path(__file__).parent.parent
+_ALERTS = _ROOT / "deploy/alerts.yml"
 _TIMEOUT = 60
 
 
@@ -34,6 +35,16 @@ def _commands() -> str:
 def _settings() -> str:
     fields = Settings.model_fields.items()
     return _table(["Setting", "Meaning"], ((f"`{name}`", f.description) for name, f in fields))
+
+
+def _methods() -> str:
+    protos = "".join(each.read_text() for each in sorted(_ROOT.glob("protos/ranklink/v1/*.proto")))
+    rows = (
+        (f"`{service}/{method}`", " ".join(comment.replace("//", "").split()))
+        for service, body in re.findall(r"(?ms)^service (\w+) \{(.*?)^\}", protos)
+        for comment, method in re.findall(r"((?: *//.*\n)*) *rpc (\w+)", body)
+    )
+    return _table(["Method", "What it does"], rows)
 
 
 def _metrics() -> str:
@@ -75,4 +86,10 @@ def _table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
 
 
-_PARTS = {"commands": _commands, "settings": _settings, "metrics": _metrics, "alerts": _alerts}
+_PARTS = {
+    "commands": _commands,
+    "settings": _settings,
+    "methods": _methods,
+    "metrics": _metrics,
+    "alerts": _alerts,
+}
