@@ -303,7 +303,7 @@ class Group:
         second: object,
         third: object,
         algorithm: str | None,
-        planner: Callable[..., Program],
+        compile: Callable[..., Program],
         timeout: float | None,
         async_op: bool,
     ) -> Pending | Literal[True] | None:

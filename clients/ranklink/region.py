@@ -21,7 +21,7 @@ class BaseRegion:
 
     def array(self, dtype: "DTypeLike" = "uint8") -> "NDArray[Any]":
         """Returns a flat NumPy view of the memory. The view outlives the region."""
-        import numpy as np  # Here, so that the daemon and the CLI start without it.
+        import numpy as np  # Imported here, so that the daemon and the CLI start without it.
 
         memory: Any = self._registration.live_memory("array")
         try:

@@ -81,7 +81,7 @@ class RandomJob:
             elif outcome.failure:
                 wrong.append(f"{step.call} failed: {outcome.failure}")
             elif step.call.method == "array" and step.call.rank in failed:
-                continue  # A put or get that has failed leaves no telling what.
+                continue  # After a failed put or get, the bytes are undefined.
             elif not _is_right(step, outcome):
                 wrong.append(f"{step.call} gave wrong data")
         assert not wrong, self._describe(steps, "\n".join(wrong))

@@ -28,7 +28,7 @@ struct Buffer {
   // For a NIC, or for another process.
   uint64_t address() const { return reinterpret_cast<uint64_t>(data); }
 };
-// Each write declares an array of a thousand, and must not pay for initializing them.
+// A gathering write declares an array of 1,024 Buffers, and must not pay for initializing them.
 static_assert(std::is_trivially_default_constructible_v<Buffer>);
 
 inline Buffer host_buffer(const void* data, uint64_t size) {

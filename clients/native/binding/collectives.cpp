@@ -79,11 +79,11 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, 
 }
 
 // nanobind is quickest with up to eight arguments, so the input, the op, the root and the splits
-// share two parameters, in that order. `planner` takes the operation, the counts of the output and
+// share two parameters, in that order. `compile` takes the operation, the counts of the output and
 // the input, the size of an element, the root, the algorithm and the splits.
 template <Operation operation>
 nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, nb::handle third,
-                      nb::handle algorithm, nb::handle planner, nb::handle timeout,
+                      nb::handle algorithm, nb::handle compile, nb::handle timeout,
                       nb::handle async) {
   constexpr Prototype prototype = kPrototypes[static_cast<size_t>(operation)];
   constexpr bool is_all_to_all = operation == Operation::kAllToAll;
@@ -136,7 +136,7 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
     task.program = known->second;
   } else {
     const nb::object made =
-        planner(prototype.name, count, in.size() / width, width, root, algorithm, all_splits);
+        compile(prototype.name, count, in.size() / width, width, root, algorithm, all_splits);
     task.program = nb::cast<ProgramHandle&>(made).program;
     if (self.programs.size() == kMaxPrograms) self.programs.clear();
     if (is_cacheable) self.programs.emplace(shape, task.program);
@@ -169,7 +169,7 @@ nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb
 template <size_t... index>
 void bind_each(nb::class_<GroupHandle>& group, std::index_sequence<index...>) {
   (group.def(kPrototypes[index].name, &collective<Operation(index)>, "output"_a.none(),
-             "second"_a.none(), "third"_a.none(), "algorithm"_a.none(), "planner"_a,
+             "second"_a.none(), "third"_a.none(), "algorithm"_a.none(), "compile"_a,
              "timeout"_a.none(), "async_op"_a.none()),
    ...);
 }

@@ -177,7 +177,8 @@ void Worker::hand_over() {
 
 void Worker::refresh(PolledList& list) {
   if (list.version == polled_version_.load(std::memory_order_acquire)) return;
-  Activities dropped = std::move(list.activities);  // Freed after the lock: it may be a last owner.
+  // The old list may be an activity's last owner, so it is freed after the lock is released.
+  Activities dropped = std::move(list.activities);
   std::lock_guard lock(mutex_);
   list = {polled_, polled_version_.load(std::memory_order_relaxed)};
 }

@@ -53,7 +53,7 @@ def deadline(operation: str, timeout: object, default: float) -> float:
 
 def integer_table(operation: str, rows: dict[str, Any]) -> object:
     """Equally long arrays of integers, as the rows of one int64 array."""
-    import numpy as np  # Here, so that the daemon and the CLI start without it.
+    import numpy as np  # Imported here, so that the daemon and the CLI start without it.
 
     arrays: list[Any] = []
     for name, row in rows.items():

@@ -108,7 +108,7 @@ def _hydra() -> Launch | None:
 
 def _hydra_control_port() -> str:
     """Hydra names a launch in no variable, but tells each node's proxy where mpirun listens."""
-    import psutil  # Here, so that other ranks start without it.
+    import psutil  # Imported here, so that other ranks start without it.
 
     for ancestor in psutil.Process().parents():
         with suppress(psutil.Error, ValueError, IndexError):

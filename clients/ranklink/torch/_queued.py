@@ -14,7 +14,7 @@ from ranklink.errors import Error, StaleHandle, Timeout
 
 
 class Queued:
-    """It is waited for as a `Transfer` is."""
+    """Callers wait for it with the same methods as for a `Transfer`."""
 
     def __init__(self, group: Communicator, start: Callable[[], Transfer]) -> None:
         self._group = group

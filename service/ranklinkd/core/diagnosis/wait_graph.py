@@ -392,7 +392,7 @@ class WaitGraph:
         return Finding(culprits, (), _timeout(culprits, "") if culprits else None)
 
     def _timeout_culprit(self, end: int, came_from: dict[int, int | None], caller: int) -> Culprit:
-        """Blames the rank before one that is gone, since a Timeout cannot have such a cause."""
+        """If a chain ends at a rank that is gone, blames its waiter: no Timeout has that cause."""
         if self._states[end].state not in _GONE:
             return self._culprit(end)
         before = came_from[end]
