@@ -42,7 +42,7 @@ __all__ = [
     "init",
 ]
 
-# These load on first use, so that `ranklink.errors` and `ranklink.v1` need no native module.
+# These can load on first use, so that `ranklink.errors` and `ranklink.v1` need no native module.
 _NAMES = {
     "Channel": "channel",
     "ChannelSpec": "spec",
@@ -91,4 +91,17 @@ def _leave_all() -> None:
         leave.leave_all()
 
 
+def _is_imported_for_a_submodule() -> bool:
+    """Python imports a package before its module, in the frames of the same `import`."""
+    frame = sys._getframe(1).f_back
+    while frame and "importlib" in frame.f_globals.get("__name__", ""):
+        if str(frame.f_locals.get("name")).startswith("ranklink."):
+            return True
+        frame = frame.f_back
+    return False
+
+
 _moved.install()
+# A launcher that imports ranklink and then forks must not leave each rank to load the library.
+if not _is_imported_for_a_submodule():
+    import_module("ranklink.aio")

@@ -13,7 +13,7 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from ranklink import console
+from ranklink.console import prepare as prepare_console
 from ranklink.errors import Error, InvalidArgument, Unavailable
 from ranklinkd import daemon
 from ranklinkd.edges.monitoring import logs
@@ -24,7 +24,7 @@ from ranklinkd.settings import Settings, load
 def main() -> int:
     # SIGHUP must not kill a daemon that is starting, and is about to read its settings anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    console.prepare()
+    prepare_console()
     try:
         settings, check_only = load(sys.argv[1:])
         keys = keys_of(settings)

@@ -19,8 +19,16 @@ def test_the_light_modules_load_neither_the_native_module_nor_numpy(module):
     assert not {"ranklink._native", "numpy"} & set(loaded)
 
 
+def test_importing_the_package_itself_leaves_init_nothing_to_load():
+    assert "ranklink._lifecycle.join" in python("import sys, ranklink; print(*sys.modules)")
+
+
+def test_the_daemon_does_not_load_the_library():
+    assert "ranklink.group" not in python("import sys, ranklinkd.main; print(*sys.modules)")
+
+
 def test_every_name_is_listed_before_it_loads_and_loads_on_first_use():
-    code = "import ranklink; print(*dir(ranklink)); [getattr(ranklink, n) for n in dir(ranklink)]"
+    code = "import ranklink.errors, ranklink as r; print(*dir(r)); [getattr(r, n) for n in dir(r)]"
     assert {*ranklink.__all__, "channel", "errors", "group"} <= set(python(code))
     assert not hasattr(ranklink, "Groop")
 

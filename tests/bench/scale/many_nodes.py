@@ -53,7 +53,7 @@ def main():
             team.kill(VICTIM)
 
         step("init", lambda seconds, _: seconds)
-        step("the first all_reduce, with its lanes", checked)
+        step("the first all_reduce, with its channels", checked)
         step("the second", checked)
         threading.Timer(SETTLING_SECONDS, kill).start()
         step("SIGKILL to the last survivor's error", lambda _, heard: max(heard) - killed[0])
