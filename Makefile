@@ -46,7 +46,7 @@ test-all: install
 
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
-		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests wheel release test-unit
+		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests git-wheel release test-unit
 
 test-torch: torch
 	pytest -n 2 tests/library/torch
@@ -56,7 +56,7 @@ test-torch-suite: torch
 	pytest --soak tests/library/torch/test_suite.py
 
 # These need root, micromamba, and the Debian packages that .ci/run lists.
-test-system: install torch wheel $(SYSTEM_TOOLS)
+test-system: install torch git-wheel $(SYSTEM_TOOLS)
 	pytest -n $(WORKERS) tests/system
 
 test-compat: release torch
@@ -65,8 +65,56 @@ test-compat: release torch
 release: install
 	python -m tests.compat.release
 
-wheel: install
+# What pip builds from a git URL on a machine that has no verbs headers.
+git-wheel: install
 	python -m tests.tools.wheels
+
+# conda-forge's compiler builds against an old glibc, whatever this machine has.
+WHEEL_PYTHON ?= 3.11
+NEWEST_PYTHON := 3.15
+GLIBC := 2.28
+ARCH := $(shell uname -m)
+CONDA_PLATFORM := linux-$(ARCH:x86_64=64)
+CONDA_CREATE := micromamba create --quiet --yes --channel conda-forge --prefix
+MANYLINUX := $(CURDIR)/.tools/manylinux
+wheel_for = dist/ranklink-*-cp$(subst .,,$(1))-manylinux*.whl
+install_group = $(UV) export --quiet --frozen --only-group $(1) \
+	| $(UV) pip install --quiet --python $(2) --requirements -
+
+wheel: wheel-$(WHEEL_PYTHON)
+
+# The C++ runtime is linked in and hidden, so that it cannot clash with another in the process.
+wheel-%: install .tools/manylinux/include/infiniband .tools/python%/bin/python
+	$(call install_group,build,.tools/python$*/bin/python)
+	CXX=$(MANYLINUX)/bin/$(ARCH)-conda-linux-gnu-g++ CXXFLAGS='-isystem $(MANYLINUX)/include' \
+		LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' \
+		$(UV) build --quiet --wheel --clear --no-build-isolation --python .tools/python$*/bin/python \
+		-C build-dir=build/manylinux/$*/cmake --out-dir build/manylinux/$*/wheel
+	rm -f $(call wheel_for,$*)
+	auditwheel repair --only-plat --plat manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --wheel-dir dist \
+		build/manylinux/$*/wheel/*.whl
+
+# The specs file would write this directory into the module's library search path.
+.tools/manylinux/include/infiniband:
+	$(CONDA_CREATE) $(MANYLINUX) gxx_impl_$(CONDA_PLATFORM)=14 sysroot_$(CONDA_PLATFORM)=$(GLIBC) rdma-core
+	rm $(MANYLINUX)/lib/gcc/*/*/specs
+
+.PRECIOUS: .tools/python%/bin/python
+.tools/python%/bin/python:
+	$(CONDA_CREATE) $(CURDIR)/.tools/python$* python=$*
+
+# The wheel in an environment of its own: $(1) names it, $(2) is its Python, and $(3) has uv's flags.
+define install_wheel
+	$(UV) venv --quiet --clear --python $(2) build/$(1)
+	$(call install_group,test,build/$(1))
+	$(UV) pip install --quiet --python build/$(1) $(3)
+endef
+
+install-lowest: wheel-3.11
+	$(call install_wheel,lowest,.tools/python3.11/bin/python,--resolution lowest-direct -r pyproject.toml $(call wheel_for,3.11))
+
+install-newest: wheel-$(NEWEST_PYTHON)
+	$(call install_wheel,newest,.tools/python$(NEWEST_PYTHON)/bin/python,$(call wheel_for,$(NEWEST_PYTHON)))
 
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
 # importing the programs and collecting the tests here first compiles what they need.
@@ -233,11 +281,17 @@ generate: build/generated
 	cp build/generated/ranklink/v1/* clients/ranklink/v1/
 	cp build/generated/ranklinkd/peers/v1/* service/ranklinkd/peers/v1/
 
-build/generated: $(PROTOS) uv.lock | install
+PROTOC := .tools/protoc/bin/python -m grpc_tools.protoc -I protos
+build/generated: $(PROTOS) uv.lock | install .tools/protoc/bin/python
 	rm -rf $@ && mkdir -p $@
-	python -m grpc_tools.protoc -I protos --python_out=$@ --mypy_out=quiet:$@ $(PROTOS)
-	python -m grpc_tools.protoc -I protos --grpc_python_out=$@ --mypy_grpc_out=quiet:$@ \
-		$$(grep -l '^service ' $(PROTOS))
+	$(PROTOC) --python_out=$@ --mypy_out=quiet:$@ $(PROTOS)
+	$(PROTOC) --grpc_python_out=$@ --mypy_grpc_out=quiet:$@ $$(grep -l '^service ' $(PROTOS))
+
+# Generated code loads on later releases of protobuf and grpcio, but not on earlier ones. So the
+# generator is as old as their floors. It needs protobuf 4, and has no wheel for Python 3.13.
+.tools/protoc/bin/python: | $(UV)
+	$(UV) venv --quiet --clear --python '>=3.11,<3.13' .tools/protoc
+	$(UV) pip install --quiet --python .tools/protoc grpcio-tools==1.62.3
 
 clean:
 	rm -rf .tools .venv build dist

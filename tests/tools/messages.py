@@ -4,6 +4,8 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 from hypothesis import strategies as st
 
+from ranklink._protobuf import is_repeated
+
 # Any other text could be a host's name, and would be looked up.
 _TEXT = st.sampled_from(["", "t ?", "cpu?", "127.0.0.1", "::1", "\0", "\x1b[2J\n", "\u00e9" * 300])
 _WORDS = st.sampled_from(["shm", "tcp", "rdma", "cpu", "aiv", "host", "device", "PeerLost"])
@@ -32,4 +34,4 @@ def _values(field):
         one = _TEXT if field.name in _ADDRESSES else _TEXT | _WORDS
     else:
         one = _SCALARS[field.cpp_type]
-    return st.lists(one, max_size=3) if field.is_repeated else one
+    return st.lists(one, max_size=3) if is_repeated(field) else one

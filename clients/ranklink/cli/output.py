@@ -10,6 +10,8 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from ranklink._protobuf import is_repeated
+
 _WIDEST_NAME = 39
 
 
@@ -97,7 +99,7 @@ def plain(message: Message) -> dict[str, Any]:
 
     return {
         field.name: [convert(field, item) for item in getattr(message, field.name)]
-        if field.is_repeated
+        if is_repeated(field)
         else None
         if field.has_presence and not message.HasField(field.name)
         else convert(field, getattr(message, field.name))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError, Message
 
+from ranklink._protobuf import is_repeated
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps
 
 PIECE_BYTES = 16 << 10
@@ -77,7 +78,7 @@ def _merge_field(message: Message, data: memoryview, span: Span) -> Steps[None]:
     field = message.DESCRIPTOR.fields_by_number.get(span.number)
     if field and field.message_type:
         held = getattr(message, field.name)
-        inner = held.add() if field.is_repeated else held
+        inner = held.add() if is_repeated(field) else held
         inner.SetInParent()
         yield from merge(inner, data[span.body : span.end])
     elif field:

@@ -6,6 +6,7 @@ from typing import get_args
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
+from ranklink._protobuf import is_repeated
 from ranklink.v1 import attach_pb2, channel_pb2, node_pb2, types_pb2
 from ranklinkd.core.records import effects, events, messages, reports, values
 from ranklinkd.core.work import finish
@@ -43,7 +44,7 @@ def check(kind, message):
         where = f"{kind.__name__}.{field.name} in {message.full_name}"
         proto = message.fields_by_name.get(field.name)
         assert proto, where
-        assert proto.is_repeated == field.is_list, where
+        assert is_repeated(proto) == field.is_list, where
         assert proto.has_presence or not field.is_optional, where
         if proto.message_type:
             assert codec.is_record(field.kind) or field.kind in schema.RECORD_CONVERSIONS, where

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
+from ranklink._protobuf import is_repeated
 from ranklink.errors import InvalidArgument
 from ranklinkd.core import limits
 from ranklinkd.core.limits import Limits
@@ -140,8 +141,8 @@ def _rules(kind: Descriptor) -> dict[int, _Rule]:
 
 def _rule(name: str, field: FieldDescriptor) -> _Rule:
     if (inner := field.message_type) or field.name in _FILES:
-        has_lists = bool(inner and any(f.is_repeated or f.message_type for f in inner.fields))
-        return _Rule(name, field.is_repeated, _MAX_BYTES.get(name, float("inf")), inner, has_lists)
+        has_lists = bool(inner and any(is_repeated(f) or f.message_type for f in inner.fields))
+        return _Rule(name, is_repeated(field), _MAX_BYTES.get(name, float("inf")), inner, has_lists)
     if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
-        return _Rule(name, field.is_repeated, limits.TEXT_BYTES, None, False)
+        return _Rule(name, is_repeated(field), limits.TEXT_BYTES, None, False)
     return _Rule(name, False, _NUMBERS_BYTES, None, False)
