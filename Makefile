@@ -83,10 +83,12 @@ install_group = $(UV) export --quiet --frozen --only-group $(1) \
 
 wheel: wheel-$(WHEEL_PYTHON)
 
-# The C++ runtime is linked in and hidden, so that it cannot clash with another in the process.
+# The C++ runtime is linked in and hidden, so that it cannot clash with another in the process. For
+# the same reason, the module shares no state with other modules that use nanobind.
 wheel-%: install .tools/manylinux/include/infiniband .tools/python%/bin/python
 	$(call install_group,build,.tools/python$*/bin/python)
-	CXX=$(MANYLINUX)/bin/$(ARCH)-conda-linux-gnu-g++ CXXFLAGS='-isystem $(MANYLINUX)/include' \
+	CXX=$(MANYLINUX)/bin/$(ARCH)-conda-linux-gnu-g++ \
+		CXXFLAGS='-isystem $(MANYLINUX)/include -DNB_DOMAIN=ranklink' \
 		LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' \
 		$(UV) build --quiet --wheel --clear --no-build-isolation --python .tools/python$*/bin/python \
 		-C build-dir=build/manylinux/$*/cmake --out-dir build/manylinux/$*/wheel

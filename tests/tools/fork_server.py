@@ -11,6 +11,8 @@ import signal
 import socket
 import sys
 
+from ranklink._linux import pidfd_open
+
 
 def serve(requests):
     """Returns only in a child, with that child's request and standard streams."""
@@ -40,7 +42,7 @@ def serve(requests):
                 for descriptor in (report, *reports, *(each for _, each in reports.values())):
                     os.close(descriptor)
                 return json.loads(request), streams
-            handle = os.pidfd_open(pid)
+            handle = pidfd_open(pid)
             reports[handle] = pid, report
             socket.send_fds(requests, [b"%d" % pid], [handle])
             for stream in streams:

@@ -1,5 +1,6 @@
 """Runs `python -m MODULE` by forking an interpreter that has done the imports already."""
 
+import ctypes
 import json
 import os
 import select
@@ -19,6 +20,9 @@ _READ_EARLY = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "GRPC_", "OPENBLAS_", "OMP_
 
 # BLAS would start its threads on import, and a fork keeps none.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+
+_PIDFD_SEND_SIGNAL = 424
+_libc = ctypes.CDLL(None)
 
 _for_all = []
 _servers = {}
@@ -66,8 +70,8 @@ class Forked:
 
     def send_signal(self, number):
         if self.poll() is None:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._handle, number)
+            # conda's Python has no signal.pidfd_send_signal. This fails if the process has ended.
+            _libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, self._handle, number, 0, 0)))
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)

@@ -55,7 +55,7 @@ def parse(data: bytes | memoryview) -> object:
         return pyjson5.decode(text)
     except pyjson5.Json5DecoderException as error:
         raise ValueError(_explain(error, text)) from None
-    except ValueError:
+    except (ValueError, OverflowError):
         # pyjson5 lets chr() fail, with no position.
         raise ValueError("a \\U escape is beyond the range of Unicode") from None
 

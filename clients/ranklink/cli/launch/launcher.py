@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
+from ranklink._linux import pidfd_open
 from ranklink.cli.launch.relay import Relay
 from ranklink.errors import InvalidArgument, Unavailable
 
@@ -142,7 +143,7 @@ class _Processes:
         rank = len(self._ranks)
         self._ranks.append(process)
         self._relay.add(f"[{rank}] ", process.stdout, process.stderr)
-        pidfd = os.pidfd_open(process.pid)
+        pidfd = pidfd_open(process.pid)
         self._running[pidfd] = rank
         self._events.register(pidfd, selectors.EVENT_READ)
 

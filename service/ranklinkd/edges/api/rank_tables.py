@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from ranklink._linux import memfd_create
 from ranklink.errors import Error, Unavailable
 from ranklinkd.core.work import Steps
 from ranklinkd.edges.network import sockets
@@ -119,7 +120,7 @@ def _parse_here(data: memoryview, topology: memoryview) -> RankTable | Error:
 
 def _parse_in_child(data: memoryview, topology: memoryview) -> RankTable | Error:
     """A child's exit also returns the parser's memory, which is many times the table's size."""
-    with os.fdopen(os.memfd_create("rank-table"), "w+b") as file:
+    with os.fdopen(memfd_create("rank-table"), "w+b") as file:
         file.writelines((topology, data))
         file.flush()
         command = [*_PARSER, str(len(topology))]

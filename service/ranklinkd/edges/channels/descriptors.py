@@ -6,6 +6,8 @@ import resource
 import socket
 from contextlib import ExitStack
 
+from ranklink._linux import F_ADD_SEALS, F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, memfd_create
+
 # Room for the ranks' layout, which is theirs to define. Pages cost nothing until they are used.
 _SEGMENT_BYTES = 4 << 20
 
@@ -46,11 +48,11 @@ def shared_memory() -> tuple[Descriptors, Descriptors]:
     shrinking it under the other.
     """
     with ExitStack() as stack:
-        memfd = os.memfd_create("ranklink-channel", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        memfd = memfd_create("ranklink-channel")
         stack.callback(os.close, memfd)
         os.ftruncate(memfd, _SEGMENT_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, seals)
+        seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL
+        fcntl.fcntl(memfd, F_ADD_SEALS, seals)
         one, other = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
         copy = os.dup(memfd)
         stack.pop_all()

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from ranklink._linux import pidfd_open
 from ranklinkd.core.records.activity import Activity, Observation
 from ranklinkd.core.records.effects import ObserveRanks, UnwatchProcess, WatchProcess
 from ranklinkd.core.records.events import ProcessEnded, RanksObserved
@@ -26,7 +27,7 @@ class ExitWatch:
     def __init__(self, pid: int, on_exit: Callable[[], None]) -> None:
         """Raises OSError."""
         self._loop = asyncio.get_running_loop()
-        self._pidfd = os.pidfd_open(pid)
+        self._pidfd = pidfd_open(pid)
         self._loop.add_reader(self._pidfd, on_exit)
 
     def cancel(self) -> None:

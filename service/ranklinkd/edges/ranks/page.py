@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
+from ranklink._linux import F_GET_SEALS
 from ranklink.errors import Error
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
@@ -47,7 +48,7 @@ class Page:
     def take(self, descriptor: int) -> None:
         """Keeps a duplicate of the descriptor if it is a memfd. Reading other files could block."""
         with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+            fcntl.fcntl(descriptor, F_GET_SEALS)
             copy = os.dup(descriptor)
             self.close()
             self._file = copy

@@ -10,6 +10,7 @@ import yaml
 
 import ranklink
 from docs.generate import on_page_markdown
+from ranklink._linux import memfd_create
 from ranklink.v1 import attach_pb2, job_pb2
 from tests.tools.daemons import Daemon, eventually, free_port
 from tests.tools.inside import raises
@@ -92,7 +93,7 @@ def test_metrics_follow_a_job_across_two_nodes(make_daemon, key_file, launch, fl
 
 def test_a_hostile_rank_cannot_spoil_the_metrics(metered):
     daemon, probes = metered
-    page = os.memfd_create("page")
+    page = memfd_create("page")
 
     def show(operations, bytes_out):
         os.pwrite(page, struct.pack("<I4x5Q", 1, operations, 0, bytes_out, 0, 0).ljust(8192), 0)

@@ -15,6 +15,7 @@ import grpc
 import psutil
 import pytest
 
+from ranklink._linux import pidfd_open
 from ranklinkd.edges.monitoring import health_port, http_probes
 from tests.tools.daemons import PATIENCE, Daemon, cli, eventually, free_port
 from tests.tools.floods import HTTP2_PREFACE
@@ -54,7 +55,7 @@ def kill_listener(daemon, is_wanted):
     process = psutil.Process(daemon.process.pid)
     # A Unix listener's connections have its address too, and later numbers.
     number = min(c.fd for c in process.net_connections("all") if is_wanted(c))
-    pidfd = os.pidfd_open(process.pid)
+    pidfd = pidfd_open(process.pid)
     copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, number, 0)
     os.close(pidfd)
     with socket.socket(fileno=copy) as listener:
