@@ -21,7 +21,7 @@ constexpr const char* kNotWritable = "writable memory, and this is read-only";
 
 TypeCode opaque(std::string_view format) {
   unsigned hash = 0;
-  for (const unsigned char notice : format) hash = hash * 31 + notice;
+  for (const unsigned char letter : format) hash = hash * 31 + letter;
   return static_cast<TypeCode>(static_cast<unsigned>(TypeCode::kFirstHashed) + hash % 127);
 }
 
@@ -44,9 +44,9 @@ TypeCode type_code(std::string_view format) {
 // Pointers mean nothing to another process, and receiving over them would crash this one.
 bool holds_objects(std::string_view format) {
   bool in_field_name = false;
-  for (const char notice : format) {
-    if (notice == ':') in_field_name = !in_field_name;
-    if (notice == 'O' && !in_field_name) return true;
+  for (const char letter : format) {
+    if (letter == ':') in_field_name = !in_field_name;
+    if (letter == 'O' && !in_field_name) return true;
   }
   return false;
 }

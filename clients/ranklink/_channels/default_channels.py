@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from ranklink import _native
 from ranklink._async.steps import Steps
 from ranklink._base import faults
 from ranklink._channels.channel_table import ChannelTable
@@ -33,10 +32,10 @@ class DefaultChannels:
         if missing:
             self._runtime.background.start(self._create(sorted(missing)))
 
-    def requested(self) -> list[_native.Channel]:
-        """The channels that `ensure` has asked for, connected or not."""
+    def requested(self) -> list[int]:
+        """The peers whose channels `ensure` has asked for, connected or not."""
         with self._runtime.lock:
-            return list(map(self._runtime.worker.default_channel, self._requested))
+            return list(self._requested)
 
     def on_subgroup_closed(self, ranks: Iterable[int]) -> None:
         """The close is queued for each peer. Where many are queued, connect and send them."""

@@ -112,7 +112,8 @@ def _finish_sends(member: Member, deadline: float) -> Steps[None]:
         if any(group.native.is_busy() for group in member.groups):
             return False
         with member.runtime.lock:
-            natives = member.default_channels.requested()
+            requested = member.default_channels.requested()
+            natives = list(map(member.runtime.worker.default_channel, requested))
             natives += (end.native for end in member.channels.ends() if end.is_open)
         return not any(native.is_sending() for native in natives)
 

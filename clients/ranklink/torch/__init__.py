@@ -1,4 +1,4 @@
-"""The back end for torch.distributed. Importing this package registers it as "ranklink"."""
+"""The back end "ranklink" of torch.distributed. PyTorch finds it with no import."""
 
 import atexit
 from datetime import timedelta
@@ -6,11 +6,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ranklink import _torch_entry
 from ranklink._lifecycle import leave, process_exit
+from ranklink._torch_entry import BACKEND
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
-from ranklink.torch import _errors, _futures, _joining
-from ranklink.torch._process_group import BACKEND, ProcessGroup
+from ranklink.torch import _errors, _futures, _joining, _leaving, _patches
+from ranklink.torch._other_backends import OtherBackends
+from ranklink.torch._process_group import ProcessGroup
 
 __all__ = ["group"]
 
@@ -27,31 +30,44 @@ def group(process_group: object = None) -> Group:
     return found.group
 
 
-def _create(options: Any, _backend_options: object) -> ProcessGroup:
+def _create(options: Any) -> ProcessGroup:
     seconds = options.timeout / timedelta(seconds=1)
+    world, ranks, name = dist.group.WORLD, options.global_ranks_in_group, options.group_id
     with _errors.translated:
-        if isinstance(dist.group.WORLD, ProcessGroup):
-            made = group().new_group(options.global_ranks_in_group, options.group_id)
-            sends_indices = dist.group.WORLD.sends_indices
+        if isinstance(world, ProcessGroup) and ranks:
+            made, has_first_release = world.subgroup(ranks, name), world.has_first_release
         else:
-            label = options.group_id if dist.is_initialized() else ""
-            made, sends_indices = _joining.join(
-                options.store, options.group_rank, options.group_size, seconds, label
+            # PyTorch numbers its own groups. One that spans two jobs has a name, and no ranks.
+            is_default = not dist.is_initialized() and name.isdigit()
+            made, has_first_release = _joining.join(
+                options.store,
+                options.group_rank,
+                options.group_size,
+                seconds,
+                label="" if is_default else name,
+                spans_jobs=not (is_default or ranks),
             )
             process_exit.when_a_worker_ends(_stop)
-    return ProcessGroup(made, seconds, sends_indices=sends_indices)
+    others = OtherBackends.of_group_being_made(options)
+    return ProcessGroup(made, seconds, options.store, others, has_first_release=has_first_release)
 
 
 @atexit.register
 def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     try:
-        for each in dist.distributed_c10d._world.pg_map:
-            if isinstance(each, ProcessGroup) and not process_exit.ending_failure():
+        if not process_exit.ending_failure():
+            groups = dist.distributed_c10d._world.pg_map
+            ours = [each for each in groups if isinstance(each, ProcessGroup)]
+            for each in ours:
                 each.start_queued()
+            for each in ours:
+                each.leave_job()
+            _leaving.wait_for_all()
     finally:
         leave.leave_all()
         _futures.join_all()
 
 
-dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])
+_torch_entry.register()
+_patches.apply()

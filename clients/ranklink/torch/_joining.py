@@ -40,7 +40,7 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 _NUMBER = "ranklink/number"
 _OFFER = "ranklink/offer"
 _REJECTION = "ranklink/veto/{secret}"
-_INDICES = "ranklink/indices/{secret}"
+_LATER_RELEASES = "ranklink/later/{secret}"
 _REFRESH_SECONDS = 0.002
 _REJECTION_POLL = 0.25
 
@@ -49,10 +49,12 @@ _joined: set[str] = set()
 _log = logging.getLogger("ranklink")
 
 
-def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[Group, bool]:
+def join(
+    store: Any, rank: int, size: int, seconds: float, *, label: str, spans_jobs: bool
+) -> tuple[Group, bool]:
     """`label` is empty for the default group.
 
-    Also returns whether every rank sends a sparse tensor's indices. The first release does not.
+    Also returns whether any rank runs the first release, which does not count itself in the store.
     """
     deadline = time.monotonic() + seconds
     options = _options.resolve(rank=rank, world_size=size, timeout=seconds)
@@ -61,8 +63,9 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[
         options = replace(options, job=f"{options.job}/{label}", rank_table=None)
 
     def join_by(offer: dict[str, str]) -> tuple[Group, bool]:
-        store.add(senders := _INDICES.format(secret=offer["secret"]), 1)
-        root = options.root if variable("RANKLINK_ROOT") else offer["root"]
+        store.add(later := _LATER_RELEASES.format(secret=offer["secret"]), 1)
+        # Each of two jobs has a RANKLINK_ROOT of its own.
+        root = options.root if variable("RANKLINK_ROOT") and not spans_jobs else offer["root"]
         table = None if offer.get("table") == "unused" else options.rank_table
         chosen = replace(
             options, job=offer["job"], secret=offer["secret"], root=root, rank_table=table
@@ -73,10 +76,10 @@ def join(store: Any, rank: int, size: int, seconds: float, label: str) -> tuple[
             member = run(join_job(chosen, deadline))
         _joined.add(chosen.secret)
         try:
-            return group_of(member), store.add(senders, 0) == size
+            return group_of(member), store.add(later, 0) < size
         except dist.DistError:
             # Rank 0 has ended already, and taken the store away.
-            return group_of(member), True
+            return group_of(member), False
 
     if rank > 0:
         return join_by(_await_offer(store, deadline, seconds))

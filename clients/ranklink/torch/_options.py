@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ranklink.errors import InvalidArgument
@@ -19,6 +20,16 @@ _OPS = {
     _KIND.BAND: "band",
     _KIND.BOR: "bor",
     _KIND.BXOR: "bxor",
+}
+
+COMBINE = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
 }
 
 
@@ -41,7 +52,7 @@ def bind(
     if options := keywords.pop("opts", None):
         rest += (options,)
     if len(operands) == arity:
-        if len(rest) == 1 and not keywords and hasattr(rest[0], "asyncOp"):
+        if len(rest) == 1 and not keywords and hasattr(rest[0], "timeout"):
             return operands, rest[0]
         if len(rest) <= len(short_form) and keywords.keys() <= set(short_form[len(rest) :]):
             given = dict(zip(short_form, rest, strict=False)) | keywords

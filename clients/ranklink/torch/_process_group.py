@@ -1,11 +1,11 @@
-"""PyTorch's operations, each turned into calls on a group."""
+"""The process group that PyTorch calls. It routes each call, and starts its steps."""
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial, wraps
-from math import prod
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,279 +13,238 @@ import torch.distributed as dist
 
 from ranklink._async.steps import poll, run
 from ranklink._base import faults
-from ranklink.errors import InvalidArgument
+from ranklink._torch_entry import BACKEND
 from ranklink.group import Group
-from ranklink.torch import _errors, _futures, _options
+from ranklink.torch import _debugging, _dispatcher, _errors, _futures, _leaving, _options
+from ranklink.torch._collectives import Call, Step, only
+from ranklink.torch._compiler import untraced
+from ranklink.torch._loopback import Loopback
+from ranklink.torch._operations import OPERATIONS, Operation
+from ranklink.torch._other_backends import OtherBackends
 from ranklink.torch._queued import Queued
-from ranklink.torch._tensors import Outputs, Tensor, read, read_indices
+from ranklink.torch._tensors import Tensors, bump_versions
 from ranklink.torch._work import Work
 
-BACKEND = "ranklink"
+_C = torch._C._distributed_c10d
 _CPU = torch.device("cpu")
 
 
-class _Call(Outputs):
-    """One of PyTorch's calls."""
+def _method(name: str, operation: Operation) -> Callable[..., Any]:
+    arity, short_form = operation.arity, (*operation.short_form, "timeout")
 
-    def __init__(self, options: Any) -> None:
-        super().__init__()
-        self.options = options
+    def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Any:
+        if not keywords and len(arguments) == arity + 1 and hasattr(arguments[-1], "timeout"):
+            operands, options = arguments[:-1], arguments[-1]
+        else:
+            operands, options = _options.bind(arguments, dict(keywords), arity, short_form)
+        tensors, others = _dispatcher.tensors_in(operands[:2]), self.others
+        if others.group and others.serves(tensors[0].device if tensors else _CPU):
+            return getattr(others.group, name)(*arguments, **keywords)
+        if _dispatcher.is_needed(tensors):
+            start, title = partial(self._start, operation, options), operation.collective.__name__
+            return _dispatcher.call(operation.operator, title, self, operands, options, start)
+        return self._start(operation, options, *operands)
 
-    @property
-    def root(self) -> Any:
-        return self.options.rootRank
-
-    def reduction(self) -> tuple[str, Any]:
-        return _options.reduction(self.options)
-
-
-_Collectives = Iterator[tuple[Any, ...]]
-"""Each is a collective of the group, and its arguments."""
-
-
-def _collective(
-    arity: int, *short_form: str
-) -> Callable[[Callable[..., _Collectives]], Callable[..., Work]]:
-    """Makes a method that takes `arity` operands, then options or `short_form` and a time-out."""
-    short_form += ("timeout",)
-
-    def decorate(collectives: Callable[..., _Collectives]) -> Callable[..., Work]:
-        @wraps(collectives)
-        def method(self: "ProcessGroup", *arguments: Any, **keywords: Any) -> Work:
-            if not keywords and len(arguments) == arity + 1 and hasattr(arguments[-1], "asyncOp"):
-                operands, options = arguments[:-1], arguments[-1]
-            else:
-                operands, options = _options.bind(arguments, keywords, arity, short_form)
-            call = _Call(options)
-            return self._run(collectives(self, call, *operands), call)
-
-        return method
-
-    return decorate
+    return method
 
 
-def _listed(tensors: Any) -> Any:
-    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
+def _with_collectives(kind: type) -> type:
+    for names, operation in OPERATIONS.items():
+        for name in names.split():
+            setattr(kind, name, _method(name, operation))
+    return kind
 
 
-def _only(operation: str, tensors: Any) -> Any:
-    if len(listed := _listed(tensors)) != 1:
-        raise InvalidArgument.of(operation, "the number of tensors", len(listed), "1")
-    return listed[0]
-
-
-def _blocks(operation: str, lists: Any) -> Any:
-    """A tensor for each rank, which may come inside another list."""
-    return lists if lists and isinstance(lists[0], torch.Tensor) else _only(operation, lists)
-
-
-def _scaled(tensor: Tensor, factor: Any) -> Tensor:
-    return tensor if factor is None else tensor.detach() * factor
-
-
-def _in_elements(splits: Iterable[int], tensor: Tensor) -> list[int] | None:
-    return [rows * prod(tensor.shape[1:]) for rows in splits] or None
-
-
+@untraced
+@_with_collectives
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, group: Group, seconds: float, *, sends_indices: bool) -> None:
+    supports_splitting = True
+    supports_coalescing = False
+    options = None
+
+    def __init__(
+        self,
+        group: Group,
+        seconds: float,
+        store: Any,
+        others: OtherBackends,
+        *,
+        has_first_release: bool,
+    ) -> None:
+        """`has_first_release` says that some rank of the job runs that release."""
         super().__init__(group.rank, group.size)
         self.group = group
-        self.sends_indices = sends_indices
+        self.others = others
+        self.has_first_release = has_first_release
         self._seconds = seconds
+        self._store = store
         self._callbacks = _futures.CallbackThread()
+        self._loopback = Loopback(group.rank)
         self._name = self._description = ""
         self._coalescing: list[Work] | None = None
+        self._sequence_number = 0
+        self._monitored_barriers = count()
+        is_debugging = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        self._compares_calls = is_debugging and not has_first_release
+        # For PyTorch's C++, which does not ask `_get_backend`.
+        for backend in others.backends():
+            self._register_backend(*backend)
 
-    def _run(self, collectives: _Collectives, call: _Call) -> Work:
+    # Collectives.
+
+    def _start(self, operation: Operation, options: Any, *operands: Any) -> Work:
+        if self._compares_calls:
+            self._compare(operation, options, operands)
+        self._sequence_number += 1
+        call = Call(self.group, options, self.has_first_release)
+        with _errors.translated:
+            steps = list(operation.collective(call, *operands))
+            if operation.version_bumps != "never":
+                times = self.group.size if operation.version_bumps == "per rank" else 1
+                call.on_success(partial(bump_versions, call.results * times))
+            # Before PyTorch 2.7, most options do not say, and the caller waits for the Work.
+            return self._run(steps, call, getattr(options, "asyncOp", True))
+
+    def _compare(self, operation: Operation, options: Any, operands: Sequence[Any]) -> None:
+        description = operation.collective.__name__
+        if operation.arity == 1:
+            tensors = _dispatcher.tensors_in(operands)
+            description += f" on {[(list(each.shape), each.dtype) for each in tensors]}"
+        call = Call(self.group, options, self.has_first_release)
+        with _errors.translated:
+            self._run(list(_debugging.compare_calls(call, description)), call, is_async=False)
+
+    def _run(self, steps: list[Step], call: Call, is_async: bool) -> Work:
         # PyTorch's "unset" is negative.
         seconds = call.options.timeout.total_seconds()
         seconds = seconds if seconds > 0 else self._seconds
-        is_async, is_queued = call.options.asyncOp, not self._callbacks.is_idle()
-        with _errors.translated:
-            if is_queued:
-                transfers = [self._queue(collective, seconds) for collective in collectives]
-            else:
-                works = [
-                    start(*rest, timeout=seconds, async_op=is_async) for start, *rest in collectives
-                ]
-                transfers = [work._operation for work in works if work]
-        work = Work(transfers, call, seconds, self._callbacks.submit)
-        if not is_async:
-            work.wait() if is_queued else call.copy_back()
-        elif self._coalescing is not None:
-            self._coalescing.append(work)
+        is_queued = not self._callbacks.is_idle() or (is_async and call.has_blocking_step)
+        if is_queued:
+            transfers = [self._queue(step, seconds) for step in steps]
+        else:
+            works = [start(*rest, timeout=seconds, async_op=is_async) for start, *rest in steps]
+            transfers = [work._operation for work in works if work]
+        work = Work(transfers, [call], seconds, self._callbacks.submit)
+        if is_async:
+            return self._track(work)
+        work.wait() if is_queued else call.finish()
         return work
 
-    def _queue(self, collective: tuple[Any, ...], seconds: float) -> Queued:
-        start = partial(collective[0], *collective[1:], timeout=seconds, async_op=True)
+    def _queue(self, step: Step, seconds: float) -> Queued:
+        start = partial(step[0], *step[1:], timeout=seconds, async_op=True)
         queued = Queued(self.group._communicator, lambda: start()._operation)
         self._callbacks.submit(queued.start)
         return queued
 
-    @_collective(0)
-    def barrier(self, call: _Call) -> _Collectives:
-        yield (self.group.barrier,)
-
-    @_collective(1, "op")
-    def allreduce(self, call: _Call, tensors: Any) -> _Collectives:
-        yield from self._all_reduce(call, [_only("all_reduce", tensors)])
-
-    @_collective(1)
-    def allreduce_coalesced(self, call: _Call, tensors: Any) -> _Collectives:
-        yield from self._all_reduce(call, tensors)
-
-    def _all_reduce(self, call: _Call, tensors: Any) -> _Collectives:
-        op, factor = call.reduction()
-        for tensor in tensors:
-            if factor is not None:
-                tensor.detach().mul_(factor)
-            yield self.group.all_reduce, call.write(tensor), op
-            if tensor.is_sparse and self.sends_indices:
-                # An optimizer treats an entry that sums to zero unlike one that no rank has.
-                yield self.group.all_reduce, call.write_indices(tensor), "max"
-
-    @_collective(1, "root", "op")
-    def reduce(self, call: _Call, tensors: Any) -> _Collectives:
-        tensor = _only("reduce", tensors)
-        if call.root != self.group.rank:
-            call.tensors.append(tensor)
-        yield self._reduce(call, tensor, tensor, call.root)
-        if tensor.is_sparse and self.sends_indices:
-            indices = call.write_indices if call.root == self.group.rank else read_indices
-            yield self.group.reduce, indices(tensor), call.root, "max"
-
-    def _reduce(self, call: _Call, output: Tensor, given: Tensor, root: int) -> tuple[Any, ...]:
-        op, factor = call.reduction()
-        given = _scaled(given, factor)
-        if root != self.group.rank:
-            return self.group.reduce, read(given), root, op
-        if given is not output:
-            output.detach().copy_(given if given.is_sparse else given.view(output.shape))
-        return self.group.reduce, call.write(output), root, op
-
-    @_collective(1, "root")
-    def broadcast(self, call: _Call, tensors: Any) -> _Collectives:
-        tensor = _only("broadcast", tensors)
-        if call.root == self.group.rank:
-            call.tensors.append(tensor)
-            yield self.group.broadcast, read(tensor), call.root
-        else:
-            yield self.group.broadcast, call.write(tensor), call.root
-        if tensor.is_sparse and self.sends_indices:
-            indices = read_indices if call.root == self.group.rank else call.write_indices
-            yield self.group.broadcast, indices(tensor), call.root
-
-    @_collective(2)
-    def allgather(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        yield self._all_gather(call, _blocks("all_gather", outputs), _only("all_gather", inputs))
-
-    @_collective(2)
-    def allgather_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        """`outputs` has a list for each rank."""
-        if any(len(each) != len(inputs) for each in outputs):
-            lengths, expected = [*map(len, outputs)], f"{len(inputs)} each, as there are inputs"
-            raise InvalidArgument.of("all_gather_coalesced", "the lists' sizes", lengths, expected)
-        for index, part in enumerate(inputs):
-            yield self._all_gather(call, [each[index] for each in outputs], part)
-
-    def _all_gather(self, call: _Call, blocks: Any, part: Tensor) -> tuple[Any, ...]:
-        out = [call.write(block) for block in blocks]
-        if len({block.numel() for block in blocks}) < 2:
-            return self.group.all_gather, out, read(part)
-        return self.group.all_to_all, out, [read(part) for _ in blocks]
-
-    @_collective(2)
-    def all_gather_single_coalesced(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        for output, part in zip(_listed(outputs), _listed(inputs), strict=True):
-            yield self.group.all_gather, call.write(output), read(part)
-
-    @_collective(2, "op")
-    def reduce_scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        output, blocks = _only("reduce_scatter", outputs), _blocks("reduce_scatter", inputs)
-        if len({block.numel() for block in blocks}) > 1:
-            yield from (self._reduce(call, output, each, r) for r, each in enumerate(blocks))
-            return
-        op, factor = call.reduction()
-        whole = [read(_scaled(block, factor)) for block in blocks]
-        yield self.group.reduce_scatter, call.write(output), whole, op
-
-    @_collective(2)
-    def reduce_scatter_single_coalesced(
-        self, call: _Call, outputs: Any, inputs: Any
-    ) -> _Collectives:
-        op, factor = call.reduction()
-        for output, whole in zip(_listed(outputs), _listed(inputs), strict=True):
-            yield self.group.reduce_scatter, call.write(output), read(_scaled(whole, factor)), op
-
-    @_collective(2, "root")
-    def gather(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        blocks = _blocks("gather", outputs) if call.root == self.group.rank else ()
-        out = [call.write(block) for block in blocks]
-        yield self.group.gather, out, read(_only("gather", inputs)), call.root
-
-    @_collective(2, "root")
-    def scatter(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        blocks = _blocks("scatter", inputs) if call.root == self.group.rank else ()
-        part = call.write(_only("scatter", outputs))
-        yield self.group.scatter, part, [*map(read, blocks)], call.root
-
-    @_collective(2)
-    def alltoall(self, call: _Call, outputs: Any, inputs: Any) -> _Collectives:
-        yield self.group.all_to_all, [*map(call.write, outputs)], [*map(read, inputs)]
-
-    @_collective(4)
-    def all_to_all_single(
-        self, call: _Call, output: Tensor, data: Tensor, out_rows: Any, in_rows: Any
-    ) -> _Collectives:
-        splits = _in_elements(out_rows, output), _in_elements(in_rows, data)
-        yield self.group.all_to_all, call.write(output), read(data), *splits
-
-    all_gather_single = all_gather_single_coalesced
-    reduce_scatter_single = reduce_scatter_single_coalesced
-    # The names that PyTorch had before 2.13, and that other libraries still call.
-    _allgather_base = allgather_into_tensor_coalesced = all_gather_single
-    _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
-    alltoall_base = all_to_all_single
-
-    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:  # noqa: N803
-        tensor, outputs = _only("send", tensors), Outputs()
-        outputs.tensors.append(tensor)
-        return self._message(self.group.isend, read(tensor), dstRank, tag, outputs)
-
-    def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Work:  # noqa: N803
-        outputs = Outputs()
-        buffer = outputs.write(_only("recv", tensors))
-        return self._message(self.group.irecv, buffer, srcRank, tag, outputs)
-
-    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
-        return self.recv(tensors, None, tag)
-
-    def _message(
-        self,
-        start: Callable[..., Any],
-        buffer: object,
-        peer: int | None,
-        tag: int,
-        outputs: Outputs,
-    ) -> Work:
-        with _errors.translated:
-            transfer = start(buffer, peer, tag)._operation
-        # Messages end in any order, so each future has a thread.
-        work = Work([transfer], outputs, self._seconds, _futures.start)
+    def _track(self, work: Work) -> Work:
         if self._coalescing is not None:
             self._coalescing.append(work)
+        if _C._allow_inflight_collective_as_graph_input():
+            work.register()
         return work
 
-    def _start_coalescing(self, _device: object) -> None:
-        self._coalescing = []
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        if self.others.serves(_CPU):
+            self.others.group.monitored_barrier(timeout, wait_all_ranks)
+            return
+        seconds = timeout.total_seconds() if timeout else self._seconds
+        number = next(self._monitored_barriers)
+        with _errors.translated:
+            _debugging.monitored_barrier(
+                self.group, number, seconds, self._seconds, wait_all_ranks=wait_all_ranks
+            )
 
-    def _end_coalescing(self, _device: object) -> Work:
+    def _start_coalescing(self, device: Any) -> None:
+        if self.others.serves(device):
+            self.others.group._start_coalescing(device)
+        else:
+            self._coalescing = []
+
+    def _end_coalescing(self, device: Any) -> Any:
+        if self.others.serves(device):
+            return self.others.group._end_coalescing(device)
         works, self._coalescing = self._coalescing or [], None
         return Work.of_all(works, self._seconds, self._callbacks.submit)
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._seconds = timeout.total_seconds()
+    # Messages.
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:  # noqa: N803
+        return self._message("send", "send", self._send, tensors, dstRank, tag)
+
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:  # noqa: N803
+        return self._message("recv", "recv_", self._recv, tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        start = lambda tensors, tag: self._recv(tensors, None, tag)  # noqa: E731
+        return self._message("recv_anysource", "recv_any_source_", start, tensors, tag)
+
+    def _message(self, name: str, operator: str, start: Callable[..., Work], *operands: Any) -> Any:
+        with _errors.translated:
+            tensor = only(name, operands[0])
+            if self.others.serves(tensor.device):
+                return getattr(self.others.group, name)(*operands)
+            self._sequence_number += 1
+            if _dispatcher.is_needed([tensor]):
+                return _dispatcher.call(operator, name, self, operands, None, start)
+            return start(*operands)
+
+    def _send(self, tensors: Any, peer: int, tag: int) -> Work:
+        tensor, lent = only("send", tensors), Tensors()
+        lent.results.append(tensor)
+        if peer == self.group.rank:
+            self._loopback.send(tensor, tag)
+            return self._message_work([], lent)
+        return self._message_work([self.group.isend(lent.read(tensor), peer, tag)._operation], lent)
+
+    def _recv(self, tensors: Any, peer: int | None, tag: int) -> Work:
+        tensor, lent = only("recv", tensors), Tensors()
+        if peer == self.group.rank:
+            lent.results.append(tensor)
+            return self._message_work([self._loopback.receive(tensor, tag)], lent)
+        receive = self.group.irecv(lent.write(tensor), peer, tag)
+        return self._message_work([receive._operation], lent)
+
+    def _message_work(self, transfers: list[Any], tensors: Tensors) -> Work:
+        # Messages end in any order, so each future has a thread.
+        return self._track(Work(transfers, [tensors], self._seconds, _futures.start))
+
+    # Making and ending groups.
+
+    def subgroup(self, ranks: Sequence[int], name: str) -> Group:
+        if self.has_first_release:
+            return self.group.new_group(ranks, name)
+        # PyTorch's name can differ between members, as with use_local_synchronization. So the
+        # ranks alone, and how many groups have had them, identify it.
+        made = self.group.new_group(ranks, BACKEND)
+        made._communicator.name = name
+        return made
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[Any] | None = None,
+    ) -> Any:
+        """Returns None at a rank that is not in `ranks`."""
+        name = group_name or f"{self._name}:split:{list(ranks)}"
+        others = self.others.split(ranks, timeout, opts, name, device_types)
+        if self.group.rank not in ranks:
+            return None
+        if BACKEND not in others.devices.values():
+            return others.group
+        with _errors.translated:
+            group = self.subgroup(ranks, name)
+        seconds = timeout.total_seconds() if timeout else self._seconds
+        store = dist.PrefixStore(f"{name}/", self._store)
+        made = ProcessGroup(group, seconds, store, others, has_first_release=self.has_first_release)
+        made.setGroupName(name)
+        made.setGroupDesc(group_desc or f"{self._description}:split")
+        return made
 
     def start_queued(self) -> None:
         run(poll(self._callbacks.is_idle, time.monotonic() + self._seconds))
@@ -294,25 +253,56 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # In a `finally` after an error, the peers may never match what is pending.
         if (raised := sys.exception()) and faults.is_failure(raised):
             self._leave_after(raised)
-            return
-        self.start_queued()
-        self.group.close(timeout=self._seconds)
-        self._callbacks.close()
+        else:
+            self.start_queued()
+            if self.group._communicator.is_job:
+                self.leave_job()
+            else:
+                self.group.close(timeout=self._seconds)
+            self._close_own_parts()
+        self.others.end("shutdown")
+
+    def leave_job(self) -> None:
+        if self.group._communicator.is_job:
+            _leaving.leave(self.group, self._seconds)
 
     def abort(self) -> None:
         self._leave_after(RuntimeError("its process group was aborted"))
+        self.others.end("abort")
 
     def _leave_after(self, raised: BaseException) -> None:
         self.group.__exit__(type(raised), raised, None)
+        self._close_own_parts()
+
+    def _close_own_parts(self) -> None:
+        self._loopback.close()
         self._callbacks.close()
+
+    # What PyTorch asks of a process group, or of a back end.
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._seconds = timeout.total_seconds()
+        self.others.set_timeout(timeout)
+
+    _set_default_timeout = set_timeout
 
     @property
     def _device_types(self) -> list[Any]:
-        """Checkpointing looks here for the CPU."""
-        return [_CPU]
+        return [*map(torch.device, self.others.devices)]
 
     def _get_backend(self, device: Any) -> Any:
-        return self if device == _CPU else super()._get_backend(device)
+        if self.others.devices.get(torch.device(device).type) == BACKEND:
+            return self
+        return super()._get_backend(device)
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0, so there is nothing to agree on."""
 
     def getBackendName(self) -> str:  # noqa: N802
         return BACKEND

@@ -1,5 +1,7 @@
-"""Tensors as buffers. A tensor is copied only if it is not plain, contiguous memory."""
+"""Tensors as buffers. A tensor is copied only if it is not plain, contiguous host memory."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,91 +12,76 @@ from ranklink.errors import InvalidArgument
 Tensor = Any
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    """A subclass that intercepts operations has no memory of its own."""
-    if hasattr(tensor, "trigger_wait"):
-        return tensor.trigger_wait()  # A functional collective's result.
-    expected = "a plain tensor, such as a DTensor's to_local()"
-    raise InvalidArgument.of("torch.distributed", "the tensor", type(tensor).__name__, expected)
-
-
 def _plain(tensor: Tensor) -> Tensor:
-    if tensor._python_dispatch:
-        tensor = _unwrapped(tensor)
     if tensor.layout is not torch.strided:
-        return tensor.detach().to_dense()
+        tensor = tensor.detach().to_dense()
+    if not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     return tensor.contiguous()
 
 
-def read(tensor: Tensor) -> object:
-    # A capsule costs a tenth of Tensor.__dlpack__, and takes a tensor that requires a gradient.
-    return to_dlpack(_plain(tensor))
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _stored(sparse: Tensor) -> Tensor:
-    """A dense mask of the indices that it has entries for, even entries that are zero."""
-    mask = torch.zeros(sparse.shape[: sparse.sparse_dim()], dtype=torch.bool)
-    if sparse._nnz():
-        mask[tuple(sparse._indices())] = True
-    return mask
+class Tensors:
+    """The tensors of one operation: it lends them as buffers, and writes the results back."""
 
-
-def _entries(dense: Tensor, mask: Tensor) -> Tensor:
-    return torch.sparse_coo_tensor(
-        mask.nonzero().t(), dense[mask], dense.shape, is_coalesced=True, check_invariants=False
-    )
-
-
-def read_indices(sparse: Tensor) -> object:
-    return to_dlpack(_stored(sparse))
-
-
-class Outputs:
-    """The tensors that an operation writes."""
+    is_reduction = False
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self._masks: dict[int, Tensor] = {}
+        self.results: list[Tensor] = []
+        self._finishers: list[Callable[[], None]] = []
+
+    def read(self, tensor: Tensor) -> object:
+        return self._buffer(_plain(tensor))
 
     def write(self, tensor: Tensor) -> object:
         if tensor.layout not in (torch.strided, torch.sparse_coo):
             expected = "a dense tensor or a sparse one in COO form, from to_sparse_coo()"
             raise InvalidArgument.of("torch.distributed", "the layout", tensor.layout, expected)
         plain = _plain(tensor)
-        self.tensors.append(tensor)
+        self.results.append(tensor)
         if plain is not tensor:
-            self._copies.append((tensor, plain))
-        return to_dlpack(plain)
+            self.on_success(partial(assign, tensor, plain))
+        return self._buffer(plain)
 
-    def write_indices(self, sparse: Tensor) -> object:
-        """Follows `write`. Without it, the tensor keeps only the entries that are not zero."""
-        mask = self._masks[id(sparse)] = _stored(sparse)
-        return to_dlpack(mask)
+    def _buffer(self, plain: Tensor) -> object:
+        try:
+            # A capsule costs a tenth of Tensor.__dlpack__, and takes a tensor that requires grad.
+            return to_dlpack(plain)
+        except (BufferError, RuntimeError):
+            # DLPack lacks some dtypes, such as float8 in older PyTorch. Their bytes can still move.
+            if self.is_reduction:
+                expected = "an integer, floating-point, complex or bool type of 8 bits or more"
+                raise InvalidArgument.of("reduce", "dtype", plain.dtype, expected) from None
+            return to_dlpack(as_bytes(plain))
 
-    def copy_back(self) -> None:
-        """Copies the results into tensors that had to be copied. Call it after success."""
-        for tensor, plain in self._copies:
-            # This may run on another thread, which does not have the caller's autograd modes.
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                if (mask := self._masks.pop(id(tensor), None)) is not None:
-                    plain = _entries(plain, mask)
-                elif tensor.is_sparse:
-                    plain = plain.to_sparse(tensor.sparse_dim())
-                tensor.copy_(plain)
-        self._copies = []
+    def on_success(self, finisher: Callable[[], None]) -> None:
+        self._finishers.append(finisher)
+
+    def finish(self) -> None:
+        """Call it after success. A second call does nothing."""
+        for finisher in self._finishers:
+            finisher()
+        self._finishers = []
 
 
-class AllOutputs(Outputs):
-    """The outputs of several operations."""
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """Copies into `tensor`. A dense one keeps its version, as if its memory had been written."""
+    # This may run on another thread, which does not have the caller's autograd modes.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if tensor.is_sparse:
+            values = values if values.is_sparse else values.to_sparse(tensor.sparse_dim())
+            tensor.copy_(values.to(tensor.device))
+            return
+        # An expanded tensor has one element for all the positions of a dimension.
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor.data[once].copy_(values.view(tensor.shape)[once])
 
-    def __init__(self, parts: list[Outputs]) -> None:
-        super().__init__()
-        self.tensors = [tensor for part in parts for tensor in part.tensors]
-        self._parts = parts
 
-    def copy_back(self) -> None:
-        for part in self._parts:
-            part.copy_back()
+def bump_versions(tensors: list[Tensor]) -> None:
+    """Tells autograd that they have been overwritten."""
+    torch.autograd.graph.increment_version([each for each in tensors if not each.is_inference()])

@@ -13,22 +13,27 @@ from ranklink._async.steps import run
 from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
+from ranklink.torch._compiler import untraced
+from ranklink.torch._loopback import Receive
 from ranklink.torch._queued import Queued
-from ranklink.torch._tensors import AllOutputs, Outputs, Tensor
+from ranklink.torch._tensors import Tensor, Tensors
+
+_Transfer = Transfer | Queued | Receive
 
 
+@untraced
 class Work(dist.Work):  # type: ignore[misc]
     def __init__(
         self,
-        transfers: Sequence[Transfer | Queued],
-        outputs: Outputs,
+        transfers: Sequence[_Transfer],
+        tensors: list[Tensors],
         seconds: float,
         submit: Callable[[Callable[[], None]], object],
     ) -> None:
         """`submit` runs a function on another thread."""
         super().__init__()
         self._transfers = transfers
-        self._outputs = outputs
+        self._tensors = tensors
         self._seconds = seconds
         self._submit = submit
         self._copying = threading.Lock()
@@ -40,7 +45,7 @@ class Work(dist.Work):  # type: ignore[misc]
         cls, works: Sequence["Work"], seconds: float, submit: Callable[[Callable[[], None]], object]
     ) -> "Work":
         transfers = [transfer for work in works for transfer in work._transfers]
-        return cls(transfers, AllOutputs([work._outputs for work in works]), seconds, submit)
+        return cls(transfers, [each for work in works for each in work._tensors], seconds, submit)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a time-out of its own, it leaves the operation running and can be repeated."""
@@ -51,11 +56,20 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._source = run(transfer.join(max(deadline - time.monotonic(), 0)))
                 else:
                     self._source = self._finish(transfer, deadline)
-        with self._copying:
-            self._outputs.copy_back()
+            with self._copying:
+                for each in self._tensors:
+                    each.finish()
         return True
 
-    def _finish(self, transfer: Transfer | Queued, deadline: float) -> int | None:
+    def register(self) -> None:
+        """Lets `wait_tensor` find it by its results, as in a compiled graph."""
+        for tensor in self._results():
+            torch._C._distributed_c10d._register_work(tensor, self)
+
+    def _results(self) -> list[Tensor]:
+        return [tensor for each in self._tensors for tensor in each.results]
+
+    def _finish(self, transfer: _Transfer, deadline: float) -> int | None:
         """A receive that is interrupted as it ends leaves its message for the next."""
         was_done = transfer.done()
         try:
@@ -80,7 +94,7 @@ class Work(dist.Work):  # type: ignore[misc]
         except Exception as error:
             future.set_exception(error)
         else:
-            future.set_result(self._outputs.tensors)
+            future.set_result(self._results())
 
     def is_completed(self) -> bool:
         if not all(transfer.done() for transfer in self._transfers):
@@ -102,7 +116,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs.tensors
+        return self._results()
 
     def source_rank(self) -> int:
         if self._source is None:

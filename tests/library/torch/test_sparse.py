@@ -50,3 +50,27 @@ def test_a_compressed_layout_is_refused_before_anything_is_sent(start):
         dist.barrier()
 
     start(rank).results(quiet=False)
+
+
+def test_a_huge_sparse_tensor_is_never_made_dense_and_keeps_its_turn(spawn, flags):
+    def rank(rank):
+        if rank:
+            flags.wait("started")
+        shape = (1 << 40, 3)
+        huge = torch.sparse_coo_tensor([[rank, 7]], torch.ones(2, 3), shape, check_invariants=True)
+        works = [dist.all_reduce(huge, dist.ReduceOp.AVG, async_op=True)]
+        works.append(dist.all_reduce(dense := torch.ones(1), async_op=True))
+        flags.set("started")
+        for work in reversed(works):
+            work.wait()
+        return huge.indices().tolist(), huge.values()[:, 0].tolist(), dense.item()
+
+    assert spawn(rank) == [([[0, 1, 7]], [0.5, 0.5, 1], 2)] * 2
+
+
+def test_sparse_tensors_of_different_shapes_are_a_mismatch(spawn):
+    def rank(rank):
+        with raises(ranklink.Mismatch, "shape", f"({rank + 2},)", ranks=[0, 1]):
+            dist.all_reduce(torch.ones(rank + 2).to_sparse())
+
+    spawn(rank)

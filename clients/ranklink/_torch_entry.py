@@ -1,0 +1,42 @@
+"""Registers the back end's name with PyTorch, which calls this through an entry point.
+
+It can run inside every `import torch`, so it imports the back end only when a group is made.
+"""
+
+from importlib import import_module
+from typing import Any
+
+BACKEND = "ranklink"
+
+
+class _HiddenPlugins(dict[str, object]):
+    """PyTorch's table of back ends, in which ours can be looked up but is not listed.
+
+    Before 2.14, a listed plug-in changes the default back end of groups such as "cpu:gloo". That
+    must not happen to a program that only has ranklink installed.
+    """
+
+    def __init__(self, plugin: object) -> None:
+        self._plugin = plugin
+
+    def __contains__(self, name: object) -> bool:
+        return name == BACKEND.upper() or super().__contains__(name)
+
+    def __missing__(self, name: str) -> object:
+        if name != BACKEND.upper():
+            raise KeyError(name)
+        return self._plugin
+
+
+def register() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available() or BACKEND.upper() in dist.Backend._plugins:
+        return
+    dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+    if len(dist.Backend._plugins) == 1:
+        dist.Backend._plugins = _HiddenPlugins(dist.Backend._plugins[BACKEND.upper()])
+
+
+def _create(options: Any, _backend_options: object) -> object:
+    return import_module("ranklink.torch")._create(options)
