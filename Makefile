@@ -4,6 +4,8 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # Tests mostly wait, so more of them run at once than there are cores.
 WORKERS ?= 3
+OLDEST_PYTHON := 3.11
+NEWEST_PYTHON := 3.15
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bin:$(PATH)
 # Tests start thousands of interpreters, each of which would otherwise compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,6 +18,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
 .PHONY: docs release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
+.PHONY: git-wheel test-wheel install-lowest install-newest test-lowest test-newest soak-versions
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -29,7 +32,7 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology wire)
-PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat))
+PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat packaging))
 test: test-unit test-processes
 
 test-unit: install
@@ -43,10 +46,12 @@ test-processes: install
 test-all: install
 	$(MAKE) -j2 test-rdma beside-rdma
 	$(MAKE) test-processes test-compat test-torch test-system test-native test-sanitized
+	$(MAKE) test-wheel test-lowest test-newest
 
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
-		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests git-wheel release test-unit
+		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests git-wheel release test-unit \
+		wheel-$(OLDEST_PYTHON) wheel-$(NEWEST_PYTHON)
 
 test-torch: torch
 	pytest -n 2 tests/library/torch
@@ -70,8 +75,7 @@ git-wheel: install
 	python -m tests.tools.wheels
 
 # conda-forge's compiler builds against an old glibc, whatever this machine has.
-WHEEL_PYTHON ?= 3.11
-NEWEST_PYTHON := 3.15
+WHEEL_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 GLIBC := 2.28
 ARCH := $(shell uname -m)
 CONDA_PLATFORM := linux-$(ARCH:x86_64=64)
@@ -105,18 +109,32 @@ wheel-%: install .tools/manylinux/include/infiniband .tools/python%/bin/python
 .tools/python%/bin/python:
 	$(CONDA_CREATE) $(CURDIR)/.tools/python$* python=$*
 
-# The wheel in an environment of its own: $(1) names it, $(2) is its Python, and $(3) has uv's flags.
+test-wheel: wheel
+	pytest tests/packaging/test_wheel.py
+
+# Installs the wheel for Python $(2), and the tests' tools, into build/$(1). $(3) is passed to uv.
 define install_wheel
-	$(UV) venv --quiet --clear --python $(2) build/$(1)
+	$(UV) venv --quiet --clear --python .tools/python$(2)/bin/python build/$(1)
 	$(call install_group,test,build/$(1))
-	$(UV) pip install --quiet --python build/$(1) $(3)
+	$(UV) pip install --quiet --python build/$(1) $(3) $(call wheel_for,$(2))
 endef
 
-install-lowest: wheel-3.11
-	$(call install_wheel,lowest,.tools/python3.11/bin/python,--resolution lowest-direct -r pyproject.toml $(call wheel_for,3.11))
+install-lowest: wheel-$(OLDEST_PYTHON)
+	$(call install_wheel,lowest,$(OLDEST_PYTHON),--resolution lowest-direct -r pyproject.toml)
 
 install-newest: wheel-$(NEWEST_PYTHON)
-	$(call install_wheel,newest,.tools/python$(NEWEST_PYTHON)/bin/python,$(call wheel_for,$(NEWEST_PYTHON)))
+	$(call install_wheel,newest,$(NEWEST_PYTHON))
+
+# The tests that depend most on Python and on the dependencies. soak-versions runs the rest.
+VERSION_TESTS := $(addprefix tests/daemon/,edges/api edges/monitoring peers settings wire) \
+	$(addprefix tests/library/,daemon test_aio.py test_linux.py cli/test_cli.py cli/test_output.py) \
+	tests/contract/test_messages.py tests/contract/test_order.py tests/faults/test_key_rotation.py
+
+test-lowest: install-lowest
+	build/lowest/bin/pytest -n $(WORKERS) -m 'not alone' $(VERSION_TESTS) tests/packaging/test_floors.py
+
+test-newest: install-newest
+	build/newest/bin/pytest -n $(WORKERS) -m 'not alone' $(VERSION_TESTS)
 
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
 # importing the programs and collecting the tests here first compiles what they need.
@@ -215,7 +233,7 @@ fuzz: build/native/fuzz_frames
 		-artifact_prefix=build/native/ -verbosity=0 -print_final_stats=1
 
 # The scenarios with their full repeat counts. It needs root.
-soak: fuzz soak-scenarios soak-chaos soak-rdma
+soak: fuzz soak-scenarios soak-chaos soak-rdma soak-versions
 
 SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
 	daemon/edges/api/test_floods.py daemon/core/channels/test_channels.py system/test_failures.py \
@@ -229,6 +247,13 @@ soak-chaos: install
 
 soak-rdma:
 	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
+
+# All of `make test` at both ends of the supported versions, and the wheel's verbs code on a device.
+soak-versions: install-lowest install-newest
+	pytest --soak tests/packaging/test_conflicts.py
+	$(MAKE) -o install test BIN=build/lowest/bin
+	$(MAKE) -o install test BIN=build/newest/bin
+	$(MAKE) -o install test-rdma BIN=build/lowest/bin RDMA_TESTS=tests/rdma/test_transfers.py
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh

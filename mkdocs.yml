@@ -31,6 +31,7 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - guides/installing.md
       - guides/channels.md
       - guides/collectives.md
       - guides/pytorch.md

@@ -26,6 +26,7 @@ from ranklinkd.edges.monitoring.health import Health
 from ranklinkd.edges.network.peer_checks import PeerChecks
 from ranklinkd.edges.network.roots import Roots
 from ranklinkd.edges.ranks.attach import Attach
+from ranklinkd.edges.rpc import compression
 from ranklinkd.edges.rpc.calls import UNREAD_BYTES, Calls
 from ranklinkd.edges.rpc.reflection import add_reflection
 
@@ -56,6 +57,7 @@ async def serve_api(
     max_streams = 2 * max(limits.max_pending_per_user, Limits().max_pending_per_user)
     options = [
         ("grpc.max_receive_message_length", limits.max_message_bytes),
+        compression.SERVER_OPTION,
         ("grpc.server_handshake_timeout_ms", round(min(limits.handshake_timeout, 3600) * 1000)),
         ("grpc.so_reuseport", 0),
         # Otherwise gRPC widens its window, and buffers megabytes of each unread request.

@@ -18,7 +18,7 @@ from ranklink import errors
 from ranklinkd.core.limits import ID_BYTES
 from ranklinkd.core.records.values import Caller, Viewer
 from ranklinkd.edges.ranks.attach import Attach
-from ranklinkd.edges.rpc import calls, statuses
+from ranklinkd.edges.rpc import statuses
 from ranklinkd.edges.rpc.calls import Call, Calls, Context
 from ranklinkd.edges.rpc.parsing import RequestParser
 from ranklinkd.edges.runtime.runner import Stopping
@@ -105,7 +105,7 @@ class Service:
         if method.name in _MAY_BE_LARGE and not _metadata(context, _SMALL_KEY):
             async with self._calls.upload(call, context) as data:
                 return await self._parse(method, call, data)
-        return await self._parse(method, call, await calls.read(call.name, context))
+        return await self._parse(method, call, await self._calls.read(call, context))
 
     async def _parse(self, method: MethodDescriptor, call: Call, data: bytes | None) -> Message:
         request = GetMessageClass(method.input_type)()

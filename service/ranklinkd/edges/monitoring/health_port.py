@@ -19,6 +19,7 @@ from ranklinkd.edges.monitoring.grpc_health import STOP_GRACE, add_health, queue
 from ranklinkd.edges.monitoring.health import Health
 from ranklinkd.edges.monitoring.probe_connections import ProbeConnection, ProbeConnections
 from ranklinkd.edges.network import sockets
+from ranklinkd.edges.rpc import compression
 from ranklinkd.edges.runtime.tasks import Tasks
 
 MAX_CONNECTIONS = 256
@@ -29,6 +30,7 @@ _HANDSHAKE_SECONDS = 2
 _READ_BYTES = 4096
 _OPTIONS = [
     ("grpc.max_receive_message_length", 1024),
+    compression.SERVER_OPTION,
     ("grpc.max_concurrent_streams", _STREAMS),
     ("grpc.server_handshake_timeout_ms", 1000 * _HANDSHAKE_SECONDS),
     ("grpc.max_connection_idle_ms", 10_000),

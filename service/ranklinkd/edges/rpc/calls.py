@@ -13,6 +13,7 @@ from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.core.limits import over_quota
 from ranklinkd.core.records.values import Caller, user_of
 from ranklinkd.core.work import Steps
+from ranklinkd.edges.rpc.compression import inflated
 from ranklinkd.edges.runtime.runner import Runner
 from ranklinkd.edges.runtime.semaphores import KeyedSemaphore
 
@@ -107,13 +108,18 @@ class Calls:
         The caller's next upload waits until the block ends.
         """
         async with self._queues.enter(call.queue), self._uploads.enter(call.user):
-            yield await read(call.name, context, _UPLOAD_SECONDS)
+            yield await self.read(call, context, _UPLOAD_SECONDS)
+
+    async def read(
+        self, call: Call, context: Context, seconds: float = _SMALL_SECONDS
+    ) -> bytes | None:
+        return await _read(call.name, context, self.runner.node.limits.max_message_bytes, seconds)
 
 
 async def read_small(kind: type[M], context: Context) -> M | None:
     """Reads a health or reflection request, which needs no admission. Raises an Error."""
     name = kind.DESCRIPTOR.name
-    if (data := await read(name, context)) is None:
+    if (data := await _read(name, context, UNREAD_BYTES, _SMALL_SECONDS)) is None:
         return None
     if len(data) > UNREAD_BYTES:
         raise InvalidArgument.of(name, "its size", len(data), f"at most {UNREAD_BYTES} bytes")
@@ -123,7 +129,7 @@ async def read_small(kind: type[M], context: Context) -> M | None:
         raise InvalidArgument(f"the request is not a {name}") from None
 
 
-async def read(name: str, context: Context, seconds: float = _SMALL_SECONDS) -> bytes | None:
+async def _read(name: str, context: Context, max_bytes: int, seconds: float) -> bytes | None:
     """The next request, or None if the caller has no more. Raises Unavailable."""
     loop = asyncio.get_running_loop()
     timer = loop.call_later(seconds / _TIMEOUT_TICKS, lambda: tick(_TIMEOUT_TICKS - 1))
@@ -143,4 +149,11 @@ async def read(name: str, context: Context, seconds: float = _SMALL_SECONDS) -> 
         raise Unavailable(f"{message}; send it whole, right after its headers") from None
     finally:
         timer.cancel()
-    return data if isinstance(data, bytes) else None
+    if not isinstance(data, bytes):
+        return None
+    request = await inflated(data, max_bytes + 1)
+    if request is not data and len(request) > max_bytes:
+        # The same status and words as gRPC's, for a request that is too large as it is sent.
+        message = f"Received message larger than max ({max_bytes}) once inflated"
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+    return request
