@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ranklink.torch._process_group import ProcessGroup
+from ranklink.torch._version import VERSION
 
 _c10d = dist.distributed_c10d
-_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 # Dropping it would drop its kernels.
 _functional = torch.library.Library("_c10d_functional", "IMPL")
 
@@ -20,16 +20,16 @@ _functional = torch.library.Library("_c10d_functional", "IMPL")
 def apply() -> None:
     _replace("batch_isend_irecv", _batch_isend_irecv, dist, _c10d)
     _replace("_register_builtin_comm_hook", _register_builtin_comm_hook, DistributedDataParallel)
-    _functional.impl("all_gather_into_tensor_out", _all_gather_into_tensor_out, "CPU")
-    if hasattr(torch.ops._c10d_functional, "reduce_scatter_tensor_out"):
-        _functional.impl("reduce_scatter_tensor_out", _reduce_scatter_tensor_out, "CPU")
-    if _VERSION < (2, 14):
+    _add_kernel("all_gather_into_tensor_out", _all_gather)
+    _add_kernel("reduce_scatter_tensor_out", _reduce_scatter)
+    if VERSION < (2, 14):
         _replace("monitored_barrier", _monitored_barrier, dist, _c10d)
         _replace("_set_pg_timeout", _set_pg_timeout, _c10d)
+    if VERSION < (2, 16):
         _replace("split_group", _split_group, dist, _c10d)
     if hasattr(_c10d, "_shutdown_backend"):
         _replace("_shutdown_backend", _shutdown_backend, _c10d)
-    if _VERSION < (2, 12):
+    if VERSION < (2, 12):
         from torch._dynamo.variables.distributed import ProcessGroupVariable
 
         is_own = ProcessGroupVariable.is_process_group
@@ -80,26 +80,32 @@ def _register_builtin_comm_hook(
     return None
 
 
-# PyTorch's kernels for these two call methods that a Python group cannot override.
+def _add_kernel(name: str, start: Callable[..., Any]) -> None:
+    """PyTorch's kernel for such an operator calls a method that a Python group cannot override."""
+    if not hasattr(torch.ops._c10d_functional, name):
+        return
+    operator = getattr(torch.ops._c10d_functional, name).default
+
+    def kernel(*arguments: Any, out: Any) -> Any:
+        group = arguments[-1]
+        group = _c10d._resolve_process_group(group) if isinstance(group, str) else group
+        if not isinstance(group, ProcessGroup) or group.others.serves(out.device):
+            own = torch.DispatchKey.CompositeExplicitAutograd
+            return operator._op_dk(own, *arguments, out=out)
+        start(group, out, *arguments[:-2]).register()
+        return out
+
+    _functional.impl(name, kernel, "CPU")
 
 
-def _all_gather_into_tensor_out(part: Any, _size: int, group: Any, *, out: Any) -> Any:
-    return _registered(out, _resolved(group)._allgather_base(out, part.contiguous()))
+def _all_gather(group: Any, out: Any, part: Any) -> Any:
+    return group.all_gather_single(out, part)
 
 
-def _reduce_scatter_tensor_out(whole: Any, op: str, _size: int, group: Any, *, out: Any) -> Any:
+def _reduce_scatter(group: Any, out: Any, whole: Any, op: str) -> Any:
     options = dist.ReduceScatterOptions()
     options.reduceOp = getattr(dist.ReduceOp, op.upper())
-    return _registered(out, _resolved(group)._reduce_scatter_base(out, whole.contiguous(), options))
-
-
-def _resolved(group: Any) -> Any:
-    return _c10d._resolve_process_group(group) if isinstance(group, str) else group
-
-
-def _registered(out: Any, work: Any) -> Any:
-    torch._C._distributed_c10d._register_work(out, work)
-    return out
+    return group.reduce_scatter_single(out, whole, options)
 
 
 def _monitored_barrier(

@@ -23,7 +23,7 @@ from ranklink.torch._operations import OPERATIONS, Operation
 from ranklink.torch._other_backends import OtherBackends
 from ranklink.torch._queued import Queued
 from ranklink.torch._tensors import Tensors, bump_versions
-from ranklink.torch._work import Work
+from ranklink.torch._work import AsyncWork, Work
 
 _C = torch._C._distributed_c10d
 _CPU = torch.device("cpu")
@@ -124,7 +124,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         else:
             works = [start(*rest, timeout=seconds, async_op=is_async) for start, *rest in steps]
             transfers = [work._operation for work in works if work]
-        work = Work(transfers, [call], seconds, self._callbacks.submit)
+        work = (AsyncWork if is_async else Work)(transfers, [call], seconds, self._callbacks.submit)
         if is_async:
             return self._track(work)
         work.wait() if is_queued else call.finish()
@@ -147,7 +147,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         if self.others.serves(_CPU):
-            self.others.group.monitored_barrier(timeout, wait_all_ranks)
+            self.others.group.monitored_barrier(
+                timeout or timedelta(seconds=self._seconds), wait_all_ranks
+            )
             return
         seconds = timeout.total_seconds() if timeout else self._seconds
         number = next(self._monitored_barriers)
@@ -208,7 +210,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _message_work(self, transfers: list[Any], tensors: Tensors) -> Work:
         # Messages end in any order, so each future has a thread.
-        return self._track(Work(transfers, [tensors], self._seconds, _futures.start))
+        return self._track(AsyncWork(transfers, [tensors], self._seconds, _futures.start))
 
     # Making and ending groups.
 

@@ -2,9 +2,10 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from ranklink.torch._compiler import untraced
 from ranklink.torch._loopback import Receive
 from ranklink.torch._queued import Queued
 from ranklink.torch._tensors import Tensor, Tensors
+from ranklink.torch._version import VERSION
 
 _Transfer = Transfer | Queued | Receive
 
@@ -81,12 +83,12 @@ class Work(dist.Work):  # type: ignore[misc]
             raise
 
     def get_future(self) -> Any:
-        if self._future is None:
+        if (future := self._future) is None:
             raw = torch.futures.Future()
             # To C++, a future with a Python exception has succeeded, and DDP crashes on its value.
-            self._future = raw.then(lambda done: done.value())
+            future = self._future = raw.then(lambda done: done.value())
             self._submit(lambda: self._complete(raw))
-        return self._future
+        return future
 
     def _complete(self, future: Any) -> None:
         try:
@@ -124,3 +126,37 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._source
 
     _source_rank = source_rank
+
+
+@untraced
+class _KeptWork(Work):
+    """PyTorch 2.6 keeps only the C++ half of a Work that its C++ asked for, as DDP does.
+
+    So one that is dropped unused keeps itself alive for a while, and frees its tensors once used.
+    """
+
+    _kept: ClassVar[deque[Work]] = deque(maxlen=4096)
+    _is_used = _is_kept = False
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            self._is_kept = True
+            self._kept.append(self)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._is_used = True
+        super().wait(timeout)
+        if self._future is None:
+            self._free()
+        return True
+
+    def _complete(self, future: Any) -> None:
+        super()._complete(future)
+        self._free()
+
+    def _free(self) -> None:
+        if self._is_kept:
+            self._transfers, self._tensors, self._future = (), [], None
+
+
+AsyncWork = _KeptWork if VERSION < (2, 7) else Work

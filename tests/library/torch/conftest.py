@@ -1,8 +1,10 @@
 """It imports PyTorch only in ranks, since pytest-xdist's controller loads it too."""
 
 import atexit
+import logging
 import os
 import sys
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -16,7 +18,10 @@ FORKED = {
         "ranklink.torch",
     ),
     "OMP_NUM_THREADS": 1,
+    "TORCHINDUCTOR_COMPILE_THREADS": 1,
 }
+# A rank that prints fails its test. Other releases of PyTorch warn of their own affairs.
+QUIET_RELEASE = "2.13."
 
 
 def leave_without_teardown():
@@ -35,8 +40,16 @@ def start(launch, scratch):
 
     def start(function, size=2, *, teardown=False, **options):
         def main():
+            import torch
             import torch.distributed as dist
 
+            if not torch.__version__.startswith(QUIET_RELEASE):
+                warnings.simplefilter("ignore")
+                torch._logging.set_logs(all=logging.ERROR)
+            # PyTorch 2.13 renamed these, and warns of the old names.
+            for name in ("all_gather", "reduce_scatter"):
+                old = "all_gather_into_tensor" if name == "all_gather" else f"{name}_tensor"
+                vars(dist).setdefault(f"{name}_single", getattr(dist, old))
             rank = int(os.environ.pop("RANK"))
             for name in ("WORLD_SIZE", "RANKLINK_JOB", "RANKLINK_ROOT"):
                 del os.environ[name]

@@ -17,6 +17,7 @@ from torch.distributed import ReduceOp
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ranklink.torch
+from tests.library.torch.versions import since
 from tests.tools.daemons import eventually, free_port
 from tests.tools.inside import raises, resident_mib
 
@@ -181,6 +182,7 @@ def test_coalescing_for_a_device_waits_for_all_that_it_holds(spawn):
 
 def test_checkpoints_are_saved_in_the_background_and_broadcast(spawn, scratch):
     def rank(rank):
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
         from torch.distributed import checkpoint
         from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
@@ -276,6 +278,7 @@ def test_the_short_forms_of_a_process_group_s_methods(spawn):
     assert spawn(rank) == [[2, 2, 3, 2, 3, 0, 0, 1, 8], [5, 6, 3, 2, 3, 1, 0, 1, 7]]
 
 
+@since(2, 12)
 def test_groups_in_any_order_and_made_by_their_members_alone(spawn):
     def rank(rank):
         backwards = dist.new_group([2, 1, 0], sort_ranks=False)

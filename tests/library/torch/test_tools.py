@@ -11,6 +11,8 @@ import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import ranklink
+from ranklink.torch._version import VERSION
+from tests.library.torch.versions import since
 from tests.tools.inside import raises
 
 
@@ -81,6 +83,7 @@ def test_the_profiler_records_each_operation(start):
         assert (len(ours[0]), shapes) == (12, [[2]])
 
 
+@since(2, 7)
 def test_fake_tensors_move_no_data(spawn):
     def rank(rank):
         warnings.simplefilter("ignore", FutureWarning)
@@ -173,7 +176,7 @@ def layers():
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"] if VERSION >= (2, 8) else ["ddp"])
 def test_compiled_models_train_as_on_gloo(beside_gloo, kind):
     def train(rank, group):
         from torch.distributed.fsdp import fully_shard
@@ -216,7 +219,8 @@ def test_the_operators_that_compiled_graphs_use(beside_gloo):
     assert beside_gloo(operators)[0] == ([1, 1, 2, 2], [[2, 2], [2, 2]])
 
 
-def test_sequence_numbers_the_store_and_time_outs(beside_gloo):
+@since(2, 7)
+def test_sequence_numbers_and_the_store(beside_gloo):
     def asked(rank, group):
         before = group._get_sequence_number_for_group()
         dist.all_reduce(torch.ones(1), group=group)
