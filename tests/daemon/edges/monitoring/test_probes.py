@@ -151,13 +151,21 @@ def test_strays_cannot_crowd_a_probe_out(probed, opening):
         assert probes.get("/healthz") == (200, "ok\n")
 
 
+def serves_grpc(task):
+    """Older releases of gRPC read their sockets in a thread of Python's, which waits in epoll."""
+    if (task / "comm").read_text().strip() in ("event_engine", "lifeguard"):
+        return True
+    eventually(lambda: psutil.Process(int(task.name)).status() == psutil.STATUS_SLEEPING)
+    return (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait")
+
+
 @contextmanager
 def grpc_hung(daemon):
     """Stops the threads that read gRPC's sockets, as a debugger would. The event loop runs on."""
-    libc, tasks = ctypes.CDLL(None), Path(f"/proc/{daemon.process.pid}/task").iterdir()
-    names = {int(task.name): (task / "comm").read_text().strip() for task in tasks}
-    threads = [number for number, name in names.items() if name in ("event_engine", "lifeguard")]
-    assert threads, names
+    libc, pid = ctypes.CDLL(None), daemon.process.pid
+    others = [task for task in Path(f"/proc/{pid}/task").iterdir() if task.name != str(pid)]
+    threads = [int(task.name) for task in others if serves_grpc(task)]
+    assert threads
     with ExitStack() as stack:
         for thread in threads:
             assert libc.ptrace(_PTRACE_SEIZE, thread, None, None) == 0
