@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import count
+from itertools import count, filterfalse
 from typing import Any
 
 import torch
@@ -23,10 +23,12 @@ from ranklink.torch._operations import OPERATIONS, Operation
 from ranklink.torch._other_backends import OtherBackends
 from ranklink.torch._queued import Queued
 from ranklink.torch._tensors import Tensors, bump_versions
+from ranklink.torch._version import VERSION
 from ranklink.torch._work import AsyncWork, Work
 
 _C = torch._C._distributed_c10d
 _CPU = torch.device("cpu")
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
 def _method(name: str, operation: Operation) -> Callable[..., Any]:
@@ -53,6 +55,13 @@ def _with_collectives(kind: type) -> type:
         for name in names.split():
             setattr(kind, name, _method(name, operation))
     return kind
+
+
+class _NamedBackend(_C.Backend):  # type: ignore[misc, name-defined]
+    """Newer PyTorch asks each group for a back end, as when it attaches its flight recorder."""
+
+    def getBackendName(self) -> str:  # noqa: N802
+        return BACKEND
 
 
 @untraced
@@ -89,6 +98,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # For PyTorch's C++, which does not ask `_get_backend`.
         for backend in others.backends():
             self._register_backend(*backend)
+        if VERSION >= (2, 14):
+            self._named_backend = _NamedBackend(group.rank, group.size)
+            self._set_default_backend(_CUSTOM)
+            for device in filterfalse(others.serves, self._device_types):
+                self._register_backend(device, _CUSTOM, self._named_backend)
 
     # Collectives.
 
