@@ -87,13 +87,14 @@ install_group = $(UV) export --quiet --frozen --only-group $(1) \
 
 wheel: wheel-$(WHEEL_PYTHON)
 
+# libgcc stays shared: with a second copy, a thread that Python ends at exit aborts the process.
 # The C++ runtime is linked in and hidden, so that it cannot clash with another in the process. For
 # the same reason, the module shares no state with other modules that use nanobind.
 wheel-%: install .tools/manylinux/include/infiniband .tools/python%/bin/python
 	$(call install_group,build,.tools/python$*/bin/python)
 	CXX=$(MANYLINUX)/bin/$(ARCH)-conda-linux-gnu-g++ \
 		CXXFLAGS='-isystem $(MANYLINUX)/include -DNB_DOMAIN=ranklink' \
-		LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' \
+		LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
 		$(UV) build --quiet --wheel --clear --no-build-isolation --python .tools/python$*/bin/python \
 		-C build-dir=build/manylinux/$*/cmake --out-dir build/manylinux/$*/wheel
 	rm -f $(call wheel_for,$*)
@@ -128,6 +129,7 @@ install-newest: wheel-$(NEWEST_PYTHON)
 # The tests that depend most on Python and on the dependencies. soak-versions runs the rest.
 VERSION_TESTS := $(addprefix tests/daemon/,edges/api edges/monitoring peers settings wire) \
 	$(addprefix tests/library/,daemon test_aio.py test_linux.py cli/test_cli.py cli/test_output.py) \
+	tests/library/lifecycle/test_threads_and_exits.py \
 	tests/contract/test_messages.py tests/contract/test_order.py tests/faults/test_key_rotation.py
 
 test-lowest: install-lowest

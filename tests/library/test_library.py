@@ -76,6 +76,9 @@ def test_bad_arguments_name_the_call_the_value_and_the_fix(launch):
         remote = channel.remote("r")
         frozen = np.zeros(4)
         frozen.flags.writeable = False
+        # Before 2.1, NumPy cannot export a read-only array through DLPack.
+        if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+            frozen = OnlyDlpack(frozen)
         cases = {
             "send: buffer is a list; expected an object with": lambda: group.send([1], peer),
             "buffer is a NoneType": lambda: group.isend(None, peer),
@@ -83,7 +86,7 @@ def test_bad_arguments_name_the_call_the_value_and_the_fix(launch):
             "never copied": lambda: group.recv(OnlyDlpack(np.zeros((2, 3)).T), peer),
             "not Python objects": lambda: group.send(np.array([None]), peer),
             "recv: buffer is a bytes; expected writable": lambda: group.recv(b"", peer),
-            "this is read-only": lambda: channel.get(OnlyDlpack(frozen), remote),
+            "this is read-only": lambda: channel.get(frozen, remote),
             "send: dst is 2; expected a rank from 0 to 1": lambda: group.send(empty, 2),
             "src is -1": lambda: group.recv(empty, -1),
             "dst is True": lambda: group.send(good, True),

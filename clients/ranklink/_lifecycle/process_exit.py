@@ -4,8 +4,9 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from ranklink._base import faults
@@ -42,6 +43,10 @@ def when_a_worker_ends(action: Callable[[], None]) -> None:
         _worker.actions.append(action)
         if is_first:
             end_once = util.Finalize(None, _end_worker, exitpriority=0)
+            # Newer releases of Python run finalizers only after waiting for threads. This hook
+            # comes before that wait, and refuses new entries once the wait has begun.
+            with suppress(RuntimeError):
+                threading._register_atexit(end_once)  # type: ignore[attr-defined]
             # A thread may get here after the worker's finalizers have run.
             if util.is_exiting() and not _is_main_thread():
                 end_once()
@@ -54,11 +59,20 @@ def _is_main_thread() -> bool:
 def _end_worker() -> None:
     """Unlike atexit, this comes before Python waits for threads, which may be using a group."""
     if _is_main_thread():
-        _worker.failure = ending_failure()
+        _worker.failure = ending_failure() or _failed_status()
     if _other_thread() or not _is_main_thread():
         threading.Thread(target=_act_after_other_threads, name="ranklink-exit").start()
     else:
         _act()
+
+
+def _failed_status() -> SystemExit | None:
+    """Newer releases of Python have dropped the worker's exception, and keep only its status."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "multiprocessing.process":
+            status = frame.f_locals.get("exitcode")
+            return SystemExit(status) if status else None
+    return None
 
 
 def _other_thread() -> threading.Thread | None:

@@ -120,6 +120,11 @@ def test_pending_sends_and_barriers_are_finished(launch, ending):
     sending.results()
 
 
+def has_worker_returned():
+    """Which of the two flags is set first depends on the release of Python."""
+    return multiprocessing.util._exiting or threading._SHUTTING_DOWN
+
+
 def in_a_worker(function):
     def rank():
         worker = multiprocessing.get_context("fork").Process(target=function)
@@ -137,8 +142,8 @@ def test_a_worker_s_group_outlives_the_threads_that_use_it(launch, runner, statu
         group = ranklink.init()
 
         def send_late():
-            # By now, the worker's target has returned and its finalizers have run.
-            eventually(lambda: multiprocessing.util._exiting)
+            # By now, the worker's target has returned and its exit hooks have run.
+            eventually(has_worker_returned)
             time.sleep(0.1)
             group.send(b"late", 1)
 
@@ -163,7 +168,7 @@ def test_a_worker_s_group_outlives_the_threads_that_use_it(launch, runner, statu
 
 def test_a_group_that_a_thread_joins_after_its_worker_has_returned_is_left_cleanly(launch, flags):
     def send_late():
-        eventually(lambda: multiprocessing.util._exiting)
+        eventually(has_worker_returned)
         time.sleep(0.1)
         ranklink.init().isend(np.ones(1 << 20), 1)
         flags.set("sent")
