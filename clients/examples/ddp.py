@@ -4,8 +4,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import ranklink.torch  # noqa: F401
-
 dist.init_process_group("ranklink")
 torch.manual_seed(dist.get_rank())
 model = DistributedDataParallel(torch.nn.Linear(8, 1))

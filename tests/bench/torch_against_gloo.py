@@ -8,7 +8,6 @@ import time
 import torch
 import torch.distributed as dist
 
-import ranklink.torch  # noqa: F401
 from ranklink.cli.output import print_table
 
 ROUNDS = 9
@@ -25,8 +24,8 @@ def all_reduce(nbytes):
 
 
 def ddp_step(group):
-    """64 MiB of gradients, from one sample."""
-    layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(16)))
+    """100 MB of gradients, from one sample."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24)))
     model = torch.nn.parallel.DistributedDataParallel(layers, process_group=group)
     optimizer, sample = torch.optim.SGD(model.parameters(), lr=1e-3), torch.ones(1, 1024)
 

@@ -90,6 +90,8 @@ def _arguments(
     for argument in schema.arguments:
         if argument.name in fixed:
             arguments.append(fixed[argument.name])
+        elif argument.has_default_value():
+            arguments.append(argument.default_value)
         else:
             positions.append(len(arguments))
             arguments.append(_nested(operands[len(positions) - 1], str(argument.type)))

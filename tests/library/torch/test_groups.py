@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ranklink.torch
+from ranklink.torch._version import VERSION
 from tests.tools.inside import raises
 
 
@@ -39,7 +40,9 @@ def test_a_group_spans_two_jobs(start, scratch, nodes):
         return weights.tolist(), total()
 
     addresses = [node.address for node in nodes]
-    assert start(rank, 3, on=nodes).results() == [([0, 1, 2], 11), ([0, 0, 0], 11), ([0, 1, 2], 1)]
+    # Newer PyTorch's flight recorder warns of any such group.
+    results = start(rank, 3, on=nodes).results(quiet=VERSION < (2, 15))
+    assert results == [([0, 1, 2], 11), ([0, 0, 0], 11), ([0, 1, 2], 1)]
 
 
 def test_overlapping_groups_that_only_their_members_make(spawn):

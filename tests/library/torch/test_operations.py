@@ -234,6 +234,36 @@ def test_tensors_that_are_not_plain_memory(spawn):
     assert spawn(rank) == [([2, 2], [1, 1], -2j), ([2, 2], [1, 1], -1j)]
 
 
+def test_a_broadcast_between_forward_and_backward_leaves_autograd_alone(spawn):
+    """DDP broadcasts a model's buffers then."""
+
+    def rank(rank):
+        scale = torch.full([2, 3, 2, 2], rank + 1.0).contiguous(memory_format=torch.channels_last)
+        loss = (scale * (weight := torch.ones(1, requires_grad=True))).sum()
+        dist.broadcast(scale, 0)
+        loss.backward()
+        return weight.grad.item(), scale.is_contiguous(memory_format=torch.channels_last)
+
+    assert spawn(rank) == [(24, True)] * 2
+
+
+def test_expanded_tensors_replicas_and_small_floats(spawn):
+    def rank(rank):
+        dist.all_reduce(expanded := torch.tensor([rank + 1.0, 5]).expand(3, 2))
+        replicas = [torch.tensor([rank + 1.0]), torch.tensor([10.0])]
+        dist.group.WORLD.allreduce(replicas).wait()
+        small = torch.full([2], rank + 1.0).to(torch.float8_e4m3fn)
+        dist.all_gather_single(both := small.new_empty(4), small)
+        return (
+            expanded.tolist(),
+            expanded.stride(),
+            torch.cat(replicas).tolist(),
+            both.float().tolist(),
+        )
+
+    assert spawn(rank) == [([[3, 10]] * 3, (0, 1), [23, 23], [1, 1, 2, 2])] * 2
+
+
 def test_tensors_that_wrap_others(spawn):
     def rank(rank):
         from torch.distributed.tensor import Shard, distribute_tensor
