@@ -35,6 +35,7 @@ nav:
       - guides/channels.md
       - guides/collectives.md
       - guides/pytorch.md
+      - guides/frameworks.md
       - guides/failures.md
       - guides/launchers.md
       - guides/operations.md
