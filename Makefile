@@ -16,7 +16,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
-	test-torch test-torch-suite test-system test-rdma test-sanitized soak bench lint format generate clean
+	test-torch test-frameworks test-system test-rdma test-sanitized soak bench lint format generate clean
 .PHONY: docs release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
 .PHONY: git-wheel test-wheel install-lowest install-newest test-lowest test-newest soak-versions
 
@@ -32,7 +32,7 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology wire)
-PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat packaging))
+PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat packaging frameworks))
 test: test-unit test-processes
 
 test-unit: install
@@ -51,14 +51,14 @@ test-all: install
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
 		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests git-wheel release test-unit \
-		wheel-$(OLDEST_PYTHON) wheel-$(NEWEST_PYTHON)
+		wheel-$(OLDEST_PYTHON) wheel-$(NEWEST_PYTHON) .tools/torch-tests
 
-test-torch: torch
-	pytest -n 2 tests/library/torch
+test-torch: torch .tools/torch-tests
+	pytest -n 2 -m 'not alone' tests/library/torch
+	pytest -m alone tests/library/torch
 
-# All of PyTorch's own tests that apply, of which test-torch runs a sample.
-test-torch-suite: torch
-	pytest --soak tests/library/torch/test_suite.py
+test-frameworks: torch .tools/frameworks/bin/deepspeed
+	pytest -n 2 tests/frameworks
 
 # The back end's own tests on other releases. PyPI has only their CUDA builds, of 5 GB each.
 # Triton is removed, since it is no use without a GPU and prints at exit.
@@ -170,6 +170,27 @@ torch: install .tools/torch/bin/torchrun
 	$(PYTHON) -m venv .tools/torch
 	.tools/torch/bin/pip install --quiet --no-compile torch==2.13.0
 	.tools/torch/bin/python -W ignore -c 'import torch._dynamo'
+
+# PyTorch's wheel lacks most of its tests. Debian 13's source package has those of 2.6, and keeps
+# that version.
+TRIXIE_APT = apt-get -qq -o Dir::Etc::SourceList=$$PWD/sources.list -o Dir::Etc::SourceParts=/dev/null \
+	-o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD -o APT::Sandbox::User=$$(id -un)
+.tools/torch-tests: tests/library/torch/suite/to_cpu.sed
+	rm -rf $@ $@.new && mkdir -p $@.new/lists
+	cd $@.new && echo 'deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]' \
+		'http://deb.debian.org/debian trixie main' >sources.list \
+		&& $(TRIXIE_APT) update && $(TRIXIE_APT) source --download-only pytorch \
+		&& tar -xf pytorch_2.6.0*.orig.tar.xz --strip=2 --wildcards '*/test/distributed'
+	sed -i -f $< $@.new/distributed/_composable/fsdp/*.py $@.new/distributed/test_*functional*.py
+	mv $@.new/distributed $@
+	rm -r $@.new
+
+# pip finds PyTorch through the .pth file, and so installs no other build of it.
+.tools/frameworks/bin/deepspeed: .tools/torch/bin/torchrun
+	$(PYTHON) -m venv .tools/frameworks
+	echo $(CURDIR)/.tools/torch/lib/python*/site-packages \
+		>$$(echo .tools/frameworks/lib/python*/site-packages)/torch.pth
+	.tools/frameworks/bin/pip install --quiet --no-compile -r tests/frameworks/requirements.txt
 
 .tools/mpich/bin/mpiexec: | $(UV)
 	.tools/uv/bin/pip install --quiet --prefix .tools/mpich mpich==5.0.2

@@ -1,7 +1,7 @@
-"""Runs the distributed tests that ship in PyTorch's wheel. test_suite.py starts it.
+"""A pytest plug-in that runs PyTorch's own tests on another back end. test_suite.py loads it.
 
 BACKEND=reference is Gloo under another name, so it meets the same skips as any third-party
-back end. expected.txt lists the tests that it passes.
+back end. The wheel's tests are those that it passes, and the source's those that BACKEND=gloo does.
 """
 # PyTorch's modules read the environment as they load.
 # ruff: noqa: E402
@@ -20,24 +20,21 @@ if "TEMP_DIR" not in os.environ:
 # Imports make many objects, little garbage, and nothing that a rank's collector need visit.
 gc.disable()
 import torch.distributed as dist
-from torch.testing._internal.common_distributed import DistTestCases
+from torch.testing._internal.common_distributed import DistTestCases, MultiProcessTestCase
 
 if BACKEND == "reference":
     dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=["cpu"])
-else:
-    import ranklink.torch  # noqa: F401  (registers the back end)
+elif BACKEND == "ranklink":
+    import ranklink.torch  # noqa: F401  (once, and not in each rank)
 
 for feature in ("ddp", "subgroup", "plugin"):
     DistTestCases.backend_feature[feature].add(BACKEND)
 
-from torch.testing._internal.distributed import distributed_test
+FORK = multiprocessing.get_context("fork")
+# A forked rank starts in milliseconds, and one that imports PyTorch in seconds.
+MultiProcessTestCase._spawn_processes = lambda test: test._start_processes(FORK.Process)
 
-gc.freeze()
-gc.enable()
 
-
-class TestBackend(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
-    def setUp(self):
-        super().setUp()
-        # A forked rank starts in milliseconds, and one that imports PyTorch in seconds.
-        self._start_processes(multiprocessing.get_context("fork").Process)
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
