@@ -3,6 +3,8 @@
 It can run inside every `import torch`, so it imports the back end only when a group is made.
 """
 
+import atexit
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -34,8 +36,15 @@ def register() -> None:
     if not dist.is_available() or BACKEND.upper() in dist.Backend._plugins:
         return
     dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+    # Registered this early so that the program's own exit handlers can still use its groups.
+    atexit.register(_stop)
     if len(dist.Backend._plugins) == 1:
         dist.Backend._plugins = _HiddenPlugins(dist.Backend._plugins[BACKEND.upper()])
+
+
+def _stop() -> None:
+    if backend := sys.modules.get("ranklink.torch"):
+        backend._stop()
 
 
 def _create(options: Any, _backend_options: object) -> object:

@@ -1,6 +1,5 @@
 """The back end "ranklink" of torch.distributed. PyTorch finds it with no import."""
 
-import atexit
 from datetime import timedelta
 from typing import Any
 
@@ -49,10 +48,11 @@ def _create(options: Any) -> ProcessGroup:
             )
             process_exit.when_a_worker_ends(_stop)
     others = OtherBackends.of_group_being_made(options)
+    if others.group:
+        _patches.apply_for_other_backends()
     return ProcessGroup(made, seconds, options.store, others, has_first_release=has_first_release)
 
 
-@atexit.register
 def _stop() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     try:

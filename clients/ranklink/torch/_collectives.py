@@ -172,13 +172,14 @@ def all_gather_each(call: Call, outputs: Any, inputs: Any) -> Steps:
 def _all_gather(call: Call, blocks: Any, part: Tensor) -> Step:
     out = [call.write(block) for block in blocks]
     if len({block.numel() for block in blocks}) < 2:
-        return call.group.all_gather, out, call.read(part)
-    return call.group.all_to_all, out, [call.read(part) for _ in blocks]
+        return call.group.all_gather, out, call.read_after(part, len(out), call.group.rank)
+    return call.group.all_to_all, out, [call.read_after(part, len(out), None) for _ in blocks]
 
 
 def all_gather_single(call: Call, outputs: Any, inputs: Any) -> Steps:
     for output, part in zip(listed(outputs), listed(inputs), strict=True):
-        yield call.group.all_gather, call.write(output), call.read(part)
+        out, shift = call.write(output), call.group.rank * part.numel() * part.itemsize
+        yield call.group.all_gather, out, call.read_after(part, 1, 0, shift)
 
 
 def reduce_scatter(call: Call, outputs: Any, inputs: Any) -> Steps:
@@ -187,19 +188,37 @@ def reduce_scatter(call: Call, outputs: Any, inputs: Any) -> Steps:
         yield from (_reduce(call, output, each, rank) for rank, each in enumerate(blocks))
         return
     op, factor = call.reduction()
-    whole = [call.read(_scaled(block, factor)) for block in blocks]
-    yield call.group.reduce_scatter, call.write(output), whole, op
+    part = call.write(output)
+    yield (
+        call.group.reduce_scatter,
+        part,
+        _read_blocks(call, [_scaled(b, factor) for b in blocks]),
+        op,
+    )
+
+
+def _read_blocks(call: Call, blocks: Any) -> list[object]:
+    """An input for each rank, after the one output."""
+    own = call.group.rank
+    return [call.read_after(each, 1, 0 if r == own else None) for r, each in enumerate(blocks)]
 
 
 def reduce_scatter_single(call: Call, outputs: Any, inputs: Any) -> Steps:
     op, factor = call.reduction()
     for output, whole in zip(listed(outputs), listed(inputs), strict=True):
-        yield call.group.reduce_scatter, call.write(output), call.read(_scaled(whole, factor)), op
+        part, shift = call.write(output), -call.group.rank * output.numel() * output.itemsize
+        yield (
+            call.group.reduce_scatter,
+            part,
+            call.read_after(_scaled(whole, factor), 1, 0, shift),
+            op,
+        )
 
 
 def gather(call: Call, outputs: Any, inputs: Any) -> Steps:
     out = [call.write(block) for block in _blocks("gather", outputs)] if call.is_root else []
-    yield call.group.gather, out, call.read(only("gather", inputs)), call.root
+    part = call.read_after(only("gather", inputs), len(out), call.group.rank)
+    yield call.group.gather, out, part, call.root
 
 
 def gather_single(call: Call, output: Tensor, part: Tensor) -> Steps:
@@ -210,7 +229,7 @@ def gather_single(call: Call, output: Tensor, part: Tensor) -> Steps:
 def scatter(call: Call, outputs: Any, inputs: Any) -> Steps:
     blocks = _blocks("scatter", inputs) if call.is_root else ()
     part = call.write(only("scatter", outputs))
-    yield call.group.scatter, part, [*map(call.read, blocks)], call.root
+    yield call.group.scatter, part, _read_blocks(call, blocks), call.root
 
 
 def all_to_all(call: Call, outputs: Any, inputs: Any) -> Steps:
@@ -221,4 +240,4 @@ def all_to_all_single(
     call: Call, output: Tensor, data: Tensor, out_rows: Any, in_rows: Any
 ) -> Steps:
     splits = _in_elements(out_rows, output), _in_elements(in_rows, data)
-    yield call.group.all_to_all, call.write(output), call.read(data), *splits
+    yield call.group.all_to_all, call.write(output), call.read_after(data, 1, None), *splits

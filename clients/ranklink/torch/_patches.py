@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ _functional = torch.library.Library("_c10d_functional", "IMPL")
 
 
 def apply() -> None:
-    _replace("batch_isend_irecv", _batch_isend_irecv, dist, _c10d)
     _replace("_register_builtin_comm_hook", _register_builtin_comm_hook, DistributedDataParallel)
     _add_kernel("all_gather_into_tensor_out", _all_gather)
     _add_kernel("reduce_scatter_tensor_out", _reduce_scatter)
@@ -36,6 +35,17 @@ def apply() -> None:
         ProcessGroupVariable.is_process_group = staticmethod(
             lambda value: type(value) is ProcessGroup or is_own(value)
         )
+
+
+@cache
+def apply_for_other_backends() -> None:
+    from torch.distributed._functional_collectives import traceable_collective_remaps as remaps
+
+    original = dist.batch_isend_irecv
+    _replace("batch_isend_irecv", _batch_isend_irecv, dist, _c10d)
+    # torch.compile knows the function by its identity.
+    if original in remaps:
+        remaps[dist.batch_isend_irecv] = remaps[original]
 
 
 def _replace(name: str, replacement: Callable[..., Any], *owners: object) -> None:

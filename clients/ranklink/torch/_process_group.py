@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import count, filterfalse
+from itertools import count, filterfalse, islice
 from typing import Any
 
 import torch
@@ -91,6 +91,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._loopback = Loopback(group.rank)
         self._name = self._description = ""
         self._coalescing: list[Work] | None = None
+        self._writing_back: dict[Work, None] = {}
         self._sequence_number = 0
         self._monitored_barriers = count()
         is_debugging = dist.get_debug_level() == dist.DebugLevel.DETAIL
@@ -113,11 +114,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = Call(self.group, options, self.has_first_release)
         with _errors.translated:
             steps = list(operation.collective(call, *operands))
+            writes_back = bool(call.finishers)
+            if not operation.arity:
+                # As on Gloo, the results of earlier collectives are in place after a barrier.
+                for earlier in list(self._writing_back):
+                    call.on_success(earlier.exception)
             if operation.version_bumps != "never":
                 times = self.group.size if operation.version_bumps == "per rank" else 1
                 call.on_success(partial(bump_versions, call.results * times))
             # Before PyTorch 2.7, most options do not say, and the caller waits for the Work.
-            return self._run(steps, call, getattr(options, "asyncOp", True))
+            is_async = getattr(options, "asyncOp", True)
+            if not (is_async and writes_back):
+                return self._run(steps, call, is_async)
+            return self._run_and_remember(steps, call)
+
+    def _run_and_remember(self, steps: list[Step], call: Call) -> Work:
+        """Keeps the Work until it has written its results back, in case nobody waits for it."""
+        for earlier in list(islice(self._writing_back, 2)):
+            if earlier.is_completed():
+                self._writing_back.pop(earlier, None)
+        work = self._run(steps, call, is_async=True)
+        self._writing_back[work] = None
+        call.on_success(partial(self._writing_back.pop, work, None))
+        return work
 
     def _compare(self, operation: Operation, options: Any, operands: Sequence[Any]) -> None:
         description = operation.collective.__name__
@@ -291,6 +310,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._close_own_parts()
 
     def _close_own_parts(self) -> None:
+        while self._writing_back:
+            self._writing_back.popitem()[0].exception()
         self._loopback.close()
         self._callbacks.close()
 
@@ -310,6 +331,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if self.others.devices.get(torch.device(device).type) == BACKEND:
             return self
         return super()._get_backend(device)
+
+    def eager_connect_single_device(self, _device: object) -> None:
+        """Channels are made on first use, whatever the device."""
 
     def get_group_store(self) -> Any:
         return self._store

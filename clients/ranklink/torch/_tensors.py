@@ -23,7 +23,13 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    # A contiguous tensor of one element may have any stride, which a view as bytes refuses.
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    first, second = one.data_ptr(), other.data_ptr()
+    return bool(first < second + other.nbytes and second < first + one.nbytes)
 
 
 class Tensors:
@@ -33,10 +39,28 @@ class Tensors:
 
     def __init__(self) -> None:
         self.results: list[Tensor] = []
-        self._finishers: list[Callable[[], None]] = []
+        self._written: list[Tensor] = []
+        self.finishers: list[Callable[[], object]] = []
 
     def read(self, tensor: Tensor) -> object:
         return self._buffer(_plain(tensor))
+
+    def read_after(
+        self, tensor: Tensor, outputs: int, own: int | None = 0, shift: int = 0
+    ) -> object:
+        """An input that may overlap the last `outputs` tensors written, in which case it is copied.
+
+        Only this rank's own part can stay in place: at `shift` bytes from the output `own`.
+        """
+        plain, written = _plain(tensor), self._written[len(self._written) - outputs :]
+        is_own = (
+            own is not None
+            and written[own:]
+            and plain.data_ptr() == written[own].data_ptr() + shift
+        )
+        if not is_own and any(_overlap(plain, each) for each in written):
+            plain = plain.detach().clone()
+        return self._buffer(plain)
 
     def write(self, tensor: Tensor) -> object:
         if tensor.layout not in (torch.strided, torch.sparse_coo):
@@ -44,6 +68,7 @@ class Tensors:
             raise InvalidArgument.of("torch.distributed", "the layout", tensor.layout, expected)
         plain = _plain(tensor)
         self.results.append(tensor)
+        self._written.append(plain)
         if plain is not tensor:
             self.on_success(partial(assign, tensor, plain))
         return self._buffer(plain)
@@ -59,14 +84,14 @@ class Tensors:
                 raise InvalidArgument.of("reduce", "dtype", plain.dtype, expected) from None
             return to_dlpack(as_bytes(plain))
 
-    def on_success(self, finisher: Callable[[], None]) -> None:
-        self._finishers.append(finisher)
+    def on_success(self, finisher: Callable[[], object]) -> None:
+        self.finishers.append(finisher)
 
     def finish(self) -> None:
         """Call it after success. A second call does nothing."""
-        for finisher in self._finishers:
+        for finisher in self.finishers:
             finisher()
-        self._finishers = []
+        self.finishers, self._written = [], []
 
 
 def assign(tensor: Tensor, values: Tensor) -> None:

@@ -110,6 +110,13 @@ def test_calls_go_to_the_back_end_of_their_tensors_device(start):
     assert start(rank).results() == [(11, 1, True, 0), (11, 0, True, 0)]
 
 
+def test_a_group_may_be_bound_to_a_device(spawn):
+    def rank(_rank):
+        return total(dist.new_group(device_id=torch.device("cuda", 0)))
+
+    assert spawn(rank) == [11, 11]
+
+
 def test_a_batch_may_name_its_caller(spawn):
     def rank(rank):
         inbox, batch = torch.zeros(2, 2).t(), []
@@ -164,7 +171,8 @@ def test_destroy_returns_while_a_send_waits_for_its_receive(start, flags):
 
 
 _WITH_NO_IMPORT = """
-import sys, torch, torch.distributed as dist
+import atexit, sys, torch, torch.distributed as dist
+atexit.register(lambda: print(dist.all_reduce(value) or "at exit"))
 assert not {"ranklink.torch", "ranklink._native"} & sys.modules.keys()
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.group.WORLD.name() == "gloo", "being installed has changed another back end's group"
@@ -179,4 +187,4 @@ def test_the_back_end_needs_no_import(daemon):
     environment = os.environ | {"RANKLINK_RUN_DIR": str(daemon.run_dir), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-c", _WITH_NO_IMPORT]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert (done.stdout, done.returncode) == ("ranklink 1.0\n", 0), done.stderr
+    assert (done.stdout, done.returncode) == ("ranklink 1.0\nat exit\n", 0), done.stderr

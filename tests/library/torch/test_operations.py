@@ -264,6 +264,35 @@ def test_expanded_tensors_replicas_and_small_floats(spawn):
     assert spawn(rank) == [([[3, 10]] * 3, (0, 1), [23, 23], [1, 1, 2, 2])] * 2
 
 
+def test_a_barrier_leaves_earlier_results_in_place(spawn):
+    def rank(rank):
+        tensors = [strided(torch.ones(2, 2)) for _ in range(4)] + [torch.ones(1).to_sparse()]
+        for each in tensors:
+            dist.all_reduce(each, async_op=True)
+        dist.barrier()
+        return [each.to_dense().min().item() for each in tensors]
+
+    assert spawn(rank) == [[2] * 5] * 2
+
+
+def test_an_input_may_overlap_any_part_of_an_output(spawn):
+    def rank(rank):
+        x = [torch.arange(4.0) + 10 * rank for _ in range(6)]
+        dist.reduce_scatter_single(x[0][:2], x[0])
+        dist.reduce_scatter(x[1][:2], list(x[1].chunk(2)))
+        dist.all_gather(list(x[2].chunk(2)), x[2][:2])
+        dist.all_gather_single(x[3], x[3][1:3])
+        dist.all_to_all_single(x[4], x[4])
+        dist.scatter(x[5][2:], None if rank else list(x[5].chunk(2)), 0)
+        return [each.tolist() for each in (x[0][:2], x[1][:2], *x[2:5], x[5][2:])]
+
+    gathered = [[0, 1, 10, 11], [1, 2, 11, 12]]
+    assert spawn(rank) == [
+        [[10, 12], [10, 12], *gathered, [0, 1, 10, 11], [0, 1]],
+        [[14, 16], [14, 16], *gathered, [2, 3, 12, 13], [2, 3]],
+    ]
+
+
 def test_tensors_that_wrap_others(spawn):
     def rank(rank):
         from torch.distributed.tensor import Shard, distribute_tensor

@@ -74,3 +74,13 @@ def test_sparse_tensors_of_different_shapes_are_a_mismatch(spawn):
             dist.all_reduce(torch.ones(rank + 2).to_sparse())
 
     spawn(rank)
+
+
+def test_a_gradient_of_one_value(spawn):
+    def rank(rank):
+        table = torch.nn.Embedding(3, 1, sparse=True)
+        table(torch.tensor([rank])).sum().backward()
+        dist.all_reduce(table.weight.grad)
+        return table.weight.grad.to_dense().flatten().tolist()
+
+    assert spawn(rank) == [[1, 1, 0]] * 2
