@@ -1,5 +1,6 @@
 """PyTorch's compiler, transforms and debugging tools see this back end as they see Gloo."""
 
+import logging
 import warnings
 from datetime import timedelta
 from operator import attrgetter
@@ -181,6 +182,8 @@ def test_compiled_models_train_as_on_gloo(beside_gloo, kind):
     def train(rank, group):
         from torch.distributed.fsdp import fully_shard
 
+        # On any back end, Dynamo warns that it ignores DDP's own profiler calls.
+        torch._logging.set_logs(dynamo=logging.ERROR)
         torch.compiler.reset()
         if kind == "ddp":
             model = DistributedDataParallel(layers(), process_group=group)
