@@ -1,11 +1,11 @@
 """It imports PyTorch only in ranks, since pytest-xdist's controller loads it too."""
 
 import atexit
-import logging
 import os
 import sys
-import warnings
 from datetime import timedelta
+from functools import partial
+from importlib.metadata import version
 
 import pytest
 
@@ -20,7 +20,7 @@ FORKED = {
     "OMP_NUM_THREADS": 1,
     "TORCHINDUCTOR_COMPILE_THREADS": 1,
 }
-# A rank that prints fails its test. Other releases of PyTorch warn of their own affairs.
+# A rank that prints fails its test. Other releases of PyTorch print messages of their own.
 QUIET_RELEASE = "2.13."
 
 
@@ -40,12 +40,8 @@ def start(launch, scratch):
 
     def start(function, size=2, *, teardown=False, **options):
         def main():
-            import torch
             import torch.distributed as dist
 
-            if not torch.__version__.startswith(QUIET_RELEASE):
-                warnings.simplefilter("ignore")
-                torch._logging.set_logs(all=logging.ERROR)
             # PyTorch 2.13 renamed these, and warns of the old names.
             for name in ("all_gather", "reduce_scatter"):
                 old = "all_gather_into_tensor" if name == "all_gather" else f"{name}_tensor"
@@ -63,7 +59,10 @@ def start(launch, scratch):
                 atexit.register(leave_without_teardown)
             return result
 
-        return launch.start(main, size, GLOO_SOCKET_IFNAME="lo", **FORKED, **options)
+        job = launch.start(main, size, GLOO_SOCKET_IFNAME="lo", **FORKED, **options)
+        if not version("torch").startswith(QUIET_RELEASE):
+            job.results = partial(job.results, quiet=False)
+        return job
 
     return start
 

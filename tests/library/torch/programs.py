@@ -13,6 +13,8 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch.distributed import ReduceOp
 
+# There, Gloo's reduce_scatter_tensor ignores its op.
+GLOO_ONLY_SUMS_SCATTERED = torch.__version__ < "2.7"
 SIZE = 3
 GROUPS = ((0, 1, 2), (0, 2), (1, 2), (1,))
 
@@ -196,7 +198,8 @@ def _scatter(c):
 
 def _reduce_scatter_tensor(c):
     whole = c.tensor(CONTIGUOUS, c.rows(c.size))
-    c.call(dist.reduce_scatter_tensor, c.tensor(WRITABLE), whole, c.op(), has_future=False)
+    op = ReduceOp.SUM if GLOO_ONLY_SUMS_SCATTERED else c.op()
+    c.call(dist.reduce_scatter_tensor, c.tensor(WRITABLE), whole, op, has_future=False)
 
 
 def _all_to_all_single(c):
@@ -222,11 +225,11 @@ def _barrier(c):
 
 
 def _functional(c):
-    given = c.tensor(CONTIGUOUS, c.rows(c.size))
+    given, op = c.tensor(CONTIGUOUS, c.rows(c.size)), "sum" if GLOO_ONLY_SUMS_SCATTERED else "max"
     results = {
         "all_reduce": lambda: functional.all_reduce(given, "sum", c.group),
         "all_gather": lambda: functional.all_gather_tensor(given, 0, c.group),
-        "reduce_scatter": lambda: functional.reduce_scatter_tensor(given, "max", 0, c.group),
+        "reduce_scatter": lambda: functional.reduce_scatter_tensor(given, op, 0, c.group),
         "all_to_all": lambda: functional.all_to_all_single(given, None, None, c.group),
     }
     c.watch(results[c.choose(sorted(results))]() + 0)

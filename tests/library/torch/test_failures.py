@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ranklink.torch
+from tests.library.torch.versions import since
 from tests.tools.inside import die, raises
 from tests.tools.ranks import KILLED
 
@@ -120,6 +121,7 @@ def test_ctrl_c_after_the_arrival_leaves_the_message_for_the_next_recv(spawn, fl
     assert spawn(rank)[1] == [1, 2]
 
 
+@since(2, 7)
 def test_abort_ends_waits_here_and_at_the_peers(spawn, flags):
     def rank(rank):
         dist.barrier()

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 import ranklink.torch
-from ranklink.torch._version import VERSION
 from tests.tools.inside import raises
 
 
@@ -40,8 +39,7 @@ def test_a_group_spans_two_jobs(start, scratch, nodes):
         return weights.tolist(), total()
 
     addresses = [node.address for node in nodes]
-    # Newer PyTorch's flight recorder warns of any such group.
-    results = start(rank, 3, on=nodes).results(quiet=VERSION < (2, 15))
+    results = start(rank, 3, on=nodes).results()
     assert results == [([0, 1, 2], 11), ([0, 0, 0], 11), ([0, 1, 2], 1)]
 
 
@@ -175,7 +173,8 @@ import atexit, sys, torch, torch.distributed as dist
 atexit.register(lambda: print(dist.all_reduce(value) or "at exit"))
 assert not {"ranklink.torch", "ranklink._native"} & sys.modules.keys()
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
-assert dist.group.WORLD.name() == "gloo", "being installed has changed another back end's group"
+expected = "gloo" if torch.__version__ >= "2.7" else "undefined"
+assert dist.group.WORLD.name() == expected, "being installed has changed another back end's group"
 dist.destroy_process_group()
 dist.init_process_group("ranklink", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(value := torch.ones(1))
@@ -187,4 +186,5 @@ def test_the_back_end_needs_no_import(daemon):
     environment = os.environ | {"RANKLINK_RUN_DIR": str(daemon.run_dir), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-c", _WITH_NO_IMPORT]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert (done.stdout, done.returncode) == ("ranklink 1.0\nat exit\n", 0), done.stderr
+    said = done.stdout.splitlines()[-2:]
+    assert (said, done.returncode) == (["ranklink 1.0", "at exit"], 0), done.stderr

@@ -360,6 +360,7 @@ def test_a_world_of_one(spawn):
     assert spawn(rank, 1) == [(1, ["alone"], [1, 1])]
 
 
+@since(2, 7)
 def test_work_outlives_the_caller_s_references_and_then_frees_its_tensors(spawn):
     def rank(rank):
         tensors = [torch.ones(1 << 20) for _ in range(3)]

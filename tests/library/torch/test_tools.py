@@ -158,7 +158,8 @@ def test_compiled_functions_never_trace_the_back_end(beside_gloo):
         given = torch.full([2, 2], rank + 1.0)
         results = [torch.compile(whole, backend=counter, fullgraph=True)(given[0])]
         results += [torch.compile(with_breaks, backend=counter)(given) for _ in range(2)]
-        return [each.tolist() for each in results], counter.frame_count
+        # Older Dynamo breaks the graph once more at a Work that is written in Python.
+        return [each.tolist() for each in results], VERSION >= (2, 13) and counter.frame_count
 
     assert beside_gloo(compiled)[0][0][0] == [13, 13]
 
