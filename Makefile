@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bi
 unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
-NATIVE := $(shell find clients/native tests/native tests/toy -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find clients/native tests/devices tests/native tests/toy -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
@@ -32,7 +32,7 @@ demo: install
 	ranklink run -n 4 -- python clients/examples/demo.py
 
 UNIT_TESTS := $(addprefix tests/daemon/,core peers settings topology wire)
-PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy library/torch compat packaging frameworks))
+PROCESS_TESTS := tests $(addprefix --ignore ,$(UNIT_TESTS) $(addprefix tests/,system rdma toy devices library/torch compat packaging frameworks))
 test: test-unit test-processes
 
 test-unit: install
@@ -59,6 +59,13 @@ test-torch: torch .tools/torch-tests
 
 test-frameworks: torch .tools/frameworks/bin/deepspeed
 	pytest -n 2 tests/frameworks
+
+DEVICE_CXX := $(CMAKE_CXX_COMPILER_LAUNCHER) $(CXX) -std=c++20 -O1 -fPIC -Wall -Wextra
+# What uses simulated device memory links it with these flags.
+DEVICE_MEMORY := -Lbuild/devices -lsim_memory -Wl,-rpath,'$$ORIGIN'
+build/devices/libsim_memory.so: tests/devices/accelerator/memory.cpp tests/devices/accelerator/memory.h
+	mkdir -p $(@D)
+	$(DEVICE_CXX) -shared $< -o $@
 
 # The back end's own tests on other releases. PyPI has only their CUDA builds, of 5 GB each.
 # Triton is removed, since it is no use without a GPU and prints at exit.
