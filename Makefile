@@ -16,7 +16,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
-	test-torch test-frameworks test-system test-rdma test-sanitized soak bench lint format generate clean
+	test-torch test-devices test-frameworks test-system test-rdma test-sanitized soak bench lint format generate clean
 .PHONY: docs release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
 .PHONY: git-wheel test-wheel install-lowest install-newest test-lowest test-newest soak-versions
 
@@ -45,13 +45,13 @@ test-processes: install
 # The emulated machine leaves part of a core free, for the work that has no deadlines.
 test-all: install
 	$(MAKE) -j2 test-rdma beside-rdma
-	$(MAKE) test-processes test-compat test-torch test-system test-native test-sanitized
+	$(MAKE) test-processes test-compat test-torch test-devices test-system test-native test-sanitized
 	$(MAKE) test-wheel test-lowest test-newest
 
 beside-rdma: install
 	RANKLINK_TEST_SLOWNESS=8 nice -n 15 $(MAKE) -j1 -o install \
 		.tools/torch/bin/torchrun $(SYSTEM_TOOLS) sanitized build/native/tests git-wheel release test-unit \
-		wheel-$(OLDEST_PYTHON) wheel-$(NEWEST_PYTHON) .tools/torch-tests
+		wheel-$(OLDEST_PYTHON) wheel-$(NEWEST_PYTHON) .tools/torch-tests $(DEVICE_BUILDS)
 
 test-torch: torch .tools/torch-tests
 	pytest -n 2 -m 'not alone' tests/library/torch
@@ -66,6 +66,21 @@ DEVICE_MEMORY := -Lbuild/devices -lsim_memory -Wl,-rpath,'$$ORIGIN'
 build/devices/libsim_memory.so: tests/devices/accelerator/memory.cpp tests/devices/accelerator/memory.h
 	mkdir -p $(@D)
 	$(DEVICE_CXX) -shared $< -o $@
+
+TORCH = $(wildcard .tools/torch/lib/python*/site-packages/torch)
+ACCELERATOR := $(patsubst %,build/devices/accelerator/%.o,allocators operators runtime streams)
+build/devices/accelerator/%.o: tests/devices/accelerator/%.cpp \
+		$(wildcard tests/devices/accelerator/*.h) | .tools/torch/bin/torchrun
+	mkdir -p $(@D)
+	$(DEVICE_CXX) -DNDEBUG -isystem $(TORCH)/include -c $< -o $@
+
+build/devices/libsim_accelerator.so: $(ACCELERATOR) build/devices/libsim_memory.so
+	$(CXX) -shared $(ACCELERATOR) $(DEVICE_MEMORY) -L$(TORCH)/lib -lc10 -ltorch_cpu -o $@
+
+DEVICE_BUILDS += build/devices/libsim_accelerator.so
+
+test-devices: torch $(DEVICE_BUILDS)
+	pytest -n $(WORKERS) -m 'not alone' tests/devices
 
 # The back end's own tests on other releases. PyPI has only their CUDA builds, of 5 GB each.
 # Triton is removed, since it is no use without a GPU and prints at exit.
