@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from ranklink.v1 import types_pb2 as ranklink_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aranklink/v1/topology.proto\x12\x0branklink.v1\x1a\x17ranklink/v1/types.proto\"<\n\x14\x44\x65scribeTableRequest\x12\x12\n\nrank_table\x18\x01 \x01(\x0c\x12\x10\n\x08topology\x18\x02 \x01(\x0c\"M\n\x0bTableServer\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07host_ip\x18\x03 \x01(\t\x12\x12\n\ndevice_ids\x18\x04 \x03(\r\"\'\n\x08TablePod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07servers\x18\x02 \x03(\r\"\x8b\x01\n\x15\x44\x65scribeTableResponse\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12)\n\x07servers\x18\x03 \x03(\x0b\x32\x18.ranklink.v1.TableServer\x12#\n\x04pods\x18\x04 \x03(\x0b\x32\x15.ranklink.v1.TablePod\"w\n\x10PlanLinksRequest\x12\x12\n\nrank_table\x18\x01 \x01(\x0c\x12\x10\n\x08topology\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\r\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x11\n\toperation\x18\x06 \x01(\t\"\x94\x01\n\x04Link\x12\r\n\x05layer\x18\x01 \x01(\r\x12$\n\x05local\x18\x02 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12%\n\x06remote\x18\x03 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0b\n\x03\x64ie\x18\x04 \x01(\r\x12\x11\n\tbandwidth\x18\x05 \x01(\r\x12\x10\n\x08obstacle\x18\x06 \x01(\t\"\xa0\x01\n\x11PlanLinksResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12 \n\x05links\x18\x02 \x03(\x0b\x32\x11.ranklink.v1.Link\x12%\n\ncandidates\x18\x03 \x03(\x0b\x32\x11.ranklink.v1.Link\x12\x0c\n\x04rule\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x11\n\tdowngrade\x18\x06 \x01(\t2\xb5\x01\n\x0fTopologyService\x12V\n\rDescribeTable\x12!.ranklink.v1.DescribeTableRequest\x1a\".ranklink.v1.DescribeTableResponse\x12J\n\tPlanLinks\x12\x1d.ranklink.v1.PlanLinksRequest\x1a\x1e.ranklink.v1.PlanLinksResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aranklink/v1/topology.proto\x12\x0branklink.v1\x1a\x17ranklink/v1/types.proto\"<\n\x14\x44\x65scribeTableRequest\x12\x12\n\nrank_table\x18\x01 \x01(\x0c\x12\x10\n\x08topology\x18\x02 \x01(\x0c\"a\n\x0bTableServer\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07host_ip\x18\x03 \x01(\t\x12\x12\n\ndevice_ids\x18\x04 \x03(\r\x12\x12\n\nhost_ranks\x18\x05 \x03(\r\"\'\n\x08TablePod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07servers\x18\x02 \x03(\r\"\x8b\x01\n\x15\x44\x65scribeTableResponse\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12)\n\x07servers\x18\x03 \x03(\x0b\x32\x18.ranklink.v1.TableServer\x12#\n\x04pods\x18\x04 \x03(\x0b\x32\x15.ranklink.v1.TablePod\"w\n\x10PlanLinksRequest\x12\x12\n\nrank_table\x18\x01 \x01(\x0c\x12\x10\n\x08topology\x18\x02 \x01(\x0c\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\r\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x11\n\toperation\x18\x06 \x01(\t\"\x94\x01\n\x04Link\x12\r\n\x05layer\x18\x01 \x01(\r\x12$\n\x05local\x18\x02 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12%\n\x06remote\x18\x03 \x01(\x0b\x32\x15.ranklink.v1.Endpoint\x12\x0b\n\x03\x64ie\x18\x04 \x01(\r\x12\x11\n\tbandwidth\x18\x05 \x01(\r\x12\x10\n\x08obstacle\x18\x06 \x01(\t\"\xa0\x01\n\x11PlanLinksResponse\x12\x11\n\ttransport\x18\x01 \x01(\t\x12 \n\x05links\x18\x02 \x03(\x0b\x32\x11.ranklink.v1.Link\x12%\n\ncandidates\x18\x03 \x03(\x0b\x32\x11.ranklink.v1.Link\x12\x0c\n\x04rule\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x11\n\tdowngrade\x18\x06 \x01(\t2\xb5\x01\n\x0fTopologyService\x12V\n\rDescribeTable\x12!.ranklink.v1.DescribeTableRequest\x1a\".ranklink.v1.DescribeTableResponse\x12J\n\tPlanLinks\x12\x1d.ranklink.v1.PlanLinksRequest\x1a\x1e.ranklink.v1.PlanLinksResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,17 +25,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DESCRIBETABLEREQUEST']._serialized_start=68
   _globals['_DESCRIBETABLEREQUEST']._serialized_end=128
   _globals['_TABLESERVER']._serialized_start=130
-  _globals['_TABLESERVER']._serialized_end=207
-  _globals['_TABLEPOD']._serialized_start=209
-  _globals['_TABLEPOD']._serialized_end=248
-  _globals['_DESCRIBETABLERESPONSE']._serialized_start=251
-  _globals['_DESCRIBETABLERESPONSE']._serialized_end=390
-  _globals['_PLANLINKSREQUEST']._serialized_start=392
-  _globals['_PLANLINKSREQUEST']._serialized_end=511
-  _globals['_LINK']._serialized_start=514
-  _globals['_LINK']._serialized_end=662
-  _globals['_PLANLINKSRESPONSE']._serialized_start=665
-  _globals['_PLANLINKSRESPONSE']._serialized_end=825
-  _globals['_TOPOLOGYSERVICE']._serialized_start=828
-  _globals['_TOPOLOGYSERVICE']._serialized_end=1009
+  _globals['_TABLESERVER']._serialized_end=227
+  _globals['_TABLEPOD']._serialized_start=229
+  _globals['_TABLEPOD']._serialized_end=268
+  _globals['_DESCRIBETABLERESPONSE']._serialized_start=271
+  _globals['_DESCRIBETABLERESPONSE']._serialized_end=410
+  _globals['_PLANLINKSREQUEST']._serialized_start=412
+  _globals['_PLANLINKSREQUEST']._serialized_end=531
+  _globals['_LINK']._serialized_start=534
+  _globals['_LINK']._serialized_end=682
+  _globals['_PLANLINKSRESPONSE']._serialized_start=685
+  _globals['_PLANLINKSRESPONSE']._serialized_end=845
+  _globals['_TOPOLOGYSERVICE']._serialized_start=848
+  _globals['_TOPOLOGYSERVICE']._serialized_end=1029
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,7 @@ class TableServer(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     HOST_IP_FIELD_NUMBER: _builtins.int
     DEVICE_IDS_FIELD_NUMBER: _builtins.int
+    HOST_RANKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     host_ip: _builtins.str
     """Empty if the table gives none."""
@@ -66,7 +67,11 @@ class TableServer(_message.Message):
 
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The device of each of `ranks`."""
+        """The device of each of `ranks`, or 0 for one in `host_ranks`."""
+
+    @_builtins.property
+    def host_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of `ranks` that have no device, as version 1.1 allows."""
 
     def __init__(
         self,
@@ -75,10 +80,11 @@ class TableServer(_message.Message):
         ranks: _abc.Iterable[_builtins.int] | None = ...,
         host_ip: _builtins.str = ...,
         device_ids: _abc.Iterable[_builtins.int] | None = ...,
+        host_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "host_ip", b"host_ip", "id", b"id", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "host_ip", b"host_ip", "host_ranks", b"host_ranks", "id", b"id", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -122,7 +128,7 @@ class DescribeTableResponse(_message.Message):
     SERVERS_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
     format: _builtins.str
-    """"1.0", "1.2", "2.0", "group-lab" or "group-cloud"."""
+    """"1.0", "1.1", "1.2", "2.0", "clusterd", "group-lab" or "group-cloud"."""
     world_size: _builtins.int
     @_builtins.property
     def servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableServer]: ...

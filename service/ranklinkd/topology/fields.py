@@ -7,8 +7,8 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from ranklinkd.addresses import canonical_ip
 from ranklinkd.topology.json_objects import JsonObject, Parser, T, is_blank
 
-_MAX_INTEGER = 2**32 - 1
-_DECIMAL = re.compile(r"[0-9]{1,20}")
+MAX_INTEGER = 2**32 - 1
+_DECIMAL = re.compile(r"-?[0-9]{1,20}")
 _is_plain_eid = re.compile(r"[0-9a-f]{32}").fullmatch
 _MAX_ADDRESSES = 64
 _EID = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{32})\s*")
@@ -31,7 +31,7 @@ def integer_in(low: int, high: int) -> Parser[int]:
 
 def text_up_to(longest: int) -> Parser[str]:
     def parse(value: object) -> str:
-        if type(value) is int and 0 <= value <= _MAX_INTEGER:
+        if type(value) is int and 0 <= value <= MAX_INTEGER:
             value = str(value)
         # Names are compared, and editors differ in how they compose an accent.
         text = unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else ""
@@ -72,7 +72,7 @@ def set_of(parse_item: Parser[T], limit: int) -> Parser[tuple[T, ...]]:
     return parse
 
 
-integer = integer_in(0, _MAX_INTEGER)
+integer = integer_in(0, MAX_INTEGER)
 port = integer_in(1, 65535)
 identifier = text_up_to(64)
 port_name = text_up_to(32)

@@ -28,7 +28,8 @@ class Device(NamedTuple):
     """One rank's device, and the ports that the rank asks for on its device and host NICs."""
 
     rank: int
-    id: int
+    id: int | None
+    """None for a rank that runs on the host."""
     addresses: tuple[str, ...] = ()
     device_port: int | None = None
     host_port: int | None = None

@@ -151,8 +151,9 @@ def test_the_root_is_the_host_of_rank_0(changes, root):
 @pytest.mark.parametrize(
     ("path", "value", "expected"),
     [
-        ("version", "1.1", "'1.0', '1.2' or '2.0'"),
-        ("version", True, "'1.0', '1.2' or '2.0'"),
+        ("version", "1.1", "'1.0' or '1.2' with a server_list"),
+        ("version", "1.3", "'1.0', '1.1', '1.2' or '2.0'"),
+        ("version", True, "'1.0', '1.1', '1.2' or '2.0'"),
         ("status", "failed", "'completed'"),
         ("server_count", 3, "2, the length of server_list"),
         ("server_list", [], "at least one entry"),
@@ -210,6 +211,7 @@ def test_an_unfinished_table_is_unavailable(data):
     [
         ({"version": "1.0", "server_group_list": []}, "server_group_list marks this as a MindIE"),
         ({"version": "1.2", "prefill_device_list": []}, "vllm-ascend"),
+        ({"kind": "ConfigMap", "data": {"hccl.json": "{}"}}, r"jsonpath='{.data.hccl\.json}'"),
         ([1], "the top level is [1]; expected a JSON object"),
     ],
 )

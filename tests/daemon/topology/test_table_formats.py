@@ -1,24 +1,27 @@
-"""Versions 1.2 and 2.0, topology files and group templates. test_rank_table.py has the basics."""
+"""Every format but 1.0, and topology files. test_rank_table.py has the basics."""
 
 import gzip
 import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from ranklink.errors import InvalidArgument
+from ranklink.errors import InvalidArgument, Unavailable
 from ranklinkd.addresses import canonical_ip
 from ranklinkd.core.records.values import Endpoint, Interface
 from ranklinkd.topology import fields, read_table
 from tests.tools import clusters
 from tests.tools.documents import ABSENT, edit, paths, sample
 
-SAMPLES = {name: sample(name) for name in ("super_pods", "lab", "cloud", "layers")}
+FILES = ("super_pods", "lab", "cloud", "layers", "nodes", "clusterd")
+SAMPLES = {name: sample(name) for name in FILES}
 SAMPLES["cluster"] = clusters.cluster(9)
 TOPOLOGY = clusters.topology()
 INSTANCES = "group_list[0].instance_list"
+RANK = "node_list[1].ranks[1]"
+NPU = "server_list[1].device[0]"
 LEVEL = "rank_list[1].level_list[1]"
 NIC = f"{LEVEL}.rank_addr_list[0]"
 # Of a shape that the reader has met before.
@@ -69,6 +72,91 @@ def test_a_cloud_template_is_ranked_by_server_as_text_and_then_device():
     addresses = [table.interfaces(rank)[0].endpoint.address for rank in range(3)]
     assert addresses == ["198.51.100.3", "198.51.100.2", "198.51.100.1"]
     assert (table.format, table.root_host) == ("group-cloud", "192.0.2.10")
+
+
+def test_version_1_1_has_ranks_on_devices_and_on_hosts():
+    table = read("nodes")
+    assert layout(table) == [(None, "192.0.2.1", (1, 2)), (None, "192.0.2.2", (0, 3))]
+    assert (table.format, table.root_host) == ("1.1", "192.0.2.2")
+    assert [device.id for server in table.servers for device in server.devices] == [
+        3,
+        4,
+        None,
+        None,
+    ]
+    assert [table.interfaces(rank) for rank in range(4)] == [
+        (Interface(Endpoint("192.0.2.2", 0)),),
+        (Interface(Endpoint("198.51.100.1", 17000, location="device")),),
+        (Interface(Endpoint("192.0.2.1", 0)),),
+        (Interface(Endpoint("203.0.113.2", 17001)),),
+    ]
+    assert [table.host_port(rank) for rank in range(4)] == [None, 17000, None, 17001]
+
+
+def test_clusterd_lists_a_server_once_for_each_kubernetes_pod():
+    table = read("clusterd")
+    assert layout(table) == [("0", "192.0.2.1", (0, 2)), ("7", "192.0.2.2", (1,))]
+    assert (table.format, table.root_host) == ("clusterd", "192.0.2.1")
+    assert table.interfaces(2) == (Interface(Endpoint("198.51.100.3", 0, "tcp", "device", 5)),)
+    assert read("clusterd", {"version": "1.0"}) == read("clusterd", {"version": ""}) == table
+
+
+@pytest.mark.parametrize("unknown", [-1, -2, ABSENT])
+def test_clusterd_has_super_pods_only_if_every_server_is_in_one(unknown):
+    changes = {"server_list[1].super_pod_id": unknown, f"{NPU}.super_device_id": "-2"}
+    assert {server.pod for server in read("clusterd", changes).servers} == {None}
+
+
+def test_clusterd_s_virtual_npus_have_no_address():
+    changes = {f"server_list[{n}].device[0].device_ip": "127.0.0.1" for n in range(3)}
+    assert [read("clusterd", changes).interfaces(rank) for rank in range(3)] == [()] * 3
+
+
+def test_a_part_of_clusterd_s_table_is_refused_until_the_parts_are_joined():
+    with pytest.raises(InvalidArgument, match=r"server_count is '3'.* one of the 2 parts .* join"):
+        read("clusterd", {"total": 2, "server_list[2]": ABSENT})
+    assert read("clusterd", {"total": 2}) == read("clusterd")
+    with pytest.raises(Unavailable, match="initializing"):
+        read("clusterd", {"status": "initializing", "server_list": None})
+
+
+@st.composite
+def placements(draw):
+    """Each rank's server, device and device address, with the ranks in any order."""
+    servers = draw(st.lists(st.integers(1, 4), min_size=1, max_size=9))
+    ranks = draw(st.permutations(range(len(servers))))
+    return [
+        (rank, f"192.0.2.{server}", device, f"2001:db8::{server}:{device + 1}")
+        for device, (rank, server) in enumerate(zip(ranks, servers, strict=True))
+    ]
+
+
+@seed(0)
+@given(placements())
+def test_1_1_and_clusterd_mean_what_1_0_means(placed):
+    devices = [
+        (host, {"rank_id": str(rank), "device_id": str(device), "device_ip": ip, "rank_ip": ip})
+        for rank, host, device, ip in placed
+    ]
+    hosts = {host: [each for at, each in devices if at == host] for host, _ in devices}
+    servers = [{"server_id": host, "host_ip": host, "device": each} for host, each in hosts.items()]
+    nodes = [{"node_addr": host, "ranks": each} for host, each in hosts.items()]
+    pods = [{"server_id": host, "host_ip": host, "device": [each]} for host, each in devices]
+    tables = [
+        read_table(json.dumps(document).encode())
+        for document in (
+            {"status": "completed", "version": "1.0", "server_list": servers},
+            {"status": "completed", "version": "1.1", "node_list": nodes},
+            {"status": "complete", "server_list": pods, "server_count": str(len(pods))},
+        )
+    ]
+    assert tables[0].servers == tables[1].servers == tables[2].servers
+    assert len({table.digest for table in tables}) == 1
+    for rank, host, _, ip in placed:
+        assert (tables[1].host_ip(rank), tables[2].interfaces(rank)[0].endpoint.address) == (
+            host,
+            ip,
+        )
 
 
 def test_layers_planes_and_ports():
@@ -180,6 +268,23 @@ def test_an_untidy_topology_file_means_the_same():
         ("cloud", "group_list[0].device_count", "3abc", "a whole number"),
         ("cloud", f"{INSTANCES}[1].pod_name", "trainer-0", "a unique name"),
         ("cloud", f"{INSTANCES}[1].devices[1].device_id", "5", "unique in its server"),
+        ("nodes", "status", "complete", "'completed'"),
+        ("nodes", "node_list", ABSENT, "at least one entry"),
+        ("nodes", "node_list[1].node_addr", "birch", "an IPv4 or IPv6 address"),
+        ("nodes", "node_list[1].node_addr", "192.0.2.1", "node_list[0] has it too"),
+        ("nodes", "node_list[1].ranks", [], "at least one entry"),
+        ("nodes", f"{RANK}.rank_id", "1", "rank 3 is missing"),
+        ("nodes", f"{RANK}.device_id", "-2", "from -1 to"),
+        ("nodes", f"{RANK}.port", "65536", "0 to 65535"),
+        ("nodes", f"{RANK}.rank_ip", "192.0.2.1", "node_list[0] has it too"),
+        ("nodes", f"{RANK}.rank_ip", "198.51.100.1", "node_list[0].ranks[0] has it too"),
+        ("clusterd", "version", "3", "ClusterD's status 'complete'"),
+        ("clusterd", "server_count", "2", "3, the length of server_list"),
+        ("clusterd", "server_list[2].host_ip", "192.0.2.9", "the same as in server_list[0]"),
+        ("clusterd", "server_list[2].super_pod_id", 1, "the same as in server_list[0]"),
+        ("clusterd", f"{NPU}.rank_id", "4", "rank 1 is missing"),
+        ("clusterd", f"{NPU}.device_id", "-1", "from 0 to"),
+        ("clusterd", f"{NPU}.device_ip", "198.51.100.1", "has it too"),
         ("layers", "rank_count", 3, "2, the length of rank_list"),
         ("layers", "rank_list", [], "at least one entry"),
         ("layers", "rank_list[1].rank_id", 0, "rank 1 is missing"),
@@ -252,7 +357,7 @@ def test_the_order_of_ranks_does_not_matter(entries):
     assert read("cluster", {"rank_list": entries}).digest == read("cluster").digest
 
 
-@pytest.mark.parametrize("name", ["super_pods", "lab", "cloud", "layers"])
+@pytest.mark.parametrize("name", FILES)
 @given(data=st.data(), value=ANYTHING | st.just(ABSENT))
 def test_any_value_anywhere_is_sound_or_refused(name, data, value):
     with suppress(InvalidArgument):

@@ -31,6 +31,21 @@ def test_the_tree_is_drawn_with_no_daemon_running(private):
     ]
 
 
+def test_ranks_on_the_host_are_drawn_and_linked_to_devices(daemon):
+    done = cli("table", TABLES / "nodes.json", "--link", 0, 1, "--run-dir", daemon.run_dir)
+    lines = done.stdout.splitlines()
+    assert lines[:5] == [
+        "format 1.1: 4 ranks on 2 servers",
+        "|- server 192.0.2.1",
+        "|  `- rank 1: device 3",
+        "`- server 192.0.2.2",
+        "   `- rank 0: host",
+    ]
+    assert lines[7].split()[:4] == ["1", "0", "192.0.2.2", "198.51.100.1"]
+    summary = {"format": "clusterd", "world_size": 3, "servers": 2}
+    assert daemon.report("table", TABLES / "clusterd.json") == summary
+
+
 def test_json(daemon):
     summary = {"format": "2.0", "world_size": 2, "servers": 2}
     assert daemon.report("table", TABLES / "layers.json") == summary

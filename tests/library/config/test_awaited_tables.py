@@ -25,6 +25,17 @@ COMPLETED = json.dumps(
         "server_list": [{"server_id": "127.0.0.1", "device": DEVICES}],
     }
 )
+OTHER_FORMATS = {
+    "1.1": {
+        "status": "completed",
+        "version": "1.1",
+        "node_list": [{"node_addr": "127.0.0.1", "ranks": [DEVICES[0], {"rank_id": "1"}]}],
+    },
+    "clusterd": {
+        "status": "complete",
+        "server_list": [{"server_id": "127.0.0.1", "device": [each]} for each in DEVICES],
+    },
+}
 
 
 @pytest.fixture
@@ -95,6 +106,28 @@ def test_run_waits_for_its_table(daemon, table):
         rewrite_clumsily(table)
         output, _ = run.communicate(timeout=JOB_PATIENCE)
     assert (run.returncode, sorted(output.splitlines())) == (0, ["[0] 2", "[1] 2"])
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_init_and_run_wait_for_a_table_of_any_format(launch, daemon, table, flags, name):
+    def rank():
+        after_the_first_read(lambda: flags.set(os.environ["RANK"]))
+        with ranklink.init(rank_table=table) as group:
+            group.all_reduce(total := np.ones(1))
+            return total[0]
+
+    options = [f"--run-dir={daemon.run_dir}", f"--rank-table={table}"]
+    command = [sys.executable, "-m", "ranklink", "run", *options, "--", "printenv", "WORLD_SIZE"]
+    job = launch.start(rank, RANK_TABLE_FILE=table, WORLD_SIZE="")
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
+        assert "waiting for" in run.stderr.readline()
+        job.wait_for(flags, "0", "1")
+        table.write_text(json.dumps(OTHER_FORMATS[name]))
+        output, _ = run.communicate(timeout=JOB_PATIENCE)
+    assert (run.returncode, sorted(output.splitlines())) == (0, ["[0] 2", "[1] 2"])
+    assert job.results() == [2, 2]
 
 
 def test_hccl_exec_timeout_bounds_transfers_unless_it_is_zero(launch):

@@ -88,9 +88,10 @@ def _branches(table: DescribeTableResponse, only: set[int]) -> list[_Tree]:
 
 
 def _server(server: TableServer, only: set[int]) -> _Tree:
-    address = f" ({server.host_ip})" if server.host_ip else ""
+    address = f" ({server.host_ip})" if server.host_ip not in ("", server.id) else ""
+    on_host = set(server.host_ranks)
     return f"server {server.id}{address}", [
-        (f"rank {rank}: device {device}", ())
+        (f"rank {rank}: {'host' if rank in on_host else f'device {device}'}", ())
         for rank, device in zip(server.ranks, server.device_ids, strict=True)
         if rank in only or not only
     ]

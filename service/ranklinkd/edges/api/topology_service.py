@@ -73,7 +73,8 @@ def _describe(table: RankTable) -> Steps[topology_pb2.DescribeTableResponse]:
             id=server.id,
             host_ip=server.host_ip,
             ranks=server.ranks,
-            device_ids=[device.id for device in server.devices],
+            device_ids=[device.id or 0 for device in server.devices],
+            host_ranks=[device.rank for device in server.devices if device.id is None],
         )
         if server.pod:
             if server.pod not in pods:
