@@ -33,6 +33,8 @@ _SIGNATURES = {
     "sim_set_device_count": (None, c_int),
     "sim_device_count": (c_int,),
     "sim_delay": (None, c_double),
+    "sim_write_late": (None, c_void_p, c_size_t, c_double),
+    "sim_adopt": (c_void_p, c_void_p, c_size_t, c_int),
     "sim_hold": (c_int64,),
     "sim_release": (None, c_int64),
     "sim_set_lag": (None, c_double),
@@ -44,6 +46,7 @@ _SIGNATURES = {
     "sim_copies": (c_int64, c_int, c_int),
     "sim_list_segments": (None, _ReportSegment),
 }
+_adopted = []
 
 
 @cache
@@ -73,6 +76,11 @@ def install(name="sim", devices=2):
 def delay(seconds):
     """Queues a kernel that takes this long."""
     load().sim_delay(seconds)
+
+
+def write_late(address, size, seconds):
+    """Queues a kernel that stands for the writer of this range. A copy that overtakes it fails."""
+    load().sim_write_late(address, size, seconds)
 
 
 def hold():
@@ -126,9 +134,16 @@ def copies_on(stream):
     return load().sim_copies(stream.device_index, stream.stream_id)
 
 
+def adopt(host_address, size, device):
+    """Returns a device address for this host memory, which from then on counts as a segment."""
+    address = load().sim_adopt(host_address, size, device)
+    _adopted.append({"device": device, "stream": 0, "address": address, "total_size": size})
+    return address
+
+
 def memory_snapshot():
     """The blocks that the caching allocator cuts its slices from."""
-    segments = []
+    segments = [*_adopted]
 
     def report(*fields):
         names = "device", "stream", "address", "total_size"

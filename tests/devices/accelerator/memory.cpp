@@ -2,10 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace {
 
@@ -20,6 +22,12 @@ struct Block {
 std::mutex mutex;
 // Never destroyed, since streams may still run at exit.
 auto& blocks = *new std::map<const void*, Block>;
+using Range = std::pair<const void*, const void*>;
+auto& unfinished = *new std::multiset<Range>;
+
+Range range_of(const void* address, size_t size) {
+  return {address, static_cast<const char*>(address) + size};
+}
 
 char* map(size_t size, int protection) {
   void* start = mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -41,15 +49,17 @@ Block* holder_of(const void* address) {
 }  // namespace
 
 void* sim_allocate(size_t size, int device) {
+  char* alias = map(size, PROT_READ | PROT_WRITE);
+  void* address = alias ? sim_adopt(alias, size, device) : nullptr;
+  if (alias && !address) munmap(alias, size);
+  return address;
+}
+
+void* sim_adopt(void* host, size_t size, int device) {
   char* address = map(size, PROT_NONE);
   if (!address) return nullptr;
-  char* alias = map(size, PROT_READ | PROT_WRITE);
-  if (!alias) {
-    munmap(address, size);
-    return nullptr;
-  }
   std::lock_guard lock(mutex);
-  blocks.emplace(address, Block{address, alias, size, device});
+  blocks.emplace(address, Block{address, static_cast<char*>(host), size, device});
   return address;
 }
 
@@ -91,4 +101,22 @@ bool sim_unregister(const void* address) {
   if (!block || !block->registrations) return false;
   --block->registrations;
   return true;
+}
+
+void sim_begin_writing(const void* address, size_t size) {
+  std::lock_guard lock(mutex);
+  unfinished.insert(range_of(address, size));
+}
+
+void sim_end_writing(const void* address, size_t size) {
+  std::lock_guard lock(mutex);
+  unfinished.extract(range_of(address, size));
+}
+
+bool sim_is_unfinished(const void* address, size_t size) {
+  Range touched = range_of(address, size);
+  std::lock_guard lock(mutex);
+  return size && std::ranges::any_of(unfinished, [&](const Range& range) {
+           return range.first < touched.second && touched.first < range.second;
+         });
 }

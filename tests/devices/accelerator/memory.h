@@ -17,6 +17,9 @@ struct SimBlock {
 // Returns null if the host has no memory for it. The block is aligned to a page.
 void* sim_allocate(size_t size, int device);
 
+// Gives host memory a device address too, as a block that is never freed.
+void* sim_adopt(void* host, size_t size, int device);
+
 // Aborts unless the address starts a block that is not registered.
 void sim_free(void* address);
 
@@ -29,4 +32,10 @@ bool sim_find(const void* address, SimBlock* block);
 // These count, and return false if no block holds the address or there is nothing to undo.
 bool sim_register(const void* address);
 bool sim_unregister(const void* address);
+
+// A range is unfinished while a queued kernel has yet to write it. Hardware that touches one has
+// missed a wait for that kernel's stream.
+void sim_begin_writing(const void* address, size_t size);
+void sim_end_writing(const void* address, size_t size);
+bool sim_is_unfinished(const void* address, size_t size);
 }

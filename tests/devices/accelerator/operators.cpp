@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "allocators.h"
+#include "memory.h"
 #include "streams.h"
 
 namespace sim {
@@ -27,11 +28,28 @@ void* reach(const Tensor& tensor, size_t size) {
   return is_on_device(tensor) ? alias_of(address, size) : const_cast<void*>(address);
 }
 
+size_t extent_of(const Tensor& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
+
+// The memory that a task will touch.
+struct Footprint {
+  const void* address;
+  size_t size;
+
+  explicit Footprint(const Tensor& tensor)
+      : address(tensor.const_data_ptr()), size(extent_of(tensor)) {}
+
+  void check() const {
+    if (sim_is_unfinished(address, size))
+      raise("a copy overtook the kernel that writes its buffer");
+  }
+};
+
 // A CPU tensor on the same bytes. Like a real kernel, it does not keep them from being reused.
 Tensor host_view(const Tensor& tensor) {
   if (tensor.numel() == 0) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
-  size_t size =
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  size_t size = extent_of(tensor);
   c10::Storage storage({}, size, c10::DataPtr(reach(tensor, size), c10::Device(c10::kCPU)));
   Tensor view =
       at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kHostKeys, tensor.dtype());
@@ -74,14 +92,20 @@ const Tensor& resize(const Tensor& self, c10::IntArrayRef sizes,
 
 Task copy_task(const Tensor& to, const Tensor& from, Transfer transfer,
                std::shared_ptr<void> pinned) {
+  auto begin = [to = Footprint(to), from = Footprint(from), pinned] {
+    to.check();
+    from.check();
+  };
   if (to.is_contiguous() && from.is_contiguous() && to.sizes() == from.sizes() &&
       to.dtype() == from.dtype() && to.is_conj() == from.is_conj() &&
       to.is_neg() == from.is_neg()) {
-    return [to = reach(to, to.nbytes()), from = reach(from, to.nbytes()), transfer, pinned] {
+    return [to = reach(to, to.nbytes()), from = reach(from, to.nbytes()), transfer, begin] {
+      begin();
       transfer.move(to, from);
     };
   }
-  return [to = host_view(to), from = host_view(from).expand(to.sizes()), transfer, pinned] {
+  return [to = host_view(to), from = host_view(from).expand(to.sizes()), transfer, begin] {
+    begin();
     c10::InferenceMode no_autograd;
     transfer.move([&] { to.copy_(from); });
   };

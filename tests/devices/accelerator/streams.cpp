@@ -9,6 +9,8 @@
 #include <thread>
 #include <utility>
 
+#include "memory.h"
+
 namespace sim {
 
 std::array<std::atomic<int64_t>, kCounters> counters;
@@ -262,6 +264,16 @@ int sim_device_count() { return device_count; }
 
 void sim_delay(double seconds) {
   queue_unless_broken([seconds] { std::this_thread::sleep_for(duration_of(seconds)); });
+}
+
+void sim_write_late(const void* address, size_t size, double seconds) {
+  SimBlock block;
+  if (!sim_find(address, &block) || is_broken(block.device)) return;
+  sim_begin_writing(address, size);
+  Stream::current(block.device).queue([=, end = Clock::now() + duration_of(seconds)] {
+    std::this_thread::sleep_until(end);
+    sim_end_writing(address, size);
+  });
 }
 
 int64_t sim_hold() {
