@@ -173,7 +173,7 @@ def _all_gather(call: Call, blocks: Any, part: Tensor) -> Step:
     out = [call.write(block) for block in blocks]
     if len({block.numel() for block in blocks}) < 2:
         return call.group.all_gather, out, call.read_after(part, len(out), call.group.rank)
-    return call.group.all_to_all, out, [call.read_after(part, len(out), None) for _ in blocks]
+    return call.group.all_to_all, out, call.read_all_after([part] * len(out), len(out))
 
 
 def all_gather_single(call: Call, outputs: Any, inputs: Any) -> Steps:
@@ -223,7 +223,8 @@ def gather(call: Call, outputs: Any, inputs: Any) -> Steps:
 
 def gather_single(call: Call, output: Tensor, part: Tensor) -> Steps:
     out = call.write(output) if call.is_root else None
-    yield call.group.gather, out, call.read(part), call.root
+    shift = call.group.rank * part.numel() * part.itemsize
+    yield call.group.gather, out, call.read_after(part, int(call.is_root), 0, shift), call.root
 
 
 def scatter(call: Call, outputs: Any, inputs: Any) -> Steps:
@@ -233,7 +234,8 @@ def scatter(call: Call, outputs: Any, inputs: Any) -> Steps:
 
 
 def all_to_all(call: Call, outputs: Any, inputs: Any) -> Steps:
-    yield call.group.all_to_all, [*map(call.write, outputs)], [*map(call.read, inputs)]
+    out = [*map(call.write, outputs)]
+    yield call.group.all_to_all, out, call.read_all_after(inputs, len(out))
 
 
 def all_to_all_single(

@@ -1,7 +1,9 @@
 """Tensors as buffers. A tensor is copied only if it is not plain, contiguous host memory."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -61,6 +63,18 @@ class Tensors:
         if not is_own and any(_overlap(plain, each) for each in written):
             plain = plain.detach().clone()
         return self._buffer(plain)
+
+    def read_all_after(self, tensors: Iterable[Tensor], outputs: int) -> list[object]:
+        """As `read_after` with no own part, but it does not compare each input with each output."""
+        written = self._written[len(self._written) - outputs :]
+        spans = sorted([(start := each.data_ptr(), start + each.nbytes) for each in written])
+        starts, ends = [start for start, _ in spans], [0, *accumulate([e for _, e in spans], max)]
+        buffers = []
+        for plain in map(_plain, tensors):
+            start = plain.data_ptr()
+            overlaps = start < ends[bisect_left(starts, start + plain.nbytes)]
+            buffers.append(self._buffer(plain.detach().clone() if overlaps else plain))
+        return buffers
 
     def write(self, tensor: Tensor) -> object:
         if tensor.layout not in (torch.strided, torch.sparse_coo):

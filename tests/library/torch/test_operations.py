@@ -293,6 +293,21 @@ def test_an_input_may_overlap_any_part_of_an_output(spawn):
     ]
 
 
+def test_inputs_of_all_to_all_and_gather_single_may_overlap_the_outputs(spawn):
+    def rank(rank):
+        x = [torch.arange(4.0) + 10 * rank for _ in range(4)]
+        dist.all_to_all(list(x[0].chunk(2)), list(x[0].chunk(2)))
+        dist.all_to_all(list(x[1].chunk(2)), [x[1][1:3], x[1][:2]])
+        dist.group.WORLD.gather_single(x[2], x[2][1:3], 0).wait()
+        dist.group.WORLD.gather_single(x[3], x[3][2:], 1).wait()
+        return [each.tolist() for each in x]
+
+    assert spawn(rank) == [
+        [[0, 1, 10, 11], [1, 2, 11, 12], [1, 2, 11, 12], [0, 1, 2, 3]],
+        [[2, 3, 12, 13], [0, 1, 10, 11], [10, 11, 12, 13], [2, 3, 12, 13]],
+    ]
+
+
 def test_tensors_that_wrap_others(spawn):
     def rank(rank):
         from torch.distributed.tensor import Shard, distribute_tensor
