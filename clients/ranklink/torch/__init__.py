@@ -10,9 +10,11 @@ from ranklink._lifecycle import leave, process_exit
 from ranklink._torch_entry import BACKEND
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
-from ranklink.torch import _errors, _futures, _joining, _leaving, _patches
-from ranklink.torch._other_backends import OtherBackends
-from ranklink.torch._process_group import ProcessGroup
+from ranklink.torch import _errors, _patches
+from ranklink.torch._groups import joining, leaving
+from ranklink.torch._groups.other_backends import OtherBackends
+from ranklink.torch._groups.process_group import ProcessGroup
+from ranklink.torch._running import futures
 
 __all__ = ["group"]
 
@@ -38,7 +40,7 @@ def _create(options: Any) -> ProcessGroup:
         else:
             # PyTorch numbers its own groups. One that spans two jobs has a name, and no ranks.
             is_default = not dist.is_initialized() and name.isdigit()
-            made, has_first_release = _joining.join(
+            made, has_first_release = joining.join(
                 options.store,
                 options.group_rank,
                 options.group_size,
@@ -60,13 +62,13 @@ def _stop() -> None:
             groups = dist.distributed_c10d._world.pg_map
             ours = [each for each in groups if isinstance(each, ProcessGroup)]
             for each in ours:
-                each.start_queued()
+                each.runner.start_queued()
             for each in ours:
                 each.leave_job()
-            _leaving.wait_for_all()
+            leaving.wait_for_all()
     finally:
         leave.leave_all()
-        _futures.join_all()
+        futures.join_all()
 
 
 _torch_entry.register()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ranklink.torch._process_group import ProcessGroup
+from ranklink.torch._groups.process_group import ProcessGroup
 from ranklink.torch._version import VERSION
 
 _c10d = dist.distributed_c10d

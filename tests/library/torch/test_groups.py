@@ -103,7 +103,8 @@ def test_calls_go_to_the_back_end_of_their_tensors_device(start):
         batch.append(dist.P2POp(dist.irecv, theirs := torch.tensor(9), 1 - rank))
         for work in dist.batch_isend_irecv(batch):
             work.wait()
-        return total(), theirs.item(), counted() > before + 1, dist.group.WORLD._sequence_number
+        ours = dist.group.WORLD.runner.sequence_number
+        return total(), theirs.item(), counted() > before + 1, ours
 
     assert start(rank).results() == [(11, 1, True, 0), (11, 0, True, 0)]
 

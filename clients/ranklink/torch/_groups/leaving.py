@@ -12,7 +12,7 @@ from functools import partial
 from ranklink._async.steps import poll, run
 from ranklink.errors import Error
 from ranklink.group import Group
-from ranklink.torch import _futures
+from ranklink.torch._running import futures
 
 # PyTorch's tags have 32 bits, so its messages never have this one.
 _LEAVING_TAG = 1 << 62
@@ -32,7 +32,7 @@ def leave(group: Group, seconds: float) -> None:
         _close(group, deadline)
     else:
         _threads.difference_update([each for each in _threads if not each.is_alive()])
-        _threads.add(_futures.start(partial(_close_after_sends, group, deadline)))
+        _threads.add(futures.start(partial(_close_after_sends, group, deadline)))
 
 
 def wait_for_all() -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ranklink.torch import _collectives as steps
+from ranklink.torch._calls import collectives as steps
 
 
 class Operation(NamedTuple):

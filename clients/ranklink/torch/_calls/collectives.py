@@ -9,9 +9,9 @@ import torch
 
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
-from ranklink.torch import _options
-from ranklink.torch._sparse import SparseSum
-from ranklink.torch._tensors import Tensor, Tensors, assign
+from ranklink.torch._calls.options import COMBINE, reduction
+from ranklink.torch._calls.sparse import SparseSum
+from ranklink.torch._calls.tensors import Tensor, Tensors, assign
 
 Step = tuple[Any, ...]
 Steps = Iterator[Step]
@@ -40,7 +40,7 @@ class Call(Tensors):
 
     def reduction(self) -> tuple[str, Any]:
         self.is_reduction = True
-        return _options.reduction(self.options)
+        return reduction(self.options)
 
     def stays_sparse(self, tensor: Tensor, op: str) -> bool:
         """The first release sends a dense copy, and other ops count the missing zeros."""
@@ -97,11 +97,11 @@ def all_reduce(call: Call, tensors: Any) -> Steps:
     first, *replicas = listed(tensors)
     if replicas:
         op, factor = call.reduction()
-        if op not in _options.COMBINE or factor is not None:
+        if op not in COMBINE or factor is not None:
             expected = "one tensor for AVG or PREMUL_SUM"
             raise InvalidArgument.of("all_reduce", "the number of tensors", len(tensors), expected)
         for each in replicas:
-            assign(first, _options.COMBINE[op](first.detach(), each.detach()))
+            assign(first, COMBINE[op](first.detach(), each.detach()))
     yield from all_reduce_each(call, [first])
     _copy_to_replicas(call, first, replicas)
 

@@ -14,10 +14,10 @@ from ranklink._async.steps import run
 from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
+from ranklink.torch._calls.tensors import Tensor, Tensors
 from ranklink.torch._compiler import untraced
-from ranklink.torch._loopback import Receive
-from ranklink.torch._queued import Queued
-from ranklink.torch._tensors import Tensor, Tensors
+from ranklink.torch._running.loopback import Receive
+from ranklink.torch._running.queued import Queued
 from ranklink.torch._version import VERSION
 
 _Transfer = Transfer | Queued | Receive

@@ -10,7 +10,7 @@ from ranklink._async.steps import run
 from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error, Mismatch, Timeout
 from ranklink.group import Group
-from ranklink.torch._collectives import Call, Steps
+from ranklink.torch._calls.collectives import Call, Steps
 
 # PyTorch's tags have 32 bits, so its messages never have these.
 _FIRST_BARRIER_TAG = 1 << 32

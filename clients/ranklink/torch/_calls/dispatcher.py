@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranklink.errors import InvalidArgument
-from ranklink.torch._tensors import Tensor
+from ranklink.torch._calls.tensors import Tensor
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active

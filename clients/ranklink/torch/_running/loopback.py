@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from ranklink._async.steps import Signal, Steps, until_set
 from ranklink.errors import Cause, Error, Mismatch, StaleHandle, Timeout
-from ranklink.torch._tensors import Tensor, assign
+from ranklink.torch._calls.tensors import Tensor, assign
 
 
 class Receive:

@@ -8,7 +8,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ranklink.errors import Mismatch
 from ranklink.group import Group
-from ranklink.torch._tensors import Tensor, as_bytes, assign
+from ranklink.torch._calls.tensors import Tensor, as_bytes, assign
 
 
 class SparseSum:

@@ -1,0 +1,1 @@
+"""The process group that PyTorch calls, and how one is made and ended."""
