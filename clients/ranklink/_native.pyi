@@ -22,6 +22,7 @@ class Code(enum.Enum):
 def describe(buffer: object) -> tuple[int, str]:
     """A buffer's element count and dtype."""
 
+def dtype_of(buffer: object) -> int: ...
 def dtype_name(dtype: int) -> str: ...
 
 class Descriptor:
@@ -136,6 +137,9 @@ class Memory:
     def allocate(nbytes: int) -> Memory: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def device(self) -> Any:
+        """The torch.device that has the bytes, or None for the host."""
     def unshare(self) -> None:
         """Closes an allocation's memfd, once no channel publishes it."""
     def __buffer__(self, flags: int) -> memoryview: ...
@@ -166,6 +170,8 @@ class Pending:
         """Fails it now. True if that broke its channel or subgroup; never for a receive."""
     def undo(self) -> None:
         """Fails a receive or wait, done or not. The next one gets its message or notify."""
+    def awaits_stream(self) -> bool:
+        """Whether it still waits for the work that was on its caller's stream."""
     def failure(self) -> tuple[Code, bytes] | None: ...
 
 class Channel:
@@ -256,6 +262,34 @@ class Worker:
         """
     def stop(self) -> None: ...
 
+class StreamWork:
+    """The work that was queued on a caller's streams at a call."""
+
+    def done(self) -> bool: ...
+    def failure(self) -> tuple[Code, bytes] | None: ...
+    def finish(self, fault: bytes | None) -> None: ...
+
+class Copies:
+    """It keeps the host memory of a batch of copies."""
+
+class Copier:
+    """The device copies that a rank's requests need. `stager` is a `_device.stager.Stager`."""
+
+    def __init__(self, worker: Worker, stager: object) -> None: ...
+    def set_pool(self, pinned: object, address: int, size: int) -> None: ...
+    def set_region_devices(self, devices: list[Any]) -> None:
+        """Notifies and barriers then follow the current streams of these."""
+    def take(self, seconds: float) -> list[tuple[Any, bool, list[Any], Copies]]:
+        """Waits for copies, or for wake(). A batch has a device, and is on its way in or out.
+
+        Each of its parts is a target, a source and a size. The first two are a flat tensor or a
+        memoryview, with an offset.
+        """
+    def wake(self) -> None: ...
+    def finish(self, copies: Copies, fault: bytes | None) -> None: ...
+    def stop(self) -> None:
+        """Fails later copies, and lets go of the stager and the pool."""
+
 class Program:
     """One rank's schedule for a collective, compiled to tables of steps."""
 
@@ -324,11 +358,12 @@ class Group:
         self, recording: Recording, timeout: float | None, async_op: bool
     ) -> Pending | None: ...
     def is_busy(self) -> bool: ...
-    def status(self) -> tuple[int, _Signature, float, list[int], _StopReason | None]:
+    def status(self) -> tuple[int, _Signature, float, list[int], _StopReason | None, bool]:
         """The running collective's number, signature, start, awaited ranks and reason to stop.
 
         The reason is a peer, with a failure or with that peer's different signature. With neither,
-        the deadline has passed. A stopped collective waits for abort().
+        the deadline has passed. A stopped collective waits for abort(). The last value is as
+        Pending.awaits_stream.
         """
     def fail_unstarted(self, fault: bytes) -> None:
         """Stops every collective that has yet to start, with this failure as the reason."""

@@ -66,6 +66,7 @@ class BaseChannel:
                 checks.text(operation, "an entry of remove", entry, MAX_NAME_LENGTH)
             ):
                 removed.append(named)
+        yield from member.publisher.await_devices(operation, added, deadline)
         yield from member.publisher.update(self._end, added, removed, deadline)
 
     def _destroy(self, timeout: float | None, *, after_failure: bool = False) -> Steps[None]:

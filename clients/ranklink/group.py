@@ -81,9 +81,9 @@ class Group(BaseGroup, CollectiveCalls):
     `"ring"` or `"MESH-NHR-RING"`. After one mismatches, times out or is interrupted, every later
     call on the group raises that error.
 
-    A buffer is C-contiguous host memory with the buffer protocol or DLPack, such as a NumPy array
-    or a CPU tensor. It is kept alive while in use, and never copied to make it fit. Where a buffer
-    has a block for each rank, a list of buffers will do.
+    A buffer is C-contiguous: a torch tensor on any device, or host memory with the buffer protocol
+    or DLPack, such as a NumPy array. It is kept alive while in use, and never copied to make it
+    fit. Where a buffer has a block for each rank, a list of buffers will do.
     """
 
     def __init__(self, communicator: Communicator) -> None:

@@ -18,12 +18,19 @@ class BaseRegion:
         self._registration = registration
         self.name = registration.name
         self.nbytes = registration.nbytes
+        self.location = "host" if registration.device is None else "device"
+        """`host` or `device`."""
 
     def array(self, dtype: "DTypeLike" = "uint8") -> "NDArray[Any]":
-        """Returns a flat NumPy view of the memory. The view outlives the region."""
+        """Returns a flat NumPy view of host memory. The view outlives the region."""
         import numpy as np  # Imported here, so that the daemon and the CLI start without it.
 
         memory: Any = self._registration.live_memory("array")
+        if self.location == "device":
+            raise InvalidArgument(
+                f"array: region {self.name!r} is on {self._registration.device}, which NumPy "
+                "cannot read; use the tensor that was registered"
+            )
         try:
             return np.frombuffer(memory, dtype)
         except (TypeError, ValueError):
@@ -35,7 +42,7 @@ class BaseRegion:
 
 
 class Region(BaseRegion):
-    """Memory that peers can put to and get from, with `name` and `nbytes`.
+    """Memory that peers can put to and get from, with `name`, `nbytes` and `location`.
 
     `Group.register` and `Group.allocate` make one. It lasts until it or its group is closed.
     `with` closes it; dropping the handle does not.

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 NATIVE = Path(__file__).parents[2] / "clients/native"
-LAYERS = ["base", "transport", "protocol", "progress", "collective", "binding"]
+LAYERS = ["base", "device", "transport", "protocol", "progress", "collective", "binding"]
 TRANSPORTS = [each.name for each in (NATIVE / "transport").iterdir() if each.is_dir()]
 SOURCES = {
     each.relative_to(NATIVE): each.read_text()

@@ -1,4 +1,4 @@
-// Buffers, and the one function that copies between them.
+// Buffers, on the host or on a device.
 #pragma once
 
 #include <cassert>
@@ -16,8 +16,12 @@ struct Buffer {
   std::byte* data;
   uint64_t size;
   Location location;
+  uint32_t tensor;  // On a device: the binding's number for the tensor that has these bytes.
 
-  Buffer slice(uint64_t offset, uint64_t length) const { return {data + offset, length, location}; }
+  bool is_on_device() const { return location == Location::kDevice; }
+  Buffer slice(uint64_t offset, uint64_t length) const {
+    return {data + offset, length, location, tensor};
+  }
   Buffer after(uint64_t offset) const { return slice(offset, size - offset); }
 
   // For a system call or a reduction kernel, which need host memory.
@@ -32,11 +36,10 @@ struct Buffer {
 static_assert(std::is_trivially_default_constructible_v<Buffer>);
 
 inline Buffer host_buffer(const void* data, uint64_t size) {
-  return {static_cast<std::byte*>(const_cast<void*>(data)), size, Location::kHost};
+  return {static_cast<std::byte*>(const_cast<void*>(data)), size, Location::kHost, 0};
 }
 
-// Copies all of `from` to the start of `into`, which it may overlap. The binding accepts only host
-// buffers, so there is one case.
+// Copies all of `from` to the start of `into`, which it may overlap. Both are on the host.
 inline void copy_bytes(const Buffer& into, const Buffer& from) {
   assert(from.size <= into.size);
   if (from.size > 0) std::memmove(into.host(), from.host(), from.size);

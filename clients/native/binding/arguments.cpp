@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/failure.h"
+#include "binding/tensors.h"
 
 namespace ranklink {
 namespace {
@@ -13,7 +14,7 @@ constexpr Duration kMaxWait = 50ms;
 constexpr size_t kMaxValueLength = 80;
 
 constexpr const char* kNotABuffer =
-    "an object with the buffer protocol or DLPack, such as a NumPy array or a dense CPU tensor "
+    "an object with the buffer protocol or DLPack, such as a NumPy array or a dense tensor "
     "(view an array of ml_dtypes or datetime64 as integers)";
 constexpr const char* kNotContiguous =
     "C-contiguous memory, as it is never copied; use numpy.ascontiguousarray or Tensor.contiguous";
@@ -53,8 +54,7 @@ bool holds_objects(std::string_view format) {
 
 // PyTorch can mark a tensor as conjugated or negated without changing its bytes.
 bool is_lazy_view(nb::handle object) {
-  return nb::hasattr(object, "is_neg") &&
-         (nb::cast<bool>(object.attr("is_conj")()) || nb::cast<bool>(object.attr("is_neg")()));
+  return nb::cast<bool>(object.attr("is_conj")()) || nb::cast<bool>(object.attr("is_neg")());
 }
 
 bool is_contiguous(const nb::ndarray<nb::ro>& tensor) {
@@ -101,19 +101,45 @@ Duration wait_limit(const char* operation, nb::handle timeout) {
 }
 
 PythonBuffer::PythonBuffer(nb::handle object, Access access, Argument argument) : PythonBuffer() {
-  const char* expected = PyObject_CheckBuffer(object.ptr()) ? open_buffer_protocol(object, access)
-                                                            : open_dlpack(object, access);
+  const char* expected = open(object, access, argument);
   if (expected) argument.reject(std::string("a ") + Py_TYPE(object.ptr())->tp_name, expected);
 }
 
 PythonBuffer::PythonBuffer(PythonBuffer&& other) noexcept
     : view_(std::exchange(other.view_, {})),
       tensor_(std::move(other.tensor_)),
-      buffer_(other.buffer_),
+      buffer_(std::exchange(other.buffer_, {})),
       dtype_(other.dtype_) {}
 
 PythonBuffer::~PythonBuffer() {
   if (view_.obj) PyBuffer_Release(&view_);
+  if (buffer_.is_on_device()) tensors::remove(buffer_);
+}
+
+const char* PythonBuffer::open(nb::handle object, Access access, Argument argument) {
+  if (PyObject_CheckBuffer(object.ptr())) return open_buffer_protocol(object, access);
+  const nb::object is_cpu = nb::getattr(object, "is_cpu", nb::none());
+  if (!is_cpu.is_none() && nb::hasattr(object, "is_neg")) {
+    if (is_lazy_view(object)) {
+      return "a tensor that holds its values; use resolve_conj().resolve_neg()";
+    }
+    if (!is_true(is_cpu)) return open_device_tensor(object, argument);
+  }
+  return open_dlpack(object, access);
+}
+
+const char* PythonBuffer::open_device_tensor(nb::handle object, Argument argument) {
+  // A static's initializer holds a lock, and an import releases the GIL, so that could deadlock.
+  static nb::handle flatten;
+  if (!flatten) {
+    flatten = nb::getattr(nb::module_::import_("ranklink._device.tensors"), "flatten").release();
+  }
+  const nb::object flat = flatten(object, argument.operation, argument.name);
+  dtype_ = nb::cast<uint16_t>(flat[4]);
+  if (const auto size = nb::cast<uint64_t>(flat[3])) {
+    buffer_ = tensors::add(flat[0], flat[1], nb::cast<uint64_t>(flat[2]), size);
+  }
+  return nullptr;
 }
 
 const char* PythonBuffer::open_buffer_protocol(nb::handle object, Access access) {
@@ -133,8 +159,6 @@ const char* PythonBuffer::open_buffer_protocol(nb::handle object, Access access)
 }
 
 const char* PythonBuffer::open_dlpack(nb::handle object, Access access) {
-  if (is_lazy_view(object))
-    return "a tensor that holds its values; use resolve_conj().resolve_neg()";
   // With conversion, a receive could land in a temporary copy.
   constexpr bool kConvert = false;
   if (nb::ndarray<> writable; !object.is_none() && nb::try_cast(object, writable, kConvert)) {
@@ -144,10 +168,10 @@ const char* PythonBuffer::open_dlpack(nb::handle object, Access access) {
   } else if (access == Access::kWrite) {
     return kNotWritable;
   }
-  const bool is_on_host = tensor_.device_type() == nb::device::cpu::value;
-  buffer_ = {static_cast<std::byte*>(const_cast<void*>(tensor_.data())), tensor_.nbytes(),
-             is_on_host ? Location::kHost : Location::kDevice};
-  if (buffer_.location != Location::kHost) return "host memory, and this is a device's";
+  if (tensor_.device_type() != nb::device::cpu::value) {
+    return "host memory or a torch tensor; torch.from_dlpack makes one of a device's array";
+  }
+  buffer_ = host_buffer(tensor_.data(), tensor_.nbytes());
   if (!is_contiguous(tensor_)) return kNotContiguous;
   dtype_ = make_dtype(static_cast<TypeCode>(tensor_.dtype().code), tensor_.itemsize());
   return nullptr;

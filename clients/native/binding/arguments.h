@@ -47,7 +47,8 @@ class PythonBuffer {
   uint64_t size() const { return buffer_.size; }
   bool overlaps(const PythonBuffer& other) const {
     const Buffer &a = buffer_, &b = other.buffer_;
-    return std::max(a.data, b.data) < std::min(a.data + a.size, b.data + b.size);
+    return a.location == b.location &&
+           std::max(a.data, b.data) < std::min(a.data + a.size, b.data + b.size);
   }
   uint16_t dtype() const { return dtype_; }
 
@@ -55,6 +56,8 @@ class PythonBuffer {
   // Each returns what is wrong with the object, or null.
   const char* open_buffer_protocol(nb::handle object, Access access);
   const char* open_dlpack(nb::handle object, Access access);
+  const char* open_device_tensor(nb::handle object, Argument argument);
+  const char* open(nb::handle object, Access access, Argument argument);
 
   Py_buffer view_ = {};
   nb::ndarray<nb::ro> tensor_;

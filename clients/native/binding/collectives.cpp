@@ -116,6 +116,10 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
   if (is_all_to_all) all_splits = out.check_all_to_all(in, splits);
 
   Task task{.input = in.operand(), .output = out.operand(), .dtype = part.dtype()};
+  for (const PythonBuffer& operand : keep_alive.operands) keep_alive.note(operand.get());
+  task.has_device = !keep_alive.on_device.empty();
+  task.reads_output = !prototype.input && (operation != Operation::kBroadcast || is_root);
+  task.writes_output = !only_reads;
   const ReduceOp op =
       prototype.reduces ? reduce_op(op_name, {prototype.name, "op"}) : ReduceOp::kNone;
   if (prototype.reduces && !(task.kernel = find_kernel(op, task.dtype))) {
@@ -162,7 +166,11 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
 
 nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb::handle async) {
   const PlanHandle& plan = nb::cast<PlanHandle&>(recorded);
-  return start(self, {.recording = plan.recording}, {.memory = nb::borrow(recorded)},
+  KeepAlive keep_alive{.memory = nb::borrow(recorded)};
+  for (const KeepAlive& call : plan.keep_alives) {
+    for (const Buffer& buffer : call.on_device) keep_alive.note(buffer);
+  }
+  return start(self, {.recording = plan.recording}, std::move(keep_alive),
                {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0);
 }
 

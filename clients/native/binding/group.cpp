@@ -59,7 +59,7 @@ nb::object status_of(GroupHandle& self) {
                                  found->theirs ? to_python(*found->theirs) : nb::none());
   }
   return nb::make_tuple(status.number, to_python(status.signature), seconds_of(status.started),
-                        status.awaited, stop_reason);
+                        status.awaited, stop_reason, status.awaits_stream);
 }
 
 uint64_t scratch_bytes(const PlanHandle& plan) {

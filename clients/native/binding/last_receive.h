@@ -7,7 +7,7 @@
 
 namespace ranklink::last_receive {
 
-// The handle, and the buffer or slot. The pointers are only compared.
+// The handle, and the buffer or slot. A call that was made earlier is only compared.
 using Call = std::pair<const void*, const PyObject*>;
 
 inline thread_local Call call;
@@ -31,8 +31,16 @@ inline void undo(Call made, nb::handle result, Runtime& runtime, Channel* channe
   if (std::exchange(call, {}) != made || runtime.is_inherited()) return;
   const RequestPtr taken = std::move(request());
   Worker& worker = runtime.worker();
+  // The call has let go of its tensor, from which the message must now be read back.
+  KeepAlive reopened{
+      taken->buffer().is_on_device()
+          ? PythonBuffer(const_cast<PyObject*>(made.second), Access::kRead, {"recv", "buffer"})
+          : PythonBuffer()};
+  reopened.note(reopened.buffer.get());
+  if (!reopened.on_device.empty()) taken->whole.local = reopened.buffer.get();
   const GilRelease released;
   worker.undo(channel, taken, interruption(worker, taken->op == Op::kRecv ? "recv" : "wait"));
+  Devices::await_copies(reopened.on_device);
 }
 
 }  // namespace ranklink::last_receive

@@ -4,6 +4,7 @@
 
 #include "base/mapping.h"
 #include "binding/arguments.h"
+#include "binding/tensors.h"
 #include "transport/long_lived.h"
 #include "transport/transport.h"
 
@@ -23,6 +24,11 @@ class Memory {
   Region region() const {
     if (!mapping_) return {buffer_.get()};
     return {host_buffer(mapping_->data(), size_), file_.get()};
+  }
+
+  // The torch.device that has the bytes, or None.
+  nb::object device() const {
+    return buffer_.get().is_on_device() ? tensors::of(buffer_.get()).device : nb::none();
   }
 
   // Closes the memfd, once no channel publishes the region. Arrays over the memory stay valid.

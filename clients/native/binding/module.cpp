@@ -31,6 +31,10 @@ void translate(const std::exception_ptr& thrown, void*) {
 
 int export_memory(PyObject* self, Py_buffer* view, int flags) {
   const Buffer buffer = nb::inst_ptr<Memory>(self)->region().buffer;
+  if (buffer.is_on_device()) {
+    PyErr_SetString(PyExc_BufferError, "the memory is on a device");
+    return -1;
+  }
   return PyBuffer_FillInfo(view, self, buffer.host(), buffer.size, /*readonly=*/0, flags);
 }
 
@@ -42,6 +46,7 @@ void bind_memory(nb::module_& module) {
       .def_static(
           "allocate", [](size_t size) { return new Memory(size); }, NoGil())
       .def_prop_ro("nbytes", [](const Memory& self) { return self.region().buffer.size; })
+      .def_prop_ro("device", &Memory::device)
       .def("unshare", &Memory::unshare);
 }
 
@@ -75,9 +80,8 @@ void bind_pending(nb::module_& module) {
       .def("abandon",
            [](Pending& self, nb::bytes fault) { return self.abandon(from_fault(fault)); })
       .def("undo", &Pending::undo)
-      .def("failure", [](Pending& self) {
-        return self.done() ? to_python(self.request().failure) : nb::none();
-      });
+      .def("awaits_stream", [](Pending& self) { return self.request().awaits_stream(); })
+      .def("failure", [](Pending& self) { return to_python(self.failure()); });
 }
 
 void bind_transports(nb::module_& module) {
@@ -196,6 +200,9 @@ NB_MODULE(_native, module) {
                               dtype_name(buffer.dtype()));
       },
       "buffer"_a.none());
+  module.def("dtype_of", [](nb::handle object) {
+    return PythonBuffer(object, Access::kRead, {"dtype_of", "buffer"}).dtype();
+  });
   module.def("dtype_name", &dtype_name);
   bind_recorder(module);
   bind_memory(module);
@@ -204,6 +211,7 @@ NB_MODULE(_native, module) {
   bind_channel(module);
   bind_worker(module);
   bind_group(module);
+  Devices::bind(module);
 }
 
 }  // namespace ranklink

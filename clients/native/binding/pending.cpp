@@ -21,6 +21,39 @@ uint64_t begin_record(Recorder& recorder, const Request& request) {
   return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag, request.size());
 }
 
+// A call that involves a device, from its start until it is posted and has assisted.
+class DeviceCall {
+ public:
+  DeviceCall(Runtime& runtime, Request& request, const KeepAlive& buffers, bool concerns_regions,
+             bool may_assist)
+      : runtime_(runtime), call_(runtime.devices().begin_call(buffers, concerns_regions)) {
+    // A wait touches no memory, and only assists the puts that it waits for.
+    if (request.op != Op::kWait) request.after = call_.after;
+    if (may_assist && call_.idle_device && request.size() <= kMaxAssistedBytes) {
+      assistance_.emplace(runtime.worker().copier());
+    }
+  }
+
+  void assist(Activity& own, Request& request, std::optional<GilRelease>& released) {
+    if (!assistance_) return;
+    runtime_.devices().assist(*assistance_, call_.idle_device, runtime_.worker(), own, request,
+                              released);
+    assistance_.reset();
+  }
+
+ private:
+  Runtime& runtime_;
+  const Devices::Call call_;
+  std::optional<Copier::Assistance> assistance_;
+};
+
+// The peer may be waiting for this rank, and a receive sends nothing that would tell it.
+void report_device_failure(Worker& worker, Channel* channel, const Request& request) {
+  if (!request.after || !request.after->done() || !request.after->failure()) return;
+  const Failure& why = *request.after->failure();
+  channel ? channel->close(why) : worker.close_default_channels(why);
+}
+
 }  // namespace
 
 Runtime::~Runtime() {
@@ -41,20 +74,29 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
                                         CallOptions options) {
   Worker& worker = runtime->worker();
   const Duration limit = wait_limit(options.operation, options.timeout);
+  std::optional<DeviceCall> on_device;
+  const bool concerns_regions = request->slot != kNoSlot;
+  if (runtime->devices().concern(keep_alive, concerns_regions)) [[unlikely]] {
+    on_device.emplace(
+        *runtime, *request, keep_alive, concerns_regions,
+        !options.async && channel && channel->was_connected() && !channel->is_threaded());
+  }
   const uint64_t record = begin_record(runtime->recorder(), *request);
   std::optional<GilRelease> released;
-  if (request->size() > kKeepGilBytes) released.emplace();
+  if (request->size() > kKeepGilBytes || on_device) released.emplace();
+  if (on_device) report_device_failure(worker, channel, *request);
   // The peer may see the Offer, and check this flag, before the polling starts.
   if (released && !options.async && request->op == Op::kSend) worker.show_polling(true);
   worker.post(channel, request);
   const Time started = request->done() ? Time{} : Clock::now();
+  if (on_device && channel) on_device->assist(*channel, *request, released);
   // Python has yet to ask the daemon for a default channel that is not connected.
   const bool waits = !options.async && !request->done() && (!channel || channel->was_connected());
   if (waits && !(channel && worker.poll_briefly(*channel, *request, started))) {
     if (!released) released.emplace();
     worker.wait(channel, *request, limit);
   } else if (options.async && channel && !request->done() &&
-             (request->size() >= kWakeBytes || channel->is_threaded())) {
+             (request->size() >= kWakeBytes || channel->is_threaded() || on_device)) {
     channel->hand_over();
   }
   worker.show_polling(false);
@@ -71,13 +113,19 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   Worker& worker = runtime->worker();
   const Duration limit = wait_limit(options.operation, options.timeout);
   const RequestPtr request = run.request;
+  std::optional<DeviceCall> on_device;
+  const bool concerns_regions = kind == OperationKind::kBarrier;
+  if (runtime->devices().concern(keep_alive, concerns_regions)) [[unlikely]] {
+    on_device.emplace(*runtime, *request, keep_alive, concerns_regions, !options.async);
+  }
   const uint64_t record =
       runtime->recorder().begin(kind, kAnySource, request->key, request->size());
   const Time started = run.started = Clock::now();
   std::optional<GilRelease> released;
-  if (run.recording || request->size() > kKeepGilBytes) released.emplace();
+  if (run.recording || request->size() > kKeepGilBytes || on_device) released.emplace();
   if (released && !options.async) worker.show_polling(true);
   sequencer->post(std::move(run));
+  if (on_device) on_device->assist(*sequencer, *request, released);
   if (!request->done() && (options.async || !worker.poll_briefly(*sequencer, *request, started))) {
     if (!released) released.emplace();
     if (options.async) {
@@ -140,6 +188,16 @@ bool Pending::done() {
   return true;
 }
 
+const std::optional<Failure>& Pending::failure() {
+  static const std::optional<Failure> none;
+  if (!done()) return none;
+  if (request_->failure && !keep_alive_.on_device.empty()) {
+    const GilRelease released;
+    Devices::await_copies(keep_alive_.on_device);
+  }
+  return request_->failure;
+}
+
 bool Pending::wait(nb::handle timeout) {
   Worker& worker = runtime_->worker();
   const Duration limit = wait_limit("wait", timeout);
@@ -161,10 +219,11 @@ bool Pending::watch() {
 bool Pending::abandon(const Failure& why) {
   Worker& worker = runtime_->worker();
   const GilRelease released;
-  if (!sequencer_) return worker.abandon(channel_.get(), request_, why);
-  if (request_->done()) return false;
-  sequencer_->abort(why);
-  return true;
+  const bool breaks =
+      sequencer_ ? !request_->done() : worker.abandon(channel_.get(), request_, why);
+  if (sequencer_ && breaks) sequencer_->abort(why);
+  Devices::await_copies(keep_alive_.on_device);
+  return breaks;
 }
 
 void Pending::undo() {
@@ -172,6 +231,7 @@ void Pending::undo() {
   Worker& worker = runtime_->worker();
   const GilRelease released;
   worker.undo(channel_.get(), request_, interruption(worker, operation_));
+  Devices::await_copies(keep_alive_.on_device);
 }
 
 Failure interruption(const Worker& worker, const char* operation) {

@@ -5,18 +5,11 @@
 #include <memory>
 #include <unordered_map>
 
-#include "binding/arguments.h"
+#include "binding/devices.h"
 #include "binding/recorder.h"
 #include "collective/sequencer.h"
 
 namespace ranklink {
-
-// The Python objects that own a request's buffers.
-struct KeepAlive {
-  PythonBuffer buffer;
-  nb::object memory;
-  pool::Vector<PythonBuffer> operands;
-};
 
 // What Python's handles share: a rank's worker and its page.
 class Runtime {
@@ -33,6 +26,8 @@ class Runtime {
     return recorder_;
   }
 
+  Devices& devices() { return devices_; }
+
   // Keeps the buffers of a request whose Pending is gone, until finished().
   void adopt(uint64_t id, KeepAlive&& keep_alive) { orphans_.emplace(id, std::move(keep_alive)); }
   void finished(uint64_t id) { orphans_.erase(id); }
@@ -40,6 +35,7 @@ class Runtime {
  private:
   const unsigned depth_ = fork_depth();
   Recorder recorder_;
+  Devices devices_;
   std::unordered_map<uint64_t, KeepAlive> orphans_;
   std::unique_ptr<Worker> worker_;
 };
@@ -71,6 +67,8 @@ class Pending {
   uint64_t id() const { return id_; }
 
   bool done();
+  // Null unless it has failed. The buffers are then the caller's again.
+  const std::optional<Failure>& failure();
   bool wait(nb::handle timeout);
   // Has the id posted to the mailbox on completion. False if the request has completed already.
   bool watch();

@@ -12,8 +12,9 @@ using nb::literals::operator""_a;
 constexpr uint64_t kMaxTag = INT64_MAX;
 constexpr uint64_t kMaxBatch = 1 << 24;
 
-RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag,
-                        const PythonBuffer& buffer) {
+RequestPtr make_message(Op op, int peer, uint64_t context, uint64_t tag, KeepAlive& keep_alive) {
+  const PythonBuffer& buffer = keep_alive.buffer;
+  keep_alive.note(buffer.get());
   auto request = make_request(op, peer);
   request->context = context;
   request->key = tag;
@@ -61,7 +62,7 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
                        ? kAnySource
                        : peer_of(self, rank, {name, op == Op::kSend ? "dst" : "src"});
   auto request = make_message(op, peer, self.sequencer->context(),
-                              Argument{name, "tag"}.integer(tag, kMaxTag), keep_alive.buffer);
+                              Argument{name, "tag"}.integer(tag, kMaxTag), keep_alive);
   if (nb::object failed = self.fail_if_closed(name, peer, request->key)) return failed;
   if (self.capturing) {
     record_message(*self.capturing, *request, std::move(keep_alive), is_true(async));
@@ -90,7 +91,7 @@ nb::object channel_message(ChannelHandle& self, nb::handle object, nb::handle ti
   constexpr const char* name = op == Op::kSend ? "send" : "recv";
   if (op == Op::kRecv) last_receive::forget();
   KeepAlive keep_alive{PythonBuffer(object, access_for(op), {name, "buffer"})};
-  auto request = make_message(op, self.channel->peer(), 0, 0, keep_alive.buffer);
+  auto request = make_message(op, self.channel->peer(), 0, 0, keep_alive);
   nb::object result = start(self, request, std::move(keep_alive), {name, timeout, is_true(async)});
   if (op == Op::kRecv) last_receive::remember({&self, object.ptr()}, std::move(request));
   return result;
@@ -101,7 +102,7 @@ nb::object one_sided(ChannelHandle& self, nb::handle object, uint64_t token, uin
                      nb::handle offset, nb::handle notify, nb::handle timeout, nb::handle async) {
   constexpr const char* name = op == Op::kPut ? "put" : "get";
   KeepAlive keep_alive{PythonBuffer(object, access_for(op), {name, "buffer"})};
-  const auto request = make_message(op, self.channel->peer(), 0, token, keep_alive.buffer);
+  const auto request = make_message(op, self.channel->peer(), 0, token, keep_alive);
   Extent& whole = request->whole;
   whole.offset = Argument{name, "offset"}.integer(offset, size, "a byte offset");
   if (!fits(whole.offset, whole.local.size, size)) {
@@ -149,9 +150,11 @@ nb::object batch(ChannelHandle& self, nb::handle memory, uint64_t token, uint64_
     total += length;
   }
   request->batch = std::move(extents);
-  request->whole.local.size = total;
+  request->whole.local = {.size = total, .location = local.location};
   if (!notify.is_none()) request->slot = slot_of(notify, {name, "notify"});
-  return start(self, request, {.memory = nb::borrow(memory)}, {name, timeout, is_true(async)});
+  KeepAlive keep_alive{.memory = nb::borrow(memory)};
+  keep_alive.note(local);
+  return start(self, request, std::move(keep_alive), {name, timeout, is_true(async)});
 }
 
 template <Op op>

@@ -108,6 +108,12 @@ struct Task {
   Kernel kernel = nullptr;
   int divisor = 1;
   size_t awaited = 0;  // For a wait: the task that began its message.
+  // For a collective: whether an operand is on a device, and what must then be copied.
+  bool has_device = false;
+  bool reads_output = false;
+  bool writes_output = false;
+
+  const Operand& operand(Area area) const { return area == Area::kInput ? input : output; }
 };
 
 // The tasks that `group.capture()` has recorded for a plan.

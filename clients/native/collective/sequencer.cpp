@@ -11,6 +11,11 @@ namespace {
 // each rank sends its signature to the next in a Probe, and some pair of neighbours must differ.
 constexpr Duration kProbeAfter = 100ms;
 
+// A larger window would take too much of the pinned pool.
+constexpr uint64_t kMaxMirrorBytes = 16 << 20;
+// Messages up to this size are eager, and so never go by a NIC.
+constexpr uint64_t kAlwaysMirroredBytes = 256 << 10;
+
 }  // namespace
 
 Sequencer::Sequencer(Worker& worker, std::vector<int> ranks, int rank, uint64_t context)
@@ -65,8 +70,10 @@ bool Sequencer::run_task(const Task& task) {
     return !stop_reason_ && std::ranges::count(in_background_, task.awaited, &Posted::task) == 0;
   }
   if (!at_.has_begun && !begin(task)) return false;
+  if (runs_.front().request->after && !is_stream_ready()) return false;
   const auto& passes = task.program->passes;
   for (; at_.pass < passes.size(); ++at_.pass, at_.repeat = 0) {
+    if (task.has_device && !run_device_pass(task, passes[at_.pass])) return false;
     for (; at_.repeat < passes[at_.pass].repeats; ++at_.repeat, at_.step = 0) {
       if (!run_pass(task, passes[at_.pass])) return false;
     }
@@ -84,8 +91,10 @@ bool Sequencer::begin(const Task& task) {
     }
   }
   const Run& run = runs_.front();
+  // The kernels run on the host, and so have no use for scratch memory on a device.
+  const bool has_scratch = run.recording && !run.recording->scratch.is_on_device();
   try {
-    if (!run.recording && own_scratch_.size() < task.program->scratch_bytes) {
+    if (!has_scratch && own_scratch_.size() < task.program->scratch_bytes) {
       own_scratch_ = {};
       own_scratch_.resize(task.program->scratch_bytes);
     }
@@ -93,14 +102,55 @@ bool Sequencer::begin(const Task& task) {
     stop({worker_.rank(), Failure{Code::kUnavailable, "there is no memory for scratch space"}});
     return false;
   }
-  scratch_ = run.recording ? run.recording->scratch
-                           : host_buffer(own_scratch_.data(), own_scratch_.size());
+  scratch_ =
+      has_scratch ? run.recording->scratch : host_buffer(own_scratch_.data(), own_scratch_.size());
   return at_.has_begun = true;
+}
+
+bool Sequencer::is_stream_ready() {
+  DeviceWork& work = *runs_.front().request->after;
+  if (!has_ended(work)) return false;
+  if (work.failure()) stop({worker_.rank(), work.failure()});
+  return !stop_reason_;
+}
+
+// Runs every repeat, and returns whether the results are on the device.
+bool Sequencer::run_device_pass(const Task& task, const Pass& pass) try {
+  if (!std::exchange(at_.has_begun_pass, true) &&
+      !suits_mirror(mirror_.emplace(*this, task, pass), pass)) {
+    mirror_.reset();
+  }
+  for (; at_.repeat < pass.repeats; ++at_.repeat, at_.step = 0) {
+    if ((mirror_ && !mirror_->load()) || !run_pass(task, pass)) return false;
+    if (!device_steps_.allow(Step::After::kEverything)) return false;
+    if (!have_completed(receives_) || !have_completed(sends_)) return false;
+    if (mirror_) mirror_->store();
+  }
+  if (mirror_ && !mirror_->is_stored()) return false;
+  mirror_.reset();
+  at_.has_begun_pass = false;
+  return true;
+} catch (const Failure& why) {
+  stop({worker_.rank(), why});
+  return false;
+} catch (const std::bad_alloc&) {
+  stop({worker_.rank(), Failure{Code::kUnavailable, "there is no host memory for staging"}});
+  return false;
+}
+
+bool Sequencer::suits_mirror(const PassMirror& mirror, const Pass& pass) {
+  if (mirror.window_bytes() <= kAlwaysMirroredBytes) return true;
+  return mirror.window_bytes() <= kMaxMirrorBytes &&
+         std::ranges::none_of(pass.steps, [&](const Step& step) {
+           return step.kind <= Step::Kind::kReduce &&
+                  worker_.default_channel(step.peer).may_reach_devices();
+         });
 }
 
 bool Sequencer::run_pass(const Task& task, const Pass& pass) {
   for (; at_.step < pass.steps.size(); ++at_.step) {
     const Step& step = pass.steps[at_.step];
+    if (task.has_device && !device_steps_.allow(step.after)) return false;
     if (step.after != Step::After::kNothing && !have_completed(receives_)) return false;
     if (step.after == Step::After::kEverything && !have_completed(sends_)) return false;
     start(task, pass, step);
@@ -109,25 +159,35 @@ bool Sequencer::run_pass(const Task& task, const Pass& pass) {
   return true;
 }
 
-void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
-  const auto at = [&](AreaOffset where) {
-    if (where.area == Area::kScratch) return scratch_.slice(where.offset, step.bytes);
-    const Operand& area = where.area == Area::kInput ? task.input : task.output;
-    return area.slice(at_.repeat * pass.stride + where.offset, step.bytes);
-  };
-  switch (step.kind) {
-    case Step::Kind::kCopy:
-      if (at(step.target).data != at(step.left).data) copy_bytes(at(step.target), at(step.left));
-      return;
-    case Step::Kind::kCombine:
-      return task.kernel(at(step.target).host(), at(step.left).host(), at(step.right).host(),
-                         step.bytes);
-    case Step::Kind::kDivide:
-      if (task.divisor > 1) divide(task.dtype, at(step.target).host(), step.bytes, task.divisor);
-      return;
-    default:
-      break;
+Buffer Sequencer::locate(const Task& task, const Pass& pass, AreaOffset where,
+                         uint64_t size) const {
+  if (where.area == Area::kScratch) return scratch_.slice(where.offset, size);
+  if (task.has_device) [[unlikely]] {
+    if (size == 0) return {};
+    if (const auto mirrored = mirror_ ? mirror_->find(where, size) : std::nullopt) return *mirrored;
   }
+  return task.operand(where.area).slice(at_.repeat * pass.stride + where.offset, size);
+}
+
+void Sequencer::compute(const Task& task, const Pass& pass, const Step& step) {
+  const auto at = [&](AreaOffset where) { return locate(task, pass, where, step.bytes); };
+  const Buffer target = at(step.target), left = at(step.left), right = at(step.right);
+  if (step.kind == Step::Kind::kCopy && target.data == left.data) return;
+  if (step.kind == Step::Kind::kDivide && task.divisor == 1) return;
+  if (target.is_on_device() || left.is_on_device() || right.is_on_device()) {
+    device_steps_.start(task, step.kind, target, left, right);
+  } else if (step.kind == Step::Kind::kCopy) {
+    copy_bytes(target, left);
+  } else if (step.kind == Step::Kind::kCombine) {
+    task.kernel(target.host(), left.host(), right.host(), step.bytes);
+  } else {
+    divide(task.dtype, target.host(), step.bytes, task.divisor);
+  }
+}
+
+void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
+  if (step.kind > Step::Kind::kReduce) return compute(task, pass, step);
+  const auto at = [&](AreaOffset where) { return locate(task, pass, where, step.bytes); };
   const bool is_send = step.kind == Step::Kind::kSend;
   auto request = make_request(is_send ? Op::kSend : Op::kRecv, step.peer);
   request->context = context_ + (task.kind == Task::Kind::kCollective);
@@ -136,7 +196,12 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   request->dtype = task.dtype;
   request->whole = {at(is_send ? step.left : step.target)};
   if (step.kind == Step::Kind::kReduce) {
-    request->reduction = {task.kernel, at(step.left).host(), element_bytes(task.dtype)};
+    const Buffer target = request->buffer(), left = at(step.left);
+    if (target.is_on_device() || left.is_on_device()) {
+      device_steps_.start_reduction(task, request, target, left);
+    } else {
+      request->reduction = {task.kernel, left.host(), element_bytes(task.dtype)};
+    }
   }
   Channel*& known = default_channels_[step.peer];
   Channel& channel = known ? *known : *(known = &worker_.default_channel(step.peer));
@@ -187,6 +252,11 @@ bool Sequencer::drive(Time now) {
 bool Sequencer::assist(Time) {
   std::unique_lock lock(mutex_, std::try_to_lock);
   return lock && advance();
+}
+
+void Sequencer::resume() {
+  std::lock_guard lock(mutex_);
+  advance();
 }
 
 void Sequencer::hand_over() {
@@ -244,7 +314,8 @@ Sequencer::Status Sequencer::status() {
                 signature_,
                 runs_.empty() ? Time{} : runs_.front().started,
                 {},
-                failure_ ? std::nullopt : stop_reason_};
+                failure_ ? std::nullopt : stop_reason_,
+                !runs_.empty() && runs_.front().request->awaits_stream()};
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
     for (const auto& [request, channel, task] : *posted) {
       if (!request->done()) status.awaited.push_back(channel->peer());
@@ -266,6 +337,8 @@ void Sequencer::abort(const Failure& why) {
   if (is_subgroup(context_)) worker_.group_matcher().close(collectives_of(context_), why);
   close_context(collectives_of(context_), {why, /*breaks=*/true, number});
   cancel_steps(why);
+  mirror_.reset();
+  device_steps_.clear();
   for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
   runs_without_caller_ = 0;
   own_scratch_ = std::vector<std::byte>();

@@ -6,13 +6,17 @@
 
 #include <mutex>
 
+#include "collective/device_steps.h"
+#include "collective/pass_mirror.h"
 #include "collective/program.h"
 #include "progress/activity.h"
 #include "progress/worker.h"
 
 namespace ranklink {
 
-class Sequencer final : public Activity, public std::enable_shared_from_this<Sequencer> {
+class Sequencer final : public Activity,
+                        public DeviceUser,
+                        public std::enable_shared_from_this<Sequencer> {
  public:
   // One call: a collective, or all of a recording.
   struct Run {
@@ -36,6 +40,7 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     Time started;
     std::vector<int> awaited;
     std::optional<StopReason> stop_reason;
+    bool awaits_stream;
   };
 
   // The group's messages use `context`, which is even, and its collectives the next one.
@@ -63,6 +68,9 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   void hand_over() override;
   NextPoll poll_in_background(Time now) override;
 
+  Copier& copier() override { return worker_.copier(); }
+  void resume() override;
+
  private:
   struct Posted {
     RequestPtr request;
@@ -75,13 +83,20 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
     uint64_t repeat = 0;
     size_t step = 0;
     bool has_begun = false;
+    bool has_begun_pass = false;  // Only for a task on a device.
   };
 
+  std::weak_ptr<DeviceWaiter> as_waiter() override { return weak_from_this(); }
   bool advance();
   bool run_task(const Task& task);
   bool begin(const Task& task);
   bool run_pass(const Task& task, const Pass& pass);
+  bool is_stream_ready();
+  bool run_device_pass(const Task& task, const Pass& pass);
+  bool suits_mirror(const PassMirror& mirror, const Pass& pass);
+  Buffer locate(const Task& task, const Pass& pass, AreaOffset where, uint64_t size) const;
   void start(const Task& task, const Pass& pass, const Step& step);
+  void compute(const Task& task, const Pass& pass, const Step& step);
   void collect(std::vector<Posted>& posted);
   bool have_completed(std::vector<Posted>& posted) {
     if (!posted.empty()) collect(posted);
@@ -111,6 +126,8 @@ class Sequencer final : public Activity, public std::enable_shared_from_this<Seq
   std::vector<Posted> in_background_;
   std::vector<std::byte> own_scratch_;
   Buffer scratch_ = {};
+  std::optional<PassMirror> mirror_;
+  DeviceSteps device_steps_{*this};
   bool has_moved_ = false;
   bool is_polled_ = false;
 

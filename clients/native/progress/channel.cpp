@@ -30,7 +30,7 @@ Channel::Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matche
       peer_(peer),
       engine_(engine),
       protocol_(worker.rank(), peer, shared ? shared : std::make_shared<Matcher>(),
-                /*is_default=*/shared != nullptr) {}
+                /*is_default=*/shared != nullptr, this) {}
 
 template <class Step>
 bool Channel::catching(Step step) {
@@ -79,7 +79,7 @@ void Channel::connect(std::unique_ptr<Transport> transport) {
 
 // Starts the requests that can start at once, and makes sure that a thread will poll for the rest.
 void Channel::start_work() {
-  if (engine_ == Engine::kCaller) catching([&] { return protocol_.transmit(); });
+  if (engine_ == Engine::kCaller || !transport_) catching([&] { return protocol_.transmit(); });
   if (engine_ != Engine::kCaller || protocol_.has_backlog()) start_polling();
   if (!is_polled_ && transport_ && !transport_->is_armed()) start_polling();
 }
@@ -174,7 +174,7 @@ bool Channel::revoke(uint64_t token) {
   bool revoked = false;
   catching([&] { return revoked = protocol_.local_memory().revoke(token); });
   start_work();
-  return revoked;
+  return revoked && !protocol_.is_uploading(token);
 }
 
 std::string Channel::expose(uint64_t token) {
@@ -209,6 +209,7 @@ void Channel::close(const Failure& why) {
 void Channel::close_after_reading(const Failure& why) {
   std::lock_guard lock(lock_);
   read_events();
+  protocol_.drain();
   for (int polls = 0, idle = 0; polls < kMaxFinalPolls && idle < 2 && !protocol_.failure();
        ++polls) {
     idle = progress() ? 0 : idle + 1;
@@ -245,7 +246,7 @@ bool Channel::release(bool impatient) {
     if (impatient || (!protocol_.is_writing() && transport_->delivered())) drop_transport();
     return true;
   });
-  return !transport_;
+  return !transport_ && !protocol_.is_uploading(kEveryRegion);
 }
 
 void Channel::disconnect() {
@@ -279,7 +280,7 @@ void Channel::start_polling() {
 bool Channel::try_arm() {
   if (!is_polled_) return true;
   if (protocol_.is_copying()) return false;
-  const uint32_t events = transport_->stop_polling(protocol_.is_writing());
+  const uint32_t events = transport_->stop_polling(protocol_.awaits_transport());
   if (events == 0) return false;
   watch(events);
   is_polled_ = false;
@@ -332,6 +333,20 @@ void Channel::on_event() {
   std::lock_guard lock(lock_);
   read_events();
   if (progress()) active_at_ = Clock::now();
+}
+
+Copier& Channel::copier() { return worker_.copier(); }
+
+void Channel::resume() {
+  std::lock_guard lock(lock_);
+  catching([&] { protocol_.resume(); });
+  start_polling();
+  if (progress()) active_at_ = Clock::now();
+}
+
+bool Channel::may_reach_devices() {
+  std::lock_guard lock(lock_);
+  return !was_connected() || protocol_.nic_reaches_devices();
 }
 
 NextPoll Channel::poll_in_background(Time now) {

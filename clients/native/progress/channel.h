@@ -24,7 +24,9 @@ constexpr Duration nic_timeout(uint64_t bytes) {
   return std::chrono::milliseconds(1000 + (bytes >> 14));
 }
 
-class Channel final : public Activity, public std::enable_shared_from_this<Channel> {
+class Channel final : public Activity,
+                      public DeviceUser,
+                      public std::enable_shared_from_this<Channel> {
  public:
   // A default channel is given the matcher that all default channels share.
   Channel(Worker& worker, int peer, Engine engine, std::shared_ptr<Matcher> shared = nullptr);
@@ -36,6 +38,9 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
 
   void connect(std::unique_ptr<Transport> transport);
   bool was_connected() const { return was_connected_.load(std::memory_order_relaxed); }
+
+  // Whether device buffers are, or may yet be, carried without staging.
+  bool may_reach_devices();
 
   void post(const RequestPtr& request);
   // As post(), but leaves the sending to a post() that follows at once.
@@ -80,6 +85,9 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   // For the progress thread.
   void on_event();
 
+  Copier& copier() override;
+  void resume() override;
+
  private:
   // Polling threads retake the lock in a tight loop, so try_lock() fails while a thread is waiting.
   class Lock {
@@ -97,6 +105,7 @@ class Channel final : public Activity, public std::enable_shared_from_this<Chann
   // true if it has none or has thrown.
   template <class Step>
   bool catching(Step step);
+  std::weak_ptr<DeviceWaiter> as_waiter() override { return weak_from_this(); }
   bool progress();
   bool try_cancel(const RequestPtr& request, const Failure& why);
   void read_events();

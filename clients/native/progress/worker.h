@@ -31,6 +31,7 @@ class Worker {
   // For a caller that is about to poll, or has stopped.
   void show_polling(bool is_polling) { polling_flag_.show(is_polling && !is_oversubscribed()); }
   Mailbox& mailbox() { return mailbox_; }
+  Copier& copier() { return copier_; }
   void record_transfer(int peer) {
     if (transfer_times_) transfer_times_->record(peer);
   }
@@ -85,6 +86,7 @@ class Worker {
   std::atomic<uint64_t> last_id_ = 0;
   PollingFlag polling_flag_;
   Mailbox mailbox_;
+  Copier copier_;
   EventFd wakeup_;
   Poller poller_;
   const std::shared_ptr<Matcher> group_matcher_ = std::make_shared<Matcher>();

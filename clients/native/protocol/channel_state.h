@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/failure.h"
+#include "device/user.h"
 #include "transport/transport.h"
 
 namespace ranklink {
@@ -9,6 +10,7 @@ namespace ranklink {
 struct ChannelState {
   const int rank;
   const int peer;
+  DeviceUser* const device;
   Transport* transport = nullptr;
   std::optional<Failure> failure;
   bool has_hello = false;
@@ -16,6 +18,9 @@ struct ChannelState {
 
   DirectAccess* direct() const { return transport ? transport->direct() : nullptr; }
   RemoteAccess* remote() const { return transport ? transport->remote() : nullptr; }
+  bool nic_reaches(const Buffer& buffer) const {
+    return remote() && (!buffer.is_on_device() || remote()->reaches_devices());
+  }
 };
 
 }  // namespace ranklink

@@ -2,6 +2,7 @@
 
 #include "base/failure.h"
 #include "base/pool.h"
+#include "device/pinned_pool.h"
 #include "protocol/frame.h"
 #include "transport/transport.h"
 
@@ -33,12 +34,34 @@ class InboundFrame {
     sink_ = {};
   }
   // Sets the destination of the bytes that are left.
-  void read_into(const Sink& sink) { sink_ = sink; }
+  void read_into(const Sink& sink) {
+    sink_ = sink;
+    staged_.reset();
+  }
   void read_as_text() {
     text_.resize(frame_.payload);
     sink_ = Sink(host_buffer(text_.data(), text_.size()));
   }
   void next() { header_read_ = 0; }
+
+  // A payload for a device is read into a chunk of host memory first.
+  struct Staged {
+    Buffer target;
+    Chunk chunk;
+  };
+  bool is_for_device() const { return sink_.destination().is_on_device(); }
+  void stage(PinnedPool& pool) {
+    staged_ = {sink_.destination(), pool.take(left_)};
+    sink_ = Sink(staged_->chunk.buffer);
+  }
+  bool is_staged() const { return staged_.has_value(); }
+  // Returns the bytes that have arrived. The rest are discarded, unless read_into() follows.
+  Staged take_staged() {
+    Staged staged = std::move(*staged_);
+    staged.chunk.buffer.size -= left_;
+    read_into({});
+    return staged;
+  }
 
   const pool::String& text() const { return text_; }
   pool::String take_text() { return std::exchange(text_, {}); }
@@ -54,6 +77,7 @@ class InboundFrame {
   size_t left_ = 0;
   Sink sink_;
   pool::String text_;
+  std::optional<Staged> staged_;
 };
 
 }  // namespace ranklink

@@ -7,13 +7,15 @@ namespace ranklink {
 void LocalMemory::grant(uint64_t token, const Region& region) {
   if (state_.failure) return;
   regions_.emplace(token, region);
-  if (DirectAccess* direct = state_.direct()) direct->grant(token, region);
+  grant_directly(token, region);
 }
 
 void LocalMemory::on_connect() {
-  if (DirectAccess* direct = state_.direct()) {
-    for (const auto& [token, region] : regions_) direct->grant(token, region);
-  }
+  for (const auto& [token, region] : regions_) grant_directly(token, region);
+}
+
+void LocalMemory::grant_directly(uint64_t token, const Region& region) {
+  if (state_.direct() && !region.buffer.is_on_device()) state_.direct()->grant(token, region);
 }
 
 bool LocalMemory::revoke(uint64_t token) {
@@ -52,7 +54,11 @@ std::string LocalMemory::expose(uint64_t token) {
   if (region == regions_.end() || !state_.remote()) return {};
   auto exposed = exposed_.find(token);
   if (exposed == exposed_.end()) {
-    auto exposure = state_.remote()->expose(region->second.buffer, RemoteAccess::Use::kRegion);
+    // The peer waits for keys, so a region that the NIC cannot reach still has a serial number.
+    const Buffer& buffer = region->second.buffer;
+    auto exposure = state_.nic_reaches(buffer)
+                        ? state_.remote()->expose(buffer, RemoteAccess::Use::kRegion)
+                        : std::make_unique<RemoteAccess::Exposure>();
     exposed = exposed_.emplace(token, Exposed{++last_serial_, std::move(exposure)}).first;
   }
   const auto& [serial, exposure] = exposed->second;

@@ -48,6 +48,7 @@ class LocalMemory {
     ExposurePtr exposure;
   };
 
+  void grant_directly(uint64_t token, const Region& region);
   std::pair<Status, Buffer> locate(const Frame& frame, uint64_t length) const;
   void answer(const Frame& frame, Outbox::Entry entry);
 

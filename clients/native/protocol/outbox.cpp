@@ -15,9 +15,32 @@ Buffer payload_of(const Outbox::Entry& entry) {
 
 }  // namespace
 
-void Outbox::admit(const Entry& entry) {
-  if (entry.request) ++entry.request->unwritten;
+void Outbox::admit(Entry& entry) {
+  if (entry.request) {
+    ++entry.request->unwritten;
+    if (entry.request->after) entry.after = entry.request->after;
+  }
   answers_ += entry.answers;
+  has_device_payloads_ |= entry.borrowed.is_on_device();
+  awaits_device_ = false;
+}
+
+// Only the first payload may take pageable memory, so a channel needs little beyond the pool.
+void Outbox::stage() {
+  Copier& copier = state_.device->copier();
+  uint64_t ahead = 0;
+  for (Entry& entry : entries_) {
+    if (ahead >= kMaxStagedBytes) return;
+    const uint64_t size = entry.borrowed.size;
+    if (entry.borrowed.is_on_device()) {
+      const auto chunk = ahead == 0 ? copier.pool().take(size) : copier.pool().try_take(size);
+      if (!chunk) return;
+      entry.after = copier.download(*chunk, entry.borrowed);
+      entry.borrowed = chunk->buffer;
+    }
+    ahead += size;
+  }
+  has_device_payloads_ = false;
 }
 
 void Outbox::push(Entry entry) {
@@ -36,6 +59,8 @@ void Outbox::push_ahead(Entry entry) {
 
 bool Outbox::flush(Transport& transport) {
   if (empty()) return false;
+  if (has_device_payloads_) [[unlikely]]
+    stage();
   std::array<Buffer, kMaxPieces> pieces;
   size_t count = 0;
   size_t bytes = 0;
@@ -48,10 +73,13 @@ bool Outbox::flush(Transport& transport) {
     bytes += piece.size - skipped;
   };
   for (const Entry& entry : entries_) {
+    if (entry.borrowed.is_on_device()) break;
+    if (entry.after && !state_.device->has_succeeded(*entry.after)) break;
     add(host_buffer(&entry.frame, sizeof(Frame)));
     add(payload_of(entry));
     if (count + 2 > kMaxPieces || bytes >= kFlushBytes) break;
   }
+  if ((awaits_device_ = count == 0)) return false;
   const size_t written = transport.write({pieces.data(), count});
   retire(written);
   return written > 0;
@@ -81,15 +109,18 @@ void Outbox::abandon(const Failure& why) {
     if (entry.request) entry.request->fail(why);
   }
   answers_ = 0;
+  awaits_device_ = false;
 }
 
 void Outbox::replace(const Request& send, const RequestPtr& substitute) {
   substitute->unwritten = send.unwritten;
   for (Entry& entry : entries_) {
     if (entry.request.get() != &send) continue;
+    entry.request = substitute;
+    if (entry.borrowed.location != send.buffer().location) continue;  // It is staged already.
     const uint64_t offset = entry.borrowed.data - send.buffer().data;
     entry.borrowed = substitute->buffer().slice(offset, entry.borrowed.size);
-    entry.request = substitute;
+    entry.after = substitute->after;
   }
 }
 

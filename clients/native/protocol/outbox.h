@@ -1,13 +1,17 @@
 #pragma once
 
+#include "protocol/channel_state.h"
 #include "protocol/frame.h"
 #include "protocol/request.h"
 
 namespace ranklink {
 
-// Frames on their way to the transport, in order. Payloads stay in their owners' buffers.
+// Frames on their way to the transport, in order. Payloads stay in their owners' buffers. Those
+// on a device are copied to the host a little ahead of their turn.
 class Outbox {
  public:
+  explicit Outbox(const ChannelState& state) : state_(state) {}
+
   struct Entry {
     Frame frame;
     Buffer borrowed = {};    // The payload, unless it is `owned`.
@@ -16,6 +20,7 @@ class Outbox {
     bool answers = false;    // This answers the peer's Put or Get.
     uint64_t region = 0;     // The token of the region that is borrowed.
     pool::String owned;
+    DeviceWorkPtr after;  // The copy that fills the borrowed buffer, which it owns.
   };
 
   void push(Entry entry);
@@ -30,16 +35,22 @@ class Outbox {
   void replace(const Request& send, const RequestPtr& substitute);
 
   bool empty() const { return entries_.empty(); }
+  // Whether only the transport keeps the next byte from being written.
+  bool is_writable() const { return !empty() && !awaits_device_; }
   size_t size() const { return entries_.size(); }
   size_t answers() const { return answers_; }
   bool borrows(uint64_t region) const;
 
  private:
-  void admit(const Entry& entry);
+  void admit(Entry& entry);
+  void stage();
   void retire(size_t bytes);
   bool front_must_finish() const;
 
+  const ChannelState& state_;
   pool::Deque<Entry> entries_;
+  bool has_device_payloads_ = false;
+  bool awaits_device_ = false;  // The first entry's payload is not on the host yet.
   size_t front_written_ = 0;
   size_t answers_ = 0;
 };

@@ -44,12 +44,25 @@ void Protocol::post(RequestPtr request) {
 }
 
 bool Protocol::transmit() {
+  if (!uploads_.empty()) [[unlikely]]
+    uploads_.collect();
+  if (receiver_.awaits_substitute()) [[unlikely]]
+    resume();
   if (!state_.transport) return false;
+  if (sender_.is_holding()) [[unlikely]]
+    sender_.release_held();
   const bool pulled = receiver_.is_pulling();
   if (pulled) receiver_.pull();
   const bool collected = remote_memory_.has_transfers() && collect_nic_transfers();
   const bool started = sender_.has_queued() && sender_.start_queued();
   return outbox_.flush(*state_.transport) || pulled || collected || started;
+}
+
+// A delivery may add uploads, which must be watched too.
+void Protocol::resume() {
+  uploads_.collect();
+  receiver_.deliver_parked();
+  uploads_.collect();
 }
 
 bool Protocol::collect_nic_transfers() {
@@ -82,6 +95,9 @@ bool Protocol::receive() {
       if (!inbound_.read_payload(transport)) return moved;
       moved = true;
     }
+    if (inbound_.is_staged() || !uploads_.empty()) [[unlikely]] {
+      if (!upload_payload()) return moved;
+    }
     bytes += inbound_.frame().payload;
     on_payload();
     inbound_.next();
@@ -89,12 +105,34 @@ bool Protocol::receive() {
   return true;
 }
 
-// Decides where the payload goes. The owners check each field before they use it.
-void Protocol::on_header() {
+// Starts a staged payload's copy to the device. Returns whether the frame may take effect: what
+// follows a put or a get must see its bytes.
+bool Protocol::upload_payload() {
   const Frame& frame = inbound_.frame();
+  const bool is_put = frame.kind == Kind::kPut, is_reply = frame.kind == Kind::kReply;
+  if (inbound_.is_staged()) {
+    auto [target, chunk] = inbound_.take_staged();
+    RequestPtr request = is_put ? nullptr : is_reply ? sender_.get_of(frame) : receiver_.reading();
+    uploads_.add(state_.device->copier().upload(target, std::move(chunk)), request, frame.key);
+  }
+  uploads_.collect();
+  if (is_put && !(frame.flags & Frame::kMore)) return uploads_.empty();
+  if (is_draining_) return true;
+  return is_reply && sender_.is_last(frame) ? uploads_.empty() : uploads_.has_room();
+}
+
+void Protocol::on_header() {
   if (!state_.has_hello) check_hello();
   inbound_.begin_payload();
-  if (is_numbered(frame.kind)) check_sequence();
+  if (is_numbered(inbound_.frame().kind)) check_sequence();
+  choose_destination();
+  if (inbound_.is_for_device()) [[unlikely]]
+    inbound_.stage(state_.device->copier().pool());
+}
+
+// The owners check each field before they use it.
+void Protocol::choose_destination() {
+  const Frame& frame = inbound_.frame();
   switch (frame.kind) {
     case Kind::kMessage:
       return receiver_.begin_message(frame);
@@ -206,6 +244,7 @@ void Protocol::discard_received() {
   has_discarded_ = true;
   matcher_->take_all(state_.peer, kEveryContext);
   slots_.discard_raised();
+  receiver_.discard_parked();
 }
 
 void Protocol::send_close() {

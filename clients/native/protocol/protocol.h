@@ -14,6 +14,9 @@
 //   NotifySlots    the peer's notifies                     Notify
 //   LocalMemory    what the peer may reach in this rank    Put, Get, Revoked
 //   RemoteMemory   what a NIC can reach in the peer        Revoke
+//
+// The frames are the same for buffers on a device. Outbox stages them on the way out, and Uploads
+// on the way in.
 #pragma once
 
 #include "protocol/receiver.h"
@@ -28,8 +31,10 @@ class Protocol {
     Failure why;
   };
 
-  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher, bool is_default)
-      : is_default_(is_default), matcher_(std::move(matcher)), state_{rank, peer} {}
+  // `device` is needed only for device buffers.
+  Protocol(int rank, int peer, std::shared_ptr<Matcher> matcher, bool is_default,
+           DeviceUser* device = nullptr)
+      : is_default_(is_default), matcher_(std::move(matcher)), state_{rank, peer, device} {}
   Protocol(const Protocol&) = delete;
 
   // Requests that were posted earlier can start now. The transport must live until disconnect().
@@ -41,6 +46,10 @@ class Protocol {
   // Each does a bounded amount of work, and returns whether it did any.
   bool transmit();
   bool receive();
+  // Completes what a device has finished. It needs no transport, and throws as receive() does.
+  void resume();
+  // From now on, receive() reads all that has arrived, however far behind the device is.
+  void drain() { is_draining_ = true; }
 
   // Fails a request that has not started, and returns true. Otherwise it does nothing.
   bool withdraw(const RequestPtr& request, const Failure& why);
@@ -68,12 +77,18 @@ class Protocol {
   bool has_backlog() const { return sender_.has_queued() || is_writing() || is_copying(); }
   // Whether there are bytes that the transport has not taken.
   bool is_writing() const { return !outbox_.empty(); }
+  bool awaits_transport() const { return outbox_.is_writable(); }
+  // Whether bytes for a region, or for kEveryRegion, are still on their way to a device.
+  bool is_uploading(uint64_t token) const { return uploads_.writes(token); }
+  bool nic_reaches_devices() const { return state_.remote() && state_.remote()->reaches_devices(); }
   // Whether transmit() has work that waits for neither the transport nor the peer.
   bool is_copying() const { return receiver_.is_pulling() || sender_.is_copying(); }
 
  private:
   bool collect_nic_transfers();
   void on_header();
+  void choose_destination();
+  bool upload_payload();
   void on_payload();
   void check_hello();
   void check_sequence();
@@ -83,14 +98,16 @@ class Protocol {
   ChannelState state_;
   uint64_t expected_seq_ = 1;
   bool has_discarded_ = false;
+  bool is_draining_ = false;
 
   InboundFrame inbound_;
-  Outbox outbox_;
+  Outbox outbox_{state_};
+  Uploads uploads_{state_};
   NotifySlots slots_;
   LocalMemory local_memory_{state_, outbox_, inbound_, slots_};
   RemoteMemory remote_memory_{state_, outbox_};
   Sender sender_{state_, outbox_, local_memory_, remote_memory_};
-  Receiver receiver_{state_, outbox_, inbound_, *matcher_, remote_memory_, sender_};
+  Receiver receiver_{state_, outbox_, inbound_, *matcher_, remote_memory_, sender_, uploads_};
 };
 
 }  // namespace ranklink

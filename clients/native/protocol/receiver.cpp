@@ -36,18 +36,20 @@ void Receiver::begin_message(const Frame& frame) {
     is_dropping_ = true;
     return;
   }
+  if (reading_->buffer().is_on_device()) return inbound_.read_as_text();
   inbound_.read_into(reading_->sink_at(0));
 }
 
 void Receiver::end_message(const Frame& frame) {
-  if (reading_) {
+  if (reading_ && !reading_->buffer().is_on_device()) {
     std::exchange(reading_, nullptr)->complete();
     return return_credit(frame.payload);
   }
   if (std::exchange(is_dropping_, false)) return;
-  // A receive may have been posted while the payload was being read.
   Message message{.source = state_.peer, .dtype = frame.dtype, .size = frame.payload};
   message.bytes = inbound_.take_text();
+  if (reading_) return deliver(std::exchange(reading_, nullptr), message);
+  // A receive may have been posted while the payload was being read.
   match(key_of(frame), message);
 }
 
@@ -69,23 +71,68 @@ void Receiver::match(Matcher::Key key, Message& message) {
 }
 
 void Receiver::deliver(const RequestPtr& receive, Message& message) {
+  const bool is_on_device = receive->buffer().is_on_device();
   if (!agree(*receive, message.size, message.dtype)) [[unlikely]] {
     fail_mismatch(receive, message);
+  } else if (is_on_device && must_park(*receive, message)) {
+    parked_.push_back({receive, std::move(message)});
+  } else if (receive->after && receive->after->done() && receive->after->failure()) {
+    receive->fail(*receive->after->failure());
+    throw *receive->after->failure();
   } else if (const RequestPtr& substitute = message.substitute) {
+    if (is_on_device && !substitute->failure) return upload(receive, substitute->buffer());
     if (substitute->done()) return receive->take_from(*substitute);
     substitute->partner = receive;
     receive->partner = substitute;
   } else if (!message.offered) {
-    receive->sink_at(0).take(host_buffer(message.bytes.data(), message.size));
-    receive->complete();
+    const Buffer bytes = host_buffer(message.bytes.data(), message.size);
+    if (is_on_device) {
+      upload(receive, bytes);
+    } else {
+      receive->sink_at(0).take(bytes);
+      receive->complete();
+    }
     return_credit(message.size);
   } else if (state_.failure) {
     receive->fail(*state_.failure);
-  } else if (state_.direct()) {
+  } else if (state_.direct() && !is_on_device && message.address != 0) {
     pulls_.push_back({receive, message.seq, message.address});
   } else if (!remote_memory_.start_receive(receive, message.seq, message.bytes)) {
     accept(receive, message.seq);
   }
+}
+
+bool Receiver::must_park(const Request& receive, const Message& message) {
+  const RequestPtr& substitute = message.substitute;
+  if (substitute && !substitute->done()) return awaits_substitute_ = true;
+  const bool is_lost =
+      substitute ? substitute->failure.has_value() : message.offered && state_.failure;
+  return !is_lost && receive.after && !state_.device->has_ended(*receive.after);
+}
+
+void Receiver::deliver_parked() {
+  awaits_substitute_ = false;
+  std::optional<Failure> failure;
+  for (auto& [receive, message] : std::exchange(parked_, {})) {
+    try {
+      deliver(receive, message);
+    } catch (const Failure& why) {
+      failure = why;
+    }
+  }
+  if (failure) throw *failure;
+}
+
+void Receiver::discard_parked() {
+  for (const Parked& parked : std::exchange(parked_, {})) parked.receive->fail(*state_.failure);
+}
+
+void Receiver::upload(const RequestPtr& receive, Buffer bytes) {
+  Copier& copier = state_.device->copier();
+  Chunk chunk = copier.pool().take(bytes.size);
+  copy_bytes(chunk.buffer, bytes);
+  uploads_.add(copier.upload(receive->buffer(), std::move(chunk)), receive);
+  Uploads::complete(*receive);
 }
 
 void Receiver::fail_mismatch(const RequestPtr& receive, const Message& message) {
@@ -173,10 +220,30 @@ void Receiver::end_data(const Frame& frame) {
   const RequestPtr receive = std::exchange(reading_, nullptr);
   if (!receive->received.at_end(receive->extents())) return;
   accepted_.erase(frame.seq);
-  receive->complete();
+  Uploads::complete(*receive);
+}
+
+// Cancels a receive on a device whose message is still on the host, and says whether it was one.
+bool Receiver::unpark(const RequestPtr& receive, const Failure& why) {
+  if (reading_ == receive && inbound_.frame().kind == Kind::kMessage) {
+    std::exchange(reading_, nullptr)->fail(why);
+    return true;
+  }
+  const auto parked = std::ranges::find(parked_, receive, &Parked::receive);
+  if (parked == parked_.end()) return false;
+  Message message = std::move(parked->message);
+  parked_.erase(parked);
+  receive->fail(why);
+  if (is_collective(receive->context) || seals_.own(receive->context)) {
+    drop(message, why);
+  } else if (const RequestPtr next = matcher_.claim_or_restore(*receive, message)) {
+    deliver(next, message);
+  }
+  return true;
 }
 
 bool Receiver::cancel(const RequestPtr& receive, const Failure& why) {
+  if (receive->buffer().is_on_device() && unpark(receive, why)) return true;
   RequestPtr substitute = std::exchange(receive->partner, nullptr);
   if (substitute) {
     substitute->partner = nullptr;
@@ -193,6 +260,11 @@ RequestPtr Receiver::replace(const RequestPtr& receive) {
   const bool is_reading = reading_ == receive;
   const auto accepted = accepted_.find(receive->seq);
   if (!is_reading && accepted == accepted_.end()) {
+    if (receive->has_arrived) {
+      RequestPtr substitute = substitute_for(*receive, receive->size());
+      Uploads::complete(*substitute);
+      return substitute;
+    }
     const auto pull = std::ranges::find(pulls_, receive, &Pull::receive);
     if (pull == pulls_.end()) return nullptr;
     return pull->receive = receive->make_substitute(pull->done);
@@ -200,7 +272,11 @@ RequestPtr Receiver::replace(const RequestPtr& receive) {
   const bool is_eager = accepted == accepted_.end();
   const uint64_t framed = is_eager ? receive->size() : receive->received.position(receive->size());
   const uint64_t arrived = framed - (is_reading ? inbound_.left() : 0);
-  RequestPtr substitute = receive->make_substitute(arrived);
+  if (is_reading && inbound_.is_staged()) {
+    auto [target, chunk] = inbound_.take_staged();
+    uploads_.add(state_.device->copier().upload(target, std::move(chunk)), receive);
+  }
+  RequestPtr substitute = substitute_for(*receive, arrived);
   if (!is_eager) accepted->second = substitute;
   if (is_reading) {
     reading_ = substitute;
@@ -209,9 +285,17 @@ RequestPtr Receiver::replace(const RequestPtr& receive) {
   return substitute;
 }
 
+RequestPtr Receiver::substitute_for(const Request& receive, uint64_t arrived) {
+  RequestPtr substitute = receive.make_substitute(arrived);
+  if (auto copy = receive.fill(*substitute, arrived, state_.device)) {
+    uploads_.add(std::move(copy), substitute);
+  }
+  return substitute;
+}
+
 void Receiver::give_back(const Request& receive) {
-  RequestPtr substitute = receive.make_substitute(receive.size());
-  substitute->complete();
+  RequestPtr substitute = substitute_for(receive, receive.size());
+  Uploads::complete(*substitute);
   restore(receive, std::move(substitute));
 }
 
@@ -227,6 +311,14 @@ void Receiver::fail(const Failure& why) {
   for (const auto& [offer, receive] : std::exchange(accepted_, {})) receive->fail(why);
   for (const Pull& pull : std::exchange(pulls_, {})) pull.receive->fail(why);
   matcher_.seal(state_.peer, kEveryContext, why);
+  // Messages that arrived whole can still be received.
+  std::erase_if(parked_, [&](const Parked& parked) {
+    const auto& [receive, message] = parked;
+    const RequestPtr& substitute = message.substitute;
+    if (substitute ? !substitute->failure : !message.offered) return false;
+    receive->fail(why);
+    return true;
+  });
 }
 
 void Receiver::seal(uint64_t context, const Seal& seal) {

@@ -4,19 +4,21 @@
 
 #include "protocol/matcher.h"
 #include "protocol/sender.h"
+#include "protocol/uploads.h"
 
 namespace ranklink {
 
 class Receiver {
  public:
   Receiver(const ChannelState& state, Outbox& outbox, InboundFrame& inbound, Matcher& matcher,
-           RemoteMemory& remote, Sender& sender)
+           RemoteMemory& remote, Sender& sender, Uploads& uploads)
       : state_(state),
         outbox_(outbox),
         inbound_(inbound),
         matcher_(matcher),
         remote_memory_(remote),
-        sender_(sender) {}
+        sender_(sender),
+        uploads_(uploads) {}
 
   void begin_message(const Frame& frame);
   void end_message(const Frame& frame);
@@ -28,6 +30,13 @@ class Receiver {
 
   // Gives a receive the held message that the matcher found for it.
   void deliver(const RequestPtr& receive, Message& message);
+  // A message for a device is parked until the receive's stream is ready, and until any substitute
+  // has all of it. This delivers those that can be delivered now.
+  void deliver_parked();
+  bool awaits_substitute() const { return awaits_substitute_; }
+  void discard_parked();
+  // The receive whose buffer the inbound frame is filling.
+  const RequestPtr& reading() const { return reading_; }
   // Copies the next piece of a rendezvous message straight from the sender's buffer.
   bool is_pulling() const { return !pulls_.empty(); }
   void pull();
@@ -57,6 +66,15 @@ class Receiver {
     uint64_t done = 0;
   };
 
+  struct Parked {
+    RequestPtr receive;
+    Message message;
+  };
+
+  bool must_park(const Request& receive, const Message& message);
+  void upload(const RequestPtr& receive, Buffer bytes);
+  bool unpark(const RequestPtr& receive, const Failure& why);
+  RequestPtr substitute_for(const Request& receive, uint64_t arrived);
   void match(Matcher::Key key, Message& message);
   void fail_mismatch(const RequestPtr& receive, const Message& message);
   void return_credit(uint64_t size);
@@ -73,8 +91,9 @@ class Receiver {
   Matcher& matcher_;
   RemoteMemory& remote_memory_;
   Sender& sender_;
+  Uploads& uploads_;
 
-  RequestPtr reading_;        // The receive whose buffer the inbound frame is filling.
+  RequestPtr reading_;
   bool is_dropping_ = false;  // The inbound Message has been dropped.
   uint64_t credit_used_ = 0;  // As the sender sees it, so this includes `credit_to_return_`.
   uint64_t credit_to_return_ = 0;
@@ -82,6 +101,8 @@ class Receiver {
   pool::Deque<Pull> pulls_;
   pool::Map<uint64_t, RequestPtr> accepted_;  // By the Offer's sequence number.
   SealedContexts seals_;
+  std::vector<Parked> parked_;
+  bool awaits_substitute_ = false;
 };
 
 }  // namespace ranklink

@@ -28,7 +28,7 @@ void RemoteMemory::on_revoke(const Frame& frame) {
 }
 
 bool RemoteMemory::start_put_or_get(const RequestPtr& request) {
-  if (keys_.empty()) return false;
+  if (keys_.empty() || !state_.nic_reaches(request->buffer())) return false;
   const auto known = keys_.find(request->key);
   if (known == keys_.end() ||
       !state_.remote()->start(request->direction(), known->second.keys, request->extents())) {
@@ -41,7 +41,7 @@ bool RemoteMemory::start_put_or_get(const RequestPtr& request) {
 }
 
 bool RemoteMemory::start_receive(const RequestPtr& receive, uint64_t offer, std::string_view keys) {
-  if (!state_.remote()) return false;
+  if (!state_.nic_reaches(receive->buffer())) return false;
   std::unique_ptr<Staging> staging;
   if (receive->reduction.kernel) {
     staging.reset(new Staging{std::make_unique_for_overwrite<std::byte[]>(receive->size())});

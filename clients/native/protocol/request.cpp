@@ -39,10 +39,16 @@ RequestPtr Request::make_substitute(uint64_t bytes) const {
   substitute->whole.local.size = size();
   // Nothing needs what a failed collective receives, so that is discarded.
   if (op == Op::kRecv && is_collective(context)) return substitute;
-  substitute->storage_ = std::make_unique_for_overwrite<std::byte[]>(size());
-  substitute->whole.local = host_buffer(substitute->storage_.get(), size());
-  copy_bytes(substitute->buffer(), buffer().slice(0, bytes));
+  substitute->storage_ = Chunk::pageable(size());
+  substitute->whole.local = substitute->storage_.buffer;
+  if (!buffer().is_on_device()) copy_bytes(substitute->buffer(), buffer().slice(0, bytes));
   return substitute;
+}
+
+// On the inward stream, it follows the copies that have brought a receive's bytes so far.
+DeviceCopyPtr Request::fill(const Request& substitute, uint64_t bytes, DeviceUser* device) const {
+  if (!buffer().is_on_device() || !substitute.storage_.owner) return nullptr;
+  return device->copier().download(substitute.storage_, buffer().slice(0, bytes), SideStream::kIn);
 }
 
 void Request::take_from(const Request& substitute) {

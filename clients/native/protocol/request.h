@@ -9,6 +9,7 @@
 #include "base/failure.h"
 #include "base/mailbox.h"
 #include "base/pool.h"
+#include "device/user.h"
 #include "transport/transport.h"
 
 namespace ranklink {
@@ -32,10 +33,13 @@ class Request {
   uint64_t detail = 0;  // The second half of a collective's signature.
   int slot = kNoSlot;
   uint16_t dtype = 0;
-  Extent whole = {};          // For a batch or a collective, only the size is set.
+  Extent whole = {};          // For a batch or a collective, only the size and location are set.
   std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
   Reduction reduction;
   std::string text;  // A Seal's reason.
+  // What must end before the buffer is touched: the work on the caller's stream or, for a
+  // substitute, the copy that fills it. It is null if there was none.
+  DeviceWorkPtr after;
 
   // The channel's lock covers these.
   bool started = false;
@@ -47,6 +51,8 @@ class Request {
   Cursor received;
   uint64_t unwritten = 0;          // Frames in the outbox.
   uint64_t unanswered = 0;         // Get frames.
+  uint32_t uploading = 0;          // Copies in the channel's Uploads.
+  bool has_arrived = false;        // Only those copies are left.
   std::optional<Failure> failure;  // Read it only once done().
   // A substitute that is still reading and the receive that waits for it point to each other.
   RequestPtr partner;
@@ -72,11 +78,15 @@ class Request {
   // on as the peer expects. So a substitute takes the request's place, with memory of its own and
   // a copy of the first `bytes` of the buffer.
   RequestPtr make_substitute(uint64_t bytes) const;
+  // A device's bytes come later. This starts their copy, and returns null if none is needed.
+  DeviceCopyPtr fill(const Request& substitute, uint64_t bytes, DeviceUser* device) const;
   // For a receive: completes with the bytes, or the failure, of a substitute that has completed.
   void take_from(const Request& substitute);
 
   bool done() const { return state_.load(std::memory_order_acquire) & kDone; }
   bool has_slept() const { return state_.load(std::memory_order_relaxed) & kSleeping; }
+  // Whether it is waiting for the work on its caller's stream.
+  bool awaits_stream() const { return after && !after->done() && !done(); }
   void complete();
   void fail(const Failure& why);
 
@@ -90,7 +100,7 @@ class Request {
   static constexpr uint32_t kSleeping = 2;
   static constexpr uint32_t kWatched = 4;
 
-  std::unique_ptr<std::byte[]> storage_;  // A substitute's memory.
+  Chunk storage_;  // A substitute's memory.
   std::atomic<uint32_t> state_ = 0;
   Mailbox* mailbox_ = nullptr;
   uint64_t id_ = 0;

@@ -1,5 +1,7 @@
 #include "protocol/sender.h"
 
+#include "protocol/uploads.h"
+
 namespace ranklink {
 namespace {
 
@@ -30,6 +32,19 @@ void Sender::post_seal(uint64_t context, const Seal& seal) {
   post(std::move(request));
 }
 
+void Sender::release_held() {
+  for (auto context = held_.begin(); context != held_.end();) {
+    auto& requests = context->second;
+    for (; !requests.empty(); requests.pop_front()) {
+      const RequestPtr& request = requests.front();
+      if (request->done()) continue;
+      if (request->after && !state_.device->has_succeeded(*request->after)) break;
+      queued_.push_back(request);
+    }
+    context = requests.empty() ? held_.erase(context) : std::next(context);
+  }
+}
+
 // Requests start in order, which keeps a notify behind the data that it announces.
 bool Sender::start_queued() {
   bool moved = false;
@@ -54,7 +69,7 @@ Sender::Progress Sender::start(const RequestPtr& request) {
   const bool may_copy = (op == Op::kPut || op == Op::kGet) && request->seq == 0 && unanswered_ == 0;
   if (may_copy && remote_memory_.start_put_or_get(request)) return Progress::kFinished;
   if (remote_memory_.has_puts_or_gets()) return Progress::kBlocked;
-  if (may_copy && state_.direct()) {
+  if (may_copy && state_.direct() && !request->buffer().is_on_device()) {
     const Progress progress = copy_directly(request);
     is_copying_ = progress == Progress::kUnfinished;
     if (progress != Progress::kBlocked) return progress;
@@ -89,10 +104,11 @@ Sender::Progress Sender::start_send(const RequestPtr& send) {
   if (offers_ == kMaxOffers) return Progress::kBlocked;
   ++offers_;
   await_answer(send);
-  // Only a peer that can copy directly has any use for the address.
-  const OfferBody body{state_.direct() ? send->buffer().address() : 0, send->detail};
+  // Only a peer that can copy directly has any use for the address. At 0 its copy fails.
+  const bool can_be_pulled = state_.direct() && !send->buffer().is_on_device();
+  const OfferBody body{can_be_pulled ? send->buffer().address() : 0, send->detail};
   pool::String payload(reinterpret_cast<const char*>(&body), sizeof body);
-  if (state_.remote()) payload += local_memory_.expose(*send);
+  if (state_.nic_reaches(send->buffer())) payload += local_memory_.expose(*send);
   frame.kind = Kind::kOffer;
   frame.payload = payload.size();
   frame.value = size;
@@ -209,6 +225,7 @@ void Sender::drop_withdrawn() {
 
 void Sender::cancel(const RequestPtr& send, const Failure& why) {
   const RequestPtr substitute = send->make_substitute(send->size());
+  substitute->after = send->fill(*substitute, send->size(), state_.device);
   outbox_.replace(*send, substitute);
   if (const auto offer = awaited_.find(send->seq); offer != awaited_.end()) {
     offer->second = substitute;
@@ -221,6 +238,9 @@ void Sender::cancel(const RequestPtr& send, const Failure& why) {
 
 void Sender::fail(const Failure& why) {
   is_copying_ = false;
+  for (const auto& [context, requests] : std::exchange(held_, {})) {
+    for (const auto& request : requests) request->fail(why);
+  }
   for (const auto& request : std::exchange(queued_, {})) request->fail(why);
   for (const auto& [seq, request] : std::exchange(awaited_, {})) request->fail(why);
 }
@@ -296,7 +316,7 @@ void Sender::end_reply(const Frame& frame) {
   --unanswered_gets_;
   --get.unanswered;
   if (!get.received.at_end(get.extents())) return;
-  get.complete();
+  Uploads::complete(get);
   awaited_.erase(found);
 }
 

@@ -15,7 +15,14 @@ class Sender {
   Sender(const ChannelState& state, Outbox& outbox, LocalMemory& local, RemoteMemory& remote)
       : state_(state), outbox_(outbox), local_memory_(local), remote_memory_(remote) {}
 
-  void post(RequestPtr request) { queued_.push_back(std::move(request)); }
+  void post(RequestPtr request) {
+    if (request->after || held_.contains(request->context)) [[unlikely]]
+      return held_[request->context].push_back(std::move(request));
+    queued_.push_back(std::move(request));
+  }
+  // Queues the requests whose streams have become ready. It throws a device's failure.
+  bool is_holding() const { return !held_.empty(); }
+  void release_held();
   void post_seal(uint64_t context, const Seal& seal);
   // Returns whether any request advanced.
   bool start_queued();
@@ -34,12 +41,20 @@ class Sender {
   void on_done(const Frame& frame);
   void on_refuse(const Frame& frame, const Failure& why) { take_offered(frame)->fail(why); }
   Sink begin_reply(const Frame& frame);
+  // The get that a Reply answers, and whether that is its last.
+  const RequestPtr& get_of(const Frame& reply) { return awaited(reply, Op::kGet); }
+  bool is_last(const Frame& reply) {
+    const Request& get = *get_of(reply);
+    return get.received.at_end(get.extents());
+  }
   void end_reply(const Frame& frame);
 
   bool has_queued() const { return !queued_.empty(); }
   bool is_copying() const { return is_copying_; }
   // Cancelled offers do not count, since a peer of the first release may never answer them.
-  bool is_busy() const { return has_queued() || awaited_.size() > cancelled_offers_.size(); }
+  bool is_busy() const {
+    return has_queued() || is_holding() || awaited_.size() > cancelled_offers_.size();
+  }
 
  private:
   enum class Progress { kFinished, kUnfinished, kBlocked };
@@ -60,6 +75,8 @@ class Sender {
   LocalMemory& local_memory_;
   RemoteMemory& remote_memory_;
 
+  // A request that waits for its stream holds back the later ones of its context, and no others.
+  pool::Map<uint64_t, pool::Deque<RequestPtr>> held_;
   pool::Deque<RequestPtr> queued_;
   bool is_copying_ = false;                  // The first queued request is partly copied.
   pool::Map<uint64_t, RequestPtr> awaited_;  // Offers, puts and gets, by sequence number.

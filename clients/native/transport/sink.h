@@ -28,6 +28,7 @@ class Sink {
 
   // Where a system call may write the next bytes, or null. Call skip() afterwards.
   std::byte* target() const { return reduction_.kernel ? nullptr : into_.host(); }
+  const Buffer& destination() const { return into_; }
   void skip(size_t size) { into_ = into_.after(size); }
 
   void take(Buffer from) {

@@ -17,6 +17,9 @@ namespace ranklink {
 // The most pieces in one write or direct copy. This is IOV_MAX.
 constexpr size_t kMaxPieces = 1024;
 
+// No region has this token.
+constexpr uint64_t kEveryRegion = 0;
+
 // Local memory that a peer may put to and get from.
 struct Region {
   Buffer buffer;
@@ -93,6 +96,9 @@ class RemoteAccess {
 
   virtual ~RemoteAccess() = default;
 
+  // If not, expose() and start() are given only host buffers. A device buffer comes here only once
+  // the work on its stream has ended.
+  virtual bool reaches_devices() const = 0;
   // Throws if the buffer cannot be registered.
   virtual std::unique_ptr<Exposure> expose(Buffer buffer, Use use) = 0;
   // False if the transfer is not possible. Otherwise the extents must last until it is collected.
@@ -111,7 +117,7 @@ struct Silence {
   unsigned unanswered = 0;
 };
 
-// A reliable, ordered byte stream to one peer.
+// A reliable, ordered byte stream to one peer. It is given only host buffers.
 class Transport {
  public:
   virtual ~Transport() = default;

@@ -56,6 +56,8 @@ class Creator:
 
     def create(self, wanted: list[Wanted], deadline: float) -> Steps[list[Created]]:
         started = time.monotonic()
+        if regions := [region for each in wanted for region in each.regions]:
+            yield from self._publisher.await_devices(OPERATION, regions, deadline)
         with self._page.recording(OperationKind.CREATE_CHANNEL, [w.spec.peer for w in wanted]):
             try:
                 created = yield from self._create(wanted, deadline)

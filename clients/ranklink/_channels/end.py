@@ -25,6 +25,7 @@ class Registration:
     def __init__(self, name: str, memory: _native.Memory) -> None:
         self.name = name
         self.nbytes = memory.nbytes
+        self.device = memory.device
         self.memory: _native.Memory | None = memory
         self.token = secrets.randbelow(2**64 - 1) + 1
         self.ends: set[End] = set()

@@ -10,6 +10,7 @@ from ranklink._base import checks
 from ranklink._channels.end import End, Registration, RemoteRegion
 from ranklink._channels.region_table import MAX_NAME_LENGTH, RegionTable
 from ranklink._daemon.session import Session
+from ranklink._device.stager import Stager
 from ranklink._diagnosis.first_cause import FailedCalls
 from ranklink._diagnosis.page import Page
 from ranklink._diagnosis.timeouts import Timeouts
@@ -27,9 +28,20 @@ class Publisher:
     _runtime: Runtime
     _session: Session
     _regions: RegionTable
+    _stager: Stager
     _page: Page
     _timeouts: Timeouts
     _failures: FailedCalls
+
+    def await_devices(
+        self, operation: str, regions: Iterable[Registration], deadline: float
+    ) -> Steps[None]:
+        """Waits for the work that is queued on the regions' devices, before they are published."""
+        started, devices = time.monotonic(), (region.device for region in regions)
+        try:
+            yield from self._stager.await_streams(devices, deadline)
+        except Error as error:
+            raise self._failures.record_setup(error, operation, started) from None
 
     def update(
         self, end: End, add: Sequence[Registration], remove: Sequence[Registration], deadline: float

@@ -1,7 +1,10 @@
 """A rank's open regions, by name."""
 
+from collections import Counter
+
 from ranklink._base import checks
 from ranklink._channels.end import Registration
+from ranklink._device.stager import Stager
 from ranklink._native import Memory
 from ranklink._state.runtime import Runtime
 from ranklink.errors import InvalidArgument
@@ -11,8 +14,11 @@ _MAX_REGION_BYTES = 2**62
 
 
 class RegionTable:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, stager: Stager) -> None:
         self._runtime = runtime
+        self._stager = stager
+        self._devices: Counter[object] = Counter()
+        """How many open regions each device has."""
         self._regions: dict[str, Registration] = {}
         self.get = self._regions.get
 
@@ -35,11 +41,18 @@ class RegionTable:
         with self._runtime.lock:
             self._check_name(operation, name)
             region = self._regions[name] = Registration(name, memory)
+            self._count(region, +1)
         return region
+
+    def _count(self, region: Registration, change: int) -> None:
+        if region.device is not None:
+            self._devices[region.device] += change
+            self._stager.set_region_devices(+self._devices)
 
     def close(self, region: Registration) -> None:
         if self._regions.get(region.name) is region:
             del self._regions[region.name]
+            self._count(region, -1)
         region.drop_memory()
 
     def close_all(self) -> None:

@@ -19,6 +19,7 @@ MAX_RANKS = 1 << 20
 SETUP_TIMEOUT = 120.0
 _TRANSFER_TIMEOUT = 1800.0
 _MAX_HCCL_TIMEOUT = (1 << 31) - 1
+_STAGING_MIB, _MAX_STAGING_MIB = 64, 65536
 _MAX_JOB_LENGTH = 255
 _MAX_TEXT_LENGTH = 4096
 _HCCL_FAMILIES = {"af_inet": "ipv4", "af_inet6": "ipv6"}
@@ -38,6 +39,7 @@ class Options:
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
+    staging_bytes: int
     algorithms: dict[Operation, Preference]
     host_address: str
     interfaces: str
@@ -86,12 +88,18 @@ def resolve(
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
+        staging_bytes=_staging_bytes(),
         algorithms=preferred_algorithms(),
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
         drivers=drivers.load(),
     )
+
+
+def _staging_bytes() -> int:
+    named = first_set("RANKLINK_STAGING_MIB", parse=int)
+    return (checks.integer("init", *named, 1, _MAX_STAGING_MIB) if named else _STAGING_MIB) << 20
 
 
 def _root(argument: str | None, launch: Launch, *, has_table: bool) -> str:

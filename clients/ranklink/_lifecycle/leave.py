@@ -141,6 +141,7 @@ def _close_channels(member: Member, goodbye: Error) -> list[End]:
 
 def _free(member: Member) -> None:
     member.runtime.background.stop()
+    member.stager.stop()
     for end in member.channels.ends():
         if end.native.release(impatient=True):
             end.forget_all()

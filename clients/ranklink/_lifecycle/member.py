@@ -11,6 +11,7 @@ from ranklink._channels.region_table import RegionTable
 from ranklink._config.options import Options
 from ranklink._daemon.connection import Daemon
 from ranklink._daemon.session import Session
+from ranklink._device.stager import Stager
 from ranklink._diagnosis.entry_log import EntryLog
 from ranklink._diagnosis.first_cause import FailedCalls
 from ranklink._diagnosis.page import Page
@@ -45,6 +46,7 @@ class Member:
         self.session = session = Session(job, runtime, daemon, joined.lease)
         self.groups = groups = GroupTable()
         self.completions = Completions()
+        self.stager = stager = Stager(job, runtime, options.staging_bytes)
 
         self.page = page = Page(runtime.worker.recorder)
         self.failures = failures = FailedCalls(job, page)
@@ -52,8 +54,8 @@ class Member:
         self.entry_log = EntryLog(job, options.entry_log)
 
         self.channels = channels = ChannelTable(runtime)
-        self.regions = RegionTable(runtime)
-        self.publisher = Publisher(job, runtime, session, self.regions, page, timeouts, failures)
+        self.regions = regions = RegionTable(runtime, stager)
+        self.publisher = Publisher(job, runtime, session, regions, stager, page, timeouts, failures)
         self.destroyer = Destroyer(job, runtime, session, channels, page, failures)
         self.creator = Creator(
             runtime,

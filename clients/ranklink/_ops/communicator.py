@@ -140,7 +140,7 @@ class Communicator:
 
     def describe(self, operation: str, number: int) -> Wait:
         """The daemon counts only the job's own collectives. For a subgroup's it follows `peers`."""
-        running, _, _, awaited, _ = self.native.status()
+        running, _, _, awaited, *_ = self.native.status()
         wait = Wait(operation=operation, peers=shown_peers(awaited))
         if not self.is_job:
             wait.detail = f"group {self.name!r}"
@@ -164,9 +164,9 @@ class Communicator:
                 page.show_running(self.native.id, None)
                 return
             self._is_showing = True
-            number, signature, *_ = self.native.status()
+            number, signature, *_, awaits_stream = self.native.status()
             running = self.describe(signatures.operation_of(signature), number)
-            page.show_running(self.native.id, running)
+            page.show_running(self.native.id, None if awaits_stream else running)
 
     def on_stuck(self) -> None:
         """The running collective has met a mismatch, a failed channel or its deadline."""
@@ -174,7 +174,7 @@ class Communicator:
 
     def _fail_stuck(self) -> Steps[None]:
         member = self.member
-        number, mine, started, _, stuck = self.native.status()
+        number, mine, started, _, stuck, awaits_stream = self.native.status()
         if stuck is None:
             return
         peer, failure, theirs = stuck
@@ -184,6 +184,8 @@ class Communicator:
             )
         elif failure:
             error = yield from member.dead_peers.explain(failure, peer, None)
+        elif awaits_stream:
+            error = member.stager.busy_stream()
         else:
             wait = self.describe(signatures.operation_of(mine), number)
             waited = time.monotonic() - started

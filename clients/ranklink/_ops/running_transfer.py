@@ -18,6 +18,7 @@ from ranklink.v1.diagnosis_pb2 import Wait
 _SHOWN_AFTER = 0.02
 # An abandoned put may have bytes in flight until the peer hangs up, which takes less than this.
 _FENCE_SECONDS = 0.1
+_STREAM_SECONDS = 0.1
 _ANY_SOURCE = -1
 _PREPOSITIONS = {"send": "to", "put": "to", "put_batch": "to", "notify": "to", "wait": "for"}
 
@@ -105,6 +106,12 @@ class Transfer:
         pending = self.pending
         if not pending.done():
             yield self, min(deadline, since + _SHOWN_AFTER)
+        # While its own device holds it up, this rank waits for no peer, and the page shows nothing.
+        while pending.awaits_stream():
+            if (now := time.monotonic()) >= deadline:
+                self._has_timed_out = True
+                return self._in_context(self._member.stager.busy_stream(), now - since)
+            yield self, min(deadline, now + _STREAM_SECONDS)
         if pending.done():
             return None
         while True:

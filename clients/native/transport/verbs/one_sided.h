@@ -18,6 +18,7 @@ class OneSided final : public RemoteAccess {
   // abort() calls `drain_failed` after it has marked paths as failed.
   OneSided(const std::vector<Rail>& rails, std::function<void()> drain_failed);
 
+  bool reaches_devices() const override { return false; }
   std::unique_ptr<Exposure> expose(Buffer buffer, Use use) override;
   bool start(Direction direction, std::string_view keys, std::span<const Extent> extents) override;
   std::optional<Outcome> collect() override;
