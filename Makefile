@@ -79,6 +79,28 @@ build/devices/libsim_accelerator.so: $(ACCELERATOR) build/devices/libsim_memory.
 
 DEVICE_BUILDS += build/devices/libsim_accelerator.so
 
+# The stand-in for CANN. old-cann/ has a release that is too old.
+STAND_IN := tests/devices/ascend/stand_in
+HIXL := $(patsubst %,build/devices/cann/%.o,client hixl server)
+build/devices/cann/%.o: $(STAND_IN)/%.cpp $(wildcard $(STAND_IN)/*.h)
+	mkdir -p $(@D)
+	$(DEVICE_CXX) -c $< -o $@
+
+build/devices/libascendcl.so: build/devices/cann/acl.o build/devices/libsim_memory.so
+	$(CXX) -shared $< $(DEVICE_MEMORY) -o $@
+
+build/devices/libtorch_npu.so: build/devices/cann/torch_npu.o build/devices/libascendcl.so
+	$(CXX) -shared -Wl,-z,now,-z,relro $< -lascendcl $(DEVICE_MEMORY) -o $@
+
+build/devices/libcann_hixl.so: $(HIXL) build/devices/libascendcl.so
+	$(CXX) -shared $(HIXL) -lascendcl $(DEVICE_MEMORY) -o $@
+
+build/devices/old-cann/libcann_hixl.so: $(HIXL) build/devices/libascendcl.so $(STAND_IN)/old.map
+	mkdir -p $(@D)
+	$(CXX) -shared -Wl,--version-script=$(STAND_IN)/old.map $(HIXL) -lascendcl $(DEVICE_MEMORY) -o $@
+
+DEVICE_BUILDS += $(addprefix build/devices/,libtorch_npu.so libcann_hixl.so old-cann/libcann_hixl.so)
+
 test-devices: torch $(DEVICE_BUILDS)
 	pytest -n $(WORKERS) -m 'not alone' tests/devices
 

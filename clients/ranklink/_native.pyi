@@ -113,6 +113,46 @@ def open_shm(memfd: Descriptor, socket: Descriptor) -> Transport: ...
 def open_rdma(paths: list[tuple[RdmaPath, int]], socket: Descriptor) -> Transport:
     """Takes up to 16 connected paths with their weights: the rails, then backups with 0."""
 
+class NicPair:
+    def __init__(
+        self,
+        local: str,
+        remote: str,
+        port: int,
+        local_die: int,
+        remote_die: int,
+        physical_id: int | None,
+    ) -> None: ...
+
+class AscendSettings:
+    def __init__(
+        self,
+        paths: list[NicPair],
+        listener: tuple[str, int],
+        peer_listener: tuple[str, int],
+        traffic_class: int,
+        service_level: int,
+        timeout: float,
+    ) -> None: ...
+
+def open_ascend(
+    settings: AscendSettings, connections: list[Descriptor], port_claims: list[Descriptor]
+) -> Transport:
+    """Takes the connection for frames, then those of the lower and the higher rank's client."""
+
+def load_cann() -> None:
+    """Raises Unavailable if CANN is missing or too old."""
+
+def visible_npus() -> list[int]:
+    """The physical ids of the devices that this process may use."""
+
+def await_ascend_channels() -> None:
+    """Waits briefly for closed channels to stop calling CANN."""
+
+def knows_npu_block(address: int) -> bool: ...
+def declare_npu_block(address: int, size: int, device: int, obstacle: str) -> None:
+    """Lets NICs register a block of torch_npu's allocator, unless there is an obstacle."""
+
 class OperationKind(enum.Enum):
     CREATE_CHANNEL = 7
     UPDATE_MEM = 8

@@ -44,6 +44,14 @@ class BaseChannel:
         """This rank's endpoint and the peer's."""
         return Endpoint._from_wire(self._end.info.local), Endpoint._from_wire(self._end.info.remote)
 
+    @property
+    def device_path(self) -> str:
+        """`direct` if a NIC reaches device memory, and `staged` if the bytes pass through the host.
+
+        It becomes `staged` when the channel has lost its last such NIC.
+        """
+        return self._end.driver.device_path(self._end.info)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BaseChannel) and other._end is self._end
 

@@ -286,7 +286,7 @@ def init(
             While its status is `initializing`, it is read again.
         run_dir: The daemon's directory (`RANKLINK_RUN_DIR`), by default `/run/ranklink`. If that
             does not exist, a private daemon is started.
-        transport: `shm`, `tcp` or `rdma`, for every channel that names none
+        transport: `shm`, `tcp`, `rdma` or `ascend`, for every channel that names none
             (`RANKLINK_TRANSPORT`). By default the daemon picks.
         timeout: The default for every wait, in seconds (`RANKLINK_TIMEOUT`). Unset, it is 1,800
             for transfers and collectives, and 120 for the rest.

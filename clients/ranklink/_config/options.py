@@ -76,6 +76,7 @@ def resolve(
         expected = "the argument, WORLD_SIZE or a rank table"
         raise InvalidArgument.of("init", "world_size", None, expected)
     given_job = given_job or ("the job's name from the launcher", as_utf8(launch.job))
+    transport = drivers.check_name("init", *given_transport) if given_transport else ""
     return Options(
         rank=checks.integer("init", *given_rank, 0, (size or MAX_RANKS) - 1) if given_rank else 0,
         world_size=size if size or given_table else 1,
@@ -84,7 +85,7 @@ def resolve(
         secret=_secret(given("secret", secret, "RANKLINK_SECRET", parse=as_utf8)),
         rank_table=given_table,
         run_dir=run_dir,
-        transport=drivers.check_name("init", *given_transport) if given_transport else "",
+        transport=transport,
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
@@ -93,7 +94,7 @@ def resolve(
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
-        drivers=drivers.load(),
+        drivers=drivers.load(transport),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ranklink import _native
+from ranklink._device import vendors
 from ranklink.errors import InvalidArgument
 
 Tensor = Any
@@ -58,7 +59,8 @@ def _expected_of(tensor: Tensor) -> str | None:
         return "a dtype that DLPack has; view it as torch.uint8"
     if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         return "a tensor that has memory of its own; for a DTensor, use to_local()"
-    return None
+    admit = vendors.ADMIT.get(tensor.device.type)
+    return admit(tensor) if admit else None
 
 
 @cache

@@ -202,7 +202,7 @@ class PathNote(_message.Message):
     note: _builtins.str
     """Up to 512 characters."""
     lost_paths: _builtins.int
-    """On an "rdma" channel, bit N is set if path N has been lost, now or earlier."""
+    """On an "rdma" or "ascend" channel, bit N is set if path N has been lost, now or earlier."""
     def __init__(
         self,
         *,
@@ -421,7 +421,7 @@ Global___PageWait: _TypeAlias = PageWait  # noqa: Y015
 class ChannelReady(_message.Message):
     """A channel is ready. If it has a data path, its descriptors come with this packet (SCM_RIGHTS):
     a connected socket for each path of "tcp", in order; a memfd and then a socket for "shm";
-    the socket of the last path for "rdma".
+    the socket of the last path for "rdma"; for "ascend", that and then the two control sockets.
     The peer's regions are not listed here, but follow as MemoryChanged.
     """
 

@@ -100,8 +100,9 @@ class ChannelSpec(_message.Message):
     engine: _builtins.str
     """"cpu" (the default), "cpu_ts", "cuda", "aicpu", "aicpu_ts", "aiv" or "ccu"."""
     transport: _builtins.str
-    """"shm", "tcp" or "rdma". Empty means the transport that the peer asks for; else "shm" within a
-    node; else "rdma" if both ranks can use it; else "tcp". Ends that ask for different transports
+    """"shm", "tcp", "rdma" or "ascend". Empty means the transport that the peer asks for; else
+    "ascend" if both ranks can use it; else "shm" within a node;
+    else "rdma" if both ranks can use it; else "tcp". Ends that ask for different transports
     get a Mismatch. On reuse, a transport other than the channel's is InvalidArgument.
     """
     automatic: _builtins.bool

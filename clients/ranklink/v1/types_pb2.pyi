@@ -35,7 +35,7 @@ class Endpoint(_message.Message):
     DIE_FIELD_NUMBER: _builtins.int
     BANDWIDTH_FIELD_NUMBER: _builtins.int
     protocol: _builtins.str
-    """"tcp", which is also the default, or "rdma"."""
+    """"tcp", which is also the default, or "rdma". A path's endpoint may also be "ascend"."""
     address: _builtins.str
     """An IPv4 or IPv6 address, without brackets."""
     port: _builtins.int
@@ -143,6 +143,7 @@ class Path(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     NIC_FIELD_NUMBER: _builtins.int
     IS_LOST_FIELD_NUMBER: _builtins.int
+    LISTENER_FIELD_NUMBER: _builtins.int
     weight: _builtins.int
     """Its share of a large transfer, relative to the other paths. 0 for a backup path."""
     is_lost: _builtins.bool
@@ -155,6 +156,10 @@ class Path(_message.Message):
     def nic(self) -> Global___GidSlot:
         """For an RDMA path: the port and GID at this end."""
 
+    @_builtins.property
+    def listener(self) -> Global___RankListener:
+        """For an "ascend" path: where this end's rank lets CANN listen."""
+
     def __init__(
         self,
         *,
@@ -163,14 +168,48 @@ class Path(_message.Message):
         weight: _builtins.int = ...,
         nic: Global___GidSlot | None = ...,
         is_lost: _builtins.bool = ...,
+        listener: Global___RankListener | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "nic", b"nic", "remote", b"remote"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["listener", b"listener", "local", b"local", "nic", b"nic", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_lost", b"is_lost", "local", b"local", "nic", b"nic", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_lost", b"is_lost", "listener", b"listener", "local", b"local", "nic", b"nic", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Path: _TypeAlias = Path  # noqa: Y015
+
+@_typing.final
+class RankListener(_message.Message):
+    """The listener that a rank opens for an Ascend NIC."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    NIC_PORT_FIELD_NUMBER: _builtins.int
+    LOWEST_PORT_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """On the host. All the paths of one end share these two."""
+    port: _builtins.int
+    nic_port: _builtins.int
+    """On the path's NIC."""
+    lowest_port: _builtins.int
+    """If a port turns out to be taken, the rank tries lower ones, down to this."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        port: _builtins.int = ...,
+        nic_port: _builtins.int = ...,
+        lowest_port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lowest_port", b"lowest_port", "nic_port", b"nic_port", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankListener: _TypeAlias = RankListener  # noqa: Y015
 
 @_typing.final
 class GidSlot(_message.Message):
@@ -302,8 +341,8 @@ class Region(_message.Message):
     Listings give it only to the leases at the channel's two ends, and 0 to others.
     """
     opaque: _builtins.bytes
-    """Up to 256 bytes that the daemon passes on unread: the memory keys on an "rdma" channel, or
-    the handles of another engine. Listed like the token.
+    """Up to 256 bytes that the daemon passes on unread: the memory keys on an "rdma" or "ascend"
+    channel, or the handles of another engine. Listed like the token.
     """
     def __init__(
         self,
@@ -413,7 +452,7 @@ class Channel(_message.Message):
     automatic: _builtins.bool
     """Whether this is the default channel, which carries a group's own messages and collectives."""
     transport: _builtins.str
-    """"shm", "tcp" or "rdma". Empty until both ends have asked, and final once it is ready."""
+    """"shm", "tcp", "rdma" or "ascend". Empty until both ends have asked, and final once it is ready."""
     state: _builtins.str
     """"waiting" (the peer has not asked yet), "connecting" or "ready"."""
     local_version: _builtins.int
@@ -438,6 +477,7 @@ class Channel(_message.Message):
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___Path]:
         """Its connections, in the same order at both ends, the primary first. Empty for "shm".
         For "rdma": the rails, then the backups, and last a TCP socket.
+        For "ascend": the pair of NICs, then the backups, and last three TCP sockets.
         """
 
     def __init__(

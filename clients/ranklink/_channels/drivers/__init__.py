@@ -7,10 +7,12 @@ The daemon chooses each channel's transport, and the channel then uses the drive
 from collections.abc import Mapping
 
 from ranklink._base import checks
+from ranklink._channels.drivers.ascend import Ascend
 from ranklink._channels.drivers.interface import Driver
 from ranklink._channels.drivers.rdma import Rdma
 from ranklink._channels.drivers.shm import Shm
 from ranklink._channels.drivers.tcp import Tcp
+from ranklink.errors import Unavailable
 from ranklink.v1.attach_pb2 import Attach, MakeQueues
 from ranklink.v1.types_pb2 import Channel
 
@@ -34,14 +36,19 @@ def check_name(operation: str, parameter: str, value: object) -> str:
     return "" if value is None else checks.choice(operation, parameter, value, names())
 
 
-def load() -> dict[str, Driver]:
-    """One rank's drivers. Raises InvalidArgument if a driver's settings are wrong."""
-    return {name: driver() for name, driver in _registry.items()}
+def load(required: str = "") -> dict[str, Driver]:
+    """One rank's drivers. Raises if a driver's settings are wrong, or `required` cannot work."""
+    loaded = {name: driver() for name, driver in _registry.items()}
+    if required and (obstacle := loaded[required].obstacle):
+        raise Unavailable(f"init: the transport {required} cannot be used: {obstacle}")
+    return loaded
 
 
 def advertise(drivers: Mapping[str, Driver]) -> Attach:
     """Tells the daemon which drivers answer MakeQueues. RDMA has a field of its own."""
-    answering = [name for name, driver in drivers.items() if driver.prepares_paths]
+    answering = [
+        name for name, each in drivers.items() if each.prepares_paths and not each.obstacle
+    ]
     others = [name for name in answering if name != Rdma.name]
     return Attach(drives_rdma=Rdma.name in answering, transports=others)
 
@@ -59,3 +66,4 @@ def display_name(channel: Channel) -> str:
 register(Shm)
 register(Tcp)
 register(Rdma)
+register(Ascend)

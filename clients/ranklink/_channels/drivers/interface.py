@@ -22,6 +22,8 @@ class Driver(Protocol):
     """Whether the ends exchange data about each path. On the wire, that data is `Queues`."""
     needs_region_keys: ClassVar[bool] = False
     """Whether a peer needs keys from the native `expose` to reach a region."""
+    obstacle: str = ""
+    """Why this process cannot use the transport at all, with the fix."""
 
     def prepare_paths(self, request: MakeQueues) -> tuple[list[Queues], Any]:
         """Returns the data for the peer, one entry for each path, and a value for `connect`.
@@ -43,6 +45,10 @@ class Driver(Protocol):
     def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
         """Marks the paths whose bits are set in `lost`, and returns a note for the user."""
         return reason
+
+    def device_path(self, channel: Channel) -> str:
+        """How the bytes of device buffers travel at present."""
+        return "staged"
 
     @staticmethod
     def display_name(channel: Channel) -> str:

@@ -34,13 +34,13 @@ class Rdma(Driver):
 
     def __init__(self) -> None:
         self.settings = Settings(
-            queue_pairs=_setting("QUEUE_PAIRS", "QPS_PER_CONNECTION", 1, 32, default=1),
-            traffic_class=_setting("TRAFFIC_CLASS", "TC", 0, 255, default=0),
-            service_level=_setting("SERVICE_LEVEL", "SL", 0, 15, default=0),
+            queue_pairs=nic_setting("QUEUE_PAIRS", "QPS_PER_CONNECTION", 1, 32, default=1),
+            traffic_class=nic_setting("TRAFFIC_CLASS", "TC", 0, 255, default=0),
+            service_level=nic_setting("SERVICE_LEVEL", "SL", 0, 15, default=0),
             # With 0, a NIC would never give up.
-            timeout=_setting("TIMEOUT", "TIMEOUT", 1, 31, default=18),
+            timeout=nic_setting("TIMEOUT", "TIMEOUT", 1, 31, default=18),
             # With 7, Soft-RoCE retries for ever.
-            retry_count=_setting("RETRY_COUNT", "RETRY_CNT", 0, 7, default=6),
+            retry_count=nic_setting("RETRY_COUNT", "RETRY_CNT", 0, 7, default=6),
         )
 
     def prepare_paths(self, request: MakeQueues) -> tuple[list[Queues], _QueuePairs]:
@@ -83,7 +83,7 @@ class Rdma(Driver):
         return "tcp(was rdma)" if has_moved else "rdma"
 
 
-def _setting(ours: str, hccl: str, lowest: int, highest: int, *, default: int) -> int:
+def nic_setting(ours: str, hccl: str, lowest: int, highest: int, *, default: int) -> int:
     named = first_set(f"RANKLINK_RDMA_{ours}", f"HCCL_RDMA_{hccl}", parse=int)
     return checks.integer("init", *named, lowest, highest) if named else default
 

@@ -1,7 +1,7 @@
 """Check this node, and give each fault's fix.
 
-It exits with 1 for a fault, and with 0 if there are only warnings. Limits and RDMA are checked for
-this shell, so run it as the job's user, where the job will run.
+It exits with 1 for a fault, and with 0 if there are only warnings. Limits, RDMA and NPUs are
+checked for this shell, so run it as the job's user, where the job will run.
 """
 
 from argparse import Namespace
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from ranklink.cli.doctor import daemon, limits, rdma, single_copy
+from ranklink.cli.doctor import ascend, daemon, limits, rdma, single_copy
 from ranklink.cli.doctor.finding import Finding, Severity
 from ranklink.cli.output import counted, print_json, printable
 
@@ -29,6 +29,7 @@ def main(arguments: Namespace) -> int:
 def _findings(arguments: Namespace) -> Iterator[Finding]:
     yield from daemon.check(arguments.run_dir, arguments.peer)
     yield from rdma.check()
+    yield from ascend.check()
     yield limits.own_descriptors()
     yield limits.memlock(has_rdma=rdma.has_device())
     yield single_copy.check()

@@ -94,13 +94,19 @@ class Connections:
 
 
 def _rails(end: End, driver: Driver) -> tuple[int, ...]:
-    return () if driver.exchanges else tuple(range(1, len(end.paths)))
+    """After an exchange the last path is the primary connection. The control ones precede it."""
+    last = len(end.paths) - 1
+    if driver.exchanges:
+        return tuple(range(last - driver.control_connections, last))
+    return tuple(range(1, last + 1))
 
 
 def _keep(end: End, connected: tuple[int, ...]) -> None:
     """Drops the rails that did not connect, and notes all that the channel lacks."""
     missing = [index for index in end.rails if index not in connected]
-    notes = [end.route.downgrade if end.paths else "", end.transport_note]
+    # The route leaves out a device's own NIC, which such a listener serves after all.
+    follows_route = end.paths and not end.paths[0].listener
+    notes = [end.route.downgrade if follows_route else "", end.transport_note]
     notes += [
         f"the rail from {end.paths[index].local.address} to {end.paths[index].remote.address} is "
         "left out: it does not reach the peer's daemon"

@@ -19,6 +19,7 @@ from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeo
 from ranklinkd.core.context import Context
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
+from ranklinkd.core.network.rank_ports import RankPorts
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.pairing.connections import Connections
 from ranklinkd.core.records.effects import (
@@ -68,6 +69,7 @@ class Pairing:
         self._links = links
         self._listeners = listeners
         self._connections = Connections(context, listeners)
+        self._rank_ports = RankPorts(context, listeners)
         self._preparing: dict[tuple[Lease, str], End] = {}
         """By channel id, the ends whose ranks have yet to answer a PreparePaths."""
 
@@ -102,6 +104,7 @@ class Pairing:
             # The channel is connected, so it works even if the listener cannot open.
             address = end.endpoints[0].socket_address
             self._listeners.hold(address, end, end.lease.user, lambda _: None)
+            self._rank_ports.hold(end, end.paths)
             self._keep_link(end)
             self.resend(end)
 
@@ -192,7 +195,9 @@ class Pairing:
     def on_path_noted(self, end: End, event: PathNoted) -> None:
         before, end.note = end.paths, event.note
         end.paths = tuple(
-            path._replace(is_lost=True) if path.nic and event.lost_paths >> index & 1 else path
+            path._replace(is_lost=True)
+            if (path.nic or path.listener) and event.lost_paths >> index & 1
+            else path
             for index, path in enumerate(before)
         )
         if end.paths != before:
@@ -385,6 +390,9 @@ class Pairing:
     def _start_exchange(
         self, end: End, driver: Driver, paths: tuple[Path, ...], choice: Choice | None
     ) -> None:
+        if driver.ranks_listen:
+            host = (end.route.routed or end.route.paths[0]).local.address
+            paths = self._rank_ports.assign(end, host, paths)
         end.exchange = Exchange(driver, paths, self._listeners, choice)
         self._preparing[end.lease, end.id] = end
         self._tell(end, PreparePaths(end.id, end.exchange.paths_to_prepare, driver.name))
@@ -403,6 +411,8 @@ class Pairing:
         end.lease.ready[end.id] = end
         descriptors, end.descriptors = end.descriptors, ()
         exchange, end.exchange = end.exchange, None
+        if exchange:
+            self._rank_ports.hold(end, end.paths)
         if end.lease.caller:
             ready = ChannelReady(end.report(), (exchange and exchange.theirs) or ())
             self._context.emit(SendNotice(end.lease.caller.session, ready, descriptors))
@@ -441,6 +451,7 @@ class Pairing:
 
     def _stop_connecting(self, end: End) -> None:
         self._connections.release(end)
+        self._rank_ports.hold(end, ())
         if end.exchange:
             end.exchange = None
             self._preparing.pop((end.lease, end.id), None)

@@ -173,6 +173,15 @@ class PathData:
     refusal: str = ""
 
 
+class RankListener(NamedTuple):
+    """Where a rank listens for a path: on its host, and on the path's NIC."""
+
+    address: str
+    port: int
+    nic_port: int
+    lowest_port: int = 0
+
+
 class Path(NamedTuple):
     """One of the connections beneath a channel."""
 
@@ -181,6 +190,7 @@ class Path(NamedTuple):
     weight: int = 1
     nic: GidSlot | None = None
     is_lost: bool = False
+    listener: RankListener | None = None
 
     def reversed(self) -> "Path":
         return Path(self.remote, self.local, self.weight)

@@ -41,7 +41,8 @@ def narrow(choice: Choice, kept: tuple[Path, ...], refusals: tuple[str, ...]) ->
     if kept:
         # The routed path does not depend on any rail, so it outlives their failures.
         connection = (pair.route.routed or pair.route.paths[0])._replace(weight=0)
-        return choice._replace(paths=(*kept, connection), gaps=gaps)
+        connections = (connection,) * (1 + driver.control_connections)
+        return choice._replace(paths=kept + connections, gaps=gaps)
     rejected = _reject(pair, driver, gaps)
     # The two ends make one exchange at most.
     rest = [each for each in DRIVERS.values() if not each.exchanges]

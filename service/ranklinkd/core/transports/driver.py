@@ -51,6 +51,10 @@ class Driver(ABC):
     If this is set, the channel gets one TCP connection besides the proposed paths. If it is empty,
     each proposed path is a TCP connection.
     """
+    control_connections = 0
+    """How many more TCP connections such a channel gets, for the ranks' drivers to talk over."""
+    ranks_listen = False
+    """Whether each rank opens a listener for its paths, on ports that its daemon plans."""
 
     @abstractmethod
     def propose(self, pair: Pair) -> Proposal:

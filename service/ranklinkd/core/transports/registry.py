@@ -1,5 +1,6 @@
 """The transports that the daemon can set up."""
 
+from ranklinkd.core.transports.ascend import Ascend
 from ranklinkd.core.transports.driver import Driver
 from ranklinkd.core.transports.rdma import Rdma
 from ranklinkd.core.transports.shm import Shm
@@ -15,3 +16,4 @@ def register(driver: Driver) -> None:
 register(Shm())
 register(Tcp())
 register(Rdma())
+register(Ascend())
