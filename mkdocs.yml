@@ -41,6 +41,7 @@ nav:
       - guides/operations.md
       - guides/monitoring.md
       - guides/rdma.md
+      - guides/ascend.md
       - guides/rank-tables.md
   - Reference:
       - reference/python.md

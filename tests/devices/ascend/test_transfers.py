@@ -96,7 +96,7 @@ def test_the_nic_waits_for_the_stream_that_writes_the_buffer(launch):
     assert launch(rank)[1] == ([5], 2 * MIB)
 
 
-def test_a_training_loop_connects_only_while_the_allocator_grows(launch):
+def test_a_training_loop_connects_only_while_the_allocator_grows(launch, daemon):
     def rank(group):
         device, connects, moved = device_of(group.rank), [], []
         for step in range(12):
@@ -108,10 +108,10 @@ def test_a_training_loop_connects_only_while_the_allocator_grows(launch):
             moved.append(nic_bytes())
         return connects[3], connects[-1], moved[-1] - moved[3]
 
-    for early, late, moved in launch(rank, 3):
+    for early, late, moved in launch(rank, 3, on=[daemon]):
         assert 0 < early == late
-        # In each step a rank needs at least the gradients' size from the others.
-        assert moved >= 8 * 9 * MIB
+        # Each rank receives two thirds of each gradient in each of the two phases.
+        assert moved == 8 * 9 * MIB * 4 // 3
 
 
 def test_a_block_is_unregistered_before_it_is_freed_and_its_address_may_return(launch):
