@@ -5,6 +5,7 @@ It can run inside every `import torch`, so it imports the back end only when a g
 
 import atexit
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -30,12 +31,30 @@ class _HiddenPlugins(dict[str, object]):
         return self._plugin
 
 
+class _DeviceTypes(Sequence[str]):
+    """Gloo's types and the accelerator's, whose plug-in may be loaded after this one."""
+
+    def _find(self) -> list[str]:
+        import torch
+
+        gloo = torch.distributed.Backend.backend_capability["gloo"]
+        return [*dict.fromkeys([*gloo, torch._C._get_accelerator().type])]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._find()[index]
+
+    def __len__(self) -> int:
+        return len(self._find())
+
+
 def register() -> None:
     import torch.distributed as dist
 
     if not dist.is_available() or BACKEND.upper() in dist.Backend._plugins:
         return
-    dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])
+    # Passing the accelerator above would make ours its default back end, in place of its own.
+    dist.Backend.backend_capability[BACKEND] = _DeviceTypes()
     # Registered this early so that the program's own exit handlers can still use its groups.
     atexit.register(_stop)
     if len(dist.Backend._plugins) == 1:

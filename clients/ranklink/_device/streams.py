@@ -99,7 +99,7 @@ class StreamThread:
                 target, origin = _view(into, size), _view(source, size)
                 target.copy_(origin, non_blocking=True)
                 for tensor in (target, origin):
-                    if not tensor.is_cpu and _records_streams(device):
+                    if not tensor.is_cpu and records_streams(device):
                         tensor.record_stream(stream)
         except Exception:
             # The batch's memory is about to be reused, and its first copies may be running.
@@ -139,7 +139,7 @@ def _view(place: _Place, size: int) -> Tensor:
 
 
 @cache
-def _records_streams(device: Device) -> bool:
+def records_streams(device: Device) -> bool:
     """A device whose allocator does not cache may lack `record_stream`."""
     key = torch._C._dispatch_key_for_device(device.type)
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", key))

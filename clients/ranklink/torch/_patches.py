@@ -21,6 +21,7 @@ def apply() -> None:
     _replace("_register_builtin_comm_hook", _register_builtin_comm_hook, DistributedDataParallel)
     _add_kernel("all_gather_into_tensor_out", _all_gather)
     _add_kernel("reduce_scatter_tensor_out", _reduce_scatter)
+    _replace("_get_split_source", _get_split_source, _c10d)
     if VERSION < (2, 14):
         _replace("monitored_barrier", _monitored_barrier, dist, _c10d)
         _replace("_set_pg_timeout", _set_pg_timeout, _c10d)
@@ -105,7 +106,8 @@ def _add_kernel(name: str, start: Callable[..., Any]) -> None:
         start(group, out, *arguments[:-2]).register()
         return out
 
-    _functional.impl(name, kernel, "CPU")
+    # This key covers every type of device, and comes before the key of PyTorch's own kernel.
+    _functional.impl(name, kernel, "CompositeExplicitAutogradNonFunctional")
 
 
 def _all_gather(group: Any, out: Any, part: Any) -> Any:
@@ -156,6 +158,11 @@ def _split_group(
         use_local_synchronization=True,
         group_desc=group_desc,
     )
+
+
+def _get_split_source(original: Callable[[], Any], pg: Any) -> Any:
+    """PyTorch would ask a bound default group to split itself into a group of any back end."""
+    return None if isinstance(pg, ProcessGroup) else original()
 
 
 def _shutdown_backend(original: Callable[[], None], pg: Any) -> None:

@@ -50,9 +50,9 @@ class Call(Tensors):
 
     def sum_sparse(self, tensor: Tensor, senders: range, receivers: range, op: str) -> Step:
         total = SparseSum(self.group, tensor, senders, receivers)
-        self.results.append(tensor)
+        self.add_result(tensor)
         self.has_blocking_step = True
-        self.on_success(partial(total.finish, len(senders) if op == "avg" else 1))
+        self.write_back(partial(total.finish, len(senders) if op == "avg" else 1))
         return (total.start,)
 
     def everyone(self) -> range:
@@ -108,8 +108,8 @@ def all_reduce(call: Call, tensors: Any) -> Steps:
 
 def _copy_to_replicas(call: Call, source: Tensor, replicas: list[Tensor]) -> None:
     for each in replicas:
-        call.results.append(each)
-        call.on_success(partial(assign, each, source))
+        call.add_result(each)
+        call.write_back(partial(assign, each, source))
 
 
 def all_reduce_each(call: Call, tensors: Any) -> Steps:
@@ -129,7 +129,7 @@ def reduce(call: Call, tensors: Any) -> Steps:
         yield call.sum_sparse(tensor, call.everyone(), call.only_root(), op)
         return
     if not call.is_root:
-        call.results.append(tensor)
+        call.add_result(tensor)
     yield _reduce(call, tensor, tensor, call.root)
 
 
@@ -149,7 +149,7 @@ def broadcast(call: Call, tensors: Any) -> Steps:
     if call.stays_sparse(tensor, "sum"):
         yield call.sum_sparse(tensor, call.only_root(), call.everyone(), "sum")
     elif call.is_root:
-        call.results.append(tensor)
+        call.add_result(tensor)
         yield call.group.broadcast, call.read(tensor), call.root
     else:
         yield call.group.broadcast, call.write(tensor), call.root

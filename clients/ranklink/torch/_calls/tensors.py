@@ -1,8 +1,9 @@
-"""Tensors as buffers. A tensor is copied only if it is not plain, contiguous host memory."""
+"""Tensors as buffers. A tensor is copied only if it is not plain, contiguous memory."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import nullcontext
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from ranklink.errors import InvalidArgument
+from ranklink.torch._calls import streams
 
 Tensor = Any
 
@@ -17,8 +19,6 @@ Tensor = Any
 def _plain(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
-    if not tensor.is_cpu:
-        tensor = tensor.detach().cpu()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     return tensor.contiguous()
@@ -29,6 +29,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
+@cache
+def _is_in_dlpack(dtype: Any) -> bool:
+    try:
+        to_dlpack(torch.empty(1, dtype=dtype, device="cpu"))
+    except (BufferError, RuntimeError):
+        return False
+    return True
+
+
 def _overlap(one: Tensor, other: Tensor) -> bool:
     first, second = one.data_ptr(), other.data_ptr()
     return bool(first < second + other.nbytes and second < first + one.nbytes)
@@ -37,12 +46,13 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
 class Tensors:
     """The tensors of one operation: it lends them as buffers, and writes the results back."""
 
-    is_reduction = False
+    is_reduction = writes_back = False
+    streams = streams.NONE
 
     def __init__(self) -> None:
         self.results: list[Tensor] = []
         self._written: list[Tensor] = []
-        self.finishers: list[Callable[[], object]] = []
+        self._finishers: list[Callable[[], object]] = []
 
     def read(self, tensor: Tensor) -> object:
         return self._buffer(_plain(tensor))
@@ -84,28 +94,54 @@ class Tensors:
         self.results.append(tensor)
         self._written.append(plain)
         if plain is not tensor:
-            self.on_success(partial(assign, tensor, plain))
+            self.write_back(partial(assign, tensor, plain))
         return self._buffer(plain)
 
+    def add_result(self, tensor: Tensor) -> None:
+        """One that is not lent as an output."""
+        self.results.append(tensor)
+        if not tensor.is_cpu:
+            self.streams = self.streams.including(tensor.device)
+
     def _buffer(self, plain: Tensor) -> object:
+        if not plain.is_cpu:
+            self.streams = self.streams.including(plain.device)
+            return plain if _is_in_dlpack(plain.dtype) else self._untyped(plain)
         try:
             # A capsule costs a tenth of Tensor.__dlpack__, and takes a tensor that requires grad.
             return to_dlpack(plain)
         except (BufferError, RuntimeError):
-            # DLPack lacks some dtypes, such as float8 in older PyTorch. Their bytes can still move.
-            if self.is_reduction:
-                expected = "an integer, floating-point, complex or bool type of 8 bits or more"
-                raise InvalidArgument.of("reduce", "dtype", plain.dtype, expected) from None
-            return to_dlpack(as_bytes(plain))
+            return to_dlpack(self._untyped(plain))
+
+    def _untyped(self, plain: Tensor) -> Tensor:
+        """DLPack lacks some dtypes, such as float8 in older PyTorch. Their bytes can still move."""
+        if self.is_reduction:
+            expected = "an integer, floating-point, complex or bool type of 8 bits or more"
+            raise InvalidArgument.of("reduce", "dtype", plain.dtype, expected) from None
+        return as_bytes(plain)
 
     def on_success(self, finisher: Callable[[], object]) -> None:
-        self.finishers.append(finisher)
+        self._finishers.append(finisher)
+
+    def write_back(self, copy: Callable[[], object]) -> None:
+        """`copy` fills a result, after success."""
+        self.writes_back = True
+        self._finishers.append(copy)
 
     def finish(self) -> None:
-        """Call it after success. A second call does nothing."""
-        for finisher in self.finishers:
+        """Call it after success. Work on the current streams then sees the results."""
+        if self.streams.by_device:
+            with self.streams.resumed() if self.writes_back else nullcontext():
+                self._run_finishers()
+            self.writes_back = False
+            self.streams.wait()
+        elif self._finishers:
+            self._run_finishers()
+
+    def _run_finishers(self) -> None:
+        for finisher in self._finishers:
             finisher()
-        self.finishers, self._written = [], []
+        self._finishers, self._written = [], []
 
 
 def assign(tensor: Tensor, values: Tensor) -> None:

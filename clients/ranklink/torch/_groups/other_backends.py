@@ -34,6 +34,7 @@ class OtherBackends:
         rest = ",".join(f"{kind}:{name}" for kind, name in devices.items() if name != BACKEND)
         if not rest:
             return cls(devices)
+        device = asked["device_id"]
         group, _ = _c10d._new_process_group_helper(
             options.group_size,
             options.group_rank,
@@ -43,7 +44,7 @@ class OtherBackends:
             f"{options.group_id}/others",
             asked["backend_options"],
             options.timeout,
-            device_id=asked["device_id"],
+            device_id=device if device and cls(devices).serves(device) else None,
         )
         _hide(group)
         return cls(devices, group)

@@ -39,7 +39,7 @@ def _method(name: str, operation: Operation) -> Callable[..., Any]:
         else:
             operands, options = bind(arguments, dict(keywords), arity, short_form)
         tensors, others = dispatcher.tensors_in(operands[:2]), self.others
-        if others.group and others.serves(tensors[0].device if tensors else _CPU):
+        if others.group and others.serves(tensors[0].device if tensors else self._barrier_device()):
             return getattr(others.group, name)(*arguments, **keywords)
         if dispatcher.is_needed(tensors):
             start = partial(self.runner.start, operation, options)
@@ -98,6 +98,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 self._register_backend(device, _CUSTOM, self._named_backend)
 
     # Collectives.
+
+    def _barrier_device(self) -> Any:
+        return self.bound_device_id or _CPU
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -220,8 +223,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return self
         return super()._get_backend(device)
 
-    def eager_connect_single_device(self, _device: object) -> None:
-        """Channels are made on first use, whatever the device."""
+    def eager_connect_single_device(self, device: Any) -> None:
+        """It is how `device_id` arrives. Channels are made on first use, whatever the device."""
+        self.bound_device_id = device
 
     def get_group_store(self) -> Any:
         return self._store

@@ -3,31 +3,49 @@
 import threading
 import time
 from collections import defaultdict, deque
+from typing import NamedTuple
+
+import torch
 
 from ranklink._async.steps import Signal, Steps, until_set
+from ranklink._device.streams import records_streams
 from ranklink.errors import Cause, Error, Mismatch, StaleHandle, Timeout
+from ranklink.torch._calls.streams import Streams
 from ranklink.torch._calls.tensors import Tensor, assign
+
+
+class _Message(NamedTuple):
+    copy: Tensor
+    streams: Streams
 
 
 class Receive:
     """It is waited for as a `Transfer` is."""
 
-    def __init__(self, loopback: "Loopback", tensor: Tensor, tag: int) -> None:
+    def __init__(self, loopback: "Loopback", tensor: Tensor, streams: Streams, tag: int) -> None:
         self._loopback = loopback
+        self._streams = streams
         self._tensor = tensor
         self.tag = tag
         self._ended = Signal()
         self._error: Error | None = None
 
-    def deliver(self, message: Tensor) -> None:
-        mine, theirs = (f"{t.numel()} of {t.dtype}" for t in (self._tensor, message))
-        if mine == theirs:
-            assign(self._tensor, message)
-            self._ended.set()
-        else:
+    def deliver(self, message: _Message) -> None:
+        mine, theirs = (f"{t.numel()} of {t.dtype}" for t in (self._tensor, message.copy))
+        if mine != theirs:
             rank = self._loopback.rank
             text = f"size or dtype differs: rank {rank} sent itself {theirs}, and receives {mine}"
             self.fail(Mismatch(text, ranks=[rank]))
+            return
+        try:
+            with self._streams.resumed():
+                message.streams.wait()
+                assign(self._tensor, message.copy)
+                for device in filter(records_streams, message.streams.by_device):
+                    message.copy.record_stream(torch.accelerator.current_stream(device))
+        except Error as error:
+            self._error = error
+        self._ended.set()
 
     def fail(self, error: Error) -> None:
         self._error = error
@@ -56,12 +74,13 @@ class Loopback:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self._lock = threading.Lock()
-        self._messages: defaultdict[int, deque[Tensor]] = defaultdict(deque)
+        self._messages: defaultdict[int, deque[_Message]] = defaultdict(deque)
         self._receives: list[Receive] = []
 
-    def send(self, tensor: Tensor, tag: int) -> None:
+    def send(self, tensor: Tensor, streams: Streams, tag: int) -> None:
         """Copies the tensor, so the send has completed."""
-        message = tensor.detach().to_dense().clone().contiguous()
+        with streams.resumed():
+            message = _Message(tensor.detach().to_dense().clone().contiguous(), streams)
         with self._lock:
             if receive := next((each for each in self._receives if each.tag == tag), None):
                 self._receives.remove(receive)
@@ -69,8 +88,8 @@ class Loopback:
             else:
                 self._messages[tag].append(message)
 
-    def receive(self, tensor: Tensor, tag: int) -> Receive:
-        receive = Receive(self, tensor, tag)
+    def receive(self, tensor: Tensor, streams: Streams, tag: int) -> Receive:
+        receive = Receive(self, tensor, streams, tag)
         with self._lock:
             if tag not in self._messages:
                 self._receives.append(receive)

@@ -5,29 +5,53 @@ ranks would start them in different orders, and sum tensors that do not belong t
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ranklink._async.steps import Signal, Steps, until_set
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.running_transfer import Transfer
-from ranklink.errors import Error, StaleHandle, Timeout
+from ranklink.errors import Error, StaleHandle, Timeout, Unavailable
+from ranklink.torch._calls.streams import Streams, on_side_streams
 
 
 class Queued:
     """Callers wait for it with the same methods as for a `Transfer`."""
 
-    def __init__(self, group: Communicator, start: Callable[[], Transfer]) -> None:
+    def __init__(
+        self, group: Communicator, start: Callable[[], Transfer], streams: Streams
+    ) -> None:
         self._group = group
         self._start = start
         self._started = Signal()
         self._outcome: Transfer | Exception
+        self._streams = streams
+        if streams.by_device:
+            with self._failing_the_group():
+                streams.record()
 
     def start(self) -> None:
         try:
-            self._outcome = self._start()
+            self._outcome = self._start_aside() if self._streams.by_device else self._start()
         except Exception as error:
             self._outcome = error
         self._started.set()
+
+    def _start_aside(self) -> Transfer:
+        """After the work that the caller had queued at its call, and not after its later work."""
+        with self._failing_the_group(), on_side_streams(self._streams.by_device):
+            self._streams.wait()
+            return self._start()
+
+    @contextmanager
+    def _failing_the_group(self) -> Iterator[None]:
+        """The peers would wait for a collective that a failed device keeps from starting."""
+        try:
+            yield
+        except Unavailable as error:
+            rank = self._group.member.job.rank
+            self._group.fail(Unavailable(f"at rank {rank}, {error}", ranks=[rank]))
+            raise
 
     def done(self) -> bool:
         if not self._started.is_set:

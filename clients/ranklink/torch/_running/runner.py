@@ -16,6 +16,7 @@ from ranklink.torch import _errors
 from ranklink.torch._calls import debugging, dispatcher
 from ranklink.torch._calls.collectives import Call, Step, only
 from ranklink.torch._calls.operations import Operation
+from ranklink.torch._calls.streams import Streams
 from ranklink.torch._calls.tensors import Tensors, bump_versions
 from ranklink.torch._compiler import untraced
 from ranklink.torch._running import futures
@@ -50,7 +51,6 @@ class Runner:
         call = Call(self.group, options, self._has_first_release)
         with _errors.translated:
             steps = list(operation.collective(call, *operands))
-            writes_back = bool(call.finishers)
             if not operation.arity:
                 # As on Gloo, the results of earlier collectives are in place after a barrier.
                 for earlier in list(self._writing_back):
@@ -60,7 +60,7 @@ class Runner:
                 call.on_success(partial(bump_versions, call.results * times))
             # Before PyTorch 2.7, most options do not say, and the caller waits for the Work.
             is_async = getattr(options, "asyncOp", True)
-            if not (is_async and writes_back):
+            if not (is_async and call.writes_back):
                 return self._run(steps, call, is_async)
             return self._run_and_remember(steps, call)
 
@@ -89,7 +89,7 @@ class Runner:
         seconds = seconds if seconds > 0 else self.seconds
         is_queued = not self._callbacks.is_idle() or (is_async and call.has_blocking_step)
         if is_queued:
-            transfers = [self._queue(step, seconds) for step in steps]
+            transfers = [self._queue(step, call.streams, seconds) for step in steps]
         else:
             works = [start(*rest, timeout=seconds, async_op=is_async) for start, *rest in steps]
             transfers = [work._operation for work in works if work]
@@ -99,9 +99,9 @@ class Runner:
         work.wait() if is_queued else call.finish()
         return work
 
-    def _queue(self, step: Step, seconds: float) -> Queued:
+    def _queue(self, step: Step, streams: Streams, seconds: float) -> Queued:
         start = partial(step[0], *step[1:], timeout=seconds, async_op=True)
-        queued = Queued(self.group._communicator, lambda: start()._operation)
+        queued = Queued(self.group._communicator, lambda: start()._operation, streams)
         self._callbacks.submit(queued.start)
         return queued
 
@@ -131,17 +131,17 @@ class Runner:
 
     def send(self, tensors: Any, peer: int, tag: int) -> Work:
         tensor, lent = only("send", tensors), Tensors()
-        lent.results.append(tensor)
+        lent.add_result(tensor)
         if peer == self.group.rank:
-            self._loopback.send(tensor, tag)
+            self._loopback.send(tensor, lent.streams, tag)
             return self._message_work([], lent)
         return self._message_work([self.group.isend(lent.read(tensor), peer, tag)._operation], lent)
 
     def recv(self, tensors: Any, peer: int | None, tag: int) -> Work:
         tensor, lent = only("recv", tensors), Tensors()
         if peer == self.group.rank:
-            lent.results.append(tensor)
-            return self._message_work([self._loopback.receive(tensor, tag)], lent)
+            lent.add_result(tensor)
+            return self._message_work([self._loopback.receive(tensor, lent.streams, tag)], lent)
         receive = self.group.irecv(lent.write(tensor), peer, tag)
         return self._message_work([receive._operation], lent)
 

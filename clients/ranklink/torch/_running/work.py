@@ -14,6 +14,7 @@ from ranklink._async.steps import run
 from ranklink._ops.running_transfer import Transfer
 from ranklink.errors import Error
 from ranklink.torch import _errors
+from ranklink.torch._calls.streams import on_side_streams
 from ranklink.torch._calls.tensors import Tensor, Tensors
 from ranklink.torch._compiler import untraced
 from ranklink.torch._running.loopback import Receive
@@ -84,11 +85,24 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         if (future := self._future) is None:
-            raw = torch.futures.Future()
+            devices = [device for each in self._tensors for device in each.streams.by_device]
+            raw = torch.futures.Future(devices=devices)
             # To C++, a future with a Python exception has succeeded, and DDP crashes on its value.
             future = self._future = raw.then(lambda done: done.value())
-            self._submit(lambda: self._complete(raw))
+            self._submit(
+                lambda: self._complete_aside(raw, devices) if devices else self._complete(raw)
+            )
         return future
+
+    def _complete_aside(self, future: Any, devices: list[Any]) -> None:
+        """The future records its events on the current streams, and its waiters wait for those."""
+        try:
+            side_streams = on_side_streams(devices)
+        except Error as error:
+            future.set_exception(error)
+            return
+        with side_streams:
+            self._complete(future)
 
     def _complete(self, future: Any) -> None:
         try:
