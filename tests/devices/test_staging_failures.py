@@ -1,7 +1,9 @@
 """The staged path when a device fails or stalls, and when a call is given up."""
 
 import signal
+import threading
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -173,3 +175,46 @@ def test_a_rank_leaves_while_its_stream_is_stuck(launch):
             group.all_reduce(on_device(8))
 
     launch(main, teardown=True)
+
+
+def test_ctrl_c_as_the_first_call_starts_its_thread_leaves_one_thread_and_one_pool(launch):
+    def main(group):
+        tensor, start = on_device(8, group.rank), threading.Thread.start
+
+        def start_and_interrupt(thread):
+            start(thread)
+            raise KeyboardInterrupt
+
+        group.barrier()
+        with (
+            patch.object(threading.Thread, "start", start_and_interrupt),
+            raises(KeyboardInterrupt),
+        ):
+            group.broadcast(tensor, 0)
+        group.broadcast(tensor, 0)
+        assert accelerator.counters().pinned_allocations == 1
+        eventually(lambda: [t.name for t in threading.enumerate()].count("ranklink-device") == 1)
+        return holds(tensor, 8)
+
+    assert launch(main) == [True, True]
+
+
+def test_nothing_lands_once_a_put_has_been_given_up(launch, flags):
+    def main(group):
+        tensor = torch.zeros(3 * LARGE, dtype=torch.uint8, device="sim")
+        channel = group.create_channel(1 - group.rank, "t", memory=[group.register(tensor, "r")])
+        remote, ones = channel.remote("r"), torch.ones(3 * LARGE, dtype=torch.uint8)
+        accelerator.throttle(30e6, ["to_device"])
+        group.barrier()
+        if group.rank == 0:
+            with raises(Timeout):
+                channel.put(ones, remote, timeout=0.01)
+            return group.barrier()
+        with raises(Timeout, "rank 0"):
+            channel.wait(0)
+        before = tensor.cpu()
+        torch.accelerator.synchronize()
+        group.barrier()
+        return torch.equal(tensor.cpu(), before)
+
+    assert launch(main)[1]

@@ -134,6 +134,7 @@ void Devices::bind(nb::module_& module) {
            })
       .def("set_pool",
            [](CopierHandle& self, nb::object pool, uint64_t address, uint64_t size) {
+             if (self.devices().pool_.is(pool)) return;
              const Buffer memory = host_buffer(reinterpret_cast<void*>(address), size);
              self.devices().pool_ = std::move(pool);
              self.devices().pool_start_ = memory.data;

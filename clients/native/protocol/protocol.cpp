@@ -118,6 +118,8 @@ bool Protocol::upload_payload() {
   uploads_.collect();
   if (is_put && !(frame.flags & Frame::kMore)) return uploads_.empty();
   if (is_draining_) return true;
+  // A peer that gives up a put takes this end's hang-up to mean that no more of it will land.
+  if (frame.kind == Kind::kClose) return uploads_.empty();
   return is_reply && sender_.is_last(frame) ? uploads_.empty() : uploads_.has_room();
 }
 

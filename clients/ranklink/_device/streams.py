@@ -33,8 +33,7 @@ class StreamThread:
         self, copier: _native.Copier, pool_bytes: int, fault_of: Callable[[Exception], bytes]
     ) -> None:
         with torch.inference_mode(False):
-            pool = torch.empty(pool_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        copier.set_pool(pool, pool.data_ptr(), pool_bytes)
+            self._pool = torch.empty(pool_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._copier = copier
         self._fault_of = fault_of
         self._side_streams: dict[tuple[Device, bool], Any] = {}
@@ -42,11 +41,14 @@ class StreamThread:
         self._watched: dict[object, deque[_Watched]] = {}
         """By stream. Its events end in order, so only the first need be queried."""
         self._last_fault: bytes | None = None
-        self._thread = threading.Thread(target=self._run, name="ranklink-device", daemon=True)
-        self._thread.start()
+        self._has_started = False
+        self._threads: list[threading.Thread] = []
+        self._is_claimed = threading.Lock()
 
     def follow(self, devices: Iterable[Device]) -> _native.StreamWork | None:
         """The work that is queued on this thread's current streams, if there is any."""
+        if not self._has_started:
+            self._start()
         streams = (torch.accelerator.current_stream(device.index) for device in devices)
         if not (busy := tuple(stream for stream in streams if not stream.query())):
             return None
@@ -60,10 +62,22 @@ class StreamThread:
         """Lets the copies end, and fails the waits for callers' streams. False if one is stuck."""
         self._last_fault = fault
         self._copier.wake()
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join(seconds)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _start(self) -> None:
+        """Ctrl-C may stop this at any point, so it is safe to repeat."""
+        self._copier.set_pool(self._pool, self._pool.data_ptr(), self._pool.nbytes)
+        thread = threading.Thread(target=self._run, name="ranklink-device", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+        self._has_started = True
 
     def _run(self) -> None:
+        # A second thread would have side streams of its own, and so would reorder the copies.
+        if not self._is_claimed.acquire(blocking=False):
+            return
         changed = time.monotonic()
         while True:
             waited = time.monotonic() - changed
