@@ -6,14 +6,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
-    "ranklink.cli.bench": "ranklink.cli.launch.bench",
     "ranklink.cli.channels": "ranklink.cli.reports.channels",
     "ranklink.cli.checks": "ranklink.cli.doctor",
     "ranklink.cli.events": "ranklink.cli.reports.events",
     "ranklink.cli.explain": "ranklink.cli.offline.explain",
     "ranklink.cli.health": "ranklink.cli.reports.health",
     "ranklink.cli.launcher": "ranklink.cli.launch.launcher",
-    "ranklink.cli.measure": "ranklink.cli.launch.bench_rank",
+    "ranklink.cli.measure": "ranklink.cli.bench.rank",
     "ranklink.cli.nics": "ranklink.cli.reports.nics",
     "ranklink.cli.relay": "ranklink.cli.launch.relay",
     "ranklink.cli.run": "ranklink.cli.launch.run",

@@ -12,8 +12,10 @@ from typing import Any
 from ranklink import console
 from ranklink._channels import drivers
 from ranklink.cli import keygen, sizes
+from ranklink.cli.bench import command as bench
+from ranklink.cli.bench import settings as bench_settings
 from ranklink.cli.doctor import command as doctor
-from ranklink.cli.launch import bench, run
+from ranklink.cli.launch import run
 from ranklink.cli.offline import explain, table
 from ranklink.cli.output import printable
 from ranklink.cli.reports import channels, events, health, nics, status, why
@@ -106,7 +108,18 @@ def _parser() -> argparse.ArgumentParser:
     flag("--timeout", type=_seconds, default=3.0, metavar="SECONDS", help=text)
 
     flag = add("bench", bench, *_REPORT)
-    text = f"what to measure; repeat it for several (default: {', '.join(drivers.ON_EVERY_HOST)})"
+    text = "use this accelerator's memory, such as cuda or npu:1; with no index, ranks spread out"
+    flag("--device", type=bench_settings.device, help=text)
+    text = "start N ranks on this node, even under a launcher (default: 2)"
+    flag("-n", "--ranks", type=int, metavar="N", help=text)
+    flag("--rank-table", metavar="FILE", help="an HCCL rank table, which gives ranks their devices")
+    text = "what to time; repeat it for several (default: ping-pong and put; with --device, all)"
+    operations = [*bench_settings.OPERATIONS]
+    flag("--operation", action="append", type=str.lower, choices=operations, help=text)
+    text = (
+        f"what carries it; repeat it for several (default: {', '.join(drivers.ON_EVERY_HOST)}; "
+        "with a launcher or a rank table, the daemon's choice)"
+    )
     flag("--transport", action="append", type=str.lower, choices=drivers.names(), help=text)
     text = "the bytes in a transfer; repeat it for several (default: 8, 4K, 1M, 64M)"
     flag("--size", action="append", type=sizes.size, help=text)

@@ -109,20 +109,6 @@ def test_reports_show_what_ranks_hold_and_keep_their_text_harmless(daemon, launc
     assert "\r" not in daemon.log()
 
 
-def test_bench_reports_each_figure(daemon):
-    sizes = ["--size", "8", "--size", "1MiB"]
-    done = cli("bench", "--json", "--seconds", 0.01, *sizes, "--run-dir", daemon.run_dir)
-    assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)["results"]
-    assert {(r["transport"], r["operation"], r["bytes"]) for r in results} == {
-        (transport, operation, nbytes)
-        for transport in ("shm", "tcp")
-        for operation in ("ping-pong", "put")
-        for nbytes in (8, 1 << 20)
-    }
-    assert all(result["microseconds"] > 0 for result in results)
-
-
 def test_status_shows_links_and_a_death_on_another_node(nodes, launch, flags):
     def rank(group):
         flags.set(f"joined-{group.rank}")

@@ -1,1 +1,1 @@
-"""The commands that start ranks on this node: `run` and `bench`."""
+"""Starting ranks on this node: the command `run`, and the launcher that `bench` shares."""

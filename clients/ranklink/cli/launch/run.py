@@ -21,50 +21,55 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 # Far more than one machine can run, and few enough to catch a typing mistake.
 _MAX_RANKS = 4096
-_TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
+TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
 
 
 def main(arguments: Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise InvalidArgument("run: no command is given; write ranklink run -n N -- COMMAND...")
-    size = _size(arguments)
+    table = await_table("run", arguments) if arguments.rank_table else None
+    size = size_of("run", arguments, table)
+    return launch(command, environments(size, arguments, arguments.job))
+
+
+def environments(size: int, arguments: Namespace, job: str | None = None) -> list[dict[str, str]]:
+    """The variables of each rank."""
     table = str(Path(arguments.rank_table).absolute()) if arguments.rank_table else ""
-    shared = job_environment(size, arguments.run_dir, arguments.job)
-    shared |= dict.fromkeys(_TABLE_VARIABLES, table)
-    return launch(command, rank_environments(shared, size))
-
-
-def job_environment(size: int, run_dir: str | None, job: str | None = None) -> dict[str, str]:
-    environment = {
+    shared = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         "RANKLINK_JOB": job or f"run-{secrets.token_hex(4)}",
         # Every rank is here, whatever hosts a rank table or an outer launcher names.
         "RANKLINK_ROOT": "localhost",
-        **dict.fromkeys(_TABLE_VARIABLES, ""),
+        **dict.fromkeys(TABLE_VARIABLES, table),
     }
-    if run_dir:
-        environment["RANKLINK_RUN_DIR"] = str(Path(run_dir).absolute())
-    return environment
-
-
-def rank_environments(shared: dict[str, str], size: int) -> list[dict[str, str]]:
+    if arguments.run_dir:
+        shared["RANKLINK_RUN_DIR"] = str(Path(arguments.run_dir).absolute())
     names = ("RANK", "LOCAL_RANK", "RANK_ID")
     return [shared | dict.fromkeys(names, str(rank)) for rank in range(size)]
 
 
-def _size(arguments: Namespace) -> int:
+def size_of(
+    operation: str,
+    arguments: Namespace,
+    table: DescribeTableResponse | None,
+    default: int | None = None,
+) -> int:
+    """From -n or the rank table, which must agree."""
     size = arguments.ranks
-    if arguments.rank_table:
-        deadline = time.monotonic() + options.setup_timeout("run")
-        path, describe = arguments.rank_table, partial(_describe, arguments)
-        table = run(table_files.once_complete("run", "--rank-table", path, describe, deadline))
-        if size not in (None, table.world_size):
-            expected = f"{table.world_size}, the number of ranks in {arguments.rank_table}"
-            raise InvalidArgument.of("run", "-n", size, expected)
-        size = table.world_size
-    return checks.integer("run", "-n", size, 1, _MAX_RANKS)
+    if table and size not in (None, table.world_size):
+        expected = f"{table.world_size}, the number of ranks in {arguments.rank_table}"
+        raise InvalidArgument.of(operation, "-n", size, expected)
+    if size is None:
+        size = table.world_size if table else default
+    return checks.integer(operation, "-n", size, 1, _MAX_RANKS)
+
+
+def await_table(operation: str, arguments: Namespace) -> DescribeTableResponse:
+    deadline = time.monotonic() + options.setup_timeout(operation)
+    path, describe = arguments.rank_table, partial(_describe, arguments)
+    return run(table_files.once_complete(operation, "--rank-table", path, describe, deadline))
 
 
 def _describe(arguments: Namespace, table: bytes) -> Steps[DescribeTableResponse]:

@@ -1,0 +1,1 @@
+"""`ranklink bench`. Only `command` and `settings` load without NumPy."""
