@@ -337,7 +337,7 @@ soak-versions: install-lowest install-newest
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh
-bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
+bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	$(ALONE) python -m tests.bench.side_by_side
 	$(ALONE) python -m tests.bench.limits
 	$(ALONE) python -m tests.bench.torch_against_gloo
@@ -348,6 +348,7 @@ bench: torch .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails
+	python -m tests.bench.staging
 	python -m tests.bench.big_table
 	RANKLINK_TEST_SLOWNESS=3 tests/tools/rdma-vm python -m tests.bench.rdma_put
 

@@ -34,6 +34,7 @@ nav:
       - guides/installing.md
       - guides/channels.md
       - guides/collectives.md
+      - guides/devices.md
       - guides/pytorch.md
       - guides/frameworks.md
       - guides/failures.md
