@@ -51,6 +51,15 @@ def test_between_two_nodes_ranks_take_the_devices_of_their_table(launch, nodes, 
     assert total["devices"] == ["sim:1", "sim:0", "sim:0", "sim:1"]
 
 
+def test_one_rank_may_use_host_memory(launch):
+    def main():
+        return bench(*QUICK, "--operation=get", *["--device=sim:0"] * int(os.environ["RANK"]))
+
+    (status, out, errors), other = launch(main)
+    assert (status, errors, other) == (0, "", (0, "", ""))
+    assert out.splitlines()[1].split()[:4] == ["shm", "host,sim:0", "staged", "get"]
+
+
 def test_one_wrong_byte_on_the_device_fails_every_operation(launch):
     def main():
         rank = int(os.environ["RANK"])

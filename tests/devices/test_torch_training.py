@@ -3,49 +3,15 @@
 from functools import partial
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.devices import accelerator
-from tests.devices.torch_ranks import LATE, in_default_group
+from tests.devices.torch_ranks import in_default_group, layers, same_on_both
 
 
 @pytest.fixture
 def spawn(launch, scratch):
     return partial(in_default_group, launch, scratch)
-
-
-def layers(device):
-    torch.manual_seed(dist.get_rank())
-    made = [torch.nn.Linear(16, 16) for _ in range(3)]
-    if device == "sim":
-        # Each gradient comes late, as on a busy device.
-        for layer in made:
-            layer.register_full_backward_pre_hook(lambda *_: accelerator.delay(LATE))
-    return torch.nn.Sequential(*(each for layer in made for each in (layer, torch.nn.ReLU()))).to(
-        device
-    )
-
-
-def train(model, device):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
-    generator = torch.Generator().manual_seed(dist.get_rank())
-    for inputs in torch.randn(4, 4, 16, generator=generator):
-        optimizer.zero_grad()
-        model(inputs.to(device).requires_grad_()).square().sum().div(64).backward()
-        optimizer.step()
-    whole = [getattr(each, "full_tensor", each.detach)() for each in model.parameters()]
-    assert {each.device.type for each in whole} == {device}
-    return torch.cat([each.detach().cpu().flatten() for each in whole])
-
-
-def same_on_both(wrap):
-    expected = train(wrap("cpu"), "cpu")
-    with torch.Stream():
-        found = train(wrap("sim"), "sim")
-    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
-    return found.tolist()
 
 
 def test_ddp_with_its_options_and_hooks(spawn, nodes):

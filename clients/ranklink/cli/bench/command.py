@@ -93,7 +93,7 @@ def _report(arguments: Namespace, results: _Results) -> None:
         print_json({"results": results})
         return
     rows = [_columns(result) for result in results]
-    hidden = set() if arguments.device else {"DEVICES", "PATH"}
+    hidden = set() if any(each["device_path"] for each in results) else {"DEVICES", "PATH"}
     if len({row["RANKS"] for row in rows}) == 1:
         hidden.add("RANKS")
     titles = [title for title in rows[0] if title not in hidden]
@@ -107,7 +107,7 @@ def _columns(result: dict[str, Any]) -> dict[str, str]:
         "TRANSPORT": result["transport"],
         "RANKS": ",".join(map(str, result["ranks"])) if is_pair else "all",
         "DEVICES": ",".join(result["devices"]) if is_pair else "all",
-        "PATH": result["device_path"],
+        "PATH": result["device_path"] or "-",
         "OPERATION": result["operation"],
         "SIZE": shown(result["bytes"]),
         "MICROSECONDS": f"{result['microseconds']:.2f}",

@@ -34,9 +34,9 @@ def measure(
         with ranklink.init(transport=transport, rank_table=rank_table, run_dir=run_dir) as group:
             devices = _agree(group, settings, memory)
             found = [
-                result | {"devices": [devices[each] for each in result["ranks"]]}
+                result
                 for nbytes in settings.sizes
-                for result in _results(group, Transfers(group, memory, nbytes), settings)
+                for result in _results(group, Transfers(group, memory, nbytes), settings, devices)
             ]
             results += [result for each in _all_gather(group, found) for result in each]
     return None if rank else results
@@ -73,18 +73,22 @@ def _all_gather(group: ranklink.Group, value: object) -> list[Any]:
     return [json.loads(bytes(each)) for each in texts]
 
 
-def _results(group: ranklink.Group, transfers: Transfers, settings: Settings) -> Iterator[Result]:
+def _results(
+    group: ranklink.Group, transfers: Transfers, settings: Settings, devices: list[str]
+) -> Iterator[Result]:
     """A pair's results come from its lower rank, and the whole group's from rank 0."""
     channel = transfers.channel
     for operation in settings.operations:
         seconds = _time(group, transfers, operation, settings.seconds)
         ranks = [*range(group.size)] if operation == "all-reduce" else [group.rank, channel.peer]
         if group.rank == min(ranks):
+            used = [devices[rank] for rank in ranks]
             yield {
                 "transport": channel.transport,
-                "device_path": channel.device_path if settings.device else None,
+                "device_path": None if set(used) == {HostMemory.name} else channel.device_path,
                 "operation": operation,
                 "ranks": ranks,
+                "devices": used,
                 "bytes": transfers.nbytes,
                 "microseconds": seconds * 1e6,
                 "gb_per_second": transfers.nbytes / seconds / 1e9,
