@@ -93,7 +93,8 @@ class Process:
     def connect_queues(self, channel, theirs):
         mine = self.queues.pop(channel.id, ())
         assert bool(theirs) == (channel.transport not in ("shm", "tcp"))
-        for path, queues in zip(channel.paths[:-1] if theirs else (), theirs, strict=True):
+        connections = 3 if channel.transport == "ascend" else 1
+        for path, queues in zip(channel.paths[:-connections] if theirs else (), theirs, strict=True):
             assert _queues_at(path.local, channel.id) in mine
             assert _queues_at(path.remote, channel.id) == queues
 

@@ -195,6 +195,7 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   request->detail = signature_.detail;
   request->dtype = task.dtype;
   request->whole = {at(is_send ? step.left : step.target)};
+  if (task.has_device) request->use = RemoteAccess::Use::kDeviceMessage;
   if (step.kind == Step::Kind::kReduce) {
     const Buffer target = request->buffer(), left = at(step.left);
     if (target.is_on_device() || left.is_on_device()) {

@@ -67,7 +67,7 @@ std::string LocalMemory::expose(uint64_t token) {
 
 std::string LocalMemory::expose(const Request& send) {
   try {
-    auto exposure = state_.remote()->expose(send.buffer(), RemoteAccess::Use::kMessage);
+    auto exposure = state_.remote()->expose(send.buffer(), send.use);
     return (exposed_sends_[send.seq] = std::move(exposure))->keys;
   } catch (const Failure&) {
     return {};

@@ -87,7 +87,8 @@ class DirectAccess {
 // back to frames.
 class RemoteAccess {
  public:
-  enum class Use { kRegion, kMessage };
+  // kDeviceMessage is part of a collective on a device, though its own buffer may be host scratch.
+  enum class Use { kRegion, kMessage, kDeviceMessage };
   // The peer's NIC can reach a buffer with these keys, until this is destroyed.
   struct Exposure {
     virtual ~Exposure() = default;

@@ -77,6 +77,19 @@ def test_an_error_of_any_call_is_named_at_both_ends_and_loses_no_byte(launch):
     launch(rank)
 
 
+def test_a_channel_without_its_control_connections_is_staged(launch):
+    def rank(group):
+        real = ranklink._native.open_ascend
+        ranklink._native.open_ascend = lambda settings, fds, claims: real(settings, fds[:2], claims)
+        channel = group.create_channel(1 - group.rank, "t")
+        eventually(lambda: channel.device_path == "staged")
+        assert "lacks a control connection" in note_of(channel)
+        group.barrier()
+        swap(channel, group.rank, 0)
+
+    launch(rank)
+
+
 @pytest.mark.parametrize("shows_as", ["failed", "waiting"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["initiator", "target"])
 def test_a_death_in_mid_transfer_is_blamed_on_the_peer_and_not_the_nic(launch, victim, shows_as):

@@ -1,5 +1,6 @@
 """Device bytes cross the NIC, and registrations follow the allocator."""
 
+import socket
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import ranklink
 from tests.devices import accelerator
 from tests.devices.ascend.cann import count, device_of, fail, nic_bytes, staged_bytes
 from tests.tools.daemons import eventually
-from tests.tools.inside import freeze, peer_pid, raises, thaw
+from tests.tools.inside import connections, freeze, peer_pid, raises, thaw
 from tests.tools.rail_tables import note_of
 
 MIB = 1 << 20
@@ -112,6 +113,46 @@ def test_a_training_loop_connects_only_while_the_allocator_grows(launch, daemon)
         assert 0 < early == late
         # Each rank receives two thirds of each gradient in each of the two phases.
         assert moved == 8 * 9 * MIB * 4 // 3
+
+
+def received_from_daemons_connections(port):
+    """The bytes that have come on the channels' TCP connections."""
+    total = 0
+    for connection in connections():
+        if port in (connection.laddr.port, connection.raddr.port):
+            with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+            total += int.from_bytes(info[128:], sys.byteorder)
+    return total
+
+
+def test_large_collectives_across_nodes_leave_only_their_frames_to_tcp(launch, nodes):
+    port = int(nodes[0].address.partition(":")[2])
+
+    def rank(group):
+        whole, other = torch.ones(2, 4 * MIB, device=device_of(group.rank))
+        part, by_tcp = other[:MIB], {}
+        calls = {
+            "all_reduce": (whole,),
+            "broadcast": (whole, 1),
+            "reduce": (whole, 2),
+            "all_gather": (whole, part),
+            "reduce_scatter": (part, whole),
+            "all_to_all": (other, whole),
+            "gather": (whole, part, 3),
+            "scatter": (part, whole, 0),
+        }
+        group.all_to_all(other, whole)
+        for name, arguments in calls.items():
+            before = received_from_daemons_connections(port)
+            group.barrier()
+            getattr(group, name)(*arguments)
+            group.barrier()
+            by_tcp[name] = received_from_daemons_connections(port) - before
+        group.barrier()
+        return {name: size for name, size in by_tcp.items() if size > 100_000}
+
+    assert launch(rank, 4) == [{}] * 4
 
 
 def test_a_block_is_unregistered_before_it_is_freed_and_its_address_may_return(launch):

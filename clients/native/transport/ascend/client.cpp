@@ -22,7 +22,7 @@ bool Client::start(Direction direction, std::string_view packed, std::span<const
   const auto first = std::ranges::find_if(extents, [](const Extent& e) { return e.local.size; });
   if (first == extents.end()) return false;
   const bool is_host = first->local.location == Location::kHost;
-  if (is_host && (keys.block == kStagingBlock || !paths_->has_device())) return false;
+  if (is_host && !(keys.is_device_data && paths_->has_device())) return false;
   const BlockPtr block = is_host ? nullptr : paths_->block_of(first->local);
   if (!is_host && !block) return false;
   for (const auto& [local, offset] : extents) {
@@ -202,7 +202,8 @@ Client::Batch Client::next_batch() const {
       if (!block) {
         operation.local = staging_->buffer.data + std::exchange(staged, staged + local.size);
         batch.staged.push_back(local);
-      } else if (is_host_at_peer) {
+      }
+      if (is_host_at_peer) {
         operation.remote = connection_->remote_staging() + peer_staged;
         peer_staged += local.size;
         batch.peer_staged.push_back({keys.exposure, offset, local.size});

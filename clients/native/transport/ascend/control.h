@@ -15,7 +15,8 @@ struct Keys {
   uint64_t block;
   uint64_t address;  // 0 for host memory.
   uint64_t size;
-  uint64_t is_message;
+  uint32_t is_message;
+  uint32_t is_device_data;  // If not, and the other end is host memory too, frames are as good.
 };
 
 // Bytes of an exposure in host memory. Those of one request lie end to end in the staging block.

@@ -25,8 +25,12 @@ std::unique_ptr<RemoteAccess::Exposure> Server::expose(Buffer buffer, RemoteAcce
   if (!(is_host ? is_usable && paths_->has_device() : bool(block)) || !ensure_thread()) {
     return std::make_unique<RemoteAccess::Exposure>();
   }
-  const Keys keys{++last_exposure_, block ? block->number : kStagingBlock,
-                  block ? buffer.address() : 0, buffer.size, use == RemoteAccess::Use::kMessage};
+  const Keys keys{.exposure = ++last_exposure_,
+                  .block = block ? block->number : kStagingBlock,
+                  .address = block ? buffer.address() : 0,
+                  .size = buffer.size,
+                  .is_message = use != RemoteAccess::Use::kRegion,
+                  .is_device_data = block || use == RemoteAccess::Use::kDeviceMessage};
   exposed_.emplace(keys.exposure, buffer);
   if (block) {
     ++wanted_.try_emplace(block->number, block).first->second.exposures;
