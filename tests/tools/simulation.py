@@ -94,7 +94,9 @@ class Process:
         mine = self.queues.pop(channel.id, ())
         assert bool(theirs) == (channel.transport not in ("shm", "tcp"))
         connections = 3 if channel.transport == "ascend" else 1
-        for path, queues in zip(channel.paths[:-connections] if theirs else (), theirs, strict=True):
+        for path, queues in zip(
+            channel.paths[:-connections] if theirs else (), theirs, strict=True
+        ):
             assert _queues_at(path.local, channel.id) in mine
             assert _queues_at(path.remote, channel.id) == queues
 

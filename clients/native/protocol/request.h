@@ -37,7 +37,7 @@ class Request {
   std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
   Reduction reduction;
   RemoteAccess::Use use = RemoteAccess::Use::kMessage;  // Of a send's buffer.
-  std::string text;  // A Seal's reason.
+  std::string text;                                     // A Seal's reason.
   // What must end before the buffer is touched: the work on the caller's stream or, for a
   // substitute, the copy that fills it. It is null if there was none.
   DeviceWorkPtr after;

@@ -152,6 +152,8 @@ def _free(member: Member) -> None:
     member.groups.clear()
     member.regions.close_all()
     member.runtime.worker.stop()
+    for driver in member.options.drivers.values():
+        driver.close()
     member.completions.wake_all()
     member.session.daemon.close()
     member.page.recorder.unshare()

@@ -84,7 +84,11 @@ class Settings(BaseSettings):
     )
     port_range: Annotated[
         tuple[int, int], NoDecode, _parsed_by(values.port_range), Flag("LOW-HIGH")
-    ] = _setting((16600, 19999), "The ports on which a job may ask for a listener, and those of ranks' Ascend NICs.", "16600-19999")
+    ] = _setting(
+        (16600, 19999),
+        "The ports on which a job may ask for a listener, and those of ranks' Ascend NICs.",
+        "16600-19999",
+    )
     node_timeout: Annotated[float, _parsed_by(values.node_timeout), Flag("SECONDS")] = _setting(
         10.0,
         "A node that is cut off, or a data connection that has gone silent, is reported within "

@@ -1,5 +1,6 @@
 """Device bytes cross the NIC, and registrations follow the allocator."""
 
+import os
 import socket
 import sys
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import ranklink
+from ranklink._lifecycle import leave
 from tests.devices import accelerator
 from tests.devices.ascend.cann import count, device_of, fail, nic_bytes, staged_bytes
 from tests.tools.daemons import eventually
@@ -231,7 +233,11 @@ def test_memory_that_cannot_be_registered_is_staged_in_order_with_a_note(launch,
         assert f"staged, as the NIC cannot use it: {call} failed with 203900" in note
 
 
-@pytest.mark.parametrize("cause", ["expandable segment", "on NPU 1", "no libtorch_npu.so"])
+# The last needs a new interpreter, which must import PyTorch.
+@pytest.mark.parametrize(
+    "cause",
+    ["expandable segment", "on NPU 1", pytest.param("no libtorch_npu.so", marks=pytest.mark.soak)],
+)
 def test_memory_that_must_not_be_registered_is_staged_with_a_note(launch, cause):
     def rank(group):
         channel = group.create_channel(1 - group.rank, "t")
@@ -251,6 +257,16 @@ def test_memory_that_must_not_be_registered_is_staged_with_a_note(launch, cause)
     note, received = launch(rank, **options)
     assert cause in note
     assert received == (True, 0)
+
+
+def test_ranks_that_exit_without_closing_leave_cann_in_order(launch):
+    def rank():
+        leave_all = leave.leave_all
+        leave.leave_all = lambda: (leave_all(), count("objects") and os._exit(1))
+        group = ranklink.init()
+        swap(group.create_channel(1 - group.rank, "t"), group.rank, 0)
+
+    launch(rank, teardown=True)
 
 
 def test_a_tiled_tensor_is_refused(launch):

@@ -4,12 +4,10 @@ A channel's paths are its pairs of NICs and then three TCP connections: one for 
 for the control of each direction. Once every pair is lost, device bytes are staged on the first.
 """
 
-import atexit
 import errno
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache
 from typing import NamedTuple
 
 from ranklink import _native, npus
@@ -47,7 +45,8 @@ class Ascend(Tcp):
         timeout = checks.seconds("init", *named) if named else _DEFAULT_TIMEOUT
         self._timeout = min(timeout, _MAX_TIMEOUT)
         try:
-            _load()
+            _native.load_cann()
+            npu.track_blocks()
         except Unavailable as error:
             self.obstacle = str(error)
 
@@ -97,19 +96,16 @@ class Ascend(Tcp):
             path.is_lost |= bool(lost >> index & 1)
         return f"moved from {before} to {_in_use(channel) or 'the staged path'}: {reason}"
 
+    def close(self) -> None:
+        """The process may exit next, and unload CANN."""
+        _native.await_ascend_channels()
+
     def device_path(self, channel: Channel) -> str:
         return "direct" if _in_use(channel) else "staged"
 
     @staticmethod
     def display_name(channel: Channel) -> str:
         return "tcp(was ascend)" if channel.paths and not _in_use(channel) else "ascend"
-
-
-@cache
-def _load() -> None:
-    _native.load_cann()
-    npu.track_blocks()
-    atexit.register(_native.await_ascend_channels)
 
 
 def _nic_paths(channel: Channel) -> list[Path]:

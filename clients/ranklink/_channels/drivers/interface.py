@@ -46,6 +46,10 @@ class Driver(Protocol):
         """Marks the paths whose bits are set in `lost`, and returns a note for the user."""
         return reason
 
+    def close(self) -> None:
+        """Follows the end of the rank's last channel. It may wait briefly."""
+        return
+
     def device_path(self, channel: Channel) -> str:
         """How the bytes of device buffers travel at present."""
         return "staged"

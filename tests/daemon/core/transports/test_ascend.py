@@ -10,7 +10,9 @@ WITH_CANN = ("rdma", "ascend")
 
 
 def nic(address, *, port=0, die=0, width=1, plane="", backups=(), protocol="tcp"):
-    return Interface(Endpoint(address, port, protocol, "device", die, width), 1, "all", plane, backups)
+    return Interface(
+        Endpoint(address, port, protocol, "device", die, width), 1, "all", plane, backups
+    )
 
 
 def join(cluster, nics, transports=(WITH_CANN, WITH_CANN), job="job"):
@@ -77,7 +79,9 @@ def test_two_jobs_on_one_nic_get_different_ports_until_one_ends():
 def test_ranks_without_such_nics_get_another_transport_unless_they_ask(nics, problem):
     cluster = Cluster(2)
     ranks = join(cluster, nics)
-    assert [(c.transport, "Ascend" in c.note) for c in create(cluster, ranks)] == [("tcp", False)] * 2
+    assert [(c.transport, "Ascend" in c.note) for c in create(cluster, ranks)] == [
+        ("tcp", False)
+    ] * 2
     with pytest.raises(errors.Unavailable, match=problem):
         create(cluster, ranks, transport="ascend", reuse_index=1)
 
@@ -88,3 +92,23 @@ def test_a_rank_of_an_earlier_release_gets_tcp_with_a_note_only_beside_one_with_
     for channel in create(cluster, join(cluster, plain(), (first, ("rdma",)))):
         assert channel.transport == "tcp"
         assert ("rank 1's client does not drive Ascend" in channel.note) == (first == WITH_CANN)
+
+
+def test_a_restarted_daemon_learns_the_ports_from_its_ranks():
+    cluster = Cluster(2)
+    ranks = join(cluster, plain(16666))
+    before = create(cluster, ranks)[0].paths[0].listener
+    cluster.hosts[0].kill()
+    cluster.hosts[0].start()
+    ranks[0].restore()
+    cluster.run(3)
+    after = create(cluster, join(cluster, plain(16666), job="later"))[0].paths[0].listener
+    assert (after.port, after.nic_port) == (before.port - 1, before.port - 1)
+
+
+def test_when_the_ports_run_out_channels_take_tcp_and_say_why():
+    cluster = Cluster(2)
+    ranks = join(cluster, plain())
+    channels = [create(cluster, ranks, reuse_index=index)[0] for index in range(100)]
+    assert [channel.transport for channel in channels] == ["ascend"] * 99 + ["tcp"]
+    assert "every port in its daemon's port_range is taken" in channels[-1].note
