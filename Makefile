@@ -17,7 +17,7 @@ SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-devices test-frameworks test-system test-rdma test-sanitized soak bench lint format generate clean
-.PHONY: docs release test-compat test-native fuzz soak-scenarios soak-chaos soak-rdma
+.PHONY: docs release test-compat test-native fuzz soak-scenarios soak-devices soak-chaos soak-rdma
 .PHONY: git-wheel test-wheel install-lowest install-newest test-lowest test-newest soak-versions
 
 $(UV):
@@ -312,7 +312,7 @@ fuzz: build/native/fuzz_frames
 		-artifact_prefix=build/native/ -verbosity=0 -print_final_stats=1
 
 # The scenarios with their full repeat counts. It needs root.
-soak: fuzz soak-scenarios soak-chaos soak-rdma soak-versions test-torch-releases
+soak: fuzz soak-scenarios soak-devices soak-chaos soak-rdma soak-versions test-torch-releases
 
 SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
 	library/torch/test_differential.py \
@@ -321,6 +321,9 @@ SOAKED := $(addprefix tests/,faults contract compat library/collectives library/
 soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
 	pytest --soak -m alone $(SOAKED)
+
+soak-devices: torch $(DEVICE_BUILDS)
+	pytest --soak -n $(WORKERS) -m 'not alone' tests/devices
 
 soak-chaos: install
 	pytest --soak -n $(WORKERS) tests/chaos

@@ -258,7 +258,12 @@ def test_a_cancelled_transfer_touches_no_buffer_afterwards(launch, operation, sh
     assert launch(rank) == [0xCA, 0xCA]
 
 
-def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path, shrink):
+@pytest.fixture
+def puts_are_frames(path):
+    return "tcp" in path
+
+
+def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, puts_are_frames, shrink):
     nbytes = (128 << 20) // shrink
 
     def rank(group):
@@ -267,8 +272,8 @@ def test_a_frozen_peer_holds_up_a_close_and_the_buffer_stays_alive(launch, path,
         channel = group.create_channel(1 - group.rank, "t", memory=[region])
         if group.rank == 0:
             data, remote = np.ones(nbytes, np.uint8), channel.remote("r")
-            # Over TCP the target does its own writing, so only a reader can hold it up.
-            transfer = channel.get if "tcp" in path else channel.put
+            # With frames the target does its own writing, so only a reader can hold it up.
+            transfer = channel.get if puts_are_frames else channel.put
             with raises(ranklink.StaleHandle):
                 while True:
                     transfer(data, remote)

@@ -32,14 +32,15 @@ _DTYPES = {
     )
 }
 _LATE_SECONDS = 0.002
+_SHORT_SECONDS = 1
 # The first calls are all late. Of the others most are not, since an idle stream has its own path.
 _LATE_CALLS = 16
 # Larger than any test's buffer.
 _WINDOW = 1 << 30
 
 
-def lend_buffers(device, ranks=None):
-    """Call it after `accelerator.install`. With `ranks`, the others keep to host buffers."""
+def lend_buffers(device, ranks=None, *, but=()):
+    """Call it after `accelerator.install`. It skips other ranks, and the calls in `but`."""
     if ranks is not None and int(os.environ["RANK"]) not in ranks:
         return
     lender = _Lender(torch.device(device))
@@ -47,7 +48,7 @@ def lend_buffers(device, ranks=None):
     torch.accelerator.set_stream(torch.Stream(device))
     for kind in (ranklink.Group, ranklink.Channel, aio.Group, aio.Channel):
         for name in _CALLS:
-            if hasattr(kind, name):
+            if hasattr(kind, name) and name not in but:
                 setattr(kind, name, _Method(getattr(kind, name), lender.call))
     for kind in (ranklink.Plan, aio.Plan):
         kind.run = _Method(kind.run, lender.replay)
@@ -89,7 +90,8 @@ class _Lender:
     def __init__(self, device):
         self._device = device
         self._calls = count()
-        self._loans = weakref.WeakSet()
+        # A WeakSet would run Python code as ranklink drops a tensor, and could swallow a Ctrl-C.
+        self._loans = []
         self._lock = threading.RLock()
         self._window = cache(lambda start: accelerator.adopt(start, 2 * _WINDOW, device.index))
 
@@ -98,12 +100,16 @@ class _Lender:
         with self._lock:
             lent = [self._lend(value, name, loans) for value in args]
             kwargs = {key: self._lend(value, name, loans) for key, value in kwargs.items()}
-            if loans and self._is_late():
+            if (timeout := kwargs.get("timeout")) is not None and timeout < _SHORT_SECONDS:
+                # The test means to stop the operation once it has started, and not before.
+                torch.accelerator.current_stream(self._device).synchronize()
+            elif loans and self._is_late():
                 # An operation in flight may touch its own buffer at any time.
+                earlier = self._open_loans()
                 for loan in loans:
-                    if not any(map(loan.overlaps, self._loans)):
+                    if not any(map(loan.overlaps, earlier)):
                         loan.write_late()
-            self._loans.update(loans)
+            self._loans += map(weakref.ref, loans)
         result = method(*lent, **kwargs)
         if name == "register" and loans:
             memory = loans[0].array.reshape(-1)
@@ -114,10 +120,15 @@ class _Lender:
         """Takes every buffer that is still on loan, and no region, for one of the plan's."""
         with self._lock:
             if self._is_late():
-                for loan in self._loans:
+                for loan in self._open_loans():
                     if not loan.is_region:
                         loan.write_late()
         return run(**options)
+
+    def _open_loans(self):
+        loans = [loan for reference in self._loans if (loan := reference())]
+        self._loans = [*map(weakref.ref, loans)]
+        return loans
 
     def _is_late(self):
         number = next(self._calls)
