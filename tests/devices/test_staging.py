@@ -76,16 +76,20 @@ def test_every_transfer_follows_the_current_stream(run):
     run(main)
 
 
-@pytest.mark.parametrize("signal", ["notify", "barrier"])
+@pytest.mark.parametrize("signal", ["notify", "barrier", "plan"])
 def test_a_signal_follows_the_work_on_a_region(launch, signal):
     def main(group):
         target, source = on_device(4096, 1), on_device(4096, 2)
         channel = group.create_channel(1 - group.rank, "c", memory=[group.register(target, "r")])
+        with group.capture() as plan:
+            group.barrier()
         if group.rank == 0:
             accelerator.delay(0.1)
             target.copy_(source)
         if signal == "barrier":
             group.barrier()
+        elif signal == "plan":
+            plan.run()
         else:
             (channel.notify, channel.wait)[group.rank](0)
         if group.rank == 1:
@@ -227,6 +231,35 @@ def test_tensors_as_training_and_inference_make_them(launch):
         for tensor in (torch.ones((), device="sim"), torch.ones(0, device="sim")):
             group.all_reduce(tensor)
             assert tensor.cpu().sum() == 2 * tensor.numel()
+
+    launch(main)
+
+
+def test_a_rank_makes_no_context_on_another_device(launch):
+    def main(group):
+        torch.accelerator.set_device_index(1)
+        # The thread's first job is to watch a stream, and no copy comes until it has done so.
+        region = group.register(late(on_host(8)), "r")
+        group.create_channel(1 - group.rank, "c", memory=[region])
+        group.all_reduce(late(on_host(8)))
+        return accelerator.contexts()
+
+    assert launch(main) == [{1}, {1}]
+
+
+def test_a_device_needs_only_events_and_the_streams_of_its_module(launch, flags):
+    def main(group):
+        accelerator.make_minimal()
+        for size in SIZES:
+            tensor = late(on_host(size, group.rank))
+            group.broadcast(tensor, 1)
+            assert holds(tensor, size, 1)
+        if group.rank == 1:
+            accelerator.fail_copy("to_host")
+        with raises(ranklink.Unavailable, "rank 1 (node", ranks=[1]) as caught:
+            group.all_reduce(tensor)
+        assert "support" not in str(caught.error)
+        flags.meet("failed", group.rank, range(2))
 
     launch(main)
 

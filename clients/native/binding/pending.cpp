@@ -114,7 +114,8 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   const Duration limit = wait_limit(options.operation, options.timeout);
   const RequestPtr request = run.request;
   std::optional<DeviceCall> on_device;
-  const bool concerns_regions = kind == OperationKind::kBarrier;
+  // A plan may have a barrier in it.
+  const bool concerns_regions = kind == OperationKind::kBarrier || kind == OperationKind::kPlan;
   if (runtime->devices().concern(keep_alive, concerns_regions)) [[unlikely]] {
     on_device.emplace(*runtime, *request, keep_alive, concerns_regions, !options.async);
   }

@@ -4,12 +4,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ranklink import _native
+from ranklink._device.abilities import new_stream, queries_streams, records_streams
 from ranklink._device.tensors import Device, Tensor
 
 _Place = tuple[Tensor | memoryview, int]
@@ -37,7 +39,7 @@ class StreamThread:
         self._copier = copier
         self._fault_of = fault_of
         self._side_streams: dict[tuple[Device, bool], Any] = {}
-        self._new: deque[tuple[object, _Watched]] = deque()
+        self._new: deque[tuple[tuple[Any, ...], _Watched]] = deque()
         self._watched: dict[object, deque[_Watched]] = {}
         """By stream. Its events end in order, so only the first need be queried."""
         self._last_fault: bytes | None = None
@@ -49,8 +51,12 @@ class StreamThread:
         """The work that is queued on this thread's current streams, if there is any."""
         if not self._has_started:
             self._start()
-        streams = (torch.accelerator.current_stream(device.index) for device in devices)
-        if not (busy := tuple(stream for stream in streams if not stream.query())):
+        busy: tuple[Any, ...] = ()
+        for device in devices:
+            stream = torch.accelerator.current_stream(device.index)
+            if not (queries_streams(device) and stream.query()):
+                busy += (stream,)
+        if not busy:
             return None
         work = _native.StreamWork()
         events = [stream.record_event() for stream in busy]
@@ -106,7 +112,7 @@ class StreamThread:
         self, device: Device, is_inward: bool, parts: list[tuple[_Place, _Place, int]]
     ) -> Any:
         if (stream := self._side_streams.get((device, is_inward))) is None:
-            stream = self._side_streams[device, is_inward] = torch.Stream(device)
+            stream = self._side_streams[device, is_inward] = new_stream(device)
         torch.accelerator.set_stream(stream)
         try:
             for into, source, size in parts:
@@ -117,15 +123,21 @@ class StreamThread:
                         tensor.record_stream(stream)
         except Exception:
             # The batch's memory is about to be reused, and its first copies may be running.
-            stream.synchronize()
+            event = stream.record_event()
+            while not event.query():
+                time.sleep(_MAX_PAUSE)
             raise
         return stream
 
     def _collect(self) -> bool:
         has_changed = bool(self._new)
         while self._new:
-            stream, watched = self._new.popleft()
-            self._watched.setdefault(stream, deque()).append(watched)
+            streams, watched = self._new.popleft()
+            self._watched.setdefault(streams, deque()).append(watched)
+            if not self._side_streams:
+                # A thread starts on device 0, and freeing an event would make a context there.
+                with suppress(RuntimeError):
+                    torch.accelerator.set_device_index(streams[0].device_index)
         for stream, queue in list(self._watched.items()):
             while queue and self._try_finish(queue[0]):
                 queue.popleft()
@@ -150,10 +162,3 @@ def _view(place: _Place, size: int) -> Tensor:
     if isinstance(whole, memoryview):
         return torch.frombuffer(whole, dtype=torch.uint8)
     return whole.narrow(0, offset, size)
-
-
-@cache
-def records_streams(device: Device) -> bool:
-    """A device whose allocator does not cache may lack `record_stream`."""
-    key = torch._C._dispatch_key_for_device(device.type)
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", key))

@@ -30,6 +30,8 @@ _NO_LIMIT = 1 << 62
 _ReportSegment = ctypes.CFUNCTYPE(None, c_int, c_int, c_void_p, c_size_t)
 _SIGNATURES = {
     "sim_register_runtime": (None,),
+    "sim_make_minimal": (None,),
+    "sim_contexts": (c_int,),
     "sim_set_device_count": (None, c_int),
     "sim_device_count": (c_int,),
     "sim_delay": (None, c_double),
@@ -71,6 +73,20 @@ def install(name="sim", devices=2):
     torch.utils.rename_privateuse1_backend(name)
     torch._register_device_module(name, device_module)
     torch.utils.generate_methods_for_privateuse1_backend()
+
+
+def make_minimal():
+    """As in older torch_npu, a `torch.Stream` can then not be made, queried or synchronised."""
+    import torch
+
+    spare = [[torch.Stream(f"sim:{index}") for _ in range(4)] for index in range(2)]
+    torch.sim.Stream = lambda device: spare[device.index].pop()
+    load().sim_make_minimal()
+
+
+def contexts():
+    """The devices that were current as events were freed, which in CUDA makes a context."""
+    return {index for index in range(8) if load().sim_contexts() >> index & 1}
 
 
 def delay(seconds):

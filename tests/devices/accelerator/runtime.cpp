@@ -9,6 +9,10 @@
 namespace sim {
 namespace {
 
+std::atomic<bool> is_minimal = false;
+// A bit for each device that was current in a call that gives it a context in CUDA.
+std::atomic<int> contexts = 0;
+
 int index_of(c10::Device device) { return device.has_index() ? device.index() : current_device; }
 
 Stream& ours(const c10::Stream& stream) { return Stream::at(stream.device_index(), stream.id()); }
@@ -63,12 +67,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return theirs(Stream::at(index_of(device), 0));
   }
 
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    return theirs(Stream::from_pool(index_of(device)));
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    if (is_minimal) return DeviceGuardImplInterface::getNewStream(device, priority);
+    return getStreamFromGlobalPool(device, false);
   }
 
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return getNewStream(device, 0);
+    return theirs(Stream::from_pool(index_of(device)));
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -78,10 +83,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryStream(const c10::Stream& stream) const override {
+    if (is_minimal) return DeviceGuardImplInterface::queryStream(stream);
     return ours(stream).record().query();
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
+    if (is_minimal) return DeviceGuardImplInterface::synchronizeStream(stream);
     ours(stream).record().synchronize();
   }
 
@@ -108,6 +115,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* handle) const override { last_recorded(handle).synchronize(); }
 
   void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override {
+    contexts |= 1 << current_device;
     delete static_cast<SharedEvent*>(handle);
   }
 };
@@ -133,6 +141,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 };
 
 }  // namespace
+
+extern "C" void sim_make_minimal() { is_minimal = true; }
+extern "C" int sim_contexts() { return contexts; }
 
 extern "C" void sim_register_runtime() {
   c10::impl::registerDeviceGuard(c10::kPrivateUse1, new Guard);

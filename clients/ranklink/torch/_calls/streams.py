@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from ranklink._device.abilities import new_stream
 from ranklink.errors import Error, Unavailable
 
 Device = Any
@@ -74,7 +75,7 @@ def on_side_streams(devices: Collection[Device]) -> AbstractContextManager[objec
 
 @cache
 def _side_stream(device: Device) -> Stream:
-    return torch.Stream(device)
+    return new_stream(device)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ranklink._async.steps import Signal, Steps, until_set
-from ranklink._device.streams import records_streams
+from ranklink._device.abilities import records_streams
 from ranklink.errors import Cause, Error, Mismatch, StaleHandle, Timeout
 from ranklink.torch._calls.streams import Streams
 from ranklink.torch._calls.tensors import Tensor, assign
