@@ -322,7 +322,7 @@ soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
 	pytest --soak -m alone $(SOAKED)
 
-soak-devices: torch $(DEVICE_BUILDS)
+soak-devices: torch release $(DEVICE_BUILDS)
 	pytest --soak -n $(WORKERS) -m 'not alone' tests/devices
 
 soak-chaos: install
