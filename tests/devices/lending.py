@@ -10,6 +10,7 @@ import threading
 import weakref
 from functools import cache
 from itertools import count
+from math import isqrt
 
 import numpy as np
 import torch
@@ -32,8 +33,10 @@ _DTYPES = {
     )
 }
 _LATE_SECONDS = 0.002
+# The first call of a kind may have a thread to start, a channel to make or a schedule to build.
+_FIRST_LATE_SECONDS = 0.03
 _SHORT_SECONDS = 1
-# The first calls are all late. Of the others most are not, since an idle stream has its own path.
+# The first calls are all late, and then ever fewer, since an idle stream has a path of its own.
 _LATE_CALLS = 16
 # Larger than any test's buffer.
 _WINDOW = 1 << 30
@@ -82,14 +85,12 @@ class _Loan:
             self.address < other.address + other.size and other.address < self.address + self.size
         )
 
-    def write_late(self):
-        accelerator.write_late(self.address, self.size, _LATE_SECONDS)
-
 
 class _Lender:
     def __init__(self, device):
         self._device = device
         self._calls = count()
+        self._kinds = set()
         # A WeakSet would run Python code as ranklink drops a tensor, and could swallow a Ctrl-C.
         self._loans = []
         self._lock = threading.RLock()
@@ -103,12 +104,13 @@ class _Lender:
             if (timeout := kwargs.get("timeout")) is not None and timeout < _SHORT_SECONDS:
                 # The test means to stop the operation once it has started, and not before.
                 torch.accelerator.current_stream(self._device).synchronize()
-            elif loans and self._is_late():
+                self._kinds.add(name)
+            elif loans and (seconds := self._lateness(name)):
                 # An operation in flight may touch its own buffer at any time.
                 earlier = self._open_loans()
                 for loan in loans:
                     if not any(map(loan.overlaps, earlier)):
-                        loan.write_late()
+                        accelerator.write_late(loan.address, loan.size, seconds)
             self._loans += map(weakref.ref, loans)
         result = method(*lent, **kwargs)
         if name == "register" and loans:
@@ -119,10 +121,10 @@ class _Lender:
     def replay(self, run, **options):
         """Takes every buffer that is still on loan, and no region, for one of the plan's."""
         with self._lock:
-            if self._is_late():
+            if seconds := self._lateness("run"):
                 for loan in self._open_loans():
                     if not loan.is_region:
-                        loan.write_late()
+                        accelerator.write_late(loan.address, loan.size, seconds)
         return run(**options)
 
     def _open_loans(self):
@@ -130,9 +132,12 @@ class _Lender:
         self._loans = [*map(weakref.ref, loans)]
         return loans
 
-    def _is_late(self):
+    def _lateness(self, kind):
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            return _FIRST_LATE_SECONDS
         number = next(self._calls)
-        return number < _LATE_CALLS or number % (_LATE_CALLS + 1) == 0
+        return _LATE_SECONDS if number < _LATE_CALLS or isqrt(number) ** 2 == number else 0
 
     def _lend(self, value, call, loans):
         if isinstance(value, list | tuple):

@@ -146,6 +146,8 @@ std::pair<char*, uint64_t> locate(uint64_t address, uint64_t size) {
   SimBlock block;
   if (!sim_find(pointer, &block)) return {pointer, size};
   size = std::min<uint64_t>(size, static_cast<char*>(block.address) + block.size - pointer);
+  insist(!sim_is_unfinished(pointer, size),
+         "a transfer overtook the kernel that writes its buffer");
   return {static_cast<char*>(sim_alias(pointer, size)), size};
 }
 
