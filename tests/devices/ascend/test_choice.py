@@ -89,6 +89,7 @@ def test_reuse_indexes_get_ports_of_their_own_which_are_given_back(launch, daemo
         for channel in channels:
             swap(channel, group.rank, 0)
         assert create(reuse_index=5).reused
+        group.barrier()
         ports = list(map(ports_of, channels))
         for _ in range(8):
             channels[1].destroy()

@@ -36,6 +36,7 @@ def test_a_lost_nic_gives_way_to_the_backup_and_that_to_staging(launch, nodes, f
             swap(channel, group.rank, stage)
             eventually(lambda stage=stage: note_of(channel).count("moved from") == stage)
             seen.append((nic_bytes() - before, channel.device_path))
+            group.barrier()
         flags.set(group.rank)
         flags.wait("seen")
         return seen, note_of(channel)
