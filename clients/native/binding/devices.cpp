@@ -14,6 +14,8 @@ using nb::literals::operator""_a;
 // How long a caller assists after its last copy. It covers a round trip between two such callers.
 constexpr Duration kAssistFor = 500us;
 constexpr Duration kCopyPoll = 50us;
+// With larger batches, the wire and the device would take turns instead of overlapping.
+constexpr uint64_t kBatchBytes = 1 << 20;
 
 struct CopierHandle {
   std::shared_ptr<Runtime> runtime;
@@ -56,6 +58,27 @@ nb::tuple Devices::describe(const Buffer& end, const DeviceCopy& copy) const {
   return nb::make_tuple(nb::steal(PyMemoryView_FromMemory(bytes, end.size, PyBUF_WRITE)), 0);
 }
 
+// A batch's copies are on one side stream, and one event follows them all.
+nb::list Devices::batch(std::vector<DeviceCopyPtr> copies) const {
+  nb::list batches;
+  for (size_t next = 0; next < copies.size();) {
+    const nb::object& device = tensors::of(copies[next]->on_device()).device;
+    const SideStream stream = copies[next]->stream;
+    CopiesHandle handle;
+    nb::list parts;
+    for (uint64_t bytes = 0; next < copies.size() && bytes < kBatchBytes; ++next) {
+      const DeviceCopy& copy = *copies[next];
+      if (copy.stream != stream || !tensors::of(copy.on_device()).device.is(device)) break;
+      parts.append(
+          nb::make_tuple(describe(copy.into, copy), describe(copy.from, copy), copy.from.size));
+      bytes += copy.from.size;
+      handle.copies.push_back(std::move(copies[next]));
+    }
+    batches.append(nb::make_tuple(device, stream == SideStream::kIn, parts, std::move(handle)));
+  }
+  return batches;
+}
+
 // Python code could raise KeyboardInterrupt half-way, so none runs unless the copy fails.
 std::optional<Failure> Devices::copy_now(const DeviceCopy& copy) {
   const auto view = [&](const Buffer& end) {
@@ -79,7 +102,7 @@ std::optional<Failure> Devices::copy_now(const DeviceCopy& copy) {
 void Devices::assist(Copier::Assistance& assistance, nb::handle device, Worker& worker,
                      Activity& own, Request& request, std::optional<GilRelease>& released) {
   const auto suits = [&](const DeviceCopy& copy) {
-    const Buffer& end = copy.into.is_on_device() ? copy.into : copy.from;
+    const Buffer& end = copy.on_device();
     return copy.host.is_pinned && end.size <= kMaxAssistedBytes &&
            tensors::of(end).device.is(device);
   };
@@ -144,21 +167,7 @@ void Devices::bind(nb::module_& module) {
            [](CopierHandle& self, double seconds) {
              const Time deadline =
                  Clock::now() + std::chrono::duration_cast<Duration>(Seconds(seconds));
-             // One batch for each side stream, with its copies as Python needs them.
-             std::map<std::pair<PyObject*, SideStream>, std::pair<CopiesHandle, nb::list>> batches;
-             for (DeviceCopyPtr& copy : without_gil([&] { return self.get().take(deadline); })) {
-               const Buffer& end = copy->into.is_on_device() ? copy->into : copy->from;
-               auto& [handle, parts] = batches[{tensors::of(end).device.ptr(), copy->stream}];
-               parts.append(nb::make_tuple(self.devices().describe(copy->into, *copy),
-                                           self.devices().describe(copy->from, *copy), end.size));
-               handle.copies.push_back(std::move(copy));
-             }
-             nb::list result;
-             for (auto& [key, batch] : batches) {
-               result.append(nb::make_tuple(nb::handle(key.first), key.second == SideStream::kIn,
-                                            batch.second, std::move(batch.first)));
-             }
-             return result;
+             return self.devices().batch(without_gil([&] { return self.get().take(deadline); }));
            })
       .def("wake", [](CopierHandle& self) { self.get().wake(); })
       .def(

@@ -48,6 +48,7 @@ class Devices {
 
  private:
   nb::tuple describe(const Buffer& end, const DeviceCopy& copy) const;
+  nb::list batch(std::vector<DeviceCopyPtr> copies) const;
   std::optional<Failure> copy_now(const DeviceCopy& copy);
 
   nb::object stager_;

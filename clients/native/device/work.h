@@ -68,6 +68,8 @@ struct DeviceCopy : DeviceWork {
   DeviceCopy(Buffer into, Buffer from, Chunk host, SideStream stream)
       : into(into), from(from), host(std::move(host)), stream(stream) {}
 
+  const Buffer& on_device() const { return into.is_on_device() ? into : from; }
+
   const Buffer into;
   const Buffer from;
   const Chunk host;
