@@ -410,8 +410,10 @@ class Group:
     def abort(self, fault: bytes) -> None:
         """Fails the running collective and all later ones, at every member."""
     def fail_any_source(self, fault: bytes) -> None: ...
-    def close(self, own: bytes, told: bytes, breaks: bool) -> None:
+    def break_messages(self, fault: bytes) -> None:
+        """Fails the group's messages, at every member."""
+    def close(self, own: bytes, told: bytes) -> None:
         """Ends a subgroup. This rank's calls fail with `own`, and the other members' with `told`.
 
-        Sends that are under way go on, unless it `breaks`.
+        Sends that are under way go on.
         """

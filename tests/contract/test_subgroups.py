@@ -3,6 +3,7 @@
 import signal
 
 import numpy as np
+import pytest
 
 import ranklink
 from tests.tools.inside import pattern, raises
@@ -105,7 +106,9 @@ def test_a_mismatch_breaks_only_its_group(launch):
     assert launch(rank) == [b"x", b"x"]
 
 
-def test_a_time_out_or_ctrl_c_breaks_only_its_group(launch):
+# A signal in a call's first 50 ms is handled as the native call returns, and a later one in Python.
+@pytest.mark.parametrize("delay", [0.02, 0.1 * SLOWNESS])
+def test_a_time_out_or_ctrl_c_breaks_only_its_group(launch, delay):
     calls = [
         lambda group, buffer, **options: group.send(buffer, 1, **options),
         lambda group, buffer, **options: group.all_reduce(buffer, **options),
@@ -122,7 +125,7 @@ def test_a_time_out_or_ctrl_c_breaks_only_its_group(launch):
                         call(group, buffer, timeout=0.02)
                 elif job.rank == 0:
                     with raises(KeyboardInterrupt):
-                        signal.setitimer(signal.ITIMER_REAL, 0.1 * SLOWNESS)
+                        signal.setitimer(signal.ITIMER_REAL, delay)
                         call(group, buffer)
                 job.barrier()
                 with raises(error, "rank 0"):

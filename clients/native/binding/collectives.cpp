@@ -74,8 +74,13 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, 
   run.request->whole.local.size = bytes;
   self.entered += collectives;
   if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
-  return to_python(Pending::start(self.runtime, self.sequencer, std::move(run),
-                                  std::move(keep_alive), options, kind));
+  auto pending = Pending::start(self.runtime, self.sequencer, std::move(run), std::move(keep_alive),
+                                options, kind);
+  if (pending && !options.async) {
+    pending->on_interruption(
+        [&self, alive = nb::find(self)](const Failure& why) { self.break_messages(why); });
+  }
+  return to_python(std::move(pending));
 }
 
 // nanobind is quickest with up to eight arguments, so the input, the op, the root and the splits

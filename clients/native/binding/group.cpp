@@ -89,13 +89,8 @@ void fail_any_source(GroupHandle& self, nb::bytes fault) {
                                               from_fault(fault));
 }
 
-void close_group(GroupHandle& self, nb::bytes own, nb::bytes told, bool breaks) {
-  Sequencer& sequencer = self.get();
-  if (self.closed) return;
-  const Seal seal{from_fault(told), breaks};
-  self.closed = from_fault(own);
-  const GilRelease released;
-  sequencer.close(*self.closed, seal);
+void close_group(GroupHandle& self, nb::bytes own, nb::bytes told) {
+  self.close(from_fault(own), {from_fault(told), /*breaks=*/false});
 }
 
 void use_scratch(PlanHandle& self, nb::handle object) {
@@ -116,6 +111,20 @@ void use_scratch(PlanHandle& self, nb::handle object) {
 }
 
 }  // namespace
+
+void GroupHandle::close(const Failure& own, const Seal& seal) {
+  Sequencer& target = get();
+  if (closed) return;
+  closed = own;
+  const GilRelease released;
+  target.close(own, seal);
+}
+
+void GroupHandle::break_messages(const Failure& why) {
+  if (is_subgroup(sequencer->context())) return close(why, {why, /*breaks=*/true});
+  const GilRelease released;
+  runtime->worker().close_default_channels(why);
+}
 
 nb::object GroupHandle::fail_if_closed(const char* operation, int peer, uint64_t tag) const {
   if (!closed) [[likely]]
@@ -151,7 +160,9 @@ void bind_group(nb::module_& module) {
       .def("fail_unstarted", with_fault<GroupHandle>(&Sequencer::fail_unstarted))
       .def("abort", with_fault<GroupHandle>(&Sequencer::abort))
       .def("fail_any_source", &fail_any_source)
-      .def("close", &close_group, "own"_a, "told"_a, "breaks"_a);
+      .def("break_messages",
+           [](GroupHandle& self, nb::bytes fault) { self.break_messages(from_fault(fault)); })
+      .def("close", &close_group);
 }
 
 }  // namespace ranklink

@@ -179,7 +179,9 @@ Pending::~Pending() {
     return;
   }
   // A signal handler raised as the blocking call returned, before Python could take charge.
-  abandon(interruption(runtime_->worker(), operation_));
+  const Failure why = interruption(runtime_->worker(), operation_);
+  if (on_interruption_) on_interruption_(why);
+  abandon(why);
 }
 
 bool Pending::done() {

@@ -76,6 +76,10 @@ class Pending {
   bool abandon(const Failure& why);
   // For a call that raises instead of returning. It does nothing unless that is a receive or wait.
   void undo();
+  // For a collective: what to do if its call is interrupted before Python has taken charge.
+  void on_interruption(std::function<void(const Failure&)> action) {
+    on_interruption_ = std::move(action);
+  }
 
  private:
   // Returns null if the call is blocking, and has succeeded.
@@ -90,6 +94,7 @@ class Pending {
   std::shared_ptr<Sequencer> sequencer_;
   const RequestPtr request_;
   KeepAlive keep_alive_;
+  std::function<void(const Failure&)> on_interruption_;
   const char* const operation_;
   const bool async_;
   const Time started_;

@@ -201,10 +201,7 @@ class Communicator:
         fault = faults.pack(faults.without_context(error))
         # The caller wakes at the abort, and its next send must fail already.
         if not isinstance(error, PeerLost):
-            if self.is_job:
-                self.member.runtime.worker.close_default_channels(fault)
-            else:
-                self.native.close(fault, fault, breaks=True)
+            self.native.break_messages(fault)
         self.native.abort(fault)
 
     def on_gone(self, rank: int, error: Error) -> None:
@@ -237,7 +234,7 @@ class Communicator:
                 PeerLost, Cause.LEFT, member.job.rank, f"has closed group {self.name!r}"
             )
             closed = StaleHandle("the group is closed")
-            self.native.close(faults.pack(closed), faults.pack(left), breaks=False)
+            self.native.close(faults.pack(closed), faults.pack(left))
             with member.runtime.lock:
                 member.groups.remove(self)
             member.default_channels.on_subgroup_closed(self.ranks)
