@@ -72,6 +72,7 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, 
   run.request = make_request(Op::kCollective, kAnySource);
   run.request->key = self.entered + 1;
   run.request->whole.local.size = bytes;
+  if (!keep_alive.on_device.empty()) run.request->whole.local.location = Location::kDevice;
   self.entered += collectives;
   if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
   auto pending = Pending::start(self.runtime, self.sequencer, std::move(run), std::move(keep_alive),

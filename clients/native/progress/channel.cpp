@@ -280,8 +280,10 @@ void Channel::start_polling() {
 bool Channel::try_arm() {
   if (!is_polled_) return true;
   if (protocol_.is_copying()) return false;
-  const uint32_t events = transport_->stop_polling(protocol_.awaits_transport());
-  if (events == 0) return false;
+  // Unread bytes would wake the thread again and again. resume() ends that wait instead.
+  const bool is_stalled = protocol_.awaits_upload() && !protocol_.awaits_transport();
+  const uint32_t events = is_stalled ? 0 : transport_->stop_polling(protocol_.awaits_transport());
+  if (events == 0 && !is_stalled) return false;
   watch(events);
   is_polled_ = false;
   worker_.remove_polled(*this);

@@ -119,7 +119,8 @@ bool Worker::wait(Activity* own, Request& request, Duration limit) {
   if (request.done()) return true;
   const Time now = Clock::now();
   const Time deadline = now + limit;
-  if (own && own->is_threaded()) {
+  // Polling for a device's buffer would only take a core from the threads that stage it.
+  if (own && (own->is_threaded() || request.buffer().is_on_device())) {
     own->hand_over();
   } else if (!request.has_slept()) {
     const bool is_over = spin(own, request, now, deadline);

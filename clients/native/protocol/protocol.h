@@ -77,6 +77,8 @@ class Protocol {
   bool has_backlog() const { return sender_.has_queued() || is_writing() || is_copying(); }
   // Whether there are bytes that the transport has not taken.
   bool is_writing() const { return !outbox_.empty(); }
+  // Whether receive() reads nothing more until a device has caught up.
+  bool awaits_upload() const { return inbound_.has_header() && inbound_.left() == 0; }
   bool awaits_transport() const { return outbox_.is_writable(); }
   // Whether bytes for a region, or for kEveryRegion, are still on their way to a device.
   bool is_uploading(uint64_t token) const { return uploads_.writes(token); }
