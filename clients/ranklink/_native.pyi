@@ -53,6 +53,7 @@ class Port:
     mtu: int
     megabits: int
     lid: int
+    manager_lid: int
     gids: list[Gid]
 
 def list_ports() -> list[Port]:
@@ -75,6 +76,7 @@ class QueueAddress:
     numbers: list[int]
     first_packet: int
     reads: int
+    needs_grh: bool
     def __init__(
         self,
         gid: Sequence[int],
@@ -83,11 +85,10 @@ class QueueAddress:
         numbers: Sequence[int],
         first_packet: int,
         reads: int,
+        needs_grh: bool = False,
     ) -> None: ...
 
-class RdmaPath:
-    """One NIC's queue pairs to one peer. Making one raises Unavailable, with the reason."""
-
+class PathSettings:
     def __init__(
         self,
         device: str,
@@ -98,7 +99,25 @@ class RdmaPath:
         service_level: int,
         timeout: int,
         retry_count: int,
+        partition_key: int = 0,
+        relaxed_ordering: bool = False,
+        peer_node: str = "",
     ) -> None: ...
+
+class ReachabilityCheck:
+    """Both ends of a path run it at once, and each keeps it until the other has finished."""
+
+    def address(self) -> QueueAddress: ...
+    def run(self, peer: QueueAddress) -> str:
+        """Why the peer cannot be reached, or "". It can take seconds."""
+
+def make_reachability_check(settings: PathSettings) -> ReachabilityCheck: ...
+
+class RdmaPath:
+    """One NIC's queue pairs to one peer. Making one raises Unavailable, with the reason."""
+
+    def __init__(self, settings: PathSettings) -> None: ...
+    def fail(self, reason: str) -> None: ...
     def address(self) -> QueueAddress: ...
     def connect(self, peer: QueueAddress) -> None:
         """It may wait for ARP. If it fails, the path counts as lost once its channel opens."""

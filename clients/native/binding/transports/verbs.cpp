@@ -34,6 +34,7 @@ void bind_inventory(nb::module_& module) {
       .def_ro("mtu", &Port::mtu)
       .def_ro("megabits", &Port::megabits)
       .def_ro("lid", &Port::lid)
+      .def_ro("manager_lid", &Port::manager_lid)
       .def_ro("gids", &Port::gids);
   nb::class_<PortEvents>(module, "PortEvents")
       .def("fileno", &PortEvents::fd)
@@ -44,24 +45,32 @@ void bind_inventory(nb::module_& module) {
 
 void bind_path(nb::module_& module) {
   nb::class_<QueueAddress>(module, "QueueAddress")
-      .def(nb::init<GidBytes, int, int, std::vector<uint32_t>, uint32_t, int>(), "gid"_a, "lid"_a,
-           "mtu"_a, "numbers"_a, "first_packet"_a, "reads"_a)
+      .def(nb::init<GidBytes, int, int, std::vector<uint32_t>, uint32_t, int, bool>(), "gid"_a,
+           "lid"_a, "mtu"_a, "numbers"_a, "first_packet"_a, "reads"_a, "needs_grh"_a = false)
       .def_ro("gid", &QueueAddress::gid)
       .def_ro("lid", &QueueAddress::lid)
       .def_ro("mtu", &QueueAddress::mtu)
       .def_ro("numbers", &QueueAddress::numbers)
       .def_ro("first_packet", &QueueAddress::first_packet)
-      .def_ro("reads", &QueueAddress::reads);
+      .def_ro("reads", &QueueAddress::reads)
+      .def_ro("needs_grh", &QueueAddress::needs_grh);
+  nb::class_<PathSettings>(module, "PathSettings")
+      .def(nb::init<std::string, int, int, int, int, int, int, int, int, bool, std::string>(),
+           "device"_a, "port"_a, "gid_index"_a, "queue_pairs"_a, "traffic_class"_a,
+           "service_level"_a, "timeout"_a, "retry_count"_a, "partition_key"_a = 0,
+           "relaxed_ordering"_a = false, "peer_node"_a = "");
+  nb::class_<ReachabilityCheck>(module, "ReachabilityCheck")
+      .def("address", &ReachabilityCheck::address)
+      .def("run", &ReachabilityCheck::run, NoGil());
+  module.def("make_reachability_check", &make_reachability_check, NoGil());
   nb::class_<PathHandle>(module, "RdmaPath")
       .def(
           "__init__",
-          [](PathHandle* self, std::string device, int port, int gid_index, int queue_pairs,
-             int traffic_class, int service_level, int timeout, int retry_count) {
-            new (self) PathHandle{make_path({device, port, gid_index, queue_pairs, traffic_class,
-                                             service_level, timeout, retry_count})};
+          [](PathHandle* self, const PathSettings& settings) {
+            new (self) PathHandle{make_path(settings)};
           },
-          "device"_a, "port"_a, "gid_index"_a, "queue_pairs"_a, "traffic_class"_a,
-          "service_level"_a, "timeout"_a, "retry_count"_a, NoGil())
+          NoGil())
+      .def("fail", [](PathHandle& self, const std::string& reason) { self.path->fail(reason); })
       .def("address", [](PathHandle& self) { return self.path->address(); })
       .def(
           "connect", [](PathHandle& self, const QueueAddress& peer) { self.path->connect(peer); },

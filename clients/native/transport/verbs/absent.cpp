@@ -17,6 +17,9 @@ namespace {
 std::vector<Port> list_ports() { throw_unavailable(); }
 std::unique_ptr<PortEvents> watch_ports() { throw_unavailable(); }
 std::shared_ptr<RdmaPath> make_path(const PathSettings&) { throw_unavailable(); }
+std::unique_ptr<ReachabilityCheck> make_reachability_check(const PathSettings&) {
+  throw_unavailable();
+}
 std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath>, Fd, OnLoss) { throw_unavailable(); }
 
 }  // namespace ranklink

@@ -112,7 +112,7 @@ std::vector<Port> list_ports() {
       const ibv_port_attr port = device->port(number);
       ports.push_back({device->name(), device->context()->device->ibdev_path, number,
                        state_name(port.state), port.link_layer == IBV_LINK_LAYER_ETHERNET,
-                       mtu_bytes(port.active_mtu), megabits(port), port.lid});
+                       mtu_bytes(port.active_mtu), megabits(port), port.lid, port.sm_lid});
       for (const ibv_gid_entry& entry : table) {
         if (int(entry.port_num) == number) ports.back().gids.push_back(describe(entry));
       }

@@ -33,6 +33,7 @@ class Library {
   RANKLINK_VERB(ibv_query_device);
   RANKLINK_VERB(ibv_query_port);
   RANKLINK_VERB(ibv_query_gid);
+  RANKLINK_VERB(ibv_query_pkey);
   RANKLINK_VERB(_ibv_query_gid_table);
   RANKLINK_VERB(ibv_get_async_event);
   RANKLINK_VERB(ibv_ack_async_event);

@@ -1,20 +1,12 @@
 #include "transport/verbs/path.h"
 
 #include <algorithm>
-#include <bit>
-#include <random>
 
 namespace ranklink {
 namespace {
 
 constexpr size_t kQueueDepth = Path::kPacketDepth + Path::kOneSidedDepth;
 constexpr uint32_t kInlineBytes = 192;
-constexpr int kMaxReads = 16;
-constexpr uint32_t kPacketNumbers = 1 << 24;
-constexpr uint8_t kHopLimit = 64;
-// A receiver that has no buffer ready is asked again every 0.64 ms, for ever.
-constexpr uint8_t kRnrTimer = 12;
-constexpr uint8_t kRnrRetryForEver = 7;
 
 uint64_t work_id(Path::Completion::Kind kind, uint32_t index = 0) {
   return uint64_t{index} << 32 | kind;
@@ -26,13 +18,10 @@ Path::Path(const PathSettings& settings)
     : settings_(settings),
       device_(Device::open(settings.device)),
       port_(device_->port(settings.port)),
-      first_packet_(std::random_device()() % kPacketNumbers) {
+      addressing_(settings, device_) {
   const Library& api = verbs();
   ibv_context* context = device_->context();
   const std::string cannot = "cannot make a queue on " + settings.device;
-  if (api.ibv_query_gid(context, settings.port, settings.gid_index, &gid_) != 0) {
-    throw verbs_failure("cannot read a GID of " + settings.device);
-  }
   registration_.emplace(device_, host_buffer(memory_.get(), kBytes), IBV_ACCESS_LOCAL_WRITE);
   events_ = own(api.ibv_create_comp_channel(context), api.ibv_destroy_comp_channel, cannot);
   make_nonblocking(fd());
@@ -42,13 +31,7 @@ Path::Path(const PathSettings& settings)
       own(api.ibv_create_cq(context, room, nullptr, events_.get(), 0), api.ibv_destroy_cq, cannot);
   for (int index = 0; index < settings.queue_pairs; ++index) {
     queues_.push_back(own(make_queue(index == 0), api.ibv_destroy_qp, cannot));
-    ibv_qp_attr init{.qp_state = IBV_QPS_INIT,
-                     .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
-                     .port_num = static_cast<uint8_t>(settings.port)};
-    constexpr int kFields = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-    if ((errno = api.ibv_modify_qp(queues_.back().get(), &init, kFields))) {
-      throw verbs_failure(cannot);
-    }
+    if ((errno = addressing_.initialize(queues_.back().get()))) throw verbs_failure(cannot);
   }
   for (uint32_t slot = 0; slot < kReceiveSlots; ++slot) receive_into(slot);
 }
@@ -73,55 +56,17 @@ ibv_qp* Path::make_queue(bool takes_packets) {
 }
 
 QueueAddress Path::address() const {
-  QueueAddress address{.gid = std::bit_cast<GidBytes>(gid_.raw),
-                       .lid = port_.lid,
-                       .mtu = mtu_bytes(port_.active_mtu),
-                       .first_packet = first_packet_,
-                       .reads = std::min(device_->attributes().max_qp_rd_atom, kMaxReads)};
+  QueueAddress address = addressing_.address();
   for (const auto& queue : queues_) address.numbers.push_back(queue->qp_num);
   return address;
-}
-
-// RoCE always routes by GID. InfiniBand does so only between subnets, and otherwise by LID.
-ibv_ah_attr Path::route_to(const QueueAddress& peer) const {
-  const auto gid = std::bit_cast<ibv_gid>(peer.gid);
-  return {.grh = {.dgid = gid,
-                  .sgid_index = static_cast<uint8_t>(settings_.gid_index),
-                  .hop_limit = kHopLimit,
-                  .traffic_class = static_cast<uint8_t>(settings_.traffic_class)},
-          .dlid = static_cast<uint16_t>(peer.lid),
-          .sl = static_cast<uint8_t>(settings_.service_level),
-          .is_global = port_.link_layer == IBV_LINK_LAYER_ETHERNET ||
-                       gid.global.subnet_prefix != gid_.global.subnet_prefix,
-          .port_num = static_cast<uint8_t>(settings_.port)};
 }
 
 void Path::connect(const QueueAddress& peer) {
   if (peer.numbers.empty()) return fail("the peer has no queue pair");
   queues_.resize(std::min(queues_.size(), peer.numbers.size()));
-  ibv_mtu mtu = port_.active_mtu;
-  while (mtu > IBV_MTU_256 && mtu_bytes(mtu) > peer.mtu) mtu = static_cast<ibv_mtu>(mtu - 1);
-  const int reads = std::min(peer.reads, device_->attributes().max_qp_init_rd_atom);
   for (size_t index = 0; index < queues_.size() && error_.empty(); ++index) {
-    ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
-                      .path_mtu = mtu,
-                      .rq_psn = peer.first_packet,
-                      .sq_psn = first_packet_,
-                      .dest_qp_num = peer.numbers[index],
-                      .ah_attr = route_to(peer),
-                      .max_rd_atomic = static_cast<uint8_t>(reads),
-                      .max_dest_rd_atomic = static_cast<uint8_t>(address().reads),
-                      .min_rnr_timer = kRnrTimer,
-                      .timeout = static_cast<uint8_t>(settings_.timeout),
-                      .retry_cnt = static_cast<uint8_t>(settings_.retry_count),
-                      .rnr_retry = kRnrRetryForEver};
-    constexpr int kToReceive = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-    constexpr int kToSend = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
-                            IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
-    check(verbs().ibv_modify_qp(queues_[index].get(), &state, kToReceive), "no route to the peer");
-    state.qp_state = IBV_QPS_RTS;
-    check(verbs().ibv_modify_qp(queues_[index].get(), &state, kToSend), "cannot start sending");
+    const std::string error = addressing_.connect(queues_[index].get(), peer, peer.numbers[index]);
+    if (!error.empty()) fail(error);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/clock.h"
+#include "transport/verbs/addressing.h"
 #include "transport/verbs/device.h"
 #include "transport/verbs/verbs.h"
 
@@ -41,7 +42,7 @@ class Path final : public RdmaPath {
   uint32_t largest_message() const { return port_.max_msg_sz; }
   uint32_t largest_inline() const { return largest_inline_; }
   const std::string& error() const { return error_; }
-  void fail(const std::string& reason);
+  void fail(const std::string& reason) override;
   // Fails if the port is down while there is work in flight, which a driver may never complete.
   void check_port();
 
@@ -92,7 +93,6 @@ class Path final : public RdmaPath {
   static constexpr size_t kBytes = (kSendSlots + 1 + kReceiveSlots) * kSlotBytes + kBounceBytes;
 
   ibv_qp* make_queue(bool takes_packets);
-  ibv_ah_attr route_to(const QueueAddress& peer) const;
   void check(int error, const char* what);
   size_t take(std::span<ibv_wc> batch);
   std::optional<Completion> account(const ibv_wc& completion);
@@ -102,9 +102,8 @@ class Path final : public RdmaPath {
   const PathSettings settings_;
   const std::shared_ptr<Device> device_;
   const ibv_port_attr port_;
-  const uint32_t first_packet_;
+  const Addressing addressing_;
   const unsigned depth_ = fork_depth();
-  ibv_gid gid_;
   uint32_t largest_inline_ = 0;
   std::string error_;
   size_t packets_in_flight_ = 0;

@@ -31,6 +31,7 @@ struct Port {
   int mtu;
   int megabits;
   int lid;
+  int manager_lid;  // Of the InfiniBand subnet manager.
   std::vector<Gid> gids;
 };
 
@@ -55,6 +56,9 @@ struct PathSettings {
   int service_level;
   int timeout;
   int retry_count;
+  int partition_key = 0;  // 0 for the first in the port's table.
+  bool relaxed_ordering = false;
+  std::string peer_node;  // For error texts. Empty if unknown.
 };
 
 // What the other end of a path needs in order to connect to it.
@@ -65,6 +69,7 @@ struct QueueAddress {
   std::vector<uint32_t> numbers;
   uint32_t first_packet;
   int reads;  // How many RDMA reads it can serve at once.
+  bool needs_grh = false;
 };
 
 // One NIC's queue pairs to one peer.
@@ -72,10 +77,24 @@ class RdmaPath {
  public:
   virtual ~RdmaPath() = default;
   virtual QueueAddress address() const = 0;
-  // If this fails, the path counts as lost from the start.
+  // If this fails, the path counts as lost from the start. It can take seconds, so it runs on a
+  // thread of its own, beside other paths' calls and before the transport opens.
   virtual void connect(const QueueAddress& peer) = 0;
+  // Makes the path count as lost. It may come before connect().
+  virtual void fail(const std::string& reason) = 0;
 };
 std::shared_ptr<RdmaPath> make_path(const PathSettings& settings);
+
+// For a path that the daemons could only guess at. Both ends run it at once, and each keeps it
+// until the other has finished.
+class ReachabilityCheck {
+ public:
+  virtual ~ReachabilityCheck() = default;
+  virtual QueueAddress address() const = 0;
+  // Returns why the peer cannot be reached, or nothing. It can take seconds.
+  virtual std::string run(const QueueAddress& peer) = 0;
+};
+std::unique_ptr<ReachabilityCheck> make_reachability_check(const PathSettings& settings);
 
 struct WeightedPath {
   std::shared_ptr<RdmaPath> path;

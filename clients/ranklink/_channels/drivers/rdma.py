@@ -48,7 +48,8 @@ class Rdma(Driver):
         for path in request.paths:
             nic = path.nic
             try:
-                queues = _native.RdmaPath(nic.device, nic.port, nic.gid_index, *self.settings)
+                settings = _native.PathSettings(nic.device, nic.port, nic.gid_index, *self.settings)
+                queues = _native.RdmaPath(settings)
             except Unavailable as error:
                 answers.append(Queues(refusal=str(error)))
             else:
