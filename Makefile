@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bi
 unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
-NATIVE := $(shell find clients/native tests/devices tests/native tests/toy -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find clients/native tests/devices tests/native tests/rdma tests/toy -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
 	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
 
@@ -194,10 +194,19 @@ test-lowest: install-lowest
 test-newest: install-newest
 	build/newest/bin/pytest -n $(WORKERS) -m 'not alone' $(VERSION_TESTS)
 
+# Every process in the emulated machine loads the shim, so it needs no library but libc.
+SHIM := $(wildcard tests/rdma/shim/*.cpp)
+build/rdma/%.o: tests/rdma/shim/%.cpp tests/rdma/shim/shim.h
+	mkdir -p $(@D)
+	$(DEVICE_CXX) -O2 -fvisibility=hidden -fno-exceptions -Wno-missing-field-initializers -c $< -o $@
+
+build/rdma/libverbs_shim.so: $(SHIM:tests/rdma/shim/%.cpp=build/rdma/%.o)
+	$(CXX) -shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL,--gc-sections $^ -o $@
+
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
 # importing the programs and collecting the tests here first compiles what they need.
 RDMA_TESTS ?= tests/rdma
-test-rdma: install
+test-rdma: install build/rdma/libverbs_shim.so
 	python -m compileall -q service clients/ranklink tests/tools
 	python -c 'import numpy.random, ranklink.cli.main, ranklinkd.daemon, ranklinkd.main'
 	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null

@@ -1,10 +1,12 @@
 """These tests run inside tests/tools/rdma-vm. `make test-rdma` boots it once for all of them."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from tests.rdma import shim
 from tests.tools import forks
 from tests.tools.daemons import Daemon, free_port
 from tests.tools.rail_tables import write_table
@@ -12,7 +14,10 @@ from tests.tools.ranks import PRELOAD, Launcher
 from tests.tools.soft_roce import Cable
 
 if IS_GUEST := Path("/run/rdma-vm").exists():
-    forks.preload_for_all(*PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce")
+    os.environ["LD_PRELOAD"] = str(shim.LIBRARY)
+    forks.preload_for_all(
+        *PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce", shim.__name__
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -37,7 +42,7 @@ def lopsided_cable(cables):
     return Cable(3).lay(gid_indexes=(1, None))
 
 
-def _nodes(directory, key_file, cables):
+def _nodes(directory, key_file, cables, start=lambda node, _: node.start(wait=False)):
     port = free_port()
     with ExitStack() as stack:
         made = [
@@ -49,8 +54,8 @@ def _nodes(directory, key_file, cables):
             )
             for n in (0, 1)
         ]
-        for node in made:
-            stack.callback(node.start(wait=False).stop)
+        for number, node in enumerate(made):
+            stack.callback(start(node, number).stop)
         yield [node.wait_ready() for node in made]
 
 
@@ -64,6 +69,18 @@ def nodes(session_scratch, key_file):
 def rail_nodes(session_scratch, key_file, cables, lopsided_cable):
     """Two shared daemons that serve their end of every cable."""
     yield from _nodes(session_scratch, key_file, [*cables, lopsided_cable])
+
+
+@pytest.fixture(scope="session")
+def infiniband_nodes(session_scratch, key_file):
+    """Two shared daemons, to which the shim shows one InfiniBand port each: rxe0's and rxe1's."""
+
+    def start(node, number):
+        with shim.applied(shim.INFINIBAND, shim.only(f"rxe{number}")):
+            return node.start(wait=False)
+
+    (directory := session_scratch / "ib").mkdir()
+    yield from _nodes(directory, key_file, [Cable(0)], start)
 
 
 @pytest.fixture

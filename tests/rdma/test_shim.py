@@ -1,0 +1,35 @@
+"""The shim refuses what hardware refuses, and its faults reach the program."""
+
+import numpy as np
+
+from ranklink import _native
+from tests.rdma import shim
+from tests.tools.daemons import eventually
+from tests.tools.inside import pattern
+
+
+def test_infiniband_ports_have_lids_and_a_subnet_prefix(launch):
+    def rank():
+        return [(p.device, p.is_ethernet, p.lid, len(p.gids)) for p in _native.list_ports()]
+
+    settings = shim.environment(shim.INFINIBAND, shim.only("rxe1"))
+    assert launch(rank, 1, **settings) == [[("rxe1", False, 2, 1)]]
+
+
+def test_a_late_write_completes_before_it_lands(launch, flags):
+    def rank(group):
+        region = group.allocate(8, "r")
+        channel = group.create_channel(1 - group.rank, "t", memory=[region])
+        remote = channel.remote("r")
+        group.barrier()
+        if group.rank == 0:
+            channel.put(pattern(8), remote)
+            flags.set("written")
+            flags.wait("landed")
+        else:
+            flags.wait("written")
+            eventually(lambda: np.array_equal(region.array(), pattern(8)))
+            flags.set("landed")
+        return shim.count("late_writes")
+
+    assert launch(rank, **shim.environment(shim.HNS, late_ms=200)) == [1, 0]
