@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("-n", "--ranks", type=int, metavar="N", help=text)
     flag("--rank-table", metavar="FILE", help="an HCCL rank table, which gives ranks their devices")
     text = "what to time; repeat it for several (default: ping-pong and put; with --device, all)"
-    operations = [*bench_settings.OPERATIONS]
+    operations = [*bench_settings.OPERATIONS, "all"]
     flag("--operation", action="append", type=str.lower, choices=operations, help=text)
     text = (
         f"what carries it; repeat it for several (default: {', '.join(drivers.ON_EVERY_HOST)}; "

@@ -1,7 +1,8 @@
 """Measure latency and bandwidth between pairs of ranks, and check every byte.
 
 It starts the ranks on this node. Under a launcher, such as torchrun, each process is one rank
-instead, and rank 0 reports. Each figure is the median of five batches. A wrong byte exits with 1.
+instead, and rank 0 reports. Each figure is the median of five batches. A wrong byte exits with 1,
+and so does a lost path of a transport that is named.
 """
 
 import json
@@ -35,7 +36,7 @@ def main(arguments: Namespace) -> int:
     settings = Settings(
         transports=arguments.transport
         or ([None] if is_rank or table else [*drivers.ON_EVERY_HOST]),
-        operations=arguments.operation or [*(OPERATIONS if arguments.device else HOST_OPERATIONS)],
+        operations=_operations(arguments),
         sizes=arguments.size or [*SIZES],
         seconds=arguments.seconds,
         device=arguments.device,
@@ -48,6 +49,11 @@ def main(arguments: Namespace) -> int:
     if results := rank.measure(settings, arguments.rank_table, arguments.run_dir):
         _report(arguments, results)
     return 0
+
+
+def _operations(arguments: Namespace) -> list[str]:
+    named = arguments.operation or (["all"] if arguments.device else HOST_OPERATIONS)
+    return [*(OPERATIONS if "all" in named else named)]
 
 
 def _is_launched(has_table: bool) -> bool:
@@ -94,6 +100,8 @@ def _report(arguments: Namespace, results: _Results) -> None:
         return
     rows = [_columns(result) for result in results]
     hidden = set() if any(each["device_path"] for each in results) else {"DEVICES", "PATH"}
+    if not any(each["nics"] for each in results):
+        hidden.add("NICS")
     if len({row["RANKS"] for row in rows}) == 1:
         hidden.add("RANKS")
     titles = [title for title in rows[0] if title not in hidden]
@@ -105,6 +113,7 @@ def _columns(result: dict[str, Any]) -> dict[str, str]:
     is_pair = len(result["ranks"]) == 2
     return {
         "TRANSPORT": result["transport"],
+        "NICS": ",".join(result["nics"]) or "-",
         "RANKS": ",".join(map(str, result["ranks"])) if is_pair else "all",
         "DEVICES": ",".join(result["devices"]) if is_pair else "all",
         "PATH": result["device_path"] or "-",

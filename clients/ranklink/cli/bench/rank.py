@@ -80,11 +80,16 @@ def _results(
     channel = transfers.channel
     for operation in settings.operations:
         seconds = _time(group, transfers, operation, settings.seconds)
+        if None not in settings.transports:
+            _require_every_path(group)
         ranks = [*range(group.size)] if operation == "all-reduce" else [group.rank, channel.peer]
         if group.rank == min(ranks):
             used = [devices[rank] for rank in ranks]
             yield {
                 "transport": channel.transport,
+                "nics": [
+                    p.nic.device for p in channel._end.info.paths if p.nic.device and p.weight
+                ],
                 "device_path": None if set(used) == {HostMemory.name} else channel.device_path,
                 "operation": operation,
                 "ranks": ranks,
@@ -94,6 +99,19 @@ def _results(
                 "gb_per_second": transfers.nbytes / seconds / 1e9,
             }
     transfers.close()
+
+
+def _require_every_path(group: ranklink.Group) -> None:
+    """Failover would hide a faulty NIC, and might pass TCP's figures off as its own."""
+    member = group._member
+    with member.runtime.lock:
+        channels = [end.info for end in member.channels.ends()]
+    for info in channels:
+        if any(path.is_lost for path in info.paths):
+            raise ranklink.Unavailable(
+                f"bench: rank {group.rank} has lost a path to rank {info.peer}: {info.note}",
+                ranks=sorted([group.rank, info.peer]),
+            )
 
 
 def _time(group: ranklink.Group, transfers: Transfers, operation: str, seconds: float) -> float:
