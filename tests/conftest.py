@@ -24,6 +24,8 @@ _INHERITED = (
     "WORLD_SIZE",
     "MASTER_",
     "HCCL_",
+    "NCCL_IB_",
+    "NCCL_SOCKET_",
     "SLURM_",
     "OMPI_COMM",
     "PMI_",

@@ -15,6 +15,7 @@ from random import SystemRandom
 import structlog
 
 from ranklink.errors import Unavailable
+from ranklink.nic_filter import NicFilter
 from ranklinkd.core.context import Config
 from ranklinkd.core.node import Node
 from ranklinkd.core.records.events import NicsChanged
@@ -79,7 +80,7 @@ async def run(
             has_shm=descriptors.can_share_memory(),
         )
         runner = Runner(Node(config, SystemRandom()))
-        nics = RdmaNics(served)
+        nics = RdmaNics(served, NicFilter.parse_as_nccl(settings.rdma_devices or ""))
         runner.submit(NicsChanged(nics.inventory.nics))
         nics.on_change(lambda _: runner.submit(NicsChanged(nics.inventory.nics)))
 

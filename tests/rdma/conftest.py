@@ -11,13 +11,16 @@ from tests.tools import forks
 from tests.tools.daemons import Daemon, free_port
 from tests.tools.rail_tables import write_table
 from tests.tools.ranks import PRELOAD, Launcher
-from tests.tools.soft_roce import Cable
+from tests.tools.soft_roce import Cable, Router
 
 if IS_GUEST := Path("/run/rdma-vm").exists():
     os.environ["LD_PRELOAD"] = str(shim.LIBRARY)
     forks.preload_for_all(
         *PRELOAD, "ranklink.cli.main", "ranklinkd.main", "tests.tools.soft_roce", shim.__name__
     )
+
+# A rank table would bring 7 retries, which Soft-RoCE takes as for ever. Our variables beat these.
+_RETRIES = {"NCCL_IB_TIMEOUT": 18, "NCCL_IB_RETRY_CNT": 6}
 
 
 def pytest_collection_modifyitems(items):
@@ -76,6 +79,7 @@ def infiniband_nodes(session_scratch, key_file):
     """Two shared daemons, to which the shim shows one InfiniBand port each: rxe0's and rxe1's."""
 
     def start(node, number):
+        node.command.append("--rdma-devices=rxe")
         with shim.applied(shim.INFINIBAND, shim.only(f"rxe{number}")):
             return node.start(wait=False)
 
@@ -83,10 +87,28 @@ def infiniband_nodes(session_scratch, key_file):
     yield from _nodes(directory, key_file, [Cable(0)], start)
 
 
+@pytest.fixture(scope="module")
+def router():
+    with Router().laid() as laid:
+        yield laid
+
+
+@pytest.fixture(scope="module")
+def routed_nodes(session_scratch, key_file, router):
+    """Two daemons that meet over cable 0, but leave its devices out, and are behind the router."""
+
+    def start(node, _):
+        node.command.append("--rdma-devices=^=rxe0,rxe1")
+        return node.start(wait=False)
+
+    (directory := session_scratch / "routed").mkdir()
+    yield from _nodes(directory, key_file, [Cable(0), router], start)
+
+
 @pytest.fixture
 def launch(request, scratch):
     """Ranks run on `nodes`, unless `on` gives other daemons."""
-    launcher = Launcher(scratch, lambda: request.getfixturevalue("nodes"), {})
+    launcher = Launcher(scratch, lambda: request.getfixturevalue("nodes"), _RETRIES)
     yield launcher
     launcher.close()
 

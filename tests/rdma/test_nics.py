@@ -20,6 +20,7 @@ def test_a_daemon_lists_only_what_its_addresses_cover(nodes, daemon):
         "speed": 10000,
         "numa_node": None,
         "lid": 0,
+        "manager_lid": 0,
         "addresses": ["192.0.2.2"],
     }
     expected = {"index": 1, "type": "roce_v2", "text": "::ffff:192.0.2.2", "address": "192.0.2.2"}

@@ -76,6 +76,53 @@ class Cable:
         return all("ACTIVE" in (self._port(end) / "state").read_text() for end in (0, 1))
 
 
+class Router:
+    """Joins rxe8 and rxe9, each in a subnet of its own, through a network namespace."""
+
+    devices = ("rxe8", "rxe9")
+    addresses = ("10.81.0.1", "10.81.1.1")
+
+    @contextmanager
+    def laid(self):
+        run("netns add router")
+        for n, device in enumerate(self.devices):
+            run(
+                f"link add leaf{n} mtu 9000 type veth peer name port{n} mtu 9000 netns router",
+                f"link set leaf{n} up",
+            )
+            self._inside(f"ip address add 10.81.{n}.254/24 dev port{n}; ip link set port{n} up")
+            run(f"link add {device} type rxe netdev leaf{n}", tool="rdma")
+            run(
+                f"address add {self.addresses[n]}/24 dev leaf{n}",
+                f"route add 10.81.{1 - n}.0/24 via 10.81.{n}.254 dev leaf{n} metric 9",
+            )
+        self._forward(1)
+        try:
+            yield self
+        finally:
+            run(*map("link delete {}".format, self.devices), tool="rdma")
+            run("link delete leaf0", "link delete leaf1", "netns delete router")
+
+    def forwarded(self):
+        """The bytes that have reached rxe9."""
+        return int(Path("/sys/class/net/leaf1/statistics/rx_bytes").read_text())
+
+    @contextmanager
+    def closed(self):
+        """It still answers ARP, but forwards nothing."""
+        self._forward(0)
+        try:
+            yield
+        finally:
+            self._forward(1)
+
+    def _forward(self, switch):
+        self._inside(f"echo {switch} >/proc/sys/net/ipv4/ip_forward")
+
+    def _inside(self, script):
+        subprocess.run(["ip", "netns", "exec", "router", "sh", "-ec", script], check=True)
+
+
 def sent_by(interface):
     return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
 

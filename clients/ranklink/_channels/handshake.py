@@ -4,6 +4,7 @@ All of it runs on the background thread.
 """
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 from ranklink._base import faults
 from ranklink._channels import drivers
@@ -27,6 +28,8 @@ class Handshakes:
         self._drivers = loaded
         self._prepared: dict[str, dict[str, object]] = {}
         """By channel id and transport, what drivers have prepared for unready channels."""
+        self._connecting: dict[End, Future[None]] = {}
+        """The ends whose drivers are still connecting on other threads."""
         self._unconfirmed: dict[End, int] = {}
         """The socket of each end that waits for its peer's ready byte."""
 
@@ -55,12 +58,25 @@ class Handshakes:
             return None
         driver = self._drivers[info.transport]
         end = End(info, native, driver, driver.connect(ready, prepared), descriptors)
+        if work := driver.connecting(prepared):
+            self._connecting[end] = work
         self._table.add(end)
         end.note_initial_regions(self._table.creating_with_regions.get(end.spec_key, ()))
         return end
 
     def swap_ready_bytes(self, end: End) -> None:
         """The peer may send as soon as it has read this end's byte."""
+        if work := self._connecting.get(end):
+            work.add_done_callback(lambda _: self._runtime.background.call(self._on_connected, end))
+        else:
+            self._send_ready_byte(end)
+
+    def _on_connected(self, end: End) -> None:
+        with self._runtime.changing():
+            if self._connecting.pop(end, None) and not self._runtime.is_closed:
+                self._send_ready_byte(end)
+
+    def _send_ready_byte(self, end: End) -> None:
         if socket := end.socket:
             socket.send_ready()
         if not socket or socket.receive_ready():
@@ -74,6 +90,8 @@ class Handshakes:
             self.read_ready_byte(end, is_last_try=False)
 
     def read_ready_byte(self, end: End, *, is_last_try: bool) -> None:
+        if self._connecting.pop(end, None):
+            self._abandon(end)
         if end not in self._unconfirmed:
             return
         is_ready = end.socket.receive_ready() if end.socket else False
@@ -83,8 +101,11 @@ class Handshakes:
         if is_ready:
             self._on_confirmed(end)
         else:
-            end.fail(StaleHandle("the peer never got its end of the channel"))
-            end.forget_all()
+            self._abandon(end)
+
+    def _abandon(self, end: End) -> None:
+        end.fail(StaleHandle("the peer never got its end of the channel"))
+        end.forget_all()
 
     def _on_confirmed(self, end: End) -> None:
         """A default channel opens at once. Any other is opened by the call that asked for it."""

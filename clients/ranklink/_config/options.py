@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
+from ranklink import nic_filter
 from ranklink._base import checks
 from ranklink._base.checks import PathLike
 from ranklink._base.environment import Given, as_utf8, first_set, given, variable
@@ -44,6 +45,7 @@ class Options:
     host_address: str
     interfaces: str
     family: str
+    nccl_interfaces: str
     drivers: dict[str, Driver] = field(compare=False)
 
 
@@ -94,6 +96,7 @@ def resolve(
         host_address=_host_address(),
         interfaces=_interfaces(),
         family=_family(),
+        nccl_interfaces=_nccl_interfaces(),
         drivers=drivers.load(transport),
     )
 
@@ -187,6 +190,12 @@ def _interfaces() -> str:
         expected = "interface names joined by commas, such as eth,ib or =eth0 or ^docker"
         raise InvalidArgument.of("init", *named, expected)
     return text
+
+
+def _nccl_interfaces() -> str:
+    """NCCL ignores a value of one character. No value is an error, since it may not be for us."""
+    text = variable("NCCL_SOCKET_IFNAME")
+    return text if 1 < len(text) <= nic_filter.MAX_LENGTH and text.isprintable() else ""
 
 
 def _family() -> str:

@@ -36,8 +36,11 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         host_address=options.host_address,
         interfaces=options.interfaces,
         family=options.family,
+        nccl_interfaces=options.nccl_interfaces,
         request_id=secrets.token_hex(16),
     )
+    for driver in options.drivers.values():
+        driver.on_join(request)
     background = Background()
     try:
         member = yield from _call_join(options, background, request, deadline)

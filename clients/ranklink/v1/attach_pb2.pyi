@@ -254,9 +254,12 @@ class MakeQueues(_message.Message):
     CHANNEL_ID_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    PEER_NODE_FIELD_NUMBER: _builtins.int
     channel_id: _builtins.str
     transport: _builtins.str
     """The transport to prepare. Empty means "rdma"."""
+    peer_node: _builtins.str
+    """The name of the peer's node, for error messages."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Path]: ...
     def __init__(
@@ -265,10 +268,11 @@ class MakeQueues(_message.Message):
         channel_id: _builtins.str = ...,
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
         transport: _builtins.str = ...,
+        peer_node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "paths", b"paths", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "paths", b"paths", "peer_node", b"peer_node", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

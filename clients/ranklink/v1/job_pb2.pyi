@@ -38,6 +38,8 @@ class JoinRequest(_message.Message):
     INTERFACES_FIELD_NUMBER: _builtins.int
     FAMILY_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
+    NCCL_INTERFACES_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """1 to 255 bytes. A job is this name with its secret or, without one, with the caller's uid."""
     rank: _builtins.int
@@ -81,6 +83,14 @@ class JoinRequest(_message.Message):
     """The contents of the topology file that goes with a version 2.0 rank table. Other versions
     ignore it.
     """
+    nccl_interfaces: _builtins.str
+    """As in NCCL_SOCKET_IFNAME. It does not limit RDMA. It is ignored if it matches no address that
+    the daemon serves, or if `host_address`, `interfaces` or the rank table names the addresses.
+    """
+    @_builtins.property
+    def rdma(self) -> _types_pb2.RdmaOptions:
+        """A rank that sets this, even empty, also checks the paths that are guesses."""
+
     def __init__(
         self,
         *,
@@ -97,10 +107,12 @@ class JoinRequest(_message.Message):
         interfaces: _builtins.str = ...,
         family: _builtins.str = ...,
         topology: _builtins.bytes = ...,
+        nccl_interfaces: _builtins.str = ...,
+        rdma: _types_pb2.RdmaOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "timeout", b"timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "rdma", b"rdma", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "rank", b"rank", "rank_table", b"rank_table", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "nccl_interfaces", b"nccl_interfaces", "rank", b"rank", "rank_table", b"rank_table", "rdma", b"rdma", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
     _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015

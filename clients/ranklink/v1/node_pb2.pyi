@@ -244,6 +244,7 @@ class NicStatus(_message.Message):
     LID_FIELD_NUMBER: _builtins.int
     GIDS_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
+    MANAGER_LID_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     port: _builtins.int
     state: _builtins.str
@@ -258,6 +259,8 @@ class NicStatus(_message.Message):
     """Unset if the kernel names none."""
     lid: _builtins.int
     """0 on Ethernet."""
+    manager_lid: _builtins.int
+    """The LID of the InfiniBand subnet manager. 0 on Ethernet."""
     @_builtins.property
     def gids(self) -> _containers.RepeatedCompositeFieldContainer[Global___GidStatus]: ...
     @_builtins.property
@@ -279,10 +282,11 @@ class NicStatus(_message.Message):
         lid: _builtins.int = ...,
         gids: _abc.Iterable[Global___GidStatus] | None = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
+        manager_lid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "addresses", b"addresses", "device", b"device", "gids", b"gids", "lid", b"lid", "link_layer", b"link_layer", "mtu", b"mtu", "numa_node", b"numa_node", "port", b"port", "speed", b"speed", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "addresses", b"addresses", "device", b"device", "gids", b"gids", "lid", b"lid", "link_layer", b"link_layer", "manager_lid", b"manager_lid", "mtu", b"mtu", "numa_node", b"numa_node", "port", b"port", "speed", b"speed", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015

@@ -144,10 +144,15 @@ class Path(_message.Message):
     NIC_FIELD_NUMBER: _builtins.int
     IS_LOST_FIELD_NUMBER: _builtins.int
     LISTENER_FIELD_NUMBER: _builtins.int
+    IS_GUESS_FIELD_NUMBER: _builtins.int
     weight: _builtins.int
     """Its share of a large transfer, relative to the other paths. 0 for a backup path."""
     is_lost: _builtins.bool
     """Whether it has failed, and the channel goes on without it."""
+    is_guess: _builtins.bool
+    """For an RDMA path: whether no subnet or route shows that its ports reach each other, so that the
+    ranks should check.
+    """
     @_builtins.property
     def local(self) -> Global___Endpoint: ...
     @_builtins.property
@@ -169,10 +174,11 @@ class Path(_message.Message):
         nic: Global___GidSlot | None = ...,
         is_lost: _builtins.bool = ...,
         listener: Global___RankListener | None = ...,
+        is_guess: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["listener", b"listener", "local", b"local", "nic", b"nic", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_lost", b"is_lost", "listener", b"listener", "local", b"local", "nic", b"nic", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_guess", b"is_guess", "is_lost", b"is_lost", "listener", b"listener", "local", b"local", "nic", b"nic", "remote", b"remote", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,12 +254,15 @@ class RdmaAddress(_message.Message):
     NIC_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
+    MANAGER_LID_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """An IP address or, on an InfiniBand port that has none, the GID in IPv6 notation."""
     speed: _builtins.int
     """In Mb/s, or 1 if unknown."""
     prefix: _builtins.str
     """The InfiniBand subnet prefix. Empty for RoCE."""
+    manager_lid: _builtins.int
+    """The LID of the InfiniBand subnet manager, which can tell two subnets of one prefix apart."""
     @_builtins.property
     def nic(self) -> Global___GidSlot: ...
     def __init__(
@@ -263,14 +272,63 @@ class RdmaAddress(_message.Message):
         nic: Global___GidSlot | None = ...,
         speed: _builtins.int = ...,
         prefix: _builtins.str = ...,
+        manager_lid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["nic", b"nic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "nic", b"nic", "prefix", b"prefix", "speed", b"speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "manager_lid", b"manager_lid", "nic", b"nic", "prefix", b"prefix", "speed", b"speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RdmaAddress: _TypeAlias = RdmaAddress  # noqa: Y015
+
+@_typing.final
+class RdmaOptions(_message.Message):
+    """Which of its node's RDMA ports a rank wants."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICES_FIELD_NUMBER: _builtins.int
+    DEVICES_FROM_NCCL_FIELD_NUMBER: _builtins.int
+    GID_INDEX_FIELD_NUMBER: _builtins.int
+    GID_INDEX_FROM_NCCL_FIELD_NUMBER: _builtins.int
+    NEAREST_FIELD_NUMBER: _builtins.int
+    IGNORES_HOSTS_FIELD_NUMBER: _builtins.int
+    devices: _builtins.str
+    """As in NCCL_IB_HCA: prefixes of device names, each with an optional ":PORT", joined by commas.
+    A leading "=" makes them whole names, and a leading "^" or "^=" excludes them instead.
+    Up to 1,024 characters.
+    """
+    devices_from_nccl: _builtins.bool
+    """Whether `devices` was meant for NCCL, and is to be ignored if it cannot be used."""
+    gid_index: _builtins.int
+    """The entry of each RoCE port's GID table to use."""
+    gid_index_from_nccl: _builtins.bool
+    ignores_hosts: _builtins.bool
+    """Set by the daemon, if the rank's `hosts` limit only its sockets."""
+    @_builtins.property
+    def nearest(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 16 devices that are nearer to the rank than the others."""
+
+    def __init__(
+        self,
+        *,
+        devices: _builtins.str = ...,
+        devices_from_nccl: _builtins.bool = ...,
+        gid_index: _builtins.int | None = ...,
+        gid_index_from_nccl: _builtins.bool = ...,
+        nearest: _abc.Iterable[_builtins.str] | None = ...,
+        ignores_hosts: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gid_index", b"_gid_index", "gid_index", b"gid_index"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gid_index", b"_gid_index", "devices", b"devices", "devices_from_nccl", b"devices_from_nccl", "gid_index", b"gid_index", "gid_index_from_nccl", b"gid_index_from_nccl", "ignores_hosts", b"ignores_hosts", "nearest", b"nearest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gid_index: _TypeAlias = _typing.Literal["gid_index"]  # noqa: Y015
+    _WhichOneofArgType__gid_index: _TypeAlias = _typing.Literal["_gid_index", b"_gid_index"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gid_index) -> _WhichOneofReturnType__gid_index | None: ...
+
+Global___RdmaOptions: _TypeAlias = RdmaOptions  # noqa: Y015
 
 @_typing.final
 class Queues(_message.Message):
@@ -286,6 +344,9 @@ class Queues(_message.Message):
     READS_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     OPAQUE_FIELD_NUMBER: _builtins.int
+    NEEDS_GRH_FIELD_NUMBER: _builtins.int
+    CHECK_NUMBER_FIELD_NUMBER: _builtins.int
+    CHECK_FIRST_PACKET_FIELD_NUMBER: _builtins.int
     gid: _builtins.bytes
     """16 bytes."""
     lid: _builtins.int
@@ -298,7 +359,14 @@ class Queues(_message.Message):
     refusal: _builtins.str
     """Why the rank cannot use this path, in up to 512 characters. No other field is set with it."""
     opaque: _builtins.bytes
-    """For a transport other than "rdma": up to 256 bytes in place of the fields 1 to 6."""
+    """For a transport other than "rdma": up to 256 bytes in place of the other fields."""
+    needs_grh: _builtins.bool
+    """Whether its InfiniBand port can be reached only with a global route header."""
+    check_number: _builtins.int
+    """For a path that is a guess: one more queue pair, and its first packet sequence number. If both
+    ends have one, each sends an empty message on it before its ready byte.
+    """
+    check_first_packet: _builtins.int
     @_builtins.property
     def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """1 to 32 queue pair numbers. The two ends use as many as both have."""
@@ -314,10 +382,13 @@ class Queues(_message.Message):
         reads: _builtins.int = ...,
         refusal: _builtins.str = ...,
         opaque: _builtins.bytes = ...,
+        needs_grh: _builtins.bool = ...,
+        check_number: _builtins.int = ...,
+        check_first_packet: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_packet", b"first_packet", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "numbers", b"numbers", "opaque", b"opaque", "reads", b"reads", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_first_packet", b"check_first_packet", "check_number", b"check_number", "first_packet", b"first_packet", "gid", b"gid", "lid", b"lid", "mtu", b"mtu", "needs_grh", b"needs_grh", "numbers", b"numbers", "opaque", b"opaque", "reads", b"reads", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -611,6 +682,7 @@ class Member(_message.Message):
     HOST_PORT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     POD_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
@@ -635,6 +707,10 @@ class Member(_message.Message):
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of the site's endpoints that the rank may use. Empty means all."""
 
+    @_builtins.property
+    def rdma(self) -> Global___RdmaOptions:
+        """Unset if the rank, its daemon or the root is of a release that lacks it."""
+
     def __init__(
         self,
         *,
@@ -647,10 +723,11 @@ class Member(_message.Message):
         host_port: _builtins.int = ...,
         note: _builtins.str = ...,
         pod: _builtins.str = ...,
+        rdma: Global___RdmaOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rdma", b"rdma"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "pod", b"pod", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "pod", b"pod", "rdma", b"rdma", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,6 +89,12 @@ class Settings(BaseSettings):
         "The ports on which a job may ask for a listener, and those of ranks' Ascend NICs.",
         "16600-19999",
     )
+    rdma_devices: Annotated[str | None, _parsed_by(values.rdma_devices), Flag("LIST")] = _setting(
+        None,
+        "The RDMA devices that jobs may use: prefixes of names, each with an optional `:PORT`, "
+        "joined by commas. A leading `=` makes them whole names, and `^` or `^=` excludes them.",
+        "all",
+    )
     node_timeout: Annotated[float, _parsed_by(values.node_timeout), Flag("SECONDS")] = _setting(
         10.0,
         "A node that is cut off, or a data connection that has gone silent, is reported within "

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 
+from ranklink import nic_filter
 from ranklinkd.addresses import canonical_ip, join_host_port, split_host_port
 
 DEFAULT_PORT = 16600
@@ -82,6 +83,13 @@ def port_range(value: object) -> tuple[int, int]:
     if match is None or not 1 <= int(match[1]) <= int(match[2]) <= 65535:
         raise ValueError("expected LOW-HIGH with 1 <= LOW <= HIGH <= 65535, such as '16600-19999'")
     return int(match[1]), int(match[2])
+
+
+def rdma_devices(value: object) -> str:
+    entries = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ValueError(f"expected {nic_filter.EXPECTED}")
+    return str(nic_filter.NicFilter.parse(",".join(map(str, entries))))
 
 
 def seconds(value: object) -> float:

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hint
 
 from google.protobuf.message import Message
 
-from ranklinkd.core.records.values import Endpoint, Path
+from ranklinkd.core.records.values import Endpoint, Path, RdmaOptions
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 from ranklinkd.wire.schema import FIELD_CONVERSIONS, RECORD_CONVERSIONS, Conversion
 
 T = TypeVar("T")
 _Convert = Callable[[Any], Any]
 
-# Most channels repeat a few values of these types, so each value is converted and stored once.
-_CACHED_TYPES = (Endpoint, Path)
+# Channels and ranks repeat a few values of these types, so each value is converted and stored once.
+_CACHED_TYPES = (Endpoint, Path, RdmaOptions)
 _CACHE_SIZE = 1024
 _NESTED_PER_STEP = 8
 _SMALL_BYTES = 1024

@@ -14,7 +14,7 @@ from ranklink import _native, npus
 from ranklink._base import checks
 from ranklink._base.environment import first_set
 from ranklink._channels.drivers.interface import Opener
-from ranklink._channels.drivers.rdma import nic_setting
+from ranklink._channels.drivers.rdma_variables import HCCL_DEFAULTS, nic_setting
 from ranklink._channels.drivers.tcp import Tcp
 from ranklink._device.vendors import npu
 from ranklink.errors import Unavailable
@@ -39,8 +39,12 @@ class Ascend(Tcp):
     needs_region_keys = True
 
     def __init__(self) -> None:
-        self._traffic_class = nic_setting("TRAFFIC_CLASS", "TC", 0, 255, default=132)
-        self._service_level = nic_setting("SERVICE_LEVEL", "SL", 0, 15, default=4)
+        traffic_class = nic_setting("TRAFFIC_CLASS", "TC", 0, 255)
+        level = nic_setting("SERVICE_LEVEL", "SL", 0, 15)
+        self._traffic_class = (
+            HCCL_DEFAULTS.traffic_class if traffic_class is None else traffic_class
+        )
+        self._service_level = HCCL_DEFAULTS.service_level if level is None else level
         named = first_set("RANKLINK_ASCEND_TIMEOUT", parse=float)
         timeout = checks.seconds("init", *named) if named else _DEFAULT_TIMEOUT
         self._timeout = min(timeout, _MAX_TIMEOUT)

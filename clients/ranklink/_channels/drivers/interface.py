@@ -1,10 +1,12 @@
 """What a transport's driver does for a rank."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, ClassVar, Protocol
 
 from ranklink._native import Descriptor, Transport
 from ranklink.v1.attach_pb2 import ChannelReady, MakeQueues
+from ranklink.v1.job_pb2 import JoinRequest
 from ranklink.v1.types_pb2 import Channel, Queues
 
 Opener = Callable[[list[Descriptor]], Transport]
@@ -25,6 +27,10 @@ class Driver(Protocol):
     obstacle: str = ""
     """Why this process cannot use the transport at all, with the fix."""
 
+    def on_join(self, request: JoinRequest) -> None:
+        """Reads the request before it is sent, and may add to it."""
+        return
+
     def prepare_paths(self, request: MakeQueues) -> tuple[list[Queues], Any]:
         """Returns the data for the peer, one entry for each path, and a value for `connect`.
 
@@ -37,6 +43,10 @@ class Driver(Protocol):
 
     def connect(self, ready: ChannelReady, prepared: Any) -> Opener:
         """Runs before the peer may send. `ready.queues` is the peer's data."""
+
+    def connecting(self, prepared: Any) -> Future[None] | None:
+        """What `connect` has left to another thread, if anything. The ready byte waits for it."""
+        return None
 
     def keep_alive(self, descriptors: list[Descriptor], node_timeout: float) -> bool:
         """Makes a dead connection show in `Worker.silent_channels`. False if none ever will."""

@@ -1,8 +1,10 @@
 """Chooses the addresses that a joining rank may use, from its rank table and its node."""
 
+from dataclasses import replace
 from ipaddress import ip_address
 
 from ranklink.errors import InvalidArgument, Unavailable
+from ranklink.nic_filter import NicFilter
 from ranklinkd.core.context import Context
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.events import Join
@@ -30,19 +32,46 @@ def choose_addresses(context: Context, listeners: Listeners, request: Join) -> P
     table = request.placement
     hosts = _filter_hosts(context, listeners, request.address_filter)
     hosts = hosts or tuple(host for host in table.hosts if host in offered)
+    is_narrowed = bool(hosts)
+    hosts = _narrow_for_nccl(context, listeners, request, hosts)
+    # Every rank gets every other's options, which a node with no RDMA port can spare them.
+    if rdma := request.rdma if listeners.rdma else None:
+        names_devices = bool(rdma.devices) and not rdma.devices_from_nccl
+        rdma = replace(rdma, ignores_hosts=bool(hosts) and (names_devices or not is_narrowed))
     interfaces, host_port = tuple(map(resolve, table.interfaces)), allowed(table.host_port)
     note = ", and ".join(
         f"port {port} is outside the port_range of {low}-{high}" for port in sorted(refused)
     )
     if note:
         context.log("warning", "using the daemon's own port", job=request.job, reason=note)
-    return Placement(interfaces, hosts, host_port, note, pod=table.pod)
+    return Placement(interfaces, hosts, host_port, note, table.pod, rdma)
+
+
+def _narrow_for_nccl(
+    context: Context, listeners: Listeners, request: Join, hosts: tuple[str, ...]
+) -> tuple[str, ...]:
+    """NCCL_SOCKET_IFNAME may be set for NCCL's sake alone, so it never fails a join."""
+    asked = request.address_filter
+    is_overridden = asked.host_address or asked.interfaces or request.placement.hosts
+    if is_overridden or not asked.nccl_interfaces:
+        return hosts
+    reachable = [
+        host
+        for host in hosts or (endpoint.address for endpoint in listeners.offered())
+        if not (ip_address(host).is_loopback or ip_address(host).is_link_local)
+    ]
+    names = NicFilter.parse_as_nccl(asked.nccl_interfaces)
+    kept = tuple(host for host in reachable if names.allows(listeners.subnet(host).nic))
+    if reachable and not kept:
+        reason = f"{asked.nccl_interfaces!r} matches no interface that other nodes can reach"
+        context.log("warning", "ignoring NCCL_SOCKET_IFNAME", job=request.job, reason=reason)
+    return kept or hosts
 
 
 def _filter_hosts(
     context: Context, listeners: Listeners, address_filter: AddressFilter
 ) -> tuple[str, ...]:
-    if address_filter == AddressFilter():
+    if not (address_filter.host_address or address_filter.interfaces or address_filter.family):
         return ()
     nics = {host: listeners.subnet(host).nic for host in listeners.addresses()}
     matches = _matching(nics, address_filter)

@@ -199,7 +199,8 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
         interfaces = useful or placement.interfaces[:1]
         process = enrol.pid, enrol.ticket, enrol.started
         hosts = placement.hosts, placement.host_port
-        return Member(sites[node], *process, interfaces, *hosts, placement.note, pod=placement.pod)
+        note, pod, rdma = placement.note, placement.pod, placement.rdma
+        return Member(sites[node], *process, interfaces, *hosts, note, pod=pod, rdma=rdma)
 
     return tuple(member(entry.node, entry.enrol) for entry in entries)
 

@@ -395,7 +395,8 @@ class Pairing:
             paths = self._rank_ports.assign(end, host, paths)
         end.exchange = Exchange(driver, paths, self._listeners, choice)
         self._preparing[end.lease, end.id] = end
-        self._tell(end, PreparePaths(end.id, end.exchange.paths_to_prepare, driver.name))
+        peer_node = end.lease.generation.node_of(end.peer)
+        self._tell(end, PreparePaths(end.id, end.exchange.paths_to_prepare, driver.name, peer_node))
 
     def _finish_exchange(self, end: End, exchange: Exchange) -> None:
         try:

@@ -30,6 +30,7 @@ class PreparePaths:
     channel_id: str
     paths: tuple[Path, ...]
     transport: str
+    peer_node: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from ranklinkd.core.records.values import (
     Path,
     PathData,
     Placement,
+    RdmaOptions,
     Region,
     Roster,
     Target,
@@ -43,6 +44,7 @@ class Join:
     placement: Placement = field(default_factory=Placement)
     """The rank's addresses as the rank table gives them."""
     address_filter: AddressFilter = field(default_factory=AddressFilter)
+    rdma: RdmaOptions | None = None
 
 
 @dataclass(frozen=True, slots=True)

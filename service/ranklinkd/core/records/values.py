@@ -107,6 +107,7 @@ class Nic:
     gids: tuple[Gid, ...] = ()
     addresses: tuple[str, ...] = ()
     """Its IP addresses that the daemon listens on: its GIDs' or, on InfiniBand, its IPoIB ones."""
+    manager_lid: int = 0
 
     @property
     def name(self) -> str:
@@ -127,6 +128,18 @@ class Inventory:
 
 
 @dataclass(frozen=True, slots=True)
+class RdmaOptions:
+    """Which of its node's RDMA ports a rank wants. types.proto explains the fields."""
+
+    devices: str = ""
+    devices_from_nccl: bool = False
+    gid_index: int | None = None
+    gid_index_from_nccl: bool = False
+    nearest: tuple[str, ...] = ()
+    ignores_hosts: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Placement:
     """The addresses that a rank may use: its rank table's, and some or all of its node's."""
 
@@ -136,6 +149,7 @@ class Placement:
     note: str = ""
     """Why it does not have a port that the rank table gives it."""
     pod: str = ""
+    rdma: RdmaOptions | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +159,7 @@ class AddressFilter:
     host_address: str = ""
     interfaces: str = ""
     family: str = ""
+    nccl_interfaces: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +178,7 @@ class RdmaAddress:
     speed: int = 1
     prefix: str = ""
     """The InfiniBand subnet. Empty for RoCE."""
+    manager_lid: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,9 +207,10 @@ class Path(NamedTuple):
     nic: GidSlot | None = None
     is_lost: bool = False
     listener: RankListener | None = None
+    is_guess: bool = False
 
     def reversed(self) -> "Path":
-        return Path(self.remote, self.local, self.weight)
+        return Path(self.remote, self.local, self.weight, is_guess=self.is_guess)
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,6 +272,7 @@ class Member(NamedTuple):
     host_port: int = 0
     note: str = ""
     pod: str = ""
+    rdma: RdmaOptions | None = None
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)

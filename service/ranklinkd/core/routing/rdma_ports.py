@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address, ip_network
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 from ranklinkd.core.records.values import Address, Endpoint, GidSlot, Nic, Path, RdmaAddress, Roster
+from ranklinkd.core.routing.rank_nics import RankNics, port_of
 from ranklinkd.core.routing.selection import MAX_RAILS
 
 MAX_PATHS = 16
+# Every InfiniBand subnet has this prefix until its manager is given another.
+_DEFAULT_PREFIX = "fe80::/64"
 
 
 class RdmaRoute(NamedTuple):
@@ -16,6 +19,7 @@ class RdmaRoute(NamedTuple):
     """The rails, then the backups."""
     gaps: tuple[str, ...] = ()
     """Why there are not more, or none."""
+    remarks: tuple[str, ...] = ()
 
 
 def addresses(nics: Iterable[Nic], served: Iterable[Address]) -> tuple[RdmaAddress, ...]:
@@ -32,37 +36,29 @@ def addresses(nics: Iterable[Nic], served: Iterable[Address]) -> tuple[RdmaAddre
             elif gid.type == "infiniband" and gid is nic.gids[0]:
                 prefix = str(ip_network((gid.text, 64), strict=False))
                 for address in hosts or [gid.text]:
-                    found.setdefault(address, RdmaAddress(address, slot, speed, prefix))
+                    each = RdmaAddress(address, slot, speed, prefix, nic.manager_lid)
+                    found.setdefault(address, each)
     return tuple(found.values())
 
 
-class _Side:
-    def __init__(self, roster: Roster, rank: int) -> None:
-        site, self.member = roster.site_of(rank), roster.members[rank]
-        self.node = site.node
-        self.ports = {each.address: each for each in site.rdma}
-
-    def backups(self, address: str) -> tuple[str, ...]:
-        found = (each for each in self.member.interfaces if each.endpoint.address == address)
-        return next((each.backups for each in found if each.backups), ())
-
-    def usable(self) -> list[RdmaAddress]:
-        """One address of each port, less the RoCE ports that the rank's address filter excludes."""
-        hosts = self.member.hosts
-        by_port: dict[tuple[str, int], RdmaAddress] = {}
-        for each in self.ports.values():
-            if each.prefix or not hosts or each.address in hosts:
-                by_port.setdefault(_port(each), each)
-        return list(by_port.values())
-
-
 def choose(
-    roster: Roster, rank: int, peer: int, over: tuple[Path, ...], *, is_named: bool
+    roster: Roster,
+    rank: int,
+    peer: int,
+    over: tuple[Path, ...],
+    *,
+    is_named: bool,
+    honours_nccl: bool,
 ) -> RdmaRoute:
     """`over` is the paths that TCP would take."""
-    sides = mine, theirs = _Side(roster, rank), _Side(roster, peer)
-    if bare := dict.fromkeys(side.node for side in sides if not side.ports):
-        return RdmaRoute(gaps=tuple(f"node {node} has no active RDMA port" for node in bare))
+    mine, theirs = sides = [RankNics(roster, r, honours_nccl=honours_nccl) for r in (rank, peer)]
+    if bare := [side for side in sides if not side.ports]:
+        reasons = (
+            reason
+            for side in bare
+            for reason in side.excluded.values() or [f"node {side.node} has no active RDMA port"]
+        )
+        return RdmaRoute(gaps=tuple(dict.fromkeys(reasons)))
     is_tabled = any(each.endpoint == over[0].local for each in mine.member.interfaces)
     wanted = [(path.local.address, path.remote.address, path.weight) for path in over]
     if not is_named:
@@ -77,55 +73,93 @@ def choose(
             paths.setdefault((local, remote), _path(a, b, share if weight else 0))
         elif a and b:
             gaps.append(f"of {local} and {remote}, one is InfiniBand and the other RoCE")
+        elif excluded := mine.excluded.get(local) or theirs.excluded.get(remote):
+            plain.append(excluded)
         else:
             node, address = (theirs.node, remote) if a else (mine.node, local)
             # A pair of plain Ethernet NICs is worth a note only if no RDMA path is found.
             kind = gaps if a or b or is_tabled else plain
             kind.append(f"no active RDMA port of node {node} has the address {address}")
     if not is_named and not (is_tabled and paths):
-        for a, b in _by_order(mine, theirs, list(paths)):
-            paths[a.address, b.address] = _path(a, b, min(a.speed, b.speed))
+        for path in _among_spares(mine, theirs, list(paths), is_tabled=is_tabled):
+            paths[_ends(path)] = path
         if paths and not gaps and mine.node != theirs.node:
             gaps += _unpaired(mine, theirs, list(paths))
-    ordered = sorted(paths.values(), key=lambda path: not path.weight)[:MAX_PATHS]
-    return RdmaRoute(tuple(ordered), tuple(dict.fromkeys(gaps if paths else gaps + plain)))
+    ordered = list(paths.values()) if is_tabled else _nearest_first(mine, theirs, paths.values())
+    ordered.sort(key=lambda path: not path.weight)
+    reasons_left = tuple(dict.fromkeys(gaps if paths else gaps + plain))
+    return RdmaRoute(tuple(ordered[:MAX_PATHS]), reasons_left, (*mine.remarks, *theirs.remarks))
 
 
-def _backups(mine: _Side, theirs: _Side, path: Path) -> Iterator[tuple[str, str]]:
+def _backups(mine: RankNics, theirs: RankNics, path: Path) -> Iterator[tuple[str, str]]:
     """Pairs the backup addresses. The end that has fewer fills up with its primary address."""
     local, remote = path.local.address, path.remote.address
     for a, b in zip_longest(mine.backups(local), theirs.backups(remote)):
         yield a or local, b or remote
 
 
-def _spare(side: _Side, taken: list[str]) -> list[RdmaAddress]:
-    used = {_port(side.ports[address]) for address in taken}
-    return [each for each in side.usable() if _port(each) not in used]
+def _nearest_first(mine: RankNics, theirs: RankNics, paths: Iterable[Path]) -> list[Path]:
+    """The first rail carries all but the large transfers. Speed counts before nearness."""
+    ordered = list(paths)
+    fastest = max((path.weight for path in ordered), default=0)
+
+    def nearness(path: Path) -> int:
+        ends = mine.is_near(path.local.address) + theirs.is_near(path.remote.address)
+        return ends if path.weight == fastest else 0
+
+    return sorted(ordered, key=nearness, reverse=True)
 
 
-def _by_order(
-    mine: _Side, theirs: _Side, taken: list[tuple[str, str]]
-) -> list[tuple[RdmaAddress, RdmaAddress]]:
-    """Ports that reach each other with no IP route: in one InfiniBand subnet, or on one node."""
+def _among_spares(
+    mine: RankNics, theirs: RankNics, taken: list[tuple[str, str]], *, is_tabled: bool
+) -> list[Path]:
+    """Pairs the ports that TCP's paths do not use, the likeliest pairs first."""
+    here, there = mine.spare([a for a, _ in taken]), theirs.spare([b for _, b in taken])
     if mine.node == theirs.node:
-        return [] if taken else [(each, each) for each in mine.usable()[:1]]
-    free, pairs = _spare(theirs, [remote for _, remote in taken]), []
-    for a in _spare(mine, [local for local, _ in taken]):
-        if b := next((each for each in free if a.prefix and each.prefix == a.prefix), None):
-            free.remove(b)
-            pairs.append((a, b))
-    return pairs[: max(MAX_RAILS - len(taken), 0)]
+        loops = [_path(each, each, each.speed) for each in here if each.address in theirs.ports]
+        return [] if taken else _nearest_first(mine, theirs, loops)[:1]
+    # A rank of an earlier release checks no guess, and would wait for each wrong one to fail.
+    may_guess = bool(mine.member.rdma and theirs.member.rdma)
+
+    def may_reach(a: RdmaAddress, b: RdmaAddress) -> bool:
+        if a.prefix or b.prefix:
+            managers = {a.manager_lid, b.manager_lid} - {0}
+            return a.prefix == b.prefix and len(managers) < 2
+        # An address that both nodes have leads to neither.
+        is_distinct = not (theirs.node_has(a.address) or mine.node_has(b.address))
+        may_route = may_guess and (":" in a.address) == (":" in b.address)
+        return is_distinct and not is_tabled and (may_route or share_network(a, b))
+
+    def share_network(a: RdmaAddress, b: RdmaAddress) -> bool:
+        network = mine.networks.get(a.address)
+        return bool(network) and network == theirs.networks.get(b.address)
+
+    def likeness(pair: tuple[RdmaAddress, RdmaAddress]) -> tuple[bool, ...]:
+        a, b = pair
+        return share_network(a, b), a.speed == b.speed, port_of(a) == port_of(b)
+
+    found: dict[tuple[str, int], Path] = {}
+    used = set()
+    candidates = (pair for pair in product(here, there) if may_reach(*pair))
+    for a, b in sorted(candidates, key=likeness, reverse=True):
+        if port_of(a) not in found and port_of(b) not in used:
+            is_guess = a.prefix in ("", _DEFAULT_PREFIX) and not share_network(a, b)
+            found[port_of(a)] = _path(a, b, min(a.speed, b.speed))._replace(is_guess=is_guess)
+            used.add(port_of(b))
+    in_order = (found[port] for port in dict.fromkeys(map(port_of, here)) if port in found)
+    fastest_first = sorted(in_order, key=lambda path: -path.weight)
+    return _nearest_first(mine, theirs, fastest_first)[: max(MAX_RAILS - len(taken), 0)]
 
 
-def _unpaired(mine: _Side, theirs: _Side, taken: list[tuple[str, str]]) -> Iterator[str]:
+def _unpaired(mine: RankNics, theirs: RankNics, taken: list[tuple[str, str]]) -> Iterator[str]:
     for side, other, end in ((mine, theirs, 0), (theirs, mine, 1)):
-        if len(taken) < MAX_RAILS and (spare := _spare(side, [pair[end] for pair in taken])):
+        if len(taken) < MAX_RAILS and (spare := side.spare([pair[end] for pair in taken])):
             names = ", ".join(dict.fromkeys(each.nic.device for each in spare))
             yield f"node {other.node} has no RDMA port to match {names} of node {side.node}"
 
 
-def _port(address: RdmaAddress) -> tuple[str, int]:
-    return address.nic.device, address.nic.port
+def _ends(path: Path) -> tuple[str, str]:
+    return path.local.address, path.remote.address
 
 
 def _path(local: RdmaAddress, remote: RdmaAddress, weight: int) -> Path:

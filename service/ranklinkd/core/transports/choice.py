@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     gaps: tuple[str, ...]
     rejected: str
     """The best transport that the pair should have had, and why it does not."""
+    remarks: tuple[str, ...] = ()
 
     @property
     def note(self) -> str:
@@ -25,7 +26,7 @@ class Choice(NamedTuple):
         notes = [f"{self.driver.label}, not {self.rejected}"] if self.rejected else []
         if self.gaps:
             notes.append(f"{self.driver.gap_note}: {'; '.join(self.gaps)}")
-        return "; ".join(notes)[:NOTE_CHARACTERS]
+        return "; ".join((*notes, *self.remarks))[:NOTE_CHARACTERS]
 
 
 def choose(pair: Pair) -> Choice:
@@ -61,9 +62,9 @@ def driver_of(transport: str) -> Driver:
 
 def _first_usable(pair: Pair, drivers: Iterable[Driver], rejected: str) -> Choice:
     for driver in sorted(drivers, key=attrgetter("priority")):
-        is_usable, paths, gaps = _propose(pair, driver)
+        is_usable, paths, gaps, remarks = _propose(pair, driver)
         if is_usable:
-            return Choice(pair, driver, paths, gaps, rejected)
+            return Choice(pair, driver, paths, gaps, rejected, remarks)
         reason = _reject(pair, driver, gaps)
         rejected = rejected or reason
     raise AssertionError("the last driver must accept every pair")

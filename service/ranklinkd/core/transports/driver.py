@@ -30,6 +30,8 @@ class Proposal(NamedTuple):
     paths: tuple[Path, ...] = ()
     gaps: tuple[str, ...] = ()
     """Why there are not more paths, or none. Users see these in the channel's note."""
+    remarks: tuple[str, ...] = ()
+    """Anything else for the note of a channel that takes this transport."""
 
 
 class Driver(ABC):

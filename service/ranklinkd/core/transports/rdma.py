@@ -1,5 +1,7 @@
 """RDMA. A queue pair cannot change process, so the ranks make them and exchange their numbers."""
 
+from functools import partial
+
 from ranklink.errors import Unavailable
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.values import Path
@@ -20,10 +22,19 @@ class Rdma(Driver):
         has_ports = roster.site_of(lower).rdma or roster.site_of(higher).rdma
         if not (pair.requested or (has_ports and pair.has_data_path and not pair.is_local)):
             return Proposal(False)
-        paths, gaps = rdma_ports.choose(
-            roster, lower, higher, pair.route.paths, is_named=pair.names_endpoints
+        choose = partial(
+            rdma_ports.choose,
+            roster,
+            lower,
+            higher,
+            pair.route.paths,
+            is_named=pair.names_endpoints,
         )
-        return Proposal(bool(paths), paths, gaps)
+        route = choose(honours_nccl=True)
+        # What was set for NCCL's sake may cost a channel its RDMA, but must not fail it.
+        if pair.requested and not route.paths and (wider := choose(honours_nccl=False)).paths:
+            route = wider._replace(remarks=("NCCL's variables are ignored: they leave no path",))
+        return Proposal(bool(route.paths), *route)
 
     def localize(self, path: Path, listeners: Listeners) -> Path:
         # The roster may be out of date: a port can go down, and a GID can move in its table.

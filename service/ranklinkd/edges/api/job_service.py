@@ -59,6 +59,7 @@ class JobService(Service):
             request_id=request.request_id,
             placement=info.placement,
             address_filter=requests.address_filter(request),
+            rdma=requests.rdma_options(request),
         )
         joined = await self._runner.start_call(join)
         # The job's ranks share a queue, so that only the first encodes the roster.

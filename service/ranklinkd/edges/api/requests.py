@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, Protocol
 
 from google.protobuf.message import Message
 
+from ranklink import nic_filter
 from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd.addresses import MAX_PORT, canonical_ip
@@ -19,6 +21,7 @@ from ranklinkd.core.records.values import (
     Endpoint,
     Engine,
     Path,
+    RdmaOptions,
     Region,
     Roster,
 )
@@ -28,6 +31,7 @@ from ranklinkd.core.wording import MAX_RANKS
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.wire import codec
 
+_DEVICE_NAME_LENGTH = 64
 _DEFAULT_TIMEOUT = 120.0
 _MAX_TIMEOUT = 365 * 24 * 3600.0
 _DEFAULT_LEASE_TTL = 60.0
@@ -123,9 +127,30 @@ def address_filter(request: job_pb2.JoinRequest) -> AddressFilter:
     address = canonical_ip(text) if text else ""
     if address is None:
         raise InvalidArgument.of("join", "host_address", request.host_address, "an IP address")
-    return AddressFilter(
-        address.partition("%")[0], request.interfaces.strip(), request.family.strip().lower()
-    )
+    names = request.interfaces.strip(), request.family.strip().lower()
+    nccl = request.nccl_interfaces.strip()
+    if len(nccl) > nic_filter.MAX_LENGTH:
+        expected = f"up to {nic_filter.MAX_LENGTH} characters"
+        raise InvalidArgument.of("join", "nccl_interfaces", nccl, expected)
+    return AddressFilter(address.partition("%")[0], *names, nccl)
+
+
+def rdma_options(request: job_pb2.JoinRequest) -> RdmaOptions | None:
+    if not request.HasField("rdma"):
+        return None
+    devices, nearest = request.rdma.devices, request.rdma.nearest
+    if len(nearest) > nic_filter.MAX_NEAREST or any(len(n) > _DEVICE_NAME_LENGTH for n in nearest):
+        expected = f"up to {nic_filter.MAX_NEAREST} device names"
+        raise InvalidArgument.of(
+            "join", "rdma.nearest", nearest[: nic_filter.MAX_NEAREST + 1], expected
+        )
+    is_taken_as_it_is = request.rdma.devices_from_nccl and len(devices) <= nic_filter.MAX_LENGTH
+    if devices and not is_taken_as_it_is:
+        try:
+            devices = str(nic_filter.NicFilter.parse(devices))
+        except ValueError:
+            raise InvalidArgument.of("join", "rdma.devices", devices, nic_filter.EXPECTED) from None
+    return replace(codec.decode(RdmaOptions, request.rdma), devices=devices)
 
 
 def _held_endpoint(parameter: str, given: types_pb2.Endpoint) -> Endpoint:

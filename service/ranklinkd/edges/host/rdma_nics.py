@@ -10,6 +10,7 @@ import structlog
 
 from ranklink import nics as binding
 from ranklink.errors import Unavailable
+from ranklink.nic_filter import NicFilter
 from ranklinkd.core.network import nic_events
 from ranklinkd.core.network.listeners import covers
 from ranklinkd.core.records.reports import UserEvent
@@ -24,8 +25,9 @@ _log = structlog.get_logger()
 
 
 class RdmaNics:
-    def __init__(self, served: Sequence[Address]) -> None:
+    def __init__(self, served: Sequence[Address], devices: NicFilter) -> None:
         self._served = served
+        self._devices = devices
         self._devices_seen: frozenset[object] = frozenset()
         self._events: binding.PortEvents | None = None
         self._was_read = True
@@ -94,17 +96,24 @@ class RdmaNics:
 
     def _read(self) -> Inventory:
         try:
-            ports = self._ports()
+            every_port = self._ports()
         except Unavailable as error:
             self._events, self._was_read = None, False
             return Inventory(absence=str(error))
         self._was_read = True
+        ports = [port for port in every_port if self._devices.allows(port.device, port.number)]
         if nics := tuple(filter(self._is_served, map(self._describe, ports))):
             return Inventory(nics)
         if ports:
             names = ", ".join(dict.fromkeys(port.device for port in ports))
             return Inventory(
                 absence=f"its listen addresses cover no RDMA device; add one on {names}"
+            )
+        if every_port:
+            names = ", ".join(f"{port.device}:{port.number}" for port in every_port)
+            return Inventory(
+                absence=f"its rdma_devices, {str(self._devices)!r}, leaves out every port; "
+                f"let it match one of {names}"
             )
         if self._devices_seen:
             return Inventory(
@@ -140,6 +149,7 @@ class RdmaNics:
             lid=port.lid,
             gids=gids,
             addresses=tuple(dict.fromkeys(served)),
+            manager_lid=port.manager_lid,
         )
 
     def _covers(self, host: str) -> bool:
@@ -149,6 +159,8 @@ class RdmaNics:
         """A port stays served, since its interface loses its IPv6 addresses when it goes down."""
         return (
             bool(nic.addresses)
+            # InfiniBand needs no IP address, so choosing the port is enough.
+            or (nic.link_layer == "infiniband" and bool(self._devices.entries))
             or any(ip_address(host).is_unspecified for host, _ in self._served)
             or any(nic.name == known.name for known in self.inventory.nics)
         )

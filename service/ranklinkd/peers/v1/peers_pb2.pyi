@@ -400,6 +400,7 @@ class Placement(_message.Message):
     HOST_PORT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     POD_FIELD_NUMBER: _builtins.int
+    RDMA_FIELD_NUMBER: _builtins.int
     host_port: _builtins.int
     note: _builtins.str
     pod: _builtins.str
@@ -407,6 +408,8 @@ class Placement(_message.Message):
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TableInterface]: ...
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def rdma(self) -> _types_pb2.RdmaOptions: ...
     def __init__(
         self,
         *,
@@ -415,10 +418,11 @@ class Placement(_message.Message):
         host_port: _builtins.int = ...,
         note: _builtins.str = ...,
         pod: _builtins.str = ...,
+        rdma: _types_pb2.RdmaOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rdma", b"rdma"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pod", b"pod"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pod", b"pod", "rdma", b"rdma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,7 +47,15 @@ def tabled(node, subnet, backups):
 class Pair:
     """Ranks 0 and 1 on nodes with four Ethernet NICs each, and these RDMA ports."""
 
-    def __init__(self, *nics, placements=None, nodes=(0, 1), transports=("rdma",), **options):
+    def __init__(
+        self,
+        *nics,
+        placements=None,
+        nodes=(0, 1),
+        transports=("rdma",),
+        rdma=(None, None),
+        **options,
+    ):
         self.cluster = cluster = Cluster(2)
         for host, own in zip(cluster.hosts, nics, strict=True):
             host.served, host.nics = Address("0.0.0.0", PORT), own
@@ -58,6 +66,7 @@ class Pair:
             machine = tuple(
                 HostAddress(address(n, node), Subnet(f"eth{n}", f"10.0.{n}.0/24")) for n in SUBNETS
             )
+            options["rdma"] = rdma[rank]
             options["placement"] = placements[rank] if placements else Placement()
             joins.append(cluster.join(processes[rank], rank, 2, interfaces=machine, **options))
         cluster.run()
