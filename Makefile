@@ -337,7 +337,7 @@ soak-devices: torch release $(DEVICE_BUILDS)
 soak-chaos: install
 	pytest --soak -n $(WORKERS) tests/chaos
 
-soak-rdma:
+soak-rdma: release
 	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
 
 # All of `make test` at both ends of the supported versions, and the wheel's verbs code on a device.

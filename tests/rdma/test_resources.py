@@ -34,7 +34,7 @@ def test_churn_leaves_no_verbs_object_or_descriptor(launch, flags):
         with ranklink.init() as group:
             group.barrier()
             before = held()
-            assert before[0] == [1, 1, 1], "the default channel is RDMA too"
+            assert before[0] == [1, 1, 2], "the default channel is RDMA too"
             for number in range(4):
                 cycle(group, number)
             eventually(lambda: held() == before)

@@ -154,6 +154,16 @@ class Launcher:
             rank.kill()
 
 
+def start_each(launch, function, own, **options):
+    """Starts one job, in which rank n also has the options `own[n]`."""
+    name = f"test-{secrets.token_hex(4)}"
+    jobs = [
+        launch.start(function, len(own), ranks=[n], job=name, **options, **mine)
+        for n, mine in enumerate(own)
+    ]
+    return Job(name, [job.ranks[0] for job in jobs])
+
+
 def each(name, ranks):
     """The names of one flag for each rank."""
     return [f"{name}-{rank}" for rank in ranks]

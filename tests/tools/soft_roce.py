@@ -1,10 +1,14 @@
 """Soft-RoCE devices inside rdma-vm, and their faults."""
 
 import json
+import socket
+import struct
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 from tests.tools.daemons import eventually
 
@@ -125,6 +129,16 @@ class Router:
 
 def sent_by(interface):
     return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
+
+
+def sent_over_tcp():
+    """The bytes that this process's open TCP sockets have delivered."""
+    total = 0
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.fromfd(connection.fd, connection.family, connection.type) as copy:
+            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)
+        total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
+    return total
 
 
 def resources(kind):

@@ -11,6 +11,8 @@ from ranklink.v1 import types_pb2
 from ranklink.v1.attach_pb2 import MemoryChanged, PathNote
 from ranklink.v1.channel_pb2 import ChannelSpec, MemoryUpdate
 
+_MAX_NOTE_LENGTH = 2048
+
 SpecKey = tuple[int, str, str, int, bool]
 
 
@@ -83,6 +85,8 @@ class End:
         self.is_open = False
         self.is_listed = True
         """Whether the daemon still has the channel."""
+        self.has_lost_a_path = False
+        """Now or earlier."""
         self.error: Error | None = None
         """Why the channel has ended."""
         self.published: dict[str, Registration] = {}
@@ -157,12 +161,13 @@ class End:
         self.is_listed = False
 
     def on_slower_path(self, reason: str, lost: int) -> PathNote:
-        """Returns the note for the daemon. `lost` has a bit for each path that is lost so far."""
+        """Returns the note for the daemon. `lost` has a bit for each path that is lost now."""
         info = self.info
-        if lost:
-            # The latest loss comes first, since the daemon cuts a long note short.
+        if self.driver.is_path_report(lost):
+            self.has_lost_a_path = True
+            # The latest change comes first, since a long note is cut short.
             notes = self.driver.on_paths_lost(info, lost, reason), info.note
-            reason = "; before that, ".join(filter(None, notes))
+            reason = "; before that, ".join(filter(None, notes))[:_MAX_NOTE_LENGTH]
         info.note = reason
         return PathNote(channel_id=info.id, note=reason, lost_paths=lost)
 

@@ -80,7 +80,7 @@ class Dispatcher:
                 self._on_channel_report(end, reason, lost)
 
     def _on_channel_report(self, end: End, reason: str, lost: int) -> None:
-        if lost:
+        if reason and end.driver.is_path_report(lost):
             if not (end.error or end.native.failure()):
                 self._session.tell(FromRank(path_note=end.on_slower_path(reason, lost)))
         elif reason:

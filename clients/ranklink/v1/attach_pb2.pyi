@@ -202,7 +202,7 @@ class PathNote(_message.Message):
     note: _builtins.str
     """Up to 512 characters."""
     lost_paths: _builtins.int
-    """On an "rdma" or "ascend" channel, bit N is set if path N has been lost, now or earlier."""
+    """On an "rdma" or "ascend" channel, bit N is set if path N is lost. An "rdma" path can come back."""
     def __init__(
         self,
         *,

@@ -524,8 +524,9 @@ class Event(_message.Message):
     """Seconds since the Unix epoch."""
     kind: _builtins.str
     """About a rank: "joined", "join_failed", "restored", "timed_out" or "rank_gone".
-    About one end of a channel: "channel_ready", "downgraded", "path_lost", "channel_failed",
-    "memory_updated" or "channel_closed". About another node: "link_up", "link_down" or "node_lost".
+    About one end of a channel: "channel_ready", "downgraded", "path_lost", "path_regained",
+    "channel_failed", "memory_updated" or "channel_closed".
+    About another node: "link_up", "link_down" or "node_lost".
     About an RDMA port: "nic_added", "nic_up", "nic_down", "nic_changed" or "nic_removed".
     """
     job: _builtins.str

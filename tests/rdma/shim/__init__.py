@@ -95,7 +95,8 @@ def fail(call, code=errno.EIO, **when):
 
 def count(name, device=""):
     """The calls of a verb or of "rtr", or one of: live_registrations, locked_bytes,
-    relaxed_registrations, late_writes, global_routes, and queues_at_pkey0 to queues_at_pkey3."""
+    relaxed_registrations, late_writes, empty_writes, sent_bytes, global_routes, and
+    queues_at_pkey0 to queues_at_pkey3."""
     return _library().shim_get(device.encode(), name.encode())
 
 

@@ -127,9 +127,10 @@ int get_async_event(ibv_context* context, ibv_async_event* event) {
   if (enter(context, "ibv_get_async_event")) return -1;
   if (!setting(context, "events")) return REAL(ibv_get_async_event)(context, event);
   Events& from = (Locked(), events.at(context));
+  const int shown = (Locked(), context->async_fd);
   while (!take_event(from, *event)) {
-    if (errno != EAGAIN || fcntl(context->async_fd, F_GETFL) & O_NONBLOCK) return -1;
-    pollfd readable{context->async_fd, POLLIN};
+    if (errno != EAGAIN || fcntl(shown, F_GETFL) & O_NONBLOCK) return -1;
+    pollfd readable{shown, POLLIN};
     poll(&readable, 1, -1);
   }
   return 0;
@@ -196,6 +197,10 @@ ibv_comp_channel* create_comp_channel(ibv_context* context) {
 }
 
 }  // namespace
+
+KernelEvents::KernelEvents(ibv_context* context) : context_(context), shown_(context->async_fd) {
+  if (events.contains(context)) context->async_fd = events.at(context).from_kernel;
+}
 
 int translate_address(const ibv_qp* queue, ibv_qp_attr& attributes, int mask, long& partition) {
   const ibv_context* context = queue->context;

@@ -148,6 +148,8 @@ int post_one_send(Queue& queue, ibv_send_wr work) {
       (bytes > queue.limits.max_inline_data || work.opcode == IBV_WR_RDMA_READ)) {
     return EINVAL;
   }
+  if (work.opcode == IBV_WR_SEND) count(queue.real->context, "sent_bytes", bytes);
+  if (work.opcode == IBV_WR_RDMA_WRITE && bytes == 0) count(queue.real->context, "empty_writes");
   // Nothing but a write may pass a write on its queue pair.
   const long delay = setting(queue.real->context, "late_ms");
   if (work.opcode != IBV_WR_RDMA_WRITE || !delay) {
@@ -282,6 +284,7 @@ ibv_qp* create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   }
   ibv_qp_init_attr roomy = *wanted;
   roomy.cap.max_send_wr *= room_factor(context);
+  const KernelEvents kernel(domain->context);
   ibv_qp* real = REAL(ibv_create_qp)(domain, &roomy);
   if (!real) return nullptr;
   queues[{context, real->qp_num}] = {real, wanted->cap = limits};
@@ -339,6 +342,7 @@ ibv_cq* create_cq(ibv_context* context, int room, void* owner, ibv_comp_channel*
   const Locked locked;
   if (enter(context, "ibv_create_cq")) return nullptr;
   if (exceeds(context, "max_cqe", room)) return refuse(EINVAL);
+  const KernelEvents kernel(context);
   ibv_cq* real = REAL(ibv_create_cq)(context, real_room(context, room), owner, events, vector);
   if (real) completions[real] = {size_t(real->cqe = room)};
   return real;
@@ -363,6 +367,7 @@ ibv_srq* create_srq(ibv_pd* domain, ibv_srq_init_attr* wanted) {
       exceeds(context, "max_srq_sge", limits.max_sge)) {
     return refuse(EINVAL);
   }
+  const KernelEvents kernel(domain->context);
   ibv_srq* real = REAL(ibv_create_srq)(domain, wanted);
   if (real) shared_queues[real] = {wanted->attr = limits};
   return real;

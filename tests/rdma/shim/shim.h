@@ -49,6 +49,17 @@ inline std::nullptr_t refuse(int error) {
 
 // Checks a queue pair's addresses, and turns InfiniBand's into Soft-RoCE's. Returns an errno.
 int translate_address(const ibv_qp* queue, ibv_qp_attr& attributes, int mask, long& partition);
+// A provider gives the kernel its context's async_fd with each new queue. While one of these lives,
+// that is the kernel's own again.
+class KernelEvents {
+ public:
+  explicit KernelEvents(ibv_context* context);
+  ~KernelEvents() { context_->async_fd = shown_; }
+
+ private:
+  ibv_context* const context_;
+  const int shown_;
+};
 void wrap_data_path(ibv_context* context);
 void stop_queues(std::string_view device);
 

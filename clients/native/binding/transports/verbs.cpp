@@ -83,7 +83,7 @@ TransportFactory rdma_factory(std::vector<std::pair<PathHandle*, uint32_t>> weig
   for (auto& [handle, weight] : weighted) paths.push_back({handle->path, weight});
   return TransportFactory([paths, socket = socket.take()](const ChannelInfo& channel) mutable {
     return open_rdma(
-        std::move(paths), std::move(socket),
+        std::move(paths), std::move(socket), /*is_leader=*/channel.rank < channel.peer,
         [report = channel.report_slowdown](uint32_t lost, std::string why) { report(why, lost); });
   });
 }

@@ -20,6 +20,8 @@ std::shared_ptr<RdmaPath> make_path(const PathSettings&) { throw_unavailable(); 
 std::unique_ptr<ReachabilityCheck> make_reachability_check(const PathSettings&) {
   throw_unavailable();
 }
-std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath>, Fd, OnLoss) { throw_unavailable(); }
+std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath>, Fd, bool, OnChange) {
+  throw_unavailable();
+}
 
 }  // namespace ranklink

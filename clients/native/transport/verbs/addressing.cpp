@@ -70,6 +70,16 @@ uint16_t Addressing::find_partition() const {
                     "; change RANKLINK_RDMA_PARTITION_KEY, or add the port in the subnet manager"};
 }
 
+int Addressing::current_gid_index() const {
+  for (const ibv_gid_entry& entry : device_->gids()) {
+    if (int(entry.port_num) == settings_.port && entry.gid_type != IBV_GID_TYPE_ROCE_V1 &&
+        std::bit_cast<GidBytes>(entry.gid.raw) == address_.gid) {
+      return entry.gid_index;
+    }
+  }
+  throw Failure{Code::kUnavailable, settings_.device + " no longer has the path's GID"};
+}
+
 int Addressing::initialize(ibv_qp* queue) const {
   ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
                     .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,

@@ -17,6 +17,9 @@ class Addressing {
   // All but the queue pairs' numbers.
   const QueueAddress& address() const { return address_; }
 
+  // Where the GID is in the port's table now. Throws an Unavailable failure if it has gone.
+  int current_gid_index() const;
+
   // From RESET to INIT. Returns an errno value.
   int initialize(ibv_qp* queue) const;
   // From INIT to RTS, with the peer's queue pair `number`. Returns why it failed, or nothing. On

@@ -59,6 +59,22 @@ Device::Device(ibv_device* device) : name_(device->name) {
   }
 }
 
+std::vector<ibv_gid_entry> Device::gids() const {
+  size_t room = 1;
+  for (int number = 1; number <= attributes_.phys_port_cnt; ++number) {
+    room += port(number).gid_tbl_len;
+  }
+  std::vector<ibv_gid_entry> table(room);
+  const ssize_t count =
+      verbs()._ibv_query_gid_table(context(), table.data(), room, 0, sizeof table[0]);
+  if (count < 0) {
+    errno = -count;
+    throw verbs_failure("cannot read the GIDs of " + name_);
+  }
+  table.resize(count);
+  return table;
+}
+
 ibv_port_attr Device::port(int number) const {
   ibv_port_attr port = {};
   // The exported function fills in the older, shorter form of this structure.

@@ -19,6 +19,8 @@ class Device {
   ibv_context* context() const { return context_.get(); }
   ibv_pd* domain() const { return domain_.get(); }
   const ibv_device_attr& attributes() const { return attributes_; }
+  // Only the entries in use, which may have holes between them.
+  std::vector<ibv_gid_entry> gids() const;
   ibv_port_attr port(int number) const;
 
  private:

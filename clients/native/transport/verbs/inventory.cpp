@@ -34,23 +34,6 @@ const char* state_name(ibv_port_state state) {
   }
 }
 
-// Only the entries in use, which may have holes between them.
-std::vector<ibv_gid_entry> gid_table(const Device& device) {
-  size_t room = 1;
-  for (int number = 1; number <= device.attributes().phys_port_cnt; ++number) {
-    room += device.port(number).gid_tbl_len;
-  }
-  std::vector<ibv_gid_entry> table(room);
-  const ssize_t count =
-      verbs()._ibv_query_gid_table(device.context(), table.data(), room, 0, sizeof table[0]);
-  if (count < 0) {
-    errno = -count;
-    throw verbs_failure("cannot read the GIDs of " + device.name());
-  }
-  table.resize(count);
-  return table;
-}
-
 Gid describe(const ibv_gid_entry& entry) {
   const char* type = entry.gid_type == IBV_GID_TYPE_ROCE_V2   ? "roce_v2"
                      : entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? "roce_v1"
@@ -107,7 +90,7 @@ class AsyncEvents final : public PortEvents {
 std::vector<Port> list_ports() {
   std::vector<Port> ports;
   for (const auto& device : open_all()) {
-    const auto table = gid_table(*device);
+    const auto table = device->gids();
     for (int number = 1; number <= device->attributes().phys_port_cnt; ++number) {
       const ibv_port_attr port = device->port(number);
       ports.push_back({device->name(), device->context()->device->ibdev_path, number,

@@ -47,10 +47,13 @@ class Library {
   RANKLINK_VERB(ibv_destroy_cq);
   RANKLINK_VERB(ibv_get_cq_event);
   RANKLINK_VERB(ibv_ack_cq_events);
+  RANKLINK_VERB(ibv_create_srq);
+  RANKLINK_VERB(ibv_destroy_srq);
   RANKLINK_VERB(ibv_create_qp);
   RANKLINK_VERB(ibv_modify_qp);
   RANKLINK_VERB(ibv_destroy_qp);
   RANKLINK_VERB(ibv_wc_status_str);
+  RANKLINK_VERB(ibv_event_type_str);
 #undef RANKLINK_VERB
 };
 

@@ -10,8 +10,7 @@ namespace {
 constexpr uint64_t kStripeBytes = 256 << 10;
 // The most bytes in one round of stripes over all the queue pairs.
 constexpr uint64_t kRoundBytes = 4 << 20;
-// Several chains fit a send queue, so that the NIC has work while the next is built.
-constexpr size_t kChainLength = Path::kOneSidedDepth / 4;
+constexpr size_t kChainLength = 64;
 
 struct Registered final : RemoteAccess::Exposure {
   std::vector<std::unique_ptr<Registration>> registrations;
@@ -56,14 +55,21 @@ uint32_t OneSided::paths_in_use() const {
 
 std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(Buffer buffer, Use use) {
   // A failover seldom happens during a message, so a message is not registered with the backups.
-  const uint32_t paths = buffer.size == 0 ? 0 : use == Use::kRegion ? ~lost_ : paths_in_use();
+  const uint32_t paths = buffer.size == 0 ? 0 : use == Use::kRegion ? ~0u : paths_in_use();
   int access = IBV_ACCESS_REMOTE_READ;
   if (use == Use::kRegion) access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   auto exposure = std::make_unique<Registered>();
   Keys keys{buffer.address()};
   for (size_t index = 0; index < rails_.size(); ++index) {
     if (!has(paths, index)) continue;
-    auto added = std::make_unique<Registration>(rails_[index].path->device(), buffer, access);
+    std::unique_ptr<Registration> added;
+    try {
+      added = std::make_unique<Registration>(rails_[index].path->device(), buffer, access);
+    } catch (const Failure&) {
+      // A lost path needs a key only if it comes back.
+      if (has(lost_, index)) continue;
+      throw;
+    }
     keys.paths |= 1 << index;
     keys.remote[index] = added->remote_key();
     exposure->registrations.push_back(std::move(added));
@@ -78,8 +84,7 @@ bool OneSided::start(Direction direction, std::string_view keys, std::span<const
       .direction = direction, .keys = {}, .extents = extents, .bytes = 0, .local = cover(extents)};
   std::memcpy(&transfer.keys, keys.data(), std::min(keys.size(), sizeof transfer.keys));
   for (const Extent& extent : extents) transfer.bytes += extent.local.size;
-  if (transfer.bytes == 0 || (!must_restart_ && (queues_.empty() || !register_locally(transfer))))
-    return false;
+  if (transfer.bytes == 0 || (!must_restart_ && !can_copy(transfer))) return false;
   // A transfer that is about to go as frames must not be overtaken.
   if (!transfers_.empty() && transfers_.back().outcome == Outcome::kNotPossible) return false;
   transfers_.push_back(std::move(transfer));
@@ -87,20 +92,34 @@ bool OneSided::start(Direction direction, std::string_view keys, std::span<const
   return true;
 }
 
-// False if the transfer cannot go over the paths that are in use.
-bool OneSided::register_locally(Transfer& transfer) const {
+// A write completes when the peer's NIC has it, which can be before it is in memory. Only later
+// work on the same queue pair is sure to see it, and the rails that are in use can change after a
+// loss.
+bool OneSided::must_flush() const { return queues_.size() > 1 || lost_ != 0 || peer_.is_relaxed; }
+
+// Whether the transfer can go over the paths that are in use.
+bool OneSided::can_copy(Transfer& transfer) const {
   const uint32_t paths = paths_in_use();
   if (paths == 0 || (paths & ~transfer.keys.paths)) return false;
+  const bool reads = transfer.direction == Direction::kGet || must_flush();
+  const auto can_read = [&](const Queue& queue) { return path_of(queue).can_read(); };
+  return (!reads || std::ranges::all_of(queues_, can_read)) && register_locally(transfer);
+}
+
+bool OneSided::register_locally(Transfer& transfer) const {
+  const bool is_put = transfer.direction == Direction::kPut;
   const bool is_small = transfer.extents.size() == 1 && transfer.bytes <= Path::kBounceBytes;
-  const int access = transfer.direction == Direction::kGet ? IBV_ACCESS_LOCAL_WRITE : 0;
+  transfer.bounce = nullptr;
   for (const Queue& queue : queues_) {
     auto& registered = transfer.registered[queue.path];
-    const auto& device = path_of(queue).device();
-    if (!registered) registered = Registration::long_lived(device, transfer.local);
-    transfer.is_bounced = !registered && is_small;
+    Path& path = path_of(queue);
+    if (is_put && transfer.bytes <= path.largest_inline()) break;
+    if (!registered) registered = Registration::long_lived(path.device(), transfer.local);
+    if (!registered && is_small) transfer.bounce = path.bounce();
     try {
-      if (!registered && !is_small) {
-        registered = std::make_shared<Registration>(device, transfer.local, access);
+      if (!registered && !transfer.bounce) {
+        const int access = is_put ? 0 : IBV_ACCESS_LOCAL_WRITE;
+        registered = std::make_shared<Registration>(path.device(), transfer.local, access);
       }
     } catch (const Failure&) {
       return false;
@@ -119,13 +138,15 @@ std::optional<Outcome> OneSided::collect() {
 }
 
 bool OneSided::is_idle() const {
-  return std::ranges::all_of(
-      queues_, [&](const Queue& queue) { return queue.chains.empty() || has(lost_, queue.path); });
+  return std::ranges::all_of(queues_, [](const Queue& queue) { return queue.chains.empty(); });
 }
 
 void OneSided::pause(uint32_t lost) {
   lost_ = lost;
   is_paused_ = must_restart_ = true;
+  for (Queue& queue : queues_) {
+    if (has(lost, queue.path)) queue.chains.clear();
+  }
 }
 
 void OneSided::advance() {
@@ -141,7 +162,7 @@ void OneSided::advance() {
       transfer.cursor = {};
       transfer.chains = 0;
       transfer.is_started = false;
-      is_possible = is_possible && register_locally(transfer);
+      is_possible = is_possible && can_copy(transfer);
       if (!is_possible) transfer.outcome = Outcome::kNotPossible;
     }
   }
@@ -155,10 +176,9 @@ void OneSided::advance() {
 
 // A queue pair keeps writes in order and reads in order, but lets a write overtake a read.
 bool OneSided::begin(Transfer& transfer, const Transfer* before) {
-  const bool is_inline = transfer.direction == Direction::kPut &&
-                         transfer.bytes <= path_of(queues_[0]).largest_inline();
-  transfer.is_exclusive =
-      (transfer.is_bounced && !is_inline) || (transfer.bytes >= kStripeBytes && queues_.size() > 1);
+  transfer.is_exclusive = transfer.bounce ||
+                          (transfer.bytes >= kStripeBytes && queues_.size() > 1) ||
+                          (transfer.direction == Direction::kPut && peer_.is_relaxed);
   if (before && !before->outcome &&
       (transfer.is_exclusive || before->is_exclusive || before->direction != transfer.direction)) {
     return false;
@@ -190,15 +210,19 @@ bool OneSided::post(Transfer& transfer) {
     if (transfer.left == 0) next_queue(transfer);
     Queue& queue = queues_[transfer.queue];
     Path& path = path_of(queue);
-    const size_t room = std::min(kChainLength, Path::kOneSidedDepth - queue.posted);
-    if (room == 0) return false;
+    // Two chains fit a send queue, so that the NIC has work while the next is built.
+    const size_t depth = path.transfer_depth();
+    const size_t room = std::min({kChainLength, depth / 2, depth - queue.posted});
+    if (room < 2) return false;
     size_t length = 0;
-    while (length < room && transfer.left > 0 && !transfer.cursor.at_end(transfer.extents)) {
-      const uint64_t limit = std::min<uint64_t>(transfer.left, path.largest_message());
+    while (length + 1 < room && transfer.left > 0 && !transfer.cursor.at_end(transfer.extents)) {
+      const uint64_t limit =
+          std::min<uint64_t>({transfer.left, path.largest_message(), peer_.largest_message});
       const Extent piece = transfer.cursor.next(transfer.extents, limit);
       transfer.left -= piece.local.size;
       describe(transfer, queue, piece, length++);
     }
+    length = end_chain(transfer, queue, length);
     path.post_chain(queue.number, {work_.data(), length});
     queue.chains.push_back({&transfer, length});
     queue.posted += length;
@@ -212,17 +236,41 @@ void OneSided::describe(const Transfer& transfer, const Queue& queue, const Exte
   const Path& path = path_of(queue);
   const bool is_put = transfer.direction == Direction::kPut;
   const bool is_inline = is_put && piece.local.size <= path.largest_inline();
-  const bool bounces = transfer.is_bounced && !is_inline;
-  if (bounces && is_put) copy_bytes(path.bounce(), piece.local);
-  pieces_[index] = {
-      (bounces ? path.bounce() : piece.local).address(), static_cast<uint32_t>(piece.local.size),
-      transfer.is_bounced ? path.local_key() : transfer.registered[queue.path]->local_key()};
+  Buffer local = piece.local;
+  uint32_t key = 0;
+  if (!is_inline && transfer.bounce) {
+    local = transfer.bounce->buffer.slice(local.data - transfer.local.data, local.size);
+    key = transfer.bounce->key;
+    if (is_put) copy_bytes(local, piece.local);
+  } else if (!is_inline) {
+    key = transfer.registered[queue.path]->local_key();
+  }
+  pieces_[index] = {local.address(), static_cast<uint32_t>(local.size), key};
   work_[index] = {
       .sg_list = &pieces_[index],
       .num_sge = piece.local.size > 0,  // To a NIC, a length of 0 means 2 GiB.
       .opcode = is_put ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
       .send_flags = is_inline ? unsigned{IBV_SEND_INLINE} : 0,
       .wr = {.rdma = {transfer.keys.address + piece.offset, transfer.keys.remote[queue.path]}}};
+}
+
+// Adds the work request whose completion proves the chain's. Returns the new length.
+size_t OneSided::end_chain(const Transfer& transfer, const Queue& queue, size_t length) {
+  if (transfer.direction == Direction::kGet) {
+    // Soft-RoCE can report a failed read as a success, but it then fails the work behind it.
+    work_[length] = {.opcode = IBV_WR_RDMA_WRITE};
+    return length + 1;
+  }
+  size_t last = length;
+  while (last > 0 && work_[last - 1].num_sge == 0) --last;
+  if (last == 0 || !must_flush()) return length;
+  // A read waits for the writes before it. A NIC may answer an empty one without going to memory.
+  pieces_[length] = path_of(queue).scratch();
+  work_[length] = {.sg_list = &pieces_[length],
+                   .num_sge = 1,
+                   .opcode = IBV_WR_RDMA_READ,
+                   .wr = work_[last - 1].wr};
+  return length + 1;
 }
 
 void OneSided::on_chain_done(size_t path, uint32_t number) {
@@ -232,8 +280,9 @@ void OneSided::on_chain_done(size_t path, uint32_t number) {
   queue->chains.pop_front();
   queue->posted -= length;
   if (--transfer->chains > 0 || !transfer->cursor.at_end(transfer->extents)) return;
-  if (transfer->is_bounced && transfer->direction == Direction::kGet) {
-    copy_bytes(transfer->local, path_of(*queue).bounce().slice(0, transfer->bytes));
+  const auto bounce = std::move(transfer->bounce);
+  if (bounce && transfer->direction == Direction::kGet) {
+    copy_bytes(transfer->local, bounce->buffer.slice(0, transfer->bytes));
   }
   transfer->outcome = Outcome::kCopied;
 }

@@ -7,12 +7,18 @@
 namespace ranklink {
 
 // The RDMA reads and writes of one channel. They take effect in order, are striped over the rails
-// when they are large, and start again when a path is lost.
+// when they are large, and start again when a path is lost or comes back.
 class OneSided final : public RemoteAccess {
  public:
   struct Rail {
     std::shared_ptr<Path> path;
     uint32_t weight;
+  };
+
+  // What the peer's NICs take. The defaults are safe until it has said.
+  struct PeerLimits {
+    uint64_t largest_message = Slots::kBytes;
+    bool is_relaxed = true;  // Writes to its memory can land out of order.
   };
 
   // abort() calls `drain_failed` after it has marked paths as failed.
@@ -24,6 +30,8 @@ class OneSided final : public RemoteAccess {
   std::optional<Outcome> collect() override;
   void abort() override;
 
+  void set_peer(PeerLimits peer) { peer_ = peer; }
+  bool has_transfers() const { return !transfers_.empty(); }
   bool has_outcome() const { return !transfers_.empty() && transfers_.front().outcome; }
   void on_chain_done(size_t path, uint32_t number);
   // Posts as many work requests as the send queues have room for.
@@ -44,8 +52,9 @@ class OneSided final : public RemoteAccess {
     Keys keys;
     std::span<const Extent> extents;
     uint64_t bytes;
-    Buffer local;             // Covers every extent.
-    bool is_bounced = false;  // Copied through a path's bounce buffer, to save a registration.
+    Buffer local;  // Covers every extent.
+    // A small transfer saves a registration: it goes inline, or else through this.
+    std::shared_ptr<Path::Bounce> bounce;
     std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
 
     Cursor cursor;
@@ -73,14 +82,18 @@ class OneSided final : public RemoteAccess {
   uint32_t paths_in_use() const;
   void choose_queues();
   bool is_idle() const;
+  bool must_flush() const;
+  bool can_copy(Transfer& transfer) const;
   bool register_locally(Transfer& transfer) const;
   bool begin(Transfer& transfer, const Transfer* before);
   bool post(Transfer& transfer);
   void next_queue(Transfer& transfer) const;
   void describe(const Transfer& transfer, const Queue& queue, const Extent& piece, size_t index);
+  size_t end_chain(const Transfer& transfer, const Queue& queue, size_t length);
 
   const std::vector<Rail>& rails_;
   const std::function<void()> drain_failed_;
+  PeerLimits peer_;
   uint32_t lost_ = 0;
   bool is_paused_ = false;
   bool must_restart_ = false;

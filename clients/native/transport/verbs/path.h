@@ -2,75 +2,75 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
+#include <thread>
 
 #include "base/clock.h"
 #include "transport/verbs/addressing.h"
-#include "transport/verbs/device.h"
+#include "transport/verbs/packet.h"
+#include "transport/verbs/shared_queues.h"
 #include "transport/verbs/verbs.h"
 
 namespace ranklink {
 
-// The queue pairs, completion queue and buffers of one path. The first queue pair carries packets,
-// and all carry RDMA reads and writes. A verb that fails sets error() and throws nothing.
+// The queue pairs of one path. The first carries packets, and all carry RDMA reads and writes. A
+// verb that fails sets error() and throws nothing.
 class Path final : public RdmaPath {
  public:
-  static constexpr size_t kSlotBytes = 4096;
-  static constexpr size_t kSendSlots = 32;
-  // The extra slots take packets that carry no data, and so need no credit.
-  static constexpr size_t kReceiveSlots = kSendSlots + 8;
-  static constexpr size_t kBounceBytes = 32 << 10;
-  // How a send queue is divided. The packets' share fits a whole replay on top of those in flight.
-  static constexpr size_t kPacketDepth = 2 * kSendSlots;
-  static constexpr size_t kOneSidedDepth = 256;
+  static constexpr size_t kBounceBytes = SharedQueues::kBounceBytes;
 
-  struct Completion {
-    enum Kind { kReceived, kSent, kChain, kUnsignalled } kind;
-    uint32_t index;  // A receive slot, or a chain's queue pair.
-    uint32_t bytes;
+  // Registered memory for a small transfer to pass through.
+  struct Bounce {
+    Buffer buffer;
+    uint32_t key;
   };
 
   explicit Path(const PathSettings& settings);
-  ~Path() override {
-    drain([](const Completion&) {});
-  }
+  ~Path() override;
+  // New queue pairs on the same port and GID. Any thread may call this. Throws if the port is down.
+  std::shared_ptr<Path> renewed() const;
 
   QueueAddress address() const override;
   void connect(const QueueAddress& peer) override;
+  void fail(const std::string& reason) override;
+  void set_waker(std::shared_ptr<Waker> waker);
 
+  const PathSettings& settings() const { return settings_; }
   const std::shared_ptr<Device>& device() const { return device_; }
   size_t queue_count() const { return queues_.size(); }
-  uint32_t largest_message() const { return port_.max_msg_sz; }
+  // How many work requests each queue pair has room for, beside packets and a probe.
+  size_t transfer_depth() const { return depth_ - packet_depth() - 1; }
+  uint32_t largest_message() const { return largest_message_; }
   uint32_t largest_inline() const { return largest_inline_; }
-  const std::string& error() const { return error_; }
-  void fail(const std::string& reason) override;
-  // Fails if the port is down while there is work in flight, which a driver may never complete.
-  void check_port();
+  bool can_read() const { return can_read_; }
+  bool has_failed() const { return !reason_.empty(); }
+  std::string error() const;
 
-  // These stay valid after drain(). Send slot kSendSlots is for packets with no data.
-  std::byte* send_slot(size_t slot) const { return memory_.get() + slot * kSlotBytes; }
-  std::byte* receive_slot(size_t slot) const { return send_slot(kSendSlots + 1 + slot); }
-  Buffer bounce() const { return host_buffer(receive_slot(kReceiveSlots), kBounceBytes); }
-  uint32_t local_key() const { return registration_->local_key(); }
+  // All callers get the same one, for as long as any keeps it. Null if the NIC has none free.
+  std::shared_ptr<Bounce> bounce();
+  // One byte that a read may overwrite.
+  ibv_sge scratch() const;
 
-  size_t packets_in_flight() const { return packets_in_flight_; }
-  void send(size_t slot, uint32_t bytes);
-  void receive_into(uint32_t slot);
+  size_t packets_in_flight() const { return in_flight_.size(); }
+  bool is_idle() const { return signalled_ == 0; }
+  // False if there is no room. A completion then makes some.
+  bool send(const PacketHeader& header, std::string_view payload);
   // Posts the work requests as one list, of which only the last gives a completion.
   void post_chain(uint32_t queue, std::span<ibv_send_wr> chain);
+  // If the path is idle, posts an empty write on each queue pair. The peer's NIC answers by itself.
+  void probe();
 
   // Calls `handle` with each successful completion. Returns whether there were any, failed ones
-  // included. It empties the queue, since the last may be the peer's final packet.
+  // included.
   template <class Handler>
   bool poll(Handler handle) {
-    std::array<ibv_wc, 32> batch;
-    for (size_t total = 0;;) {
-      const size_t count = take(batch);
-      for (const ibv_wc& completion : std::span(batch.data(), count)) {
-        if (const auto good = account(completion)) handle(*good);
-      }
-      total += count;
-      if (count < batch.size()) return total > 0;
+    if (!shared_) return false;
+    batch_.clear();
+    shared_->collect(member_, batch_, reason_);
+    for (Completion& completion : batch_) {
+      if (account(completion)) handle(completion);
     }
+    return !batch_.empty();
   }
 
   // Stops the queue pairs, waits for what was posted to be flushed, and frees them. After this
@@ -78,42 +78,51 @@ class Path final : public RdmaPath {
   template <class Handler>
   void drain(Handler handle) {
     if (!stop()) return;
-    const Time deadline = Clock::now() + kDrainTimeout;
-    while (poll(handle) || (signalled_ > 0 && Clock::now() < deadline)) continue;
+    for (const Time start = Clock::now(); is_flushing(Clock::now() - start);) {
+      if (!poll(handle)) std::this_thread::sleep_for(kDrainPause);
+    }
+    poll(handle);
     close();
   }
 
-  int fd() const { return events_->fd; }
-  void request_event();
-  void clear_events();
+  void request_event() { shared_->request_event(); }
 
  private:
-  // A NIC that has hung flushes nothing. Destroying its queue pairs still stops it.
-  static constexpr Duration kDrainTimeout = 100ms;
-  static constexpr size_t kBytes = (kSendSlots + 1 + kReceiveSlots) * kSlotBytes + kBounceBytes;
+  static constexpr Duration kDrainPause = 20us;
 
-  ibv_qp* make_queue(bool takes_packets);
-  void check(int error, const char* what);
-  size_t take(std::span<ibv_wc> batch);
-  std::optional<Completion> account(const ibv_wc& completion);
+  size_t packet_depth() const;
+  void make_queues();
+  ibv_qp* make_queue(ibv_cq* completions, size_t receives);
+  void post(uint32_t queue, ibv_send_wr& first, const char* what);
+  bool account(const Completion& completion);
+  void release_oldest_slot();
   bool stop();
+  bool is_flushing(Duration waited);
   void close();
 
   const PathSettings settings_;
   const std::shared_ptr<Device> device_;
-  const ibv_port_attr port_;
   const Addressing addressing_;
-  const unsigned depth_ = fork_depth();
+  const uint32_t largest_message_;
+  const unsigned fork_depth_ = fork_depth();
+  std::optional<GidBytes> peer_gid_;
+  bool is_connected_ = false;
+  bool can_read_ = false;
+  size_t depth_ = 0;
   uint32_t largest_inline_ = 0;
-  std::string error_;
-  size_t packets_in_flight_ = 0;
-  size_t signalled_ = 0;
+  std::string reason_;
 
-  const std::unique_ptr<std::byte[]> memory_{new std::byte[kBytes]};
-  std::optional<Registration> registration_;
-  Owned<ibv_comp_channel> events_;
-  Owned<ibv_cq> completions_;
+  std::shared_ptr<SharedQueues> shared_;  // Null once the path is closed.
+  SharedQueues::Member member_;
+  // Slot 0 lets the path send when other paths have all the shared ones. Any others receive.
+  std::optional<Slots> slots_;
+  bool is_slot_free_ = true;
   std::vector<Owned<ibv_qp>> queues_;
+  std::weak_ptr<Bounce> bounce_;
+  pool::Deque<std::byte*> in_flight_;  // Each packet's slot, or null if it is inline.
+  size_t signalled_ = 0;
+  bool has_failed_work_ = false;
+  std::vector<Completion> batch_;
 };
 
 }  // namespace ranklink

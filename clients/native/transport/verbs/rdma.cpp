@@ -1,36 +1,26 @@
 // A byte stream over RDMA sends, which survives the loss of paths. docs/wire.md gives the format.
 //
-// A packet stays in its send slot until the peer has read it, so the slots are both the window and
-// the replay buffer. Every packet names the paths that its sender has given up. Each end drains
-// those paths, and resends the unread packets on the first path that is left, or else on TCP.
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-
+// A packet is kept until the peer has read it. Every packet names the paths that its sender has
+// given up, and each end drains those. Packets go on the first path that is left, or else on TCP.
+// When that changes, the unread ones are sent again, so no path ever shows the peer a gap.
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-#include "base/poller.h"
-#include "transport/tcp/tcp.h"
+#include "base/alarm.h"
 #include "transport/verbs/one_sided.h"
+#include "transport/verbs/recovery.h"
+#include "transport/verbs/socket_path.h"
 
 namespace ranklink {
 namespace {
 
-struct Header {
-  uint64_t position;  // In the stream, of the first byte that follows.
-  uint64_t read;      // How many of the peer's packets this end has finished with.
-  uint32_t lost;
-  uint32_t reserved;
-};
-
-constexpr size_t kPayloadBytes = Path::kSlotBytes - sizeof(Header);
-constexpr uint64_t kReadsPerCredit = Path::kSendSlots / 4;
+// How many packets with data may be unread.
+constexpr uint64_t kRdmaWindow = 32, kSocketWindow = 1024;
+constexpr uint64_t kReadsPerCredit = kRdmaWindow / 4;
 // Below this, copying through the slots costs less than registering the buffers at both ends.
 constexpr size_t kRdmaEagerLimit = 64 << 10;
-// After the last path is lost, how long TCP has to show that it works.
-constexpr unsigned kTcpTimeoutMs = 3000;
-constexpr uint64_t kDeviceEvent = 1;
+constexpr Duration kIdleProbeInterval = 2s;
 
 std::vector<OneSided::Rail> rails_of(const std::vector<WeightedPath>& paths) {
   std::vector<OneSided::Rail> rails;
@@ -42,80 +32,102 @@ std::vector<OneSided::Rail> rails_of(const std::vector<WeightedPath>& paths) {
 
 class Rdma final : public Transport {
  public:
-  Rdma(const std::vector<WeightedPath>& paths, Fd socket, OnLoss on_loss)
+  Rdma(const std::vector<WeightedPath>& paths, Fd socket, bool is_leader, OnChange on_change)
       : rails_(rails_of(paths)),
         all_((1 << paths.size()) - 1),
-        tcp_(open_tcp(std::move(socket))),
-        on_loss_(std::move(on_loss)) {
-    for (const auto& rail : rails_) {
-      poller_.watch(rail.path->fd(), 0, EPOLLIN);
-      // All channels share this descriptor, so none reads it, and each is woken by every new event.
-      poller_.watch(rail.path->device()->context()->async_fd, 0, EPOLLIN | EPOLLET, kDeviceEvent);
+        socket_(std::move(socket)),
+        on_change_(std::move(on_change)),
+        recovery_(rails_, is_leader, waker_, [this](std::string_view message) {
+          enqueue(pool::String(message), PacketHeader::kControl);
+        }) {
+    for (const auto& [path, weight] : rails_) {
+      path->set_waker(waker_);
+      if (path->settings().relaxed_ordering) flags_ |= PacketHeader::kRelaxed;
+      message_bits_ = std::min<int>(message_bits_, std::bit_width(path->largest_message()) - 1);
     }
+    poller_.watch(waker_->fd(), 0, EPOLLIN);
     watch_socket(EPOLLIN);
-    fail_over();
+    // With one path there is nothing to choose, so it is tried only by use.
+    if (rails_.size() > 1) probe_at_ = Clock::now() + kIdleProbeInterval;
+    set_alarm();
+    settle();
   }
 
   ~Rdma() override {
-    for (const auto& rail : rails_) rail.path->drain([](const Path::Completion&) {});
+    for (const auto& rail : rails_) rail.path->drain([](const Completion&) {});
   }
 
   size_t write(std::span<const Buffer> pieces) override {
-    if (!is_on_tcp() && !has_room()) poll_paths();
-    if (is_on_tcp()) return flush_replay() && has_resumed() ? tcp_->write(pieces) : 0;
-    size_t total = 0;
-    for (Source source(pieces); !source.empty() && has_room();) {
-      const size_t slot = sent_ % Path::kSendSlots;
-      std::byte* payload = packet_path().send_slot(slot) + sizeof(Header);
-      const size_t size = source.copy_to(host_buffer(payload, kPayloadBytes));
-      unread_[slot] = {written_, size};
-      send(slot, unread_[slot]);
-      ++sent_;
-      written_ += size;
-      total += size;
+    if (!has_room()) poll_paths();
+    if (awaits_tcp()) {
+      socket_.set_impatient(true);
+      return 0;
     }
-    fail_over();
+    if (is_bare()) return socket_.flush() ? socket_.stream().write(pieces) : 0;
+    const uint64_t before = written_;
+    for (Source source(pieces); !source.empty() && has_room();) {
+      pool::String bytes;
+      while (!source.empty() && bytes.size() < kPacketPayloadBytes) {
+        const Buffer part = source.next(kPacketPayloadBytes - bytes.size());
+        bytes.append(reinterpret_cast<const char*>(part.host()), part.size);
+      }
+      if (!bytes.empty()) enqueue(std::move(bytes), 0);
+      if (!is_on_tcp()) post_packets();
+    }
+    const size_t total = written_ - before;
+    settle();
     return total;
   }
 
   size_t read(Sink& sink, size_t size) override {
     if (inbox_.empty()) poll_paths();
     if (!inbox_.empty()) return read_packets(sink, size);
-    if (hangup_) throw explained(*hangup_);
-    if (!is_on_tcp()) return 0;
     try {
-      return read_socket(sink, size);
+      if (has_hung_up()) throw *hangup_;
+      return socket_.is_bare() ? socket_.read_bare(sink, size, received_) : 0;
     } catch (const Failure& failure) {
-      throw explained(failure);
+      if (failure.code != Code::kCut || error_.empty()) throw;
+      throw Failure{Code::kCut, "no path to it is left: " + error_ + ", and " + failure.text};
     }
   }
 
   bool delivered() override {
     poll_paths();
-    return is_on_tcp() ? replay_.empty() && tcp_->delivered()
+    if (!is_bare() && posted_ < sent()) return false;
+    return is_on_tcp() ? socket_.is_flushed() && socket_.stream().delivered()
                        : packet_path().packets_in_flight() == 0;
   }
 
   int fd() const override { return poller_.fd(); }
 
   void on_event() override {
-    for_each_live([](size_t, Path& path) { path.clear_events(); });
-    if (has_device_event()) for_each_live([](size_t, Path& path) { path.check_port(); });
-    tcp_->on_event();
-    read_tcp_header();
+    waker_->clear();
+    socket_.stream().on_event();
+    is_socket_ready_ = true;
+    if (alarm_.is_due()) on_alarm();
   }
 
   // While RDMA works, nothing polls the socket, so its events must still be watched.
-  uint32_t start_polling() override { return is_on_tcp() ? 0 : uint32_t{EPOLLIN}; }
+  uint32_t start_polling() override {
+    waker_->set_asleep(false);
+    return is_on_tcp() ? 0 : uint32_t{EPOLLIN};
+  }
 
   uint32_t stop_polling(bool writing) override {
     for_each_live([](size_t, Path& path) { path.request_event(); });
-    if (poll_paths() || !inbox_.empty() || hangup_ || one_sided_.has_outcome()) return 0;
-    if (is_on_tcp()) {
-      const uint32_t events = tcp_->stop_polling(!replay_.empty() || (writing && has_resumed()));
-      if (events == 0) return 0;
-      watch_socket(events);
+    if (const auto trial = recovery_.trial()) trial->request_event();
+    waker_->set_asleep(true);
+    // A writer that was refused may have room now, and no event would say so.
+    const bool has_work = poll_paths() || !inbox_.empty() || has_hung_up() ||
+                          one_sided_.has_outcome() || (writing && !is_bare() && has_room());
+    const bool is_blocked = !socket_.is_flushed() || (writing && is_bare() && !awaits_tcp());
+    const uint32_t events = socket_.stream().stop_polling(is_blocked);
+    if (has_work || (events == 0 && !hangup_)) {
+      is_socket_ready_ |= events == 0;
+      waker_->set_asleep(false);
+      return 0;
     }
+    watch_socket(hangup_ ? 0 : events);
     is_armed_ = true;
     return EPOLLIN;
   }
@@ -123,259 +135,319 @@ class Rdma final : public Transport {
   // Work that a NIC refused to take gives no event.
   bool is_armed() const override {
     for (size_t index = 0; index < rails_.size(); ++index) {
-      if (!(lost_ >> index & 1) && !rails_[index].path->error().empty()) return false;
+      if (!is_lost(index) && rails_[index].path->has_failed()) return false;
     }
-    return is_armed_;
+    // On TCP, a later call may have read the socket, or filled it.
+    return is_armed_ && !is_on_tcp() && inbox_.empty();
   }
 
   size_t eager_limit() const override { return kRdmaEagerLimit; }
   RemoteAccess* remote() override { return &one_sided_; }
 
  private:
+  enum class Peer { kUnknown, kEarlier, kExtended };
   struct Packet {
     uint64_t position;
-    size_t size;
+    uint8_t flags;
+    pool::String bytes;
   };
   struct Arrival {
-    Path* path;
-    uint32_t slot;
-    std::span<const std::byte> bytes;
+    pool::String packet;
+    size_t used = sizeof(PacketHeader);
   };
 
+  bool is_lost(size_t index) const { return lost_ >> index & 1; }
   bool is_on_tcp() const { return lost_ == all_; }
-  bool has_resumed() const { return header_read_ == sizeof(Header); }
+  bool awaits_tcp() const { return is_on_tcp() && peer_lost_ != all_; }
+  bool is_bare() const { return is_on_tcp() && peer_ == Peer::kEarlier; }
+  // A socket that the network has cut matters only once it is needed.
+  bool has_hung_up() const { return hangup_ && (hangup_->code != Code::kCut || is_on_tcp()); }
   Path& packet_path() const { return *rails_[std::countr_one(lost_)].path; }
-  bool can_post() const { return packet_path().packets_in_flight() < Path::kPacketDepth; }
-  // The peer may have read a packet from a lost path while the NIC has yet to send its replay, so
-  // a slot is free only when the peer and the NIC have both finished with it.
-  bool has_room() const {
-    return sent_ - peer_read_ < Path::kSendSlots &&
-           packet_path().packets_in_flight() < Path::kSendSlots;
-  }
-
-  bool has_device_event() const {
-    std::array<epoll_event, 2 * kMaxPaths + 1> events;
-    const int count = epoll_wait(poller_.fd(), events.data(), events.size(), 0);
-    return std::any_of(events.data(), events.data() + std::max(count, 0),
-                       [](const epoll_event& event) { return event.data.u64 == kDeviceEvent; });
-  }
+  uint64_t sent() const { return peer_read_ + unread_.size(); }
+  uint64_t window() const { return is_on_tcp() ? kSocketWindow : kRdmaWindow; }
+  bool has_room() const { return unread_.size() < window() && !awaits_tcp(); }
 
   template <class Action>
   void for_each_live(Action act) {
     for (size_t index = 0; index < rails_.size(); ++index) {
-      if (!(lost_ >> index & 1)) act(index, *rails_[index].path);
+      if (!is_lost(index)) act(index, *rails_[index].path);
     }
   }
 
-  void send(size_t slot, Packet packet) {
-    const Header header{packet.position, read_, lost_};
-    std::memcpy(packet_path().send_slot(slot), &header, sizeof header);
-    packet_path().send(slot, sizeof header + packet.size);
-    last_header_ = header;
+  void enqueue(pool::String bytes, uint8_t flags) {
+    const size_t size = bytes.size();
+    unread_.push_back({written_, flags, std::move(bytes)});
+    written_ += size;
   }
 
-  void send_update() {
-    const bool has_changed =
-        read_ - last_header_.read >= kReadsPerCredit || last_header_.lost != lost_;
-    if (has_changed && !is_on_tcp() && can_post()) send(Path::kSendSlots, {written_, 0});
+  bool send(uint64_t position, uint8_t flags, std::string_view bytes) {
+    const PacketHeader header{.position = position,
+                              .read = read_,
+                              .lost = uint16_t(lost_),
+                              .returns = returns_,
+                              .flags = uint8_t(flags_ | flags),
+                              .message_bits = message_bits_,
+                              .size = uint16_t(bytes.size())};
+    if (!(is_on_tcp() ? socket_.send(header, bytes) : packet_path().send(header, bytes))) {
+      return false;
+    }
+    reported_read_ = read_;
+    has_news_ = false;
+    return true;
+  }
+
+  // Sends the packets that wait, or else a bare header if the peer needs one.
+  void post_packets() {
+    if (is_on_tcp() && peer_ != Peer::kExtended) {
+      if (is_bare() && !bare_replay_.empty()) socket_.append(std::exchange(bare_replay_, {}));
+      return;
+    }
+    posted_ = std::max(posted_, peer_read_);
+    for (; posted_ < std::min(sent(), peer_read_ + window()); ++posted_) {
+      const Packet& packet = unread_[posted_ - peer_read_];
+      if (!send(packet.position, packet.flags, packet.bytes)) return;
+    }
+    if (has_news_ || read_ - reported_read_ >= kReadsPerCredit) send(written_, 0, {});
   }
 
   // Returns whether anything happened.
   bool poll_paths() {
-    bool moved = false;
-    for_each_live([&](size_t index, Path& path) {
-      moved |= path.poll([&](const Path::Completion& done) { on_completion(index, done); });
-    });
-    send_update();
-    one_sided_.advance();
-    return fail_over() || moved;
+    // The socket goes first: what the peer sent before it hung up is then in the queues.
+    bool moved = (is_on_tcp() || is_socket_ready_) && poll_socket();
+    for_each_live([&](size_t index, Path& path) { moved |= path.poll(handler_for(index)); });
+    if (const auto trial = recovery_.trial()) moved |= trial->poll(handler_for(rails_.size()));
+    if (alarm_.has_rung()) on_alarm();
+    moved |= settle();
+    if (recovery_.is_busy() && on_change_) {
+      if (recovery_.advance(lost_)) take_back();
+      set_alarm();
+      moved |= settle();
+    }
+    if (awaits_tcp() && one_sided_.has_transfers()) socket_.set_impatient(true);
+    return moved;
   }
 
-  void on_completion(size_t index, const Path::Completion& done) {
-    if (done.kind == Path::Completion::kChain) one_sided_.on_chain_done(index, done.index);
-    if (done.kind != Path::Completion::kReceived) return;
-    Path& path = *rails_[index].path;
-    const std::span<const std::byte> bytes(path.receive_slot(done.index), done.bytes);
-    Header header;
-    std::memcpy(&header, bytes.data(), sizeof header);
-    if (bytes.size() < sizeof header || header.read > sent_ ||
-        (bytes.size() > sizeof header && header.position > received_)) {
-      hangup_ = {Code::kProtocol, "an RDMA packet is out of sequence"};
-      return;
+  bool poll_socket() {
+    size_t count = 0;
+    try {
+      for (; count < kSocketWindow && !hangup_; ++count) {
+        auto packet = socket_.receive();
+        if (!packet) break;
+        on_packet(std::move(*packet));
+      }
+    } catch (const Failure& failure) {
+      hangup_ = failure;
+      watch_socket(0);
     }
-    apply_header(header);
-    if (header.position < received_ || bytes.size() == sizeof header) {
-      return path.receive_into(done.index);
-    }
-    inbox_.push_back({&path, done.index, bytes.subspan(sizeof header)});
-    received_ += inbox_.back().bytes.size();
+    is_socket_ready_ = count > 0;
+    return count > 0;
   }
 
-  void apply_header(const Header& header) {
-    peer_read_ = std::clamp(header.read, peer_read_, sent_);
-    peer_lost_ |= header.lost & all_;
-    if (peer_lost_ == lost_) one_sided_.resume();
+  struct Handler {
+    Rdma& self;
+    size_t index;
+    void operator()(Completion& done) const {
+      if (done.kind == Completion::kChain) self.one_sided_.on_chain_done(index, done.queue);
+      if (done.kind == Completion::kReceived) self.on_packet(std::move(done.packet));
+    }
+  };
+  Handler handler_for(size_t index) { return {*this, index}; }
+
+  // This must not throw, or a path would lose count of its completions.
+  void on_packet(pool::String packet) {
+    try {
+      PacketHeader header;
+      require(packet.size() >= sizeof header, "an RDMA packet is too short");
+      std::memcpy(&header, packet.data(), sizeof header);
+      const size_t size = packet.size() - sizeof header;
+      require(header.read <= sent() && (size == 0 || header.position <= received_),
+              "an RDMA packet is out of sequence");
+      apply_header(header);
+      if (size == 0 || header.position < received_) return;
+      require(inbox_.size() < kSocketWindow, "more RDMA packets came than the window allows");
+      received_ += size;
+      if (!(header.flags & PacketHeader::kControl)) return inbox_.push_back({std::move(packet)});
+      ++read_;
+      if (on_change_) recovery_.on_message(std::string_view(packet).substr(sizeof header));
+    } catch (const Failure& failure) {
+      if (!has_hung_up()) hangup_ = failure;
+    }
+  }
+
+  void apply_header(const PacketHeader& header) {
+    if (peer_ == Peer::kUnknown) meet_peer(header);
+    for (; peer_read_ < header.read; ++peer_read_) unread_.pop_front();
+    if (header.returns == uint16_t(returns_ + 1)) {
+      require(recovery_.trial() != nullptr, "a path has returned without a trial");
+      take_back();
+    }
+    // A header from before a return speaks of that path's old queue pairs.
+    const uint16_t age = returns_ - header.returns;
+    const uint32_t current = age == 0 ? all_ : age == 1 ? all_ & ~(1 << returned_) : 0;
+    peer_lost_ |= header.lost & current;
+  }
+
+  void meet_peer(const PacketHeader& header) {
+    const bool is_extended = header.flags & PacketHeader::kExtended;
+    peer_ = is_extended ? Peer::kExtended : Peer::kEarlier;
+    if (is_extended) bare_replay_ = {};
+    const int bits = is_extended ? std::clamp<int>(header.message_bits, 12, 31) : 31;
+    one_sided_.set_peer({uint64_t{1} << bits, (header.flags & PacketHeader::kRelaxed) != 0});
+    has_changed_ |= lost_ != 0;
   }
 
   size_t read_packets(Sink& sink, size_t size) {
     size_t total = 0;
     while (total < size && !inbox_.empty()) {
-      Arrival& arrival = inbox_.front();
-      const size_t length = std::min(size - total, arrival.bytes.size());
-      sink.take(host_buffer(arrival.bytes.data(), length));
+      auto& [packet, used] = inbox_.front();
+      const size_t length = std::min(size - total, packet.size() - used);
+      sink.take(host_buffer(packet.data() + used, length));
       total += length;
-      arrival.bytes = arrival.bytes.subspan(length);
-      if (!arrival.bytes.empty()) break;
-      arrival.path->receive_into(arrival.slot);
+      if ((used += length) < packet.size()) break;
       inbox_.pop_front();
       ++read_;
     }
-    send_update();
+    if (read_ - reported_read_ >= kReadsPerCredit) settle();
     return total;
   }
 
-  // Gives up the paths that have failed at either end. Returns whether there were any.
-  bool fail_over() {
-    const uint32_t before = lost_;
-    while (drain_failed()) continue;
-    if (lost_ == before) return false;
-    is_armed_ = false;
-    one_sided_.pause(lost_);
-    if (peer_lost_ == lost_) one_sided_.resume();
-    if (on_loss_) on_loss_(lost_, error_);
-    if (std::countr_one(lost_) != std::countr_one(before)) {
-      replay(*rails_[std::countr_one(before)].path);
+  // Gives up the paths that have failed at either end, and posts what can be posted. Returns
+  // whether the paths have changed.
+  bool settle() {
+    for (bool moved = false;; moved = true) {
+      while (drain_failed()) continue;
+      const bool has_changed = std::exchange(has_changed_, false);
+      if (has_changed) on_paths_changed();
+      if (peer_lost_ == lost_) one_sided_.resume();
+      if (!awaits_tcp()) socket_.set_impatient(false);
+      post_packets();
+      socket_.flush();
+      one_sided_.advance();
+      if (!has_changed && !has_failed_path()) return moved;
     }
-    send_update();
-    one_sided_.advance();
-    fail_over();
-    return true;
+  }
+
+  bool has_failed_path() {
+    bool found = false;
+    for_each_live([&](size_t, Path& path) { found |= path.has_failed(); });
+    return found;
   }
 
   bool drain_failed() {
-    const uint32_t before = lost_;
+    bool found = false;
     for_each_live([&](size_t index, Path& path) {
       if (peer_lost_ >> index & 1) path.fail("the peer has given it up");
-      if (path.error().empty()) return;
+      if (!path.has_failed()) return;
       error_ = path.error();
-      poller_.watch(path.fd(), EPOLLIN, 0);
-      path.drain([&](const Path::Completion& done) { on_completion(index, done); });
+      was_sending_ |= path.packets_in_flight() > 0;
+      path.drain(handler_for(index));
       lost_ |= 1 << index;
+      recovery_.on_lost(index);
+      one_sided_.pause(lost_);
+      found = has_changed_ = true;
     });
-    return lost_ != before;
+    if (found && on_change_) on_change_(lost_, error_);
+    return found;
   }
 
-  void replay(const Path& old) {
-    if (is_on_tcp()) {
-      const bool has_unread = peer_read_ < sent_;
-      const Header header{has_unread ? unread_[peer_read_ % Path::kSendSlots].position : written_,
-                          read_, lost_};
-      replay_.assign(reinterpret_cast<const char*>(&header), sizeof header);
-      if (!has_resumed()) set_tcp_timeout(kTcpTimeoutMs);
+  void take_back() {
+    returned_ = recovery_.trial_index();
+    rails_[returned_].path = recovery_.take_trial();
+    lost_ &= ~(1 << returned_);
+    peer_lost_ &= ~(1 << returned_);
+    ++returns_;
+    has_changed_ = true;
+    one_sided_.pause(lost_);
+    if (on_change_) on_change_(lost_, "it works again");
+  }
+
+  void on_paths_changed() {
+    is_armed_ = false;
+    has_news_ = true;
+    set_alarm();
+    const bool was_sending = std::exchange(was_sending_, false);
+    const size_t carrier = std::countr_one(lost_);
+    if (std::exchange(carrier_, carrier) == carrier) return;
+    posted_ = peer_read_;
+    if (!is_on_tcp()) return;
+    // An idle channel can wait for a network that is down, as one on TCP would.
+    socket_.set_impatient(was_sending);
+    if (peer_ == Peer::kExtended) return;
+    send(unread_.empty() ? written_ : unread_.front().position, 0, {});
+    for (const Packet& packet : unread_) bare_replay_ += packet.bytes;
+  }
+
+  void on_alarm() {
+    if (Clock::now() >= probe_at_) {
+      for_each_live([](size_t, Path& path) { path.probe(); });
+      probe_at_ = Clock::now() + kIdleProbeInterval;
     }
-    for (uint64_t number = peer_read_; number < sent_; ++number) {
-      const size_t slot = number % Path::kSendSlots;
-      const std::byte* payload = old.send_slot(slot) + sizeof(Header);
-      if (is_on_tcp()) {
-        replay_.append(reinterpret_cast<const char*>(payload), unread_[slot].size);
-      } else {
-        std::memcpy(packet_path().send_slot(slot) + sizeof(Header), payload, unread_[slot].size);
-        send(slot, unread_[slot]);
-      }
-    }
-    flush_replay();
+    if (peer_ == Peer::kExtended) recovery_.on_time(lost_);
+    set_alarm();
   }
 
-  // Returns whether all of the replay has been written.
-  bool flush_replay() {
-    if (replay_.empty()) return true;
-    const Buffer piece = host_buffer(replay_.data(), replay_.size());
-    return replay_.erase(0, tcp_->write({&piece, 1})).empty();
-  }
-
-  void read_tcp_header() {
-    if (has_resumed() || hangup_) return;
-    try {
-      Sink sink(host_buffer(&tcp_header_, sizeof(Header)).after(header_read_));
-      header_read_ += tcp_->read(sink, sizeof(Header) - header_read_);
-      if (!has_resumed()) return;
-      set_tcp_timeout(0);
-      apply_header(tcp_header_);
-      fail_over();
-      require(is_on_tcp() && tcp_header_.position <= received_, "a move to TCP is out of sequence");
-      repeated_ = received_ - tcp_header_.position;
-    } catch (const Failure& failure) {
-      hangup_ = failure;
-    }
-  }
-
-  size_t read_socket(Sink& sink, size_t size) {
-    flush_replay();
-    read_tcp_header();
-    if (!has_resumed() || hangup_) return 0;
-    Sink nowhere;
-    while (repeated_ > 0) {
-      const size_t got = tcp_->read(nowhere, repeated_);
-      if (got == 0) return 0;
-      repeated_ -= got;
-    }
-    return tcp_->read(sink, size);
-  }
-
-  Failure explained(const Failure& failure) const {
-    if (failure.code != Code::kCut || error_.empty()) return failure;
-    return {Code::kCut, "no path to it is left: " + error_ + ", and " + failure.text};
-  }
-
-  void set_tcp_timeout(unsigned milliseconds) const {
-    setsockopt(tcp_->fd(), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+  void set_alarm() {
+    const Time retry_at = peer_ == Peer::kExtended ? recovery_.due(lost_) : Time::max();
+    alarm_.set(on_change_ ? std::min(probe_at_, retry_at) : Time::max());
   }
 
   void watch_socket(uint32_t events) {
-    poller_.watch(tcp_->fd(), std::exchange(socket_events_, events), events);
+    poller_.watch(socket_.stream().fd(), std::exchange(socket_events_, events), events);
   }
 
-  const std::vector<OneSided::Rail> rails_;
+  std::vector<OneSided::Rail> rails_;
   const uint32_t all_;
-  const std::unique_ptr<Transport> tcp_;
-  OnLoss on_loss_;
-  // A channel that is being aborted does not report the paths that the abort loses.
+  SocketPath socket_;
+  OnChange on_change_;  // Null once the channel is ending. No path is then reported or retried.
+  const std::shared_ptr<Waker> waker_ = std::make_shared<Waker>();
   OneSided one_sided_{rails_, [this] {
-                        on_loss_ = nullptr;
-                        fail_over();
+                        on_change_ = nullptr;
+                        alarm_.set(Time::max());
+                        settle();
                       }};
+  Recovery recovery_;
   Poller poller_;
+  Alarm alarm_{poller_};
+  Time probe_at_ = Time::max();
   uint32_t socket_events_ = 0;
+  bool is_socket_ready_ = false;
   bool is_armed_ = false;
+
+  uint8_t flags_ = PacketHeader::kExtended;
+  uint8_t message_bits_ = 31;
+  Peer peer_ = Peer::kUnknown;
 
   uint32_t lost_ = 0;
   uint32_t peer_lost_ = 0;
+  uint16_t returns_ = 0;
+  size_t returned_ = 0;  // The path that came back last.
+  size_t carrier_ = 0;   // The path that the posted packets went on.
+  bool has_changed_ = false;
+  bool was_sending_ = false;
   std::string error_;
   std::optional<Failure> hangup_;
 
-  uint64_t written_ = 0;  // Bytes.
-  uint64_t sent_ = 0;     // Packets with data.
-  uint64_t peer_read_ = 0;
-  std::array<Packet, Path::kSendSlots> unread_;
-  Header last_header_ = {};
+  uint64_t written_ = 0;    // Bytes.
+  uint64_t posted_ = 0;     // Packets with data,
+  uint64_t peer_read_ = 0;  // of which these are done with.
+  pool::Deque<Packet> unread_;
+  std::string bare_replay_;  // What TCP must carry first, if the peer is of an earlier release.
 
   uint64_t received_ = 0;  // Bytes.
   uint64_t read_ = 0;      // Packets with data.
-  std::deque<Arrival> inbox_;
-
-  std::string replay_;  // What TCP must carry first.
-  Header tcp_header_;
-  size_t header_read_ = 0;
-  size_t repeated_ = 0;  // Bytes at the start of TCP's stream that RDMA had delivered.
+  uint64_t reported_read_ = 0;
+  bool has_news_ = false;  // The peer has yet to be told of a change of paths.
+  pool::Deque<Arrival> inbox_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, OnLoss on_loss) {
+std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, bool is_leader,
+                                     OnChange on_change) {
   if (paths.empty() || paths.size() > kMaxPaths) {
     throw Failure{Code::kInvalid, "a channel has 1 to " + std::to_string(kMaxPaths) + " paths"};
   }
-  return std::make_unique<Rdma>(paths, std::move(socket), std::move(on_loss));
+  return std::make_unique<Rdma>(paths, std::move(socket), is_leader, std::move(on_change));
 }
 
 }  // namespace ranklink

@@ -102,10 +102,12 @@ struct WeightedPath {
 };
 constexpr size_t kMaxPaths = 16;
 
-// Called with a bit for each path that is lost so far, and the reason for the latest loss.
-using OnLoss = std::function<void(uint32_t lost, std::string reason)>;
+// Called when a path is lost or comes back, with a bit for each that is lost now, and the reason.
+using OnChange = std::function<void(uint32_t lost, std::string reason)>;
 
-// Both ends list the paths in the same order. The socket is used when all are lost.
-std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, OnLoss on_loss);
+// Both ends list the paths in the same order. The socket is used when all are lost. Exactly one
+// end is the leader, which decides when to try a lost path again.
+std::unique_ptr<Transport> open_rdma(std::vector<WeightedPath> paths, Fd socket, bool is_leader,
+                                     OnChange on_change);
 
 }  // namespace ranklink

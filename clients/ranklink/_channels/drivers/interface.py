@@ -52,6 +52,10 @@ class Driver(Protocol):
         """Makes a dead connection show in `Worker.silent_channels`. False if none ever will."""
         return False
 
+    def is_path_report(self, lost: int) -> bool:
+        """Whether a report from the transport with these bits is for `on_paths_lost`."""
+        return lost != 0
+
     def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
         """Marks the paths whose bits are set in `lost`, and returns a note for the user."""
         return reason

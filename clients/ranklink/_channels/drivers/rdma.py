@@ -173,7 +173,16 @@ class Rdma(Driver):
         for thread in self._threads:
             thread.join()
 
+    def is_path_report(self, lost: int) -> bool:
+        """With no bit set, the last lost path has come back."""
+        return True
+
     def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
+        back = [p for index, p in enumerate(channel.paths) if p.is_lost and not lost >> index & 1]
+        for path in back:
+            path.is_lost = False
+        if back:
+            return f"regained {_names(back)}: {reason}"
         before = _in_use(channel.paths)
         newly = [p for index, p in enumerate(channel.paths) if lost >> index & 1 and not p.is_lost]
         for path in newly:

@@ -105,9 +105,10 @@ def _require_every_path(group: ranklink.Group) -> None:
     """Failover would hide a faulty NIC, and might pass TCP's figures off as its own."""
     member = group._member
     with member.runtime.lock:
-        channels = [end.info for end in member.channels.ends()]
-    for info in channels:
-        if any(path.is_lost for path in info.paths):
+        ends = member.channels.ends()
+    for end in ends:
+        info = end.info
+        if end.has_lost_a_path:
             raise ranklink.Unavailable(
                 f"bench: rank {group.rank} has lost a path to rank {info.peer}: {info.note}",
                 ranks=sorted([group.rank, info.peer]),

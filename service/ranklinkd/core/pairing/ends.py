@@ -194,14 +194,17 @@ class Pairing:
 
     def on_path_noted(self, end: End, event: PathNoted) -> None:
         before, end.note = end.paths, event.note
+        # Only an RDMA path comes back, and a socket is never lost.
         end.paths = tuple(
-            path._replace(is_lost=True)
-            if (path.nic or path.listener) and event.lost_paths >> index & 1
+            path._replace(is_lost=bool(event.lost_paths >> index & 1))
+            if path.nic or (path.listener and not path.is_lost)
             else path
             for index, path in enumerate(before)
         )
-        if end.paths != before:
-            self._report(end, "path_lost", end.note)
+        changed = [path for path, old in zip(end.paths, before, strict=True) if path != old]
+        if changed:
+            has_lost = any(path.is_lost for path in changed)
+            self._report(end, "path_lost" if has_lost else "path_regained", end.note)
 
     def on_cut(self, end: End, reason: str) -> None:
         """Each end's error names the other. The peer's is stored, as the link may be down too."""

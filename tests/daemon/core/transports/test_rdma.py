@@ -234,6 +234,9 @@ def test_a_lost_path_is_listed_and_the_socket_never_is():
     rank.host.submit(events.PathNoted(rank.process.caller.session, channel.id, "moved", 0b110))
     (end,) = rank.ends()
     assert (end.note, [path.is_lost for path in end.paths]) == ("moved", [False, True, False])
+    rank.host.submit(events.PathNoted(rank.process.caller.session, channel.id, "regained", 0))
+    (end,) = rank.ends()
+    assert (end.note, [path.is_lost for path in end.paths]) == ("regained", [False] * 3)
 
 
 def test_a_cut_channel_closes_at_the_far_end_once_the_daemons_meet_again():
