@@ -105,7 +105,7 @@ def _require_every_path(group: ranklink.Group) -> None:
     """Failover would hide a faulty NIC, and might pass TCP's figures off as its own."""
     member = group._member
     with member.runtime.lock:
-        ends = member.channels.ends()
+        ends = list(member.channels.ends())
     for end in ends:
         info = end.info
         if end.has_lost_a_path:
