@@ -145,7 +145,7 @@ void Channel::reclaim(const RequestPtr& request, const Failure& why, Time deadli
     if (try_cancel(request, why)) return start_work();
     if (Clock::now() >= deadline) {
       const bool can_spare = request->op == Op::kSend && protocol_.peer_handles_seals();
-      return can_spare ? protocol_.local_memory().unexpose(*request) : abort(why);
+      return can_spare ? protocol_.local_memory().revoke(*request) : abort(why);
     }
     start_polling();
     progress();

@@ -43,6 +43,11 @@ void LocalMemory::on_revoked(const Frame& frame) {
 
 void LocalMemory::revoke_all() {
   if (DirectAccess* direct = state_.direct()) direct->revoke_all();
+  if (RemoteAccess* remote = state_.remote()) {
+    for (auto& [token, each] : exposed_) remote->revoke(std::move(each.exposure));
+    for (auto& [token, each] : revoking_) remote->revoke(std::move(each.exposure));
+    for (auto& [seq, exposure] : exposed_sends_) remote->revoke(std::move(exposure));
+  }
   regions_.clear();
   exposed_.clear();
   revoking_.clear();
@@ -72,6 +77,11 @@ std::string LocalMemory::expose(const Request& send) {
   } catch (const Failure&) {
     return {};
   }
+}
+
+void LocalMemory::revoke(const Request& send) {
+  if (auto sent = exposed_sends_.extract(send.seq))
+    state_.remote()->revoke(std::move(sent.mapped()));
 }
 
 // The part of a region that a Put or Get names.

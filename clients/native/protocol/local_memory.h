@@ -32,8 +32,10 @@ class LocalMemory {
   // The keys of a send's buffer. They are empty if it cannot be registered, and must go as frames.
   std::string expose(const Request& send);
   bool is_exposed(const Request& send) const { return exposed_sends_.contains(send.seq); }
-  // If the peer's NIC reads the buffer afterwards, the path is lost and the channel fails over.
+  // For a send whose Offer has been answered.
   void unexpose(const Request& send) { exposed_sends_.erase(send.seq); }
+  // If the peer's NIC reads the buffer afterwards, the path is lost and the channel fails over.
+  void revoke(const Request& send);
 
   void begin_put(const Frame& frame);
   void end_put(const Frame& frame);

@@ -42,28 +42,27 @@ bool RemoteMemory::start_put_or_get(const RequestPtr& request) {
 
 bool RemoteMemory::start_receive(const RequestPtr& receive, uint64_t offer, std::string_view keys) {
   if (!state_.nic_reaches(receive->buffer())) return false;
-  std::unique_ptr<Staging> staging;
-  if (receive->reduction.kernel) {
-    staging.reset(new Staging{std::make_unique_for_overwrite<std::byte[]>(receive->size())});
-    staging->extent = {host_buffer(staging->bytes.get(), receive->size())};
-  }
-  const auto extents = staging ? std::span<const Extent>(&staging->extent, 1) : receive->extents();
+  auto staging = receive->reduction.kernel ? reduce_buffers_.take(receive->size()) : nullptr;
+  const auto extents =
+      staging ? std::span<const Extent>(&staging->extent(), 1) : receive->extents();
   if (!state_.remote()->start(Direction::kGet, keys, extents)) return false;
   transfers_.push_back({receive, offer, {}, std::move(staging)});
   return true;
 }
 
-void RemoteMemory::finish(const Transfer& transfer, bool is_copied) {
+void RemoteMemory::finish(Transfer& transfer, bool is_copied) {
   for (const Frame& frame : transfer.revoked) outbox_.push_ahead({.frame = frame});
   puts_and_gets_ -= transfer.request->op != Op::kRecv;
-  if (is_copied && transfer.staging)
-    transfer.request->sink_at(0).take(transfer.staging->extent.local);
+  if (!transfer.staging) return;
+  if (is_copied) transfer.request->sink_at(0).take(transfer.staging->extent().local);
+  reduce_buffers_.give_back(std::move(transfer.staging));
 }
 
 void RemoteMemory::fail(const Failure& why) {
   keys_.clear();
   if (RemoteAccess* remote = state_.remote()) remote->abort();
   puts_and_gets_ = 0;
+  reduce_buffers_.clear();
   for (const Transfer& transfer : std::exchange(transfers_, {})) transfer.request->fail(why);
 }
 

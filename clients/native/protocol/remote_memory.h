@@ -6,6 +6,7 @@
 
 #include "protocol/channel_state.h"
 #include "protocol/outbox.h"
+#include "protocol/reduce_buffers.h"
 
 namespace ranklink {
 
@@ -48,7 +49,7 @@ class RemoteMemory {
   bool collect(OnEnd on_end) {
     const size_t before = transfers_.size();
     for (; const auto outcome = state_.remote()->collect(); transfers_.pop_front()) {
-      const Transfer& transfer = transfers_.front();
+      Transfer& transfer = transfers_.front();
       const bool is_copied = outcome == Outcome::kCopied;
       finish(transfer, is_copied);
       on_end(transfer.request, transfer.offer, is_copied);
@@ -61,23 +62,18 @@ class RemoteMemory {
   bool has_puts_or_gets() const { return puts_and_gets_ > 0; }
 
  private:
-  // A NIC cannot reduce, so it writes a message that must be reduced here first.
-  struct Staging {
-    std::unique_ptr<std::byte[]> bytes;
-    Extent extent;
-  };
   struct Transfer {
     RequestPtr request;
     uint64_t offer = 0;          // For a receive: the sequence number of the Offer.
     std::vector<Frame> revoked;  // Revoked frames that must wait for this transfer.
-    std::unique_ptr<Staging> staging;
+    std::unique_ptr<ReduceBuffer> staging;
   };
   struct RegionKeys {
     uint64_t serial;
     std::string keys;
   };
 
-  void finish(const Transfer& transfer, bool is_copied);
+  void finish(Transfer& transfer, bool is_copied);
 
   const ChannelState& state_;
   Outbox& outbox_;
@@ -85,6 +81,7 @@ class RemoteMemory {
   std::unordered_map<uint64_t, RegionKeys> keys_;  // By token.
   NumberSet revoked_serials_;
   pool::Deque<Transfer> transfers_;
+  ReduceBuffers reduce_buffers_;
   size_t puts_and_gets_ = 0;
 };
 

@@ -89,7 +89,8 @@ class RemoteAccess {
  public:
   // kDeviceMessage is part of a collective on a device, though its own buffer may be host scratch.
   enum class Use { kRegion, kMessage, kDeviceMessage };
-  // The peer's NIC can reach a buffer with these keys, until this is destroyed.
+  // The peer's NIC can reach a buffer with these keys. Destroy this only once the peer has said
+  // that it is done with them, since they may go on working. Otherwise pass it to revoke().
   struct Exposure {
     virtual ~Exposure() = default;
     std::string keys;
@@ -102,6 +103,8 @@ class RemoteAccess {
   virtual bool reaches_devices() const = 0;
   // Throws if the buffer cannot be registered.
   virtual std::unique_ptr<Exposure> expose(Buffer buffer, Use use) = 0;
+  // The peer's NIC loses access now. A region's is revoked only when its channel has ended.
+  virtual void revoke(std::unique_ptr<Exposure>) {}
   // False if the transfer is not possible. Otherwise the extents must last until it is collected.
   virtual bool start(Direction direction, std::string_view keys,
                      std::span<const Extent> extents) = 0;

@@ -14,6 +14,7 @@ It acts only in a process that has the variable which `environment` makes:
 | late_ms | A write completes at once, but lands this much later, or when anything other than a
   write follows it on its queue pair. |
 | vendor_err | Is in every failed completion. |
+| fork_safe=1 | As RDMAV_FORK_SAFE=1 before Linux 5.12: a child lacks the registered pages. |
 | hidden=1 | The device is not listed. |
 | events=1 | Lets `kill` and `revive` raise asynchronous events. |
 

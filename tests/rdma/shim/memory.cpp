@@ -1,4 +1,6 @@
-// Counts registrations.
+// Counts registrations, and keeps them from a forked child as libibverbs can.
+#include <sys/mman.h>
+
 #include "shim.h"
 
 namespace shim {
@@ -10,6 +12,10 @@ void count_live(const ibv_mr& region, long sign) {
   const long pages = (start + region.length + kPage - 1) / kPage - start / kPage;
   count(region.context, "live_registrations", sign);
   count(region.context, "locked_bytes", sign * pages * long{kPage});
+  if (setting(region.context, "fork_safe")) {
+    madvise(reinterpret_cast<void*>(start / kPage * kPage), pages * kPage,
+            sign > 0 ? MADV_DONTFORK : MADV_DOFORK);
+  }
 }
 
 ibv_mr* register_at(ibv_pd* domain, void* start, size_t size, uint64_t iova, unsigned access) {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/process.h"
-#include "transport/long_lived.h"
+#include "transport/verbs/registration_cache.h"
 
 namespace ranklink {
 namespace {
@@ -87,24 +87,22 @@ ibv_port_attr Device::port(int number) const {
 
 Registration::Registration(std::shared_ptr<Device> device, Buffer buffer, int access)
     : device_(std::move(device)) {
-  ibv_mr* region = verbs().ibv_reg_mr(device_->domain(), buffer.data, buffer.size, access);
+  // Unlike ibv_reg_mr, this leaves out relaxed ordering on a kernel that would refuse it.
+  const auto attempt = [&] {
+    return verbs().ibv_reg_mr_iova2(device_->domain(), buffer.data, buffer.size, buffer.address(),
+                                    access);
+  };
+  ibv_mr* region = attempt();
+  if (!region && errno == ENOMEM) {
+    const bool has_room = RegistrationCache::get().clear();
+    errno = ENOMEM;
+    if (has_room) region = attempt();
+  }
   if (!region) {
     throw verbs_failure("cannot register " + std::to_string(buffer.size) + " bytes with " +
                         device_->name());
   }
   region_ = {region, {verbs().ibv_dereg_mr}};
-}
-
-std::shared_ptr<Registration> Registration::long_lived(const std::shared_ptr<Device>& device,
-                                                       Buffer buffer) {
-  const auto make = [&](Buffer all) -> std::shared_ptr<Registration> {
-    try {
-      return std::make_shared<Registration>(device, all, IBV_ACCESS_LOCAL_WRITE);
-    } catch (const Failure&) {
-      return nullptr;  // The part that a transfer needs may still fit under RLIMIT_MEMLOCK.
-    }
-  };
-  return LongLivedMemory::registration<Registration>(device.get(), buffer, make);
 }
 
 }  // namespace ranklink

@@ -37,13 +37,13 @@ inline int mtu_bytes(ibv_mtu mtu) { return 128 << mtu; }
 // Memory that a NIC may touch, until this is destroyed.
 class Registration {
  public:
+  // If no more memory may be locked, the cached registrations give way.
   Registration(std::shared_ptr<Device> device, Buffer buffer, int access);
 
-  // A cached registration for the local side of a transfer. Null unless the buffer is part of
-  // LongLivedMemory.
-  static std::shared_ptr<Registration> long_lived(const std::shared_ptr<Device>& device,
-                                                  Buffer buffer);
+  // Ends the NIC's access early. The keys may not be asked for afterwards.
+  void revoke() { region_.reset(); }
 
+  const std::shared_ptr<Device>& device() const { return device_; }
   uint32_t local_key() const { return region_->lkey; }
   uint32_t remote_key() const { return region_->rkey; }
 

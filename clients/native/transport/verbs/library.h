@@ -12,7 +12,6 @@
 // The header makes macros of these, which would link to the library.
 #undef ibv_get_device_list
 #undef ibv_query_port
-#undef ibv_reg_mr
 
 namespace ranklink {
 
@@ -39,7 +38,7 @@ class Library {
   RANKLINK_VERB(ibv_ack_async_event);
   RANKLINK_VERB(ibv_alloc_pd);
   RANKLINK_VERB(ibv_dealloc_pd);
-  RANKLINK_VERB(ibv_reg_mr);
+  RANKLINK_VERB(ibv_reg_mr_iova2);
   RANKLINK_VERB(ibv_dereg_mr);
   RANKLINK_VERB(ibv_create_comp_channel);
   RANKLINK_VERB(ibv_destroy_comp_channel);

@@ -13,7 +13,8 @@ constexpr uint64_t kRoundBytes = 4 << 20;
 constexpr size_t kChainLength = 64;
 
 struct Registered final : RemoteAccess::Exposure {
-  std::vector<std::unique_ptr<Registration>> registrations;
+  Registrar::Use use;
+  Registrar::ByPath registrations;
 };
 
 // The smallest buffer that contains every extent. They are all parts of one allocation.
@@ -56,15 +57,14 @@ uint32_t OneSided::paths_in_use() const {
 std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(Buffer buffer, Use use) {
   // A failover seldom happens during a message, so a message is not registered with the backups.
   const uint32_t paths = buffer.size == 0 ? 0 : use == Use::kRegion ? ~0u : paths_in_use();
-  int access = IBV_ACCESS_REMOTE_READ;
-  if (use == Use::kRegion) access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
   auto exposure = std::make_unique<Registered>();
+  exposure->use = use == Use::kRegion ? Registrar::Use::kRegion : Registrar::Use::kMessage;
   Keys keys{buffer.address()};
   for (size_t index = 0; index < rails_.size(); ++index) {
     if (!has(paths, index)) continue;
-    std::unique_ptr<Registration> added;
+    auto& added = exposure->registrations[index];
     try {
-      added = std::make_unique<Registration>(rails_[index].path->device(), buffer, access);
+      added = registrar_.find(*rails_[index].path, buffer, exposure->use, exposure->registrations);
     } catch (const Failure&) {
       // A lost path needs a key only if it comes back.
       if (has(lost_, index)) continue;
@@ -72,11 +72,20 @@ std::unique_ptr<RemoteAccess::Exposure> OneSided::expose(Buffer buffer, Use use)
     }
     keys.paths |= 1 << index;
     keys.remote[index] = added->remote_key();
-    exposure->registrations.push_back(std::move(added));
   }
   exposure->keys.assign(reinterpret_cast<const char*>(&keys),
                         offsetof(Keys, remote) + rails_.size() * sizeof keys.remote[0]);
   return exposure;
+}
+
+void OneSided::revoke(std::unique_ptr<Exposure> exposure) {
+  auto* registered = dynamic_cast<Registered*>(exposure.get());
+  if (!registered) return;  // A device's region has no keys.
+  if (registered->use == Registrar::Use::kMessage) {
+    Registrar::revoke_message(std::move(registered->registrations));
+  } else if (!Registrar::revoke_region(std::move(registered->registrations))) {
+    for (const Rail& rail : rails_) rail.path->refuse_access();
+  }
 }
 
 bool OneSided::start(Direction direction, std::string_view keys, std::span<const Extent> extents) {
@@ -114,12 +123,12 @@ bool OneSided::register_locally(Transfer& transfer) const {
     auto& registered = transfer.registered[queue.path];
     Path& path = path_of(queue);
     if (is_put && transfer.bytes <= path.largest_inline()) break;
-    if (!registered) registered = Registration::long_lived(path.device(), transfer.local);
+    if (!registered) registered = Registrar::long_lived(path, transfer.local);
     if (!registered && is_small) transfer.bounce = path.bounce();
     try {
       if (!registered && !transfer.bounce) {
-        const int access = is_put ? 0 : IBV_ACCESS_LOCAL_WRITE;
-        registered = std::make_shared<Registration>(path.device(), transfer.local, access);
+        const auto use = is_put ? Registrar::Use::kSource : Registrar::Use::kTarget;
+        registered = registrar_.find(path, transfer.local, use, transfer.registered);
       }
     } catch (const Failure&) {
       return false;

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "transport/verbs/path.h"
+#include "transport/verbs/registrar.h"
 
 namespace ranklink {
 
@@ -26,6 +27,7 @@ class OneSided final : public RemoteAccess {
 
   bool reaches_devices() const override { return false; }
   std::unique_ptr<Exposure> expose(Buffer buffer, Use use) override;
+  void revoke(std::unique_ptr<Exposure> exposure) override;
   bool start(Direction direction, std::string_view keys, std::span<const Extent> extents) override;
   std::optional<Outcome> collect() override;
   void abort() override;
@@ -55,7 +57,7 @@ class OneSided final : public RemoteAccess {
     Buffer local;  // Covers every extent.
     // A small transfer saves a registration: it goes inline, or else through this.
     std::shared_ptr<Path::Bounce> bounce;
-    std::array<std::shared_ptr<Registration>, kMaxPaths> registered;
+    Registrar::ByPath registered;
 
     Cursor cursor;
     size_t queue = 0;   // Which queue pair takes the next bytes,
@@ -91,6 +93,7 @@ class OneSided final : public RemoteAccess {
   void describe(const Transfer& transfer, const Queue& queue, const Extent& piece, size_t index);
   size_t end_chain(const Transfer& transfer, const Queue& queue, size_t length);
 
+  const Registrar registrar_;
   const std::vector<Rail>& rails_;
   const std::function<void()> drain_failed_;
   PeerLimits peer_;

@@ -147,6 +147,16 @@ std::string Path::error() const {
   return text;
 }
 
+void Path::refuse_access() {
+  if (fork_depth_ != fork_depth() || std::exchange(refuses_access_, true)) return;
+  ibv_qp_attr state{.qp_state = IBV_QPS_RTS, .qp_access_flags = 0};
+  for (const auto& queue : queues_) {
+    if (verbs().ibv_modify_qp(queue.get(), &state, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS) != 0) {
+      fail("cannot end the peer's access");
+    }
+  }
+}
+
 void Path::set_waker(std::shared_ptr<Waker> waker) {
   shared_->set_waker(member_, std::move(waker));
 }

@@ -33,6 +33,8 @@ class Path final : public RdmaPath {
   QueueAddress address() const override;
   void connect(const QueueAddress& peer) override;
   void fail(const std::string& reason) override;
+  // The peer's reads and writes fail from now on, whatever keys it has. Packets still arrive.
+  void refuse_access();
   void set_waker(std::shared_ptr<Waker> waker);
 
   const PathSettings& settings() const { return settings_; }
@@ -108,6 +110,7 @@ class Path final : public RdmaPath {
   std::optional<GidBytes> peer_gid_;
   bool is_connected_ = false;
   bool can_read_ = false;
+  bool refuses_access_ = false;
   size_t depth_ = 0;
   uint32_t largest_inline_ = 0;
   std::string reason_;

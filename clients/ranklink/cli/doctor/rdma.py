@@ -101,5 +101,6 @@ def _fork() -> Finding:
         f"on Linux {release}, RDMA may miss a rank's registered memory once the rank has forked, "
         "as a data loader does",
         "use Linux 5.12 or later, or one where `rdma system` says copy-on-fork on; until then, "
-        "set RDMAV_FORK_SAFE=1 for the ranks, or start their children with spawn",
+        "start the ranks' children with spawn, or set RDMAV_FORK_SAFE=1 and keep children off "
+        "every page of a region",
     )
