@@ -206,11 +206,12 @@ build/rdma/libverbs_shim.so: $(SHIM:tests/rdma/shim/%.cpp=build/rdma/%.o)
 # One boot of an emulated machine that has Soft-RoCE devices. It cannot write .pyc files, so
 # importing the programs and collecting the tests here first compiles what they need.
 RDMA_TESTS ?= tests/rdma
+RDMA_VM_TIMEOUT ?= 1500
 test-rdma: install build/rdma/libverbs_shim.so
 	python -m compileall -q service clients/ranklink tests/tools
 	python -c 'import numpy.random, ranklink.cli.main, ranklinkd.daemon, ranklinkd.main'
 	pytest --collect-only -qq $(RDMA_TESTS) >/dev/null
-	OPENBLAS_NUM_THREADS=1 RANKLINK_TEST_SLOWNESS=8 RDMA_VM_TIMEOUT=1500 \
+	OPENBLAS_NUM_THREADS=1 RANKLINK_TEST_SLOWNESS=8 RDMA_VM_TIMEOUT=$(RDMA_VM_TIMEOUT) \
 		tests/tools/rdma-vm pytest $(RDMA_TESTS)
 
 # Lets .venv import PyTorch, which the other tests do without. uv leaves the .pth file alone.
@@ -337,8 +338,8 @@ soak-devices: torch release $(DEVICE_BUILDS)
 soak-chaos: install
 	pytest --soak -n $(WORKERS) tests/chaos
 
-soak-rdma: release
-	$(MAKE) test-rdma RDMA_TESTS='--soak -m soak tests/rdma'
+soak-rdma: release torch
+	$(MAKE) -o install test-rdma RDMA_VM_TIMEOUT=10800 RDMA_TESTS='--soak -m soak tests/rdma'
 
 # All of `make test` at both ends of the supported versions, and the wheel's verbs code on a device.
 soak-versions: install-lowest install-newest

@@ -1,12 +1,14 @@
 """These tests run inside tests/tools/rdma-vm. `make test-rdma` boots it once for all of them."""
 
 import os
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.rdma import shim
+from tests.rdma.profiles import PROFILES
 from tests.tools import forks
 from tests.tools.daemons import Daemon, free_port
 from tests.tools.rail_tables import write_table
@@ -23,9 +25,20 @@ if IS_GUEST := Path("/run/rdma-vm").exists():
 _RETRIES = {"NCCL_IB_TIMEOUT": 18, "NCCL_IB_RETRY_CNT": 6}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    profiled = [item for item in items if "profile" in item.fixturenames]
+    for item in profiled:
+        if config.getoption("--soak") or item.callspec.params["profile"] != _usual_profile(item):
+            item.add_marker(pytest.mark.soak)
     # Even idle daemons are dear here, so the second pair starts as late as it can.
-    items.sort(key=lambda item: "rail_nodes" in item.fixturenames)
+    late = {i for i in profiled if PROFILES[i.callspec.params["profile"]].nodes == "rail_nodes"}
+    items.sort(key=lambda item: "rail_nodes" in item.fixturenames or item in late)
+
+
+def _usual_profile(item):
+    """It stays the same when other tests come and go."""
+    others = sorted(set(item.callspec.id.split("-")) - set(PROFILES))
+    return list(PROFILES)[zlib.crc32(f"{item.originalname}{others}".encode()) % len(PROFILES)]
 
 
 def pytest_runtest_setup():

@@ -1,11 +1,13 @@
 """The shim refuses what hardware refuses, and its faults reach the program."""
 
+import errno
+
 import numpy as np
 
 from ranklink import _native
 from tests.rdma import shim
 from tests.tools.daemons import eventually
-from tests.tools.inside import pattern
+from tests.tools.inside import exchange, pattern
 
 
 def test_infiniband_ports_have_lids_and_a_subnet_prefix(launch):
@@ -33,3 +35,21 @@ def test_a_late_write_completes_before_it_lands(launch, flags):
         return shim.count("late_writes")
 
     assert launch(rank, **shim.environment(shim.HNS, late_ms=200)) == [1, 0]
+
+
+def test_a_chosen_call_fails_once_and_a_failed_completion_loses_the_path(launch):
+    def rank(group):
+        channel = group.create_channel(1 - group.rank, "t")
+        exchange(channel)
+        shim.fail("ibv_reg_mr", errno.ENOMEM)
+        exchange(channel, nbytes=1 << 20)
+        before = shim.count("ibv_destroy_qp")
+        group.barrier()
+        if group.rank == 0:
+            shim.fail("completion", shim.RETRY_EXCEEDED)
+        exchange(channel)
+        eventually(lambda: shim.count("ibv_destroy_qp") > before)
+        group.barrier()
+        return shim.count("ibv_reg_mr.times"), shim.count("completion.times")
+
+    assert launch(rank, **shim.environment(shim.MLX5, events=1)) == [(0, 0)] * 2
