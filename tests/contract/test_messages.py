@@ -52,6 +52,8 @@ def test_both_ranks_isend_a_huge_buffer_before_receiving(launch, shrink, repeats
     def rank(group):
         peer = 1 - group.rank
         mine, theirs = np.full(count, group.rank + 1, np.int64), np.ones(count, np.int64) - 1
+        # A NIC's first channel makes the buffers that all share. The default channel is still new.
+        group.create_channel(peer, "first")
         before = resident_mib()
         sending = group.isend(mine, peer)
         group.barrier()
