@@ -12,6 +12,7 @@ from ranklink._channels.end import End, RemoteRegion
 from ranklink._config import options as _options
 from ranklink._lifecycle.join import join
 from ranklink._lifecycle.member import Member
+from ranklink._ops import regrouping
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.running_transfer import Transfer
 from ranklink.pair import BaseEndpointPair, open_ends
@@ -162,6 +163,15 @@ class Group(group.BaseGroup):
     def new_group(self, ranks: Iterable[int], name: str | None = None) -> "Group":
         return Group(self._communicator.subgroup(ranks, name))
 
+    async def agree(self, flag: bool, *, timeout: float | None = None) -> bool:
+        return await run_async(regrouping.agree(self._communicator, flag, timeout))
+
+    async def shrink(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> "Group":
+        return Group(await run_async(regrouping.shrink(self._communicator, exclude, timeout)))
+
+    async def recover(self, *, timeout: float | None = None) -> "Group":
+        return Group(await run_async(regrouping.recover(self._communicator, timeout)))
+
     def capture(self, scratch: object = None) -> Plan:
         return Plan(self._communicator, scratch)
 
@@ -171,7 +181,7 @@ class Group(group.BaseGroup):
         return handle
 
     async def close(self, *, timeout: float | None = None) -> None:
-        await run_async(self._close(timeout, None))
+        await run_async(self._close(timeout))
 
     async def __aenter__(self) -> Self:
         return self
@@ -179,7 +189,7 @@ class Group(group.BaseGroup):
     async def __aexit__(
         self, kind: type | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await run_async(self._close(None, raised))
+        await run_async(self._exit(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
         return Region(self._member, self._member.regions.register(buffer, name))
@@ -254,6 +264,6 @@ def init(**options: Any) -> _Joining:
 
     async def joined() -> Group:
         member = await run_async(join(_options.resolve(**options)))
-        return Group(Communicator(member, range(member.job.size), member.job.name))
+        return Group(regrouping.first_group(member))
 
     return _Joining(joined())

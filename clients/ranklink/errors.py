@@ -19,6 +19,7 @@ class Cause(StrEnum):
     DIED = "died"
     LEFT = "left"
     NODE_LOST = "node_lost"
+    EXCLUDED = "excluded"
     STALE = "stale"
     UNAVAILABLE = "unavailable"
     INITIALIZING = "initializing"
@@ -180,6 +181,7 @@ class PeerLost(Error):
     | `died` | Its process ended, or its lease ran out. |
     | `left` | It closed its group. |
     | `node_lost` | Its node is cut off. |
+    | `excluded` | Another rank has named it in `shrink`. |
     | `link_down` | It may be alive, but the connection dropped or stayed silent. |
     """
 

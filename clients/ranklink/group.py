@@ -15,6 +15,7 @@ from ranklink._config import options
 from ranklink._lifecycle import leave
 from ranklink._lifecycle.join import join
 from ranklink._lifecycle.member import Member
+from ranklink._ops import regrouping
 from ranklink._ops.collective_calls import CollectiveCalls
 from ranklink._ops.communicator import Communicator
 from ranklink._ops.recorded import RecordedMessage
@@ -36,6 +37,7 @@ class BaseGroup:
         self.rank = communicator.rank
         self.size = len(communicator.ranks)
         self.name = communicator.name
+        self.lost = communicator.lost
 
     def _in_job(self, operation: str, parameter: str, rank: int) -> int:
         return self._communicator.ranks[
@@ -44,7 +46,7 @@ class BaseGroup:
 
     def _create(self, specs: Iterable[ChannelSpec], timeout: float | None) -> Steps[list[Created]]:
         member, operation = self._member, "create_channel"
-        if not self._communicator.is_job and isinstance(specs, Iterable):
+        if not self._communicator.is_first and isinstance(specs, Iterable):
             specs = [
                 replace(spec, peer=self._in_job(operation, "peer", spec.peer))
                 if isinstance(spec, ChannelSpec)
@@ -57,7 +59,11 @@ class BaseGroup:
             raise InvalidArgument.of(operation, "specs", specs, "a list of ChannelSpec")
         return member.creator.create([checked(member, spec) for spec in specs], deadline)
 
-    def _close(self, timeout: float | None, raised: BaseException | None) -> Steps[None]:
+    def _close(self, timeout: float | None) -> Steps[None]:
+        if self._communicator.is_newest:
+            yield from self._exit(timeout, None)
+
+    def _exit(self, timeout: float | None, raised: BaseException | None) -> Steps[None]:
         if self._communicator.is_job:
             return leave.leave(self._member, timeout, raised)
         seconds = 0 if faults.is_failure(raised) else timeout
@@ -76,10 +82,10 @@ class BaseGroup:
 class Group(BaseGroup, CollectiveCalls):
     """The ranks of a job or of a subgroup, with this process's `rank`, their `size` and a `name`.
 
-    `init` and `new_group` make one. Any thread may use it, but a forked child may not. Every member
-    must call the same collectives in the same order. Each collective takes `algorithm`, such as
-    `"ring"` or `"MESH-NHR-RING"`. After one mismatches, times out or is interrupted, every later
-    call on the group raises that error.
+    `init`, `new_group`, `shrink` and `recover` make one. Any thread may use it, but a forked child
+    may not. Every member must call the same collectives in the same order. Each collective takes
+    `algorithm`, such as `"ring"` or `"MESH-NHR-RING"`. After one mismatches, times out or is
+    interrupted, every later transfer on the group raises that error.
 
     A buffer is C-contiguous: a torch tensor on any device, or host memory with the buffer protocol
     or DLPack, such as a NumPy array. It is kept alive while in use, and never copied to make it
@@ -96,9 +102,38 @@ class Group(BaseGroup, CollectiveCalls):
         """Returns a subgroup of `ranks`, numbered as listed. It never waits.
 
         Only those ranks call it, each with the same list and name. Errors still give ranks as the
-        job numbers them.
+        job's group numbers them.
         """
         return _new_handle(self._communicator.subgroup(ranks, name))
+
+    def agree(self, flag: bool, *, timeout: float | None = None) -> bool:
+        """Returns the AND of the survivors' flags, the same at each whoever dies meanwhile.
+
+        It works on a broken group. A survivor that calls `shrink` or `recover` instead counts as
+        False. The time-out is by default that of transfers.
+        """
+        return run(regrouping.agree(self._communicator, flag, timeout))
+
+    def shrink(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> "Group":
+        """Returns a new group of the survivors, in their old order. Every survivor must call it.
+
+        It ends this group and its subgroups at once, with their unfinished calls. Regions, and
+        channels among survivors, stay usable. The new group's `lost` lists the old numbers that
+        are gone. After a `Timeout` it can be called again.
+
+        Args:
+            exclude: Living ranks to put out of the job, such as the `ranks` of a `Timeout`. They
+                need not call this. They raise `StaleHandle`, and nothing more that they send lands.
+        """
+        return _new_handle(run(regrouping.shrink(self._communicator, exclude, timeout)))
+
+    def recover(self, *, timeout: float | None = None) -> "Group":
+        """Waits until each lost rank has a replacement, and returns a new group of this one's size.
+
+        Otherwise it is as `shrink`. `lost` lists the replaced ranks. To grow back after a shrink,
+        call it on the group from before.
+        """
+        return _new_handle(run(regrouping.recover(self._communicator, timeout)))
 
     def capture(self, scratch: object = None) -> Plan:
         """In `with group.capture() as plan`, messages and collectives are recorded and not run.
@@ -112,9 +147,10 @@ class Group(BaseGroup, CollectiveCalls):
         """Finishes pending sends and collectives, then leaves the job. A subgroup ends only itself.
 
         `with` and the interpreter's exit also close the group, but after an exception they give
-        sends only 0.1 s.
+        sends only 0.1 s. Once `shrink` or `recover` has replaced a group, closing it does nothing,
+        but the end of its `with` block still leaves the job.
         """
-        run(self._close(timeout, None))
+        run(self._close(timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +158,7 @@ class Group(BaseGroup, CollectiveCalls):
     def __exit__(
         self, kind: type | None, raised: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        run(self._close(None, raised))
+        run(self._exit(None, raised))
 
     def register(self, buffer: object, name: str) -> Region:
         """Makes a region of a writable buffer, which must not be resized from then on.
@@ -267,6 +303,7 @@ def init(
     run_dir: PathLike | None = None,
     transport: str | None = None,
     timeout: float | None = None,
+    replace: bool | None = None,
 ) -> Group:
     """Joins a job, and returns its group once every rank has joined.
 
@@ -290,12 +327,14 @@ def init(
             (`RANKLINK_TRANSPORT`). By default the daemon picks.
         timeout: The default for every wait, in seconds (`RANKLINK_TIMEOUT`). Unset, it is 1,800
             for transfers and collectives, and 120 for the rest.
+        replace: Take a lost rank's number in a running job (`RANKLINK_REPLACE`). The call returns
+            when the survivors have called `recover`.
     """
     return group_of(run(join(options.resolve(**locals()))))
 
 
 def group_of(member: Member) -> Group:
-    return _new_handle(Communicator(member, range(member.job.size), member.job.name))
+    return _new_handle(regrouping.first_group(member))
 
 
 def get_group(name: str) -> Any:

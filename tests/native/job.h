@@ -69,7 +69,8 @@ class Job {
   static constexpr Duration kTimeout = 60s;
 
   Channel* channel_of(int rank, const Request& request) {
-    return request.peer == kAnySource ? nullptr : &workers_[rank].default_channel(request.peer);
+    return request.peer == kAnySource ? nullptr
+                                      : workers_[rank].default_channel(request.peer).get();
   }
 
   void connect(int lower, int higher, TransportKind over) {
@@ -77,7 +78,7 @@ class Job {
     const Fd memfd = create_memfd("test", sizeof(Segment));
     const auto open = [&](int rank, int peer, Fd socket) {
       Worker& worker = workers_[rank];
-      worker.default_channel(peer).connect(
+      worker.default_channel(peer)->connect(
           over == TransportKind::kShm
               ? open_shm(memfd, std::move(socket), rank > peer, worker.polling_flag(), nullptr)
               : open_tcp(std::move(socket)));

@@ -108,7 +108,7 @@ TEST_CASE("subgroups that are aborted or closed at any moment leave the default 
         Sum sum(rank, round % 2 ? 1 : 40'000);
         CHECK((job.finish(rank, sum.post(*whole), whole.get()) && sum.is_right()));
       }
-      Channel& channel = job[rank].default_channel((rank + 1) % kRanks);
+      Channel& channel = *job[rank].default_channel((rank + 1) % kRanks);
       CHECK(Job::eventually([&] { return !channel.is_sending(); }));
     });
   }

@@ -42,7 +42,7 @@ TEST_CASE("puts, gets and notifies go both ways until a region is revoked under 
     Bytes regions[] = {Bytes(1 << 20), Bytes(1 << 20)};
     Job job(2, over);
     for (int rank : {0, 1})
-      job[rank].default_channel(1 - rank).grant(1, {buffer_of(regions[rank])});
+      job[rank].default_channel(1 - rank)->grant(1, {buffer_of(regions[rank])});
     Job::in_threads(2, [&](int rank) {
       const int peer = 1 - rank;
       for (int number = 0; number < 30; ++number) {
@@ -55,7 +55,7 @@ TEST_CASE("puts, gets and notifies go both ways until a region is revoked under 
         CHECK(job.call(rank, on_slot(Op::kWait, peer, 3)));
       }
       if (rank == 1) {
-        CHECK(Job::eventually([&] { return job[1].default_channel(0).revoke(1); }));
+        CHECK(Job::eventually([&] { return job[1].default_channel(0)->revoke(1); }));
         regions[1] = Bytes();
         return;
       }
@@ -101,7 +101,7 @@ class Unwatchable final : public Transport {
 
 TEST_CASE("a channel that cannot be watched fails, and says why") {
   Job job(1, TransportKind::kShm);
-  job[0].default_channel(1).connect(std::make_unique<Unwatchable>());
+  job[0].default_channel(1)->connect(std::make_unique<Unwatchable>());
   const RequestPtr wait = on_slot(Op::kWait, 1, 0);
   job.call(0, wait);
   REQUIRE(has_failed(wait, Code::kUnavailable));

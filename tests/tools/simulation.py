@@ -69,6 +69,8 @@ class Process:
     channels: dict = field(default_factory=dict)
     remote: dict = field(default_factory=dict)
     gone: dict = field(default_factory=dict)
+    tickets: dict = field(default_factory=dict)
+    """By rank, those of the replacements that it knows of."""
     is_alive: bool = True
     is_stopped: bool = False
     activity: Activity = field(default_factory=Activity)
@@ -119,7 +121,7 @@ class Process:
                 regions.update((region.name, region) for region in add)
             case effects.ChannelClosed(channel_id):
                 del self.channels[channel_id], self.remote[channel_id]
-            case effects.RankGone(rank, fault):
+            case effects.RankGone(rank, fault, ticket) if ticket == self.tickets.get(rank, ""):
                 self.gone.setdefault(rank, fault)
                 for channel in list(self.channels.values()):
                     if rank in (channel.rank, channel.peer):

@@ -121,6 +121,7 @@ void GroupHandle::close(const Failure& own, const Seal& seal) {
 }
 
 void GroupHandle::break_messages(const Failure& why) {
+  if (closed) return;
   if (is_subgroup(sequencer->context())) return close(why, {why, /*breaks=*/true});
   const GilRelease released;
   runtime->worker().close_default_channels(why);

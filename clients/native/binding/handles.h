@@ -60,7 +60,7 @@ struct GroupHandle {
   }
   // Returns a failed Pending if the group is closed, and otherwise null.
   nb::object fail_if_closed(const char* operation, int peer, uint64_t tag) const;
-  // Ends a subgroup. This rank's calls fail with `own`.
+  // Ends the group. This rank's calls fail with `own`.
   void close(const Failure& own, const Seal& seal);
   // A collective that fails takes its group's messages with it.
   void break_messages(const Failure& why);

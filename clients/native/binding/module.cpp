@@ -152,8 +152,7 @@ void bind_worker(nb::module_& module) {
       .def("check", [](WorkerHandle& self) { self.get(); })
       .def("default_channel",
            [](WorkerHandle& self, int peer) {
-             return ChannelHandle{self.runtime,
-                                  self.get().default_channel(peer).shared_from_this()};
+             return ChannelHandle{self.runtime, self.get().default_channel(peer)};
            })
       .def(
           "make_channel",
@@ -163,6 +162,15 @@ void bind_worker(nb::module_& module) {
           },
           "peer"_a, "threaded"_a)
       .def("close_default_channels", with_fault<WorkerHandle>(&Worker::close_default_channels))
+      .def("are_default_channels_closed",
+           forwarded<WorkerHandle>(&Worker::are_default_channels_closed))
+      .def("failed_default_channels", forwarded<WorkerHandle>(&Worker::failed_default_channels))
+      .def("reopen_default_channels", forwarded<WorkerHandle>(&Worker::reopen_default_channels))
+      .def("reset_default_channel",
+           [](WorkerHandle& self, int peer, nb::bytes fault) {
+             const Failure why = from_fault(fault);
+             without_gil([&] { self.get().reset_default_channel(peer, why); });
+           })
       .def("silent_channels", &silent_channels, NoGil())
       .def("fileno", [](WorkerHandle& self) { return self.get().mailbox().fd(); })
       .def("collect",

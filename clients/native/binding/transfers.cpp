@@ -68,8 +68,8 @@ nb::object group_message(GroupHandle& self, nb::handle object, nb::handle rank, 
     record_message(*self.capturing, *request, std::move(keep_alive), is_true(async));
     return nb::bool_(true);
   }
-  Channel* channel = peer == kAnySource ? nullptr : &self.runtime->worker().default_channel(peer);
-  auto pending = Pending::start(self.runtime, channel, request, std::move(keep_alive),
+  const auto channel = peer == kAnySource ? nullptr : self.runtime->worker().default_channel(peer);
+  auto pending = Pending::start(self.runtime, channel.get(), request, std::move(keep_alive),
                                 {name, timeout, is_true(async)});
   if (op == Op::kSend) return to_python(std::move(pending));
   nb::object result = pending   ? to_python(std::move(pending))

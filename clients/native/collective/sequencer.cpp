@@ -143,7 +143,7 @@ bool Sequencer::suits_mirror(const PassMirror& mirror, const Pass& pass) {
   return mirror.window_bytes() <= kMaxMirrorBytes &&
          std::ranges::none_of(pass.steps, [&](const Step& step) {
            return step.kind <= Step::Kind::kReduce &&
-                  worker_.default_channel(step.peer).may_reach_devices();
+                  worker_.default_channel(step.peer)->may_reach_devices();
          });
 }
 
@@ -204,8 +204,9 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
       request->reduction = {task.kernel, left.host(), element_bytes(task.dtype)};
     }
   }
-  Channel*& known = default_channels_[step.peer];
-  Channel& channel = known ? *known : *(known = &worker_.default_channel(step.peer));
+  auto& known = default_channels_[step.peer];
+  if (!known) known = worker_.default_channel(step.peer);
+  Channel& channel = *known;
   // Messages to one peer leave together, in one system call.
   const Step* next = at_.step + 1 < pass.steps.size() ? &step + 1 : nullptr;
   if (is_send && next && next->kind == step.kind && next->peer == step.peer &&
@@ -299,7 +300,7 @@ void Sequencer::check_stall(Time now) {
     probe->context = collectives_of(context_);
     probe->key = signature_.tag;
     probe->detail = signature_.detail;
-    worker_.default_channel(next).post(probe);
+    worker_.default_channel(next)->post(probe);
   }
   const auto probe = matcher.probe(collectives_of(context_));
   if (probe && (probe->tag ^ signature_.tag) >> Signature::kNumberShift == 0 &&
@@ -342,6 +343,7 @@ void Sequencer::abort(const Failure& why) {
   device_steps_.clear();
   for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);
   runs_without_caller_ = 0;
+  default_channels_.clear();
   own_scratch_ = std::vector<std::byte>();
 }
 
@@ -371,7 +373,7 @@ void Sequencer::close(const Failure& own, const Seal& seal) {
 void Sequencer::close_context(uint64_t context, const Seal& seal) {
   if (worker_.are_default_channels_closed()) return;
   for (const int peer : ranks_) {
-    if (peer != worker_.rank()) worker_.default_channel(peer).close_context(context, seal);
+    if (peer != worker_.rank()) worker_.default_channel(peer)->close_context(context, seal);
   }
   worker_.group_matcher().forget(context);
 }

@@ -59,7 +59,7 @@ class Sequencer final : public Activity,
   void fail_unstarted(const Failure& why);
   // Fails the running collective and all later ones, here and at every other member.
   void abort(const Failure& why);
-  // For a subgroup: aborts, and ends its messages too. This rank's waiting receives fail with
+  // Aborts, and ends the group's messages too. This rank's waiting receives fail with
   // `own`. Call it only once.
   void close(const Failure& own, const Seal& seal);
 
@@ -117,7 +117,8 @@ class Sequencer final : public Activity,
   std::mutex mutex_;
   pool::Deque<Run> runs_;
   size_t runs_without_caller_ = 0;
-  std::map<int, Channel*> default_channels_;  // Saves each step the worker's lock.
+  // It saves each step the worker's lock, and keeps the channels of posted steps alive.
+  std::map<int, std::shared_ptr<Channel>> default_channels_;
   Position at_;
   uint64_t number_ = 0;
   Signature signature_;

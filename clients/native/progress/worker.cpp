@@ -55,7 +55,7 @@ std::vector<std::shared_ptr<Channel>> Worker::connected_channels() {
   return channels;
 }
 
-Channel& Worker::default_channel(int peer) {
+std::shared_ptr<Channel> Worker::default_channel(int peer) {
   std::lock_guard lock(mutex_);
   auto& channel = default_channels_[peer];
   if (!channel) {
@@ -63,7 +63,7 @@ Channel& Worker::default_channel(int peer) {
     // No other thread has the channel yet, so the lock order does not apply.
     if (default_channels_closed_) channel->close(*default_channels_closed_);
   }
-  return *channel;
+  return channel;
 }
 
 void Worker::close_default_channels(const Failure& why) {
@@ -80,11 +80,35 @@ bool Worker::are_default_channels_closed() {
   return default_channels_closed_.has_value();
 }
 
+std::vector<int> Worker::failed_default_channels() {
+  std::unique_lock lock(mutex_);
+  const auto channels = default_channels_;
+  lock.unlock();
+  std::vector<int> peers;
+  for (const auto& [peer, channel] : channels) {
+    if (channel->failure()) peers.push_back(peer);
+  }
+  return peers;
+}
+
+void Worker::reopen_default_channels() {
+  group_matcher_->unseal(kAnySource);
+  std::lock_guard lock(mutex_);
+  default_channels_closed_.reset();
+}
+
+void Worker::reset_default_channel(int peer, const Failure& why) {
+  default_channel(peer)->close(why);
+  group_matcher_->unseal(peer);
+  std::lock_guard lock(mutex_);
+  default_channels_.erase(peer);
+}
+
 void Worker::post(Channel* channel, const RequestPtr& request) {
   if (request->op != Op::kRecv) return channel->post(request);
   Matcher& matcher = channel ? channel->matcher() : *group_matcher_;
   if (auto message = matcher.post(request)) {
-    (channel ? *channel : default_channel(message->source)).deliver(request, *message);
+    (channel ? *channel : *default_channel(message->source)).deliver(request, *message);
   }
 }
 
@@ -93,14 +117,14 @@ bool Worker::abandon(Channel* channel, const RequestPtr& request, const Failure&
     Matcher& matcher = channel ? channel->matcher() : *group_matcher_;
     if (matcher.withdraw(request, why) || request->done()) return false;
   }
-  return (channel ? *channel : default_channel(request->peer)).abandon(request, why);
+  return (channel ? *channel : *default_channel(request->peer)).abandon(request, why);
 }
 
 void Worker::undo(Channel* channel, const RequestPtr& request, const Failure& why) {
   abandon(channel, request, why);
   if (request->failure) return;
   request->failure = why;
-  (channel ? *channel : default_channel(request->peer)).give_back(*request);
+  (channel ? *channel : *default_channel(request->peer)).give_back(*request);
 }
 
 bool Worker::poll_briefly(Activity& own, Request& request, Time since) {

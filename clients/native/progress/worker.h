@@ -37,12 +37,18 @@ class Worker {
   }
 
   std::vector<std::shared_ptr<Channel>> connected_channels();
-  // A default channel lasts as long as the worker. All of them share the group matcher, so that a
-  // receive can take a message from any source.
-  Channel& default_channel(int peer);
+  // All default channels share the group matcher, so that a receive can take a message from any
+  // source.
+  std::shared_ptr<Channel> default_channel(int peer);
   // Also closes the default channels that are made later.
   void close_default_channels(const Failure& why);
   bool are_default_channels_closed();
+  // The peers whose default channels have failed.
+  std::vector<int> failed_default_channels();
+  // These two are for a job's next group. The first undoes close_default_channels() for later
+  // channels, and the second closes a channel and forgets it.
+  void reopen_default_channels();
+  void reset_default_channel(int peer, const Failure& why);
   Matcher& group_matcher() { return *group_matcher_; }
 
   // `channel` is null for a receive from any source.

@@ -1,6 +1,6 @@
 // A context keeps one group's traffic apart from the rest of a default channel's. A group's
-// messages have an even context, and its collectives the next. The whole job's messages, and those
-// of any other channel, have 0.
+// messages have an even context, and its collectives the next. The messages of a job's first group,
+// and those of any other channel, have 0. Its later groups count as subgroups here.
 #pragma once
 
 #include <cstdint>

@@ -148,6 +148,11 @@ void Matcher::seal(int source, uint64_t context, const Failure& why) {
   }
 }
 
+void Matcher::unseal(int source) {
+  std::lock_guard lock(mutex_);
+  seals_.erase(source);
+}
+
 // Once all the other members are sealed, fails receives from any source. If no member has sealed
 // this context itself, then all have left the job, and Python gives the reason.
 void Matcher::seal_any_if_alone(uint64_t context, Context& state) {
@@ -206,6 +211,7 @@ bool Matcher::has_closed(uint64_t context) {
 
 void Matcher::close(uint64_t context, const Failure& why) {
   std::lock_guard lock(mutex_);
+  if (!is_subgroup(context)) return fail_receives(kAnySource, context, why);
   if (is_closed(context)) return;
   auto& sources = contexts_.at(context).sources;
   for (const int source : *sources) fail_receives(source, context, why);

@@ -50,6 +50,8 @@ class Matcher {
   // No more messages will come from `source`, which may be kAnySource. Those that are held can
   // still be received.
   void seal(int source, uint64_t context, const Failure& why);
+  // Undoes a seal of every context, since `source` has a new channel.
+  void unseal(int source);
   // Removes and returns the messages held from `source`.
   std::vector<Message> take_all(int source, uint64_t context);
   // The receives that match the held offers will fail. Returns the offers' sequence numbers.
@@ -59,7 +61,8 @@ class Matcher {
   // all are sealed, so is kAnySource.
   void open(uint64_t context, std::vector<int> sources);
   bool has_closed(uint64_t context);
-  // For a subgroup: fails the receives that are waiting, and all later ones.
+  // For a subgroup: fails the receives that are waiting, and all later ones. For the job's first
+  // group: fails only those from any source.
   void close(uint64_t context, const Failure& why);
   // Frees all that is known of a context that has ended on every default channel.
   void forget(uint64_t context);

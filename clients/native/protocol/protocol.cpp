@@ -243,7 +243,8 @@ void Protocol::fail(const Failure& why) {
 }
 
 void Protocol::discard_received() {
-  has_discarded_ = true;
+  // By a second time, the matcher may hold the messages of this channel's successor.
+  if (std::exchange(has_discarded_, true)) return;
   matcher_->take_all(state_.peer, kEveryContext);
   slots_.discard_raised();
   receiver_.discard_parked();

@@ -21,6 +21,14 @@ def integer(operation: str, parameter: str, value: Any, low: int, high: int) -> 
     raise InvalidArgument.of(operation, parameter, value, f"an integer from {low} to {high}")
 
 
+def flag(operation: str, parameter: str, value: object) -> bool:
+    """It takes NumPy's and PyTorch's booleans too, and 0 and 1."""
+    with suppress(RuntimeError, ValueError):
+        if value in (False, True):
+            return bool(value)
+    raise InvalidArgument.of(operation, parameter, value, "True or False")
+
+
 def text(operation: str, parameter: str, value: object, most_bytes: int) -> str:
     also = ""
     try:

@@ -57,6 +57,9 @@ class ChannelTable:
     def set_default(self, end: End) -> None:
         self._defaults[end.info.peer] = end
 
+    def forget_default(self, peer: int) -> None:
+        self._defaults.pop(peer, None)
+
     def is_creating(self, key: SpecKey) -> bool:
         return key in self._creating
 

@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ranklink._async.steps import Steps
 from ranklink._base import faults
 from ranklink._channels.channel_table import ChannelTable
 from ranklink._channels.create_or_reuse import Creator
+from ranklink._channels.end import End
 from ranklink._state.job import Job
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Error, PeerLost, Timeout
@@ -19,6 +20,7 @@ class DefaultChannels:
     def __init__(self, job: Job, runtime: Runtime, table: ChannelTable, creator: Creator) -> None:
         self._job = job
         self._runtime = runtime
+        self._table = table
         self._connected = table.defaults
         self._creator = creator
         self._requested: set[int] = set()
@@ -37,12 +39,31 @@ class DefaultChannels:
         with self._runtime.lock:
             return list(self._requested)
 
-    def on_subgroup_closed(self, ranks: Iterable[int]) -> None:
+    def on_group_closed(self, ranks: Iterable[int]) -> None:
         """The close is queued for each peer. Where many are queued, connect and send them."""
         with self._runtime.lock:
             peers = [r for r in ranks if r not in self._connected and r != self._job.rank]
             self._queued_closes.update(peers)
         self.ensure(peer for peer in peers if self._queued_closes[peer] > _MAX_QUEUED_CLOSES)
+
+    def broken(self) -> list[int]:
+        """The living peers whose channels have failed, or this rank if all have."""
+        worker, job = self._runtime.worker, self._job
+        if worker.are_default_channels_closed():
+            return [job.rank]
+        return [peer for peer in worker.failed_default_channels() if peer not in job.gone]
+
+    def ends_to(self, peers: Collection[int]) -> list[End]:
+        return [end for end in self._table.ends() if end.info.automatic and end.info.peer in peers]
+
+    def reset(self, peers: Iterable[int], error: Error) -> None:
+        """The next transfer with one of these peers makes a new channel."""
+        fault = faults.pack(error)
+        for peer in peers:
+            self._runtime.worker.reset_default_channel(peer, fault)
+            self._table.forget_default(peer)
+            self._requested.discard(peer)
+            self._queued_closes.pop(peer, None)
 
     def _create(self, peers: list[int]) -> Steps[None]:
         while not self._runtime.is_closed:

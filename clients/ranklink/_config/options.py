@@ -23,6 +23,7 @@ _MAX_HCCL_TIMEOUT = (1 << 31) - 1
 _STAGING_MIB, _MAX_STAGING_MIB = 64, 65536
 _MAX_JOB_LENGTH = 255
 _MAX_TEXT_LENGTH = 4096
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _HCCL_FAMILIES = {"af_inet": "ipv4", "af_inet6": "ipv6"}
 
 
@@ -37,6 +38,7 @@ class Options:
     rank_table: Given | None
     run_dir: PathLike | None
     transport: str
+    replace: bool
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
@@ -60,6 +62,7 @@ def resolve(
     run_dir: PathLike | None = None,
     transport: str | None = None,
     timeout: float | None = None,
+    replace: bool | None = None,
 ) -> Options:
     given_rank = given("rank", rank, "RANK", "RANK_ID", parse=int)
     given_size = given("world_size", world_size, "WORLD_SIZE", parse=int)
@@ -88,6 +91,7 @@ def resolve(
         rank_table=given_table,
         run_dir=run_dir,
         transport=transport,
+        replace=_replace(replace, job),
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
@@ -99,6 +103,15 @@ def resolve(
         nccl_interfaces=_nccl_interfaces(),
         drivers=drivers.load(transport),
     )
+
+
+def _replace(argument: object, job: str | None) -> bool:
+    """The variable is about the launcher's job, and not another that the process joins too."""
+    if argument is not None:
+        return checks.flag("init", "replace", argument)
+    named = first_set("RANKLINK_REPLACE")
+    is_meant = job in (None, as_utf8(variable("RANKLINK_JOB")))
+    return bool(named and is_meant and checks.choice("init", *named, (*_YES, *_NO)) in _YES)
 
 
 def _staging_bytes() -> int:
@@ -162,7 +175,7 @@ def preferred_algorithms() -> dict[Operation, Preference]:
 
 def _entry_log() -> bool:
     if ours := variable("RANKLINK_ENTRY_LOG"):
-        return ours.lower() in ("1", "true", "yes", "on")
+        return ours.lower() in _YES
     hccl = first_set("HCCL_ENTRY_LOG_ENABLE")
     return hccl is not None and checks.choice("init", *hccl, ("0", "1")) == "1"
 

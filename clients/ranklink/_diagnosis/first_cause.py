@@ -4,7 +4,7 @@ import time
 
 from ranklink._diagnosis.page import Page
 from ranklink._state.job import Job
-from ranklink.errors import Cause, Error, Mismatch, PeerLost, Timeout, Unavailable
+from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
 
 
 class FailedCalls:
@@ -18,8 +18,13 @@ class FailedCalls:
 
     def record(self, error: Error, *, in_subgroup: bool = False) -> Error:
         """Returns the error to raise. If several ranks have died, it names the first one first."""
+        job = self._job
+        own = job.gone.get(job.rank, error)
+        if (own.cause, own.ranks) == (Cause.EXCLUDED, [job.rank]):
+            text = str(error) if "excluded" in str(error) else f"{error}; {own}"
+            error = StaleHandle(text, ranks=own.ranks, details=error.details)
         if _is_death(error):
-            first = next(filter(_is_death, list(self._job.gone.values())), error)
+            first = next(filter(_is_death, job.departures()), error)
             if first.ranks[:1] != error.ranks[:1]:
                 ranks = list(dict.fromkeys(first.ranks + error.ranks))
                 details = error.details | {"reason": str(first)}
@@ -29,7 +34,24 @@ class FailedCalls:
             self._fatal = self._fatal or error
         if isinstance(error, Mismatch | PeerLost | Timeout | Unavailable):
             self._latest = error, self._page.recorder.operations
-        return error
+        return self._renumbered(error)
+
+    def _renumbered(self, error: Error) -> Error:
+        """After a shrink, `ranks` is in the group's numbers, as `exclude` is. The text is not."""
+        ranks = self._job.group_ranks
+        numbers = [ranks.index(rank) for rank in error.ranks if rank in ranks]
+        if numbers == error.ranks:
+            return error
+        first, note = error.ranks[0], ""
+        if first in ranks and first != numbers[0]:
+            note = f" (the job's rank {first} is now rank {numbers[0]} of the group)"
+        renumbered = error.reworded(f"{error}{note}", job_ranks=error.ranks)
+        renumbered.ranks = numbers
+        return renumbered
+
+    def clear(self) -> None:
+        """The job has a new group, so earlier failures are not why this rank leaves."""
+        self._fatal = self._latest = self._overdue = None
 
     def record_setup(self, error: Error, operation: str, started: float) -> Error:
         """As `record`, for a call that is no transfer. It adds the call's name and details."""
@@ -46,8 +68,8 @@ class FailedCalls:
         )
 
     def mark_overdue(self, awaited: object, error: Error) -> Error:
-        """Notes that a recorded error is a time-out of a wait that may yet succeed."""
-        self._overdue = awaited, error
+        """Notes that the error just recorded is a time-out of a wait that may yet succeed."""
+        self._overdue = (awaited, self._latest[0]) if self._latest else None
         return error
 
     def mark_arrived(self, awaited: object) -> None:

@@ -13,6 +13,7 @@ from ranklink._liveness.silent_connections import SilentConnections
 from ranklink._native import Descriptor
 from ranklink._state.completions import Completions
 from ranklink._state.group_table import GroupTable
+from ranklink._state.job import Job
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Error
 from ranklink.v1.attach_pb2 import FromRank, ToRank
@@ -22,6 +23,7 @@ from ranklink.v1.attach_pb2 import FromRank, ToRank
 class Dispatcher:
     """It runs on the background thread."""
 
+    _job: Job
     _runtime: Runtime
     _session: Session
     _channels: ChannelTable
@@ -64,7 +66,8 @@ class Dispatcher:
                     self._dead_peers.on_channel_closed(end, error)
             case "rank_gone":
                 gone = packet.rank_gone
-                self._dead_peers.on_rank_gone(gone.rank, Error.from_fault(gone.fault))
+                if gone.ticket == self._job.replacement_ticket(gone.rank):
+                    self._dead_peers.on_rank_gone(gone.rank, Error.from_fault(gone.fault))
 
     def _on_reports(self) -> None:
         """Each report has the id of a request, a group or a channel."""

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from asyncio import CancelledError
 from functools import partial
 
 from ranklink._async.background import Background
@@ -14,6 +15,9 @@ from ranklink._lifecycle import leave, shared_run_dir
 from ranklink._lifecycle.member import Member
 from ranklink.errors import Error
 from ranklink.v1.job_pb2 import JoinRequest, JoinResponse
+
+# A replacement that is taken in just before its deadline still gets this long to meet the others.
+_RESUME_SECONDS = 5.0
 
 
 def join(options: Options, deadline: float | None = None) -> Steps[Member]:
@@ -37,6 +41,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         interfaces=options.interfaces,
         family=options.family,
         nccl_interfaces=options.nccl_interfaces,
+        replace=options.replace,
         request_id=secrets.token_hex(16),
     )
     for driver in options.drivers.values():
@@ -50,6 +55,11 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
     member.session.daemon.show_page(member.page.recorder)
     background.call(member.dispatcher.start)
     leave.at_exit(member)
+    try:
+        yield from member.rounds.resume(max(deadline, time.monotonic() + _RESUME_SECONDS))
+    except (Error, KeyboardInterrupt, CancelledError) as error:
+        yield from leave.leave(member, None, error)
+        raise
     return member
 
 

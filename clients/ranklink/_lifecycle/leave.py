@@ -81,7 +81,8 @@ def leave(member: Member, timeout: float | None, raised: BaseException | None) -
 def _goodbye(member: Member, raised: BaseException | None) -> Error:
     job, cause = member.job, member.failures.first_cause()
     if cause is None and isinstance(raised, Error):
-        cause = raised
+        cause = raised.reworded(str(raised))
+        cause.ranks = raised.details.get("job_ranks", raised.ranks)
     if cause:
         reason = str(faults.without_context(cause))
         suffix = "" if reason.endswith(_PASSED_ON) else f"; rank {job.rank}{_PASSED_ON}"
@@ -100,7 +101,8 @@ def _shortened(goodbye: Error) -> Fault:
 def _write_goodbye(member: Member, goodbye: Error) -> None:
     """Tells a daemon that starts later that the rank did not die, if the directory allows it."""
     job, run_dir = member.job, member.session.daemon.run_dir
-    path = run_dir.path / f"goodbyes/{job.roster.generation}-{job.rank}"
+    ticket = job.replacement_ticket(job.rank)
+    path = run_dir.path / f"goodbyes/{job.roster.generation}{ticket}-{job.rank}"
     with suppress(OSError), path.open("xb") as file:
         # The daemon may be another user.
         os.fchmod(file.fileno(), 0o644)

@@ -18,6 +18,7 @@ from ranklink._diagnosis.page import Page
 from ranklink._diagnosis.timeouts import Timeouts
 from ranklink._lifecycle.dispatcher import Dispatcher
 from ranklink._lifecycle.restore import Restorer
+from ranklink._lifecycle.rounds import Rounds
 from ranklink._liveness.dead_peers import DeadPeers
 from ranklink._liveness.local_processes import LocalProcesses
 from ranklink._liveness.silent_connections import SilentConnections
@@ -71,9 +72,13 @@ class Member:
         self.default_channels = DefaultChannels(job, runtime, channels, self.creator)
         self.handshakes = handshakes = Handshakes(runtime, session, channels, options.drivers)
 
-        processes = LocalProcesses(job.roster)
+        processes = LocalProcesses(job)
         self.dead_peers = DeadPeers(job, runtime, session, channels, groups, handshakes, processes)
+        self.rounds = Rounds(
+            job, runtime, session, page, self.default_channels, self.destroyer, self.dead_peers
+        )
         self.dispatcher = Dispatcher(
+            job,
             runtime,
             session,
             channels,

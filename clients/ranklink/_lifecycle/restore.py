@@ -62,13 +62,14 @@ class Restorer:
 
     def _request(self) -> RestoreRequest:
         job, secret = self._job, self._options.secret
-        request = RestoreRequest(
-            lease=self._session.lease, roster=job.roster, rank=job.rank, secret=secret
-        )
+        request = RestoreRequest(lease=self._session.lease, rank=job.rank, secret=secret)
         with self._runtime.lock:
+            request.roster.CopyFrom(job.roster)
+            request.roster.decision.CopyFrom(job.decision)
             gone = dict(job.gone)
             for end in list(self._channels.ends()):
-                if goodbye := self._goodbye_on(end):
+                # A channel that is no longer listed may have led to a rank's predecessor.
+                if end.is_listed and (goodbye := self._goodbye_on(end)):
                     gone.setdefault(end.info.peer, goodbye)
                 if end.error:
                     end.unlist()

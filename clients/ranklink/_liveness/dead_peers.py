@@ -22,7 +22,7 @@ from ranklink._state.group_table import GroupTable
 from ranklink._state.job import Job
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Cause, Error, PeerLost
-from ranklink.v1.attach_pb2 import ChannelCut, FromRank
+from ranklink.v1.attach_pb2 import ChannelCut, FromRank, PeerDied
 from ranklink.v1.diagnosis_pb2 import Wait
 
 # When a peer's socket closes, the daemon's RankGone or ChannelClosed follows within this.
@@ -64,7 +64,7 @@ class DeadPeers:
     def on_channel_closed(self, end: End, error: Error) -> None:
         """The daemon says that a channel has ended."""
         end.unlist()
-        self._lose_channel(end, error)
+        self.lose_channel(end, error)
 
     def on_hangup(self, end: End) -> Steps[None]:
         """A channel's connection has closed. Finds out whether the peer is alive."""
@@ -89,6 +89,8 @@ class DeadPeers:
             died = self._job.blame(PeerLost, Cause.DIED, peer, f"has died: {reason}")
             with self._runtime.changing():
                 self._lose_rank(peer, died)
+            seen = PeerDied(rank=peer, ticket=self._job.replacement_ticket(peer))
+            self._session.tell(FromRank(peer_died=seen))
         elif state in _ALIVE:
             self.cut(end, f"it is alive, but {reason}")
         else:
@@ -100,7 +102,7 @@ class DeadPeers:
         problem = f"cannot be reached: {reason}"
         error = self._job.blame(PeerLost, Cause.LINK_DOWN, end.info.peer, problem)
         with self._runtime.changing():
-            self._lose_channel(end, error)
+            self.lose_channel(end, error)
 
     def explain(self, failure: tuple[Code, bytes], peer: int, end: End | None) -> Steps[Error]:
         """The error for a native failure. After a hang-up, it waits for `on_hangup` to decide."""
@@ -110,6 +112,9 @@ class DeadPeers:
             yield from self._runtime.changes.until(lambda: end.error, deadline)
             if end.error:
                 return end.error
+        # A rank that wakes up may read its peers' errors before it reads that they excluded it.
+        caught_up_by = time.monotonic() + _PACKET_SECONDS
+        yield from self._runtime.changes.until(self._session.is_caught_up, caught_up_by)
         return self._job.error_of(failure, peer)
 
     def _ends_with(self, rank: int) -> list[End]:
@@ -121,7 +126,7 @@ class DeadPeers:
         if self._runtime.is_closed:
             return
         for end in self._ends_with(rank):
-            self._lose_channel(end, error)
+            self.lose_channel(end, error)
         worker, fault = self._runtime.worker, faults.pack(error)
         if rank == self._job.rank:
             worker.close_default_channels(fault)
@@ -130,7 +135,7 @@ class DeadPeers:
             for group in self._groups:
                 group.on_gone(rank, error)
 
-    def _lose_channel(self, end: End, error: Error) -> None:
+    def lose_channel(self, end: End, error: Error) -> None:
         self._handshakes.read_ready_byte(end, is_last_try=True)
         if not end.error:
             end.fail(error)

@@ -4,7 +4,8 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
-from ranklink.v1.types_pb2 import Channel, Roster
+from ranklink._state.job import Job
+from ranklink.v1.types_pb2 import Channel
 
 # Positions in /proc/PID/stat, counted from the field after the command's name.
 _FLAGS = 6
@@ -13,21 +14,22 @@ _PF_EXITING = 0x4
 
 
 class LocalProcesses:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._seen: set[int] = set()
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._seen: dict[int, str] = {}
+        """The ticket of each rank whose process has been seen. A replacement has another."""
 
     def look_for(self, channel: Channel) -> None:
         """The peer may be in another PID namespace, so a missing pid counts only if seen first."""
-        members, peer = self._roster.members, channel.peer
-        if peer not in self._seen:
+        members, peer = self._job.roster.members, channel.peer
+        if self._seen.get(peer) != members[peer].ticket:
             is_near = members[peer].site == members[channel.rank].site or _is_loopback(channel)
             with suppress(OSError):
                 if is_near and self._stat(peer):
-                    self._seen.add(peer)
+                    self._seen[peer] = members[peer].ticket
 
     def has_ended(self, rank: int) -> bool:
-        if rank not in self._seen:
+        if self._seen.get(rank) != self._job.roster.members[rank].ticket:
             return False
         try:
             fields = self._stat(rank)
@@ -37,7 +39,7 @@ class LocalProcesses:
 
     def _stat(self, rank: int) -> list[bytes]:
         """Empty if the process has gone."""
-        member = self._roster.members[rank]
+        member = self._job.roster.members[rank]
         try:
             fields = Path(f"/proc/{member.pid}/stat").read_bytes().rpartition(b")")[2].split()
         except (FileNotFoundError, ProcessLookupError):

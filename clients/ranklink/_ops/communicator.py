@@ -28,13 +28,20 @@ _MAX_NAME_LENGTH = 255
 
 
 class Communicator:
-    def __init__(self, member: Member, ranks: Sequence[int], name: str, context: int = 0) -> None:
+    def __init__(
+        self, member: Member, ranks: Sequence[int], name: str, context: int, *, is_job: bool
+    ) -> None:
         """`ranks` are as the job numbers them. `context` marks the group's messages."""
         self.member = member
         self.ranks = ranks
         self.rank = ranks.index(member.job.rank)
         self.name = name
-        self.is_job = context == 0
+        self.is_job = is_job
+        """Whether it is from `init`, `shrink` or `recover`, and so no subgroup."""
+        self.is_first = context == 0
+        """Whether it is the group that the job started as."""
+        self.round = member.job.group_round
+        self.lost: list[int] = []
         worker, timeout = member.runtime.worker, member.job.transfer_timeout
         self.native = _native.Group(worker, ranks, context, timeout)
         self.connected = member.channels.defaults
@@ -51,6 +58,10 @@ class Communicator:
             member.groups.add(self)
             for rank, error in member.job.gone.items():
                 self.on_gone(rank, error)
+
+    @property
+    def is_newest(self) -> bool:
+        return self.round == self.member.job.group_round
 
     def check(self, operation: str) -> None:
         self.member.runtime.check(operation)
@@ -74,11 +85,10 @@ class Communicator:
         kind = _digest(chosen, name)
         with self.member.runtime.lock:
             self._subgroups[kind] += 1
-            digest = _digest(self._context, chosen, name, self._subgroups[kind])
-        # An even number, other than the job's 0 and the value that means any context.
-        context = 2 * (digest % (2**63 - 2) + 1)
-        name = name or f"{self.name}/{digest >> 32:08x}"
-        return Communicator(self.member, [self.ranks[rank] for rank in chosen], name, context)
+            identity = self._context, chosen, name, self._subgroups[kind]
+        name = name or f"{self.name}/{_digest(*identity) >> 32:08x}"
+        members = [self.ranks[rank] for rank in chosen]
+        return Communicator(self.member, members, name, context_of(*identity), is_job=False)
 
     def connect_all(self) -> None:
         """For a receive from any source, which must end once all other members have closed.
@@ -139,10 +149,10 @@ class Communicator:
         return program.load(schedule, choice, call.itemsize, self.ranks)
 
     def describe(self, operation: str, number: int) -> Wait:
-        """The daemon counts only the job's own collectives. For a subgroup's it follows `peers`."""
+        """The daemon counts only the first group's collectives. For others it follows `peers`."""
         running, _, _, awaited, *_ = self.native.status()
         wait = Wait(operation=operation, peers=shown_peers(awaited))
-        if not self.is_job:
+        if not self.is_first:
             wait.detail = f"group {self.name!r}"
         elif operation != "run":
             wait.collective = max(number, running)
@@ -150,7 +160,7 @@ class Communicator:
 
     def show_while_running(self) -> None:
         """Without this, the daemon could not tell that this rank has made a subgroup's call."""
-        if not (self.is_job or self._is_showing):
+        if not (self.is_first or self._is_showing):
             self._is_showing = True
             self.member.runtime.background.start(self._show_running())
 
@@ -233,11 +243,20 @@ class Communicator:
             left = member.job.blame(
                 PeerLost, Cause.LEFT, member.job.rank, f"has closed group {self.name!r}"
             )
-            closed = StaleHandle("the group is closed")
-            self.native.close(faults.pack(closed), faults.pack(left))
-            with member.runtime.lock:
-                member.groups.remove(self)
-            member.default_channels.on_subgroup_closed(self.ranks)
+            self.end(StaleHandle("the group is closed"), left)
+
+    def end(self, own: Error, told: Error) -> None:
+        """This rank's later calls raise `own`, and the peers' calls that need it raise `told`."""
+        member = self.member
+        self.native.close(faults.pack(own), faults.pack(told))
+        with member.runtime.lock:
+            member.groups.remove(self)
+        member.default_channels.on_group_closed(r for r in self.ranks if r not in member.job.gone)
+
+
+def context_of(*identity: object) -> int:
+    """An even number, other than the first group's 0 and the value that means any context."""
+    return 2 * (_digest(*identity) % (2**63 - 2) + 1)
 
 
 def _digest(*fields: object) -> int:

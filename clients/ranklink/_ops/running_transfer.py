@@ -180,7 +180,7 @@ class Transfer:
 
     def _interrupted(self) -> Error:
         rank, operation = self._member.job.rank, self.pending.operation
-        broken = "group" if self._group and not self._group.is_job else "channel"
+        broken = "group" if self._group and not self._group.is_first else "channel"
         message = f"the {broken} broke when rank {rank}'s {operation} was interrupted half-way"
         return StaleHandle(message, ranks=[rank])
 

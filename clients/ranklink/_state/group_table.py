@@ -19,6 +19,8 @@ class OpenGroup(Protocol):
 
     def on_stuck(self) -> None: ...
 
+    def end(self, own: Error, told: Error) -> None: ...
+
 
 class GroupTable:
     def __init__(self) -> None:

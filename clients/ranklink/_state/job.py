@@ -1,6 +1,6 @@
 """A job as one rank knows it: its ranks, where each runs, and which of them have gone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
@@ -16,7 +16,7 @@ from ranklink.errors import (
     StaleHandle,
     Unavailable,
 )
-from ranklink.v1.types_pb2 import Fault, Roster
+from ranklink.v1.types_pb2 import Decision, Fault, Roster
 
 _ERRORS = {Code.INVALID: InvalidArgument, Code.STALE: StaleHandle, Code.UNAVAILABLE: Unavailable}
 
@@ -34,6 +34,31 @@ class Job:
         self._gone: dict[int, Error] = {}
         self.gone: Mapping[int, Error] = self._gone
         """Why each rank has gone, earliest first. This rank is in it if it has lost its lease."""
+        self.decision = self.roster.decision
+        """The last one that this rank has carried out."""
+        self.group_ranks: Sequence[int] = range(self.size)
+        self.group_round = 0
+        """The members of the job's newest group, and the round that has made it."""
+
+    def adopt(self, decision: Decision, roster: Roster) -> None:
+        self.decision, self.roster = decision, roster
+        for rank in decision.replaced:
+            del self._gone[rank]
+
+    def start_group(self, decision: Decision) -> None:
+        ranks, absent = range(self.size), set(decision.absent)
+        self.group_ranks = [rank for rank in ranks if rank not in absent] if absent else ranks
+        self.group_round = decision.round
+
+    def replacement_ticket(self, rank: int) -> str:
+        """Tells apart the processes that have had one rank. It is empty for the first."""
+        member = self.roster.members[rank]
+        return member.ticket if member.since else ""
+
+    def departures(self) -> Iterator[Error]:
+        """Why ranks have gone, apart from those that the job has gone on without."""
+        absent = set(self.decision.absent)
+        return (error for rank, error in self._gone.copy().items() if rank not in absent)
 
     def mark_gone(self, rank: int, error: Error) -> Error:
         """Returns the first error that was recorded for the rank."""

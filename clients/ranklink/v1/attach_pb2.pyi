@@ -33,6 +33,7 @@ class FromRank(_message.Message):
     PAGE_FIELD_NUMBER: _builtins.int
     QUEUES_MADE_FIELD_NUMBER: _builtins.int
     CHANNEL_CUT_FIELD_NUMBER: _builtins.int
+    PEER_DIED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attach(self) -> Global___Attach: ...
     @_builtins.property
@@ -43,6 +44,8 @@ class FromRank(_message.Message):
     def queues_made(self) -> Global___QueuesMade: ...
     @_builtins.property
     def channel_cut(self) -> Global___ChannelCut: ...
+    @_builtins.property
+    def peer_died(self) -> Global___PeerDied: ...
     def __init__(
         self,
         *,
@@ -51,12 +54,13 @@ class FromRank(_message.Message):
         page: Global___Page | None = ...,
         queues_made: Global___QueuesMade | None = ...,
         channel_cut: Global___ChannelCut | None = ...,
+        peer_died: Global___PeerDied | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "queues_made", b"queues_made"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "queues_made", b"queues_made"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page", "queues_made", "channel_cut"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page", "queues_made", "channel_cut", "peer_died"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -242,6 +246,31 @@ class ChannelCut(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChannelCut: _TypeAlias = ChannelCut  # noqa: Y015
+
+@_typing.final
+class PeerDied(_message.Message):
+    """The rank has seen a peer's process end, which a daemon that is down cannot report."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    ticket: _builtins.str
+    """As in RankGone."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        ticket: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeerDied: _TypeAlias = PeerDied  # noqa: Y015
 
 @_typing.final
 class MakeQueues(_message.Message):
@@ -515,7 +544,12 @@ class RankGone(_message.Message):
 
     RANK_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
+    ticket: _builtins.str
+    """If that rank was a replacement, its ticket in the roster. Ignore a packet about another process
+    than the roster's: VoteResponse lists the departures that matter.
+    """
     @_builtins.property
     def fault(self) -> _types_pb2.Fault:
         """The error for calls that depend on that rank."""
@@ -525,10 +559,11 @@ class RankGone(_message.Message):
         *,
         rank: _builtins.int = ...,
         fault: _types_pb2.Fault | None = ...,
+        ticket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "rank", b"rank", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,7 @@ class JoinRequest(_message.Message):
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     NCCL_INTERFACES_FIELD_NUMBER: _builtins.int
     RDMA_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """1 to 255 bytes. A job is this name with its secret or, without one, with the caller's uid."""
     rank: _builtins.int
@@ -87,6 +88,10 @@ class JoinRequest(_message.Message):
     """As in NCCL_SOCKET_IFNAME. It does not limit RDMA. It is ignored if it matches no address that
     the daemon serves, or if `host_address`, `interfaces` or the rank table names the addresses.
     """
+    replace: _builtins.bool
+    """Takes the place of a lost rank in a running job. The call returns when the survivors have
+    decided on "recover". `root` may then name any node of the job.
+    """
     @_builtins.property
     def rdma(self) -> _types_pb2.RdmaOptions:
         """A rank that sets this, even empty, also checks the paths that are guesses."""
@@ -109,10 +114,11 @@ class JoinRequest(_message.Message):
         topology: _builtins.bytes = ...,
         nccl_interfaces: _builtins.str = ...,
         rdma: _types_pb2.RdmaOptions | None = ...,
+        replace: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "rdma", b"rdma", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "nccl_interfaces", b"nccl_interfaces", "rank", b"rank", "rank_table", b"rank_table", "rdma", b"rdma", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "nccl_interfaces", b"nccl_interfaces", "rank", b"rank", "rank_table", b"rank_table", "rdma", b"rdma", "replace", b"replace", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
     _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015
@@ -194,7 +200,9 @@ class RestoreRequest(_message.Message):
     DEPARTURES_FIELD_NUMBER: _builtins.int
     LEASE_TTL_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
-    """`lease` and `roster` are as Join returned them, and `rank` and `secret` as Join was given them."""
+    """`lease` and `roster` are as Join returned them, and `rank` and `secret` as Join was given them.
+    After a Vote, `roster` is the latest one, with the latest decision.
+    """
     rank: _builtins.int
     secret: _builtins.str
     lease_ttl: _builtins.float
@@ -250,6 +258,104 @@ class RestoreResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RestoreResponse: _TypeAlias = RestoreResponse  # noqa: Y015
+
+@_typing.final
+class VoteRequest(_message.Message):
+    """One rank's vote."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
+    BROKEN_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
+    round: _builtins.int
+    """The round and id of the last decision that the rank has, from Vote or from Join's roster."""
+    decision: _builtins.str
+    proposal: _builtins.str
+    """"agree" decides a flag. "shrink" goes on without the ranks that have gone. "recover" waits for
+    a replacement for each. "resume" only waits for the others, as ranks must after a decision has
+    replaced or reconnected some. If proposals differ, "agree" comes first, with a false flag, and
+    then "resume"; ranks that asked for more vote again. "shrink" and "recover" wait for each other.
+    """
+    flag: _builtins.bool
+    """For "agree"."""
+    timeout: _builtins.float
+    """How long to wait; 120 if left out."""
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For "shrink": ranks to put out of the job. The round does not wait for them."""
+
+    @_builtins.property
+    def absent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For "recover": the absent ranks that are to stay so."""
+
+    @_builtins.property
+    def broken(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The peers whose default channels have failed, or the rank itself if all have."""
+
+    def __init__(
+        self,
+        *,
+        lease: _builtins.str = ...,
+        round: _builtins.int = ...,
+        decision: _builtins.str = ...,
+        proposal: _builtins.str = ...,
+        flag: _builtins.bool = ...,
+        exclude: _abc.Iterable[_builtins.int] | None = ...,
+        absent: _abc.Iterable[_builtins.int] | None = ...,
+        broken: _abc.Iterable[_builtins.int] | None = ...,
+        timeout: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "absent", b"absent", "broken", b"broken", "decision", b"decision", "exclude", b"exclude", "flag", b"flag", "lease", b"lease", "proposal", b"proposal", "round", b"round", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___VoteRequest: _TypeAlias = VoteRequest  # noqa: Y015
+
+@_typing.final
+class VoteResponse(_message.Message):
+    """The round's decision."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DECISION_FIELD_NUMBER: _builtins.int
+    ROSTER_FIELD_NUMBER: _builtins.int
+    DEPARTURES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def decision(self) -> _types_pb2.Decision: ...
+    @_builtins.property
+    def roster(self) -> _types_pb2.Roster:
+        """The new roster, if the decision has replaced ranks."""
+
+    @_builtins.property
+    def departures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Departure]:
+        """The ranks that have gone and are not absent."""
+
+    def __init__(
+        self,
+        *,
+        decision: _types_pb2.Decision | None = ...,
+        roster: _types_pb2.Roster | None = ...,
+        departures: _abc.Iterable[Global___Departure] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "roster", b"roster"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "departures", b"departures", "roster", b"roster"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VoteResponse: _TypeAlias = VoteResponse  # noqa: Y015
 
 @_typing.final
 class RenewRequest(_message.Message):

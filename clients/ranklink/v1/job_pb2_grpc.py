@@ -28,6 +28,11 @@ class JobServiceStub(object):
                 request_serializer=ranklink_dot_v1_dot_job__pb2.RestoreRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_job__pb2.RestoreResponse.FromString,
                 )
+        self.Vote = channel.unary_unary(
+                '/ranklink.v1.JobService/Vote',
+                request_serializer=ranklink_dot_v1_dot_job__pb2.VoteRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_job__pb2.VoteResponse.FromString,
+                )
         self.Renew = channel.unary_unary(
                 '/ranklink.v1.JobService/Renew',
                 request_serializer=ranklink_dot_v1_dot_job__pb2.RenewRequest.SerializeToString,
@@ -64,6 +69,16 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Vote(self, request, context):
+        """Votes in the job's next round, and returns the decision once every survivor has voted. All get
+        the same one, whoever fails meanwhile. On the smaller side of a partition it fails with
+        PeerLost, and for a rank that has been excluded with StaleHandle. A vote that has timed out may
+        yet be counted: the next call then returns that round's decision at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Renew(self, request, context):
         """Extends the lease of a rank that has not attached.
         """
@@ -90,6 +105,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.Restore,
                     request_deserializer=ranklink_dot_v1_dot_job__pb2.RestoreRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_job__pb2.RestoreResponse.SerializeToString,
+            ),
+            'Vote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vote,
+                    request_deserializer=ranklink_dot_v1_dot_job__pb2.VoteRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_job__pb2.VoteResponse.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
                     servicer.Renew,
@@ -146,6 +166,23 @@ class JobService(object):
         return grpc.experimental.unary_unary(request, target, '/ranklink.v1.JobService/Restore',
             ranklink_dot_v1_dot_job__pb2.RestoreRequest.SerializeToString,
             ranklink_dot_v1_dot_job__pb2.RestoreResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Vote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ranklink.v1.JobService/Vote',
+            ranklink_dot_v1_dot_job__pb2.VoteRequest.SerializeToString,
+            ranklink_dot_v1_dot_job__pb2.VoteResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -46,6 +46,12 @@ class JobServiceStub:
     Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
     afterwards, and take effect once.
     """
+    Vote: _grpc.UnaryUnaryMultiCallable[_job_pb2.VoteRequest, _job_pb2.VoteResponse]
+    """Votes in the job's next round, and returns the decision once every survivor has voted. All get
+    the same one, whoever fails meanwhile. On the smaller side of a partition it fails with
+    PeerLost, and for a rank that has been excluded with StaleHandle. A vote that has timed out may
+    yet be counted: the next call then returns that round's decision at once.
+    """
     Renew: _grpc.UnaryUnaryMultiCallable[_job_pb2.RenewRequest, _job_pb2.RenewResponse]
     """Extends the lease of a rank that has not attached."""
     Leave: _grpc.UnaryUnaryMultiCallable[_job_pb2.LeaveRequest, _job_pb2.LeaveResponse]
@@ -68,6 +74,12 @@ class JobServiceAsyncStub(JobServiceStub):
     """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
     Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
     afterwards, and take effect once.
+    """
+    Vote: _aio.UnaryUnaryMultiCallable[_job_pb2.VoteRequest, _job_pb2.VoteResponse]  # type: ignore[assignment]
+    """Votes in the job's next round, and returns the decision once every survivor has voted. All get
+    the same one, whoever fails meanwhile. On the smaller side of a partition it fails with
+    PeerLost, and for a rank that has been excluded with StaleHandle. A vote that has timed out may
+    yet be counted: the next call then returns that round's decision at once.
     """
     Renew: _aio.UnaryUnaryMultiCallable[_job_pb2.RenewRequest, _job_pb2.RenewResponse]  # type: ignore[assignment]
     """Extends the lease of a rank that has not attached."""
@@ -100,6 +112,18 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         """Tells a daemon that has restarted what a rank holds, and makes the rank's lease valid again.
         Until then the daemon knows nothing of the lease. Calls that were in flight can be repeated
         afterwards, and take effect once.
+        """
+
+    @_abc_1.abstractmethod
+    def Vote(
+        self,
+        request: _job_pb2.VoteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.VoteResponse, _abc.Awaitable[_job_pb2.VoteResponse]]:
+        """Votes in the job's next round, and returns the decision once every survivor has voted. All get
+        the same one, whoever fails meanwhile. On the smaller side of a partition it fails with
+        PeerLost, and for a rank that has been excluded with StaleHandle. A vote that has timed out may
+        yet be counted: the next call then returns that round's decision at once.
         """
 
     @_abc_1.abstractmethod

@@ -527,6 +527,7 @@ class Event(_message.Message):
     About one end of a channel: "channel_ready", "downgraded", "path_lost", "path_regained",
     "channel_failed", "memory_updated" or "channel_closed".
     About another node: "link_up", "link_down" or "node_lost".
+    About a job: "shrunk" or "recovered".
     About an RDMA port: "nic_added", "nic_up", "nic_down", "nic_changed" or "nic_removed".
     """
     job: _builtins.str

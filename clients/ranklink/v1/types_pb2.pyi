@@ -596,6 +596,7 @@ class Roster(_message.Message):
     ROOT_FIELD_NUMBER: _builtins.int
     SITES_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
     generation: _builtins.str
     """A random id."""
     job: _builtins.str
@@ -607,6 +608,10 @@ class Roster(_message.Message):
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """Indexed by rank."""
 
+    @_builtins.property
+    def decision(self) -> Global___Decision:
+        """The job's last decision. Its round is 0 if there has been none."""
+
     def __init__(
         self,
         *,
@@ -615,14 +620,79 @@ class Roster(_message.Message):
         root: _builtins.str = ...,
         sites: _abc.Iterable[Global___Site] | None = ...,
         members: _abc.Iterable[Global___Member] | None = ...,
+        decision: Global___Decision | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "job", b"job", "members", b"members", "root", b"root", "sites", b"sites"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "generation", b"generation", "job", b"job", "members", b"members", "root", b"root", "sites", b"sites"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Roster: _TypeAlias = Roster  # noqa: Y015
+
+@_typing.final
+class Decision(_message.Message):
+    """What a job's survivors have decided in one round of JobService.Vote. Ranks keep the numbers that
+    they joined with.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
+    EXCLUDED_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
+    RECONNECTING_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    """Counts a job's decisions, from 1."""
+    id: _builtins.str
+    """A random id."""
+    proposal: _builtins.str
+    """The proposal that was carried out, as in VoteRequest."""
+    flag: _builtins.bool
+    """For "agree": the AND of the flags."""
+    root: _builtins.str
+    """The node that relays departures from now on. It is the roster's root, unless that is lost."""
+    @_builtins.property
+    def absent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """All the ranks that the job now goes on without."""
+
+    @_builtins.property
+    def excluded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The living ranks that this round has put out of the job."""
+
+    @_builtins.property
+    def replaced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks that this round has given to new processes."""
+
+    @_builtins.property
+    def reconnecting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ranks whose default channels must all be destroyed and made again."""
+
+    def __init__(
+        self,
+        *,
+        round: _builtins.int = ...,
+        id: _builtins.str = ...,
+        proposal: _builtins.str = ...,
+        flag: _builtins.bool = ...,
+        absent: _abc.Iterable[_builtins.int] | None = ...,
+        excluded: _abc.Iterable[_builtins.int] | None = ...,
+        replaced: _abc.Iterable[_builtins.int] | None = ...,
+        reconnecting: _abc.Iterable[_builtins.int] | None = ...,
+        root: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "excluded", b"excluded", "flag", b"flag", "id", b"id", "proposal", b"proposal", "reconnecting", b"reconnecting", "replaced", b"replaced", "root", b"root", "round", b"round"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
 @_typing.final
 class Site(_message.Message):
@@ -683,6 +753,7 @@ class Member(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     POD_FIELD_NUMBER: _builtins.int
     RDMA_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     site: _builtins.int
     """An index into Roster.sites."""
     pid: _builtins.int
@@ -699,6 +770,8 @@ class Member(_message.Message):
     """Why the rank does not have a port that the rank table gives it."""
     pod: _builtins.str
     """Its super pod in the rank table, if it has one."""
+    since: _builtins.int
+    """For a replacement: the round that took it in."""
     @_builtins.property
     def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableInterface]:
         """From the rank table."""
@@ -724,10 +797,11 @@ class Member(_message.Message):
         note: _builtins.str = ...,
         pod: _builtins.str = ...,
         rdma: Global___RdmaOptions | None = ...,
+        since: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rdma", b"rdma"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "pod", b"pod", "rdma", b"rdma", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_port", b"host_port", "hosts", b"hosts", "interfaces", b"interfaces", "note", b"note", "pid", b"pid", "pod", b"pod", "rdma", b"rdma", "since", b"since", "site", b"site", "started", b"started", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

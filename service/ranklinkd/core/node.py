@@ -22,6 +22,8 @@ from ranklinkd.core.pairing.ends import Pairing
 from ranklinkd.core.records import events, messages
 from ranklinkd.core.records.effects import Effect
 from ranklinkd.core.records.values import Target
+from ranklinkd.core.recovery.replacements import Replacements
+from ranklinkd.core.recovery.rounds import Rounds
 from ranklinkd.core.routing import rdma_ports
 from ranklinkd.core.state.tables import End
 
@@ -40,11 +42,13 @@ class Node:
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
         self._reconciler = Reconciler(context, links, jobs, self._pairing)
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
-        self._restoring = Restoring(
-            context, jobs, self._reconciler, self._pairing, self._gathering, quotas
-        )
         self._inspection = Inspection(context, links, jobs, self._gathering)
         self._diagnoser = Diagnoser(context, links, jobs, self.joining)
+        self._replacements = Replacements(context, links, jobs)
+        self._rounds = rounds = Rounds(context, links, jobs, self._reconciler, self._diagnoser)
+        self._restoring = Restoring(
+            context, jobs, self._reconciler, self._pairing, self._gathering, quotas, rounds.adopt
+        )
         self._channels = Channels(
             context, links, listeners, self._pairing, self._syncs, self._diagnoser, quotas
         )
@@ -108,6 +112,8 @@ class Node:
                 self.jobs.on_detached(event)
             case events.ProcessEnded():
                 self.jobs.on_process_ended(event)
+            case events.PeerDied():
+                self.jobs.on_peer_died(event)
             case events.RanksObserved():
                 self._inspection.on_observed(event)
             case events.HostAnswered():
@@ -162,7 +168,9 @@ class Node:
             case events.Join():
                 jobs.check_unused("join", command.caller)
                 self._quotas.check_ranks("join", command.caller, command.world_size, 1)
-                self.joining.join(call, command)
+                self.joining.join(call, self._replacements.redirect(command))
+            case events.CastVote():
+                self._rounds.vote(call, command)
             case events.Restore():
                 self._restoring.restore(call, command)
             case events.Diagnose():
@@ -186,19 +194,34 @@ class Node:
             case messages.Enrol():
                 if formed := self.jobs.formed_with(message.rank, message.ticket):
                     self.links.send(node, formed)
+                elif message.replace:
+                    for generation in self._replacements.enrol(node, message):
+                        self._rounds.on_replacement(generation)
                 elif formed := self._gathering.enrol(node, message):
                     self.jobs.on_formed(formed)
             case messages.Withdraw():
                 self._gathering.withdraw(message)
+                self._replacements.withdraw(message)
             case messages.Rejected():
                 self.joining.on_rejected(message)
             case messages.Formed():
                 self._reconciler.on_formed(node, message)
                 self._gathering.on_formed(message)
+                self._rounds.on_formed(node, message)
             case messages.Running():
                 self._reconciler.on_running(node, message)
+                self._rounds.on_running(node, message)
             case messages.Missed():
                 self._reconciler.on_missed(node, message)
+                self._rounds.on_missed(node, message)
+            case messages.Poll() | messages.Ballot() | messages.Decided():
+                self._rounds.on_message(node, message)
+            case messages.Awaited():
+                self._rounds.on_awaited(message)
+            case messages.Found():
+                self._rounds.on_found(node, message)
+            case messages.Seek():
+                self._replacements.on_seek(node, message)
             case messages.Gone():
                 self._reconciler.on_gone(node, message)
             case messages.Inspect():
@@ -213,19 +236,26 @@ class Node:
     # The methods below implement links.LinkHandler.
 
     def wants(self, target: Target) -> bool:
-        return self._reconciler.wants(target) if target.node else self.joining.wants(target)
+        if target.node is None:
+            return self.joining.wants(target)
+        return self._reconciler.wants(target) or self._rounds.wants(target)
 
     def on_link_up(self, node: str) -> None:
-        self._gathering.forget_node(node)
+        self._forget_node(node)
         self.joining.resend(node)
         self._reconciler.on_link_up(node)
         self._diagnoser.on_link_up(node)
         self._syncs.resend(node)
 
     def on_link_down(self, node: str) -> None:
-        self._gathering.forget_node(node)
+        self._forget_node(node)
         self.joining.on_link_down(node)
         self._reconciler.on_link_down(node)
+
+    def _forget_node(self, node: str) -> None:
+        self._gathering.forget_node(node)
+        self._replacements.forget_node(node)
+        self._rounds.forget_node(node)
 
     def on_node_lost(self, target: Target) -> None:
         self._reconciler.on_node_lost(target)

@@ -17,6 +17,7 @@ from ranklinkd.core.records.reports import (
 )
 from ranklinkd.core.records.values import JobKey, Region, Viewer
 from ranklinkd.core.state.tables import End, Generation, Lease, State
+from ranklinkd.core.wording import name_ranks
 from ranklinkd.core.work import Steps, chunks
 
 _MAX_NOTES = 8
@@ -121,16 +122,21 @@ def _forming_job(name: str, size: int, joiners: list[Joiner]) -> JobStatus:
 
 def _job(here: str, generation: Generation) -> Steps[JobStatus]:
     notes = [f"node {node} is cut off" for node in sorted(generation.lost)]
+    if absent := generation.decision.absent:
+        notes.append(f"it has gone on without {name_ranks(absent)}")
     for gone in chunks(list(generation.gone)):
         notes += [
             str(generation.gone[rank])
             for rank in gone
-            if generation.departure_cause(rank) not in (Cause.LEFT, Cause.NODE_LOST)
+            if rank in generation.gone
+            and generation.departure_cause(rank) not in (Cause.LEFT, Cause.NODE_LOST)
         ]
         yield
     ranks = []
-    for rank in generation.ranks_by_node[here]:
-        ranks.append((yield from _rank(generation, rank)))
+    for rank in generation.ranks_by_node.get(here, ()):
+        # A decision may come between two steps.
+        if generation.node_of(rank) == here:
+            ranks.append((yield from _rank(generation, rank)))
         yield
     return JobStatus(
         generation.roster.job,

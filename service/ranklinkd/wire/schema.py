@@ -98,6 +98,12 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Inspected: "inspected",
     messages.Propose: "propose",
     messages.Answer: "answer",
+    messages.Poll: "poll",
+    messages.Ballot: "ballot",
+    messages.Awaited: "awaited",
+    messages.Decided: "decided",
+    messages.Seek: "seek",
+    messages.Found: "found",
 }
 """The field of peers.proto's Envelope that carries each message between daemons."""
 

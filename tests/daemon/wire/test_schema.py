@@ -7,7 +7,7 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from ranklink._protobuf import is_repeated
-from ranklink.v1 import attach_pb2, channel_pb2, node_pb2, types_pb2
+from ranklink.v1 import attach_pb2, channel_pb2, job_pb2, node_pb2, types_pb2
 from ranklinkd.core.records import effects, events, messages, reports, values
 from ranklinkd.core.work import finish
 from ranklinkd.peers.v1 import peers_pb2
@@ -25,6 +25,7 @@ ROOTS = {
     reports.Listening: channel_pb2.ListenResponse.DESCRIPTOR,
     reports.Status: node_pb2.GetStatusResponse.DESCRIPTOR,
     reports.UserEvent: node_pb2.Event.DESCRIPTOR,
+    reports.Voted: job_pb2.VoteResponse.DESCRIPTOR,
     values.Nic: node_pb2.NicStatus.DESCRIPTOR,
 }
 # GetStatus sends the age in its place.

@@ -114,7 +114,8 @@ class Diagnoser:
             for generation in (*jobs.ended.values(), *jobs.running.values())
             if viewer.sees(generation.uids, generation.id)
         ]
-        subjects += [(j.job.name, j) for j in self._joining.joiners.values() if viewer.sees(j.uids)]
+        joiners = (each for each in self._joining.joiners.values() if not each.request.replace)
+        subjects += [(each.job.name, each) for each in joiners if viewer.sees(each.uids)]
         if subject := dict(subjects).get(command.job):
             return subject
         names = ", ".join(map(repr, list(dict(subjects))[-8:])) or "there is none"
@@ -254,7 +255,7 @@ def _add_blamed_by_departed(
     for number, (departed, error) in enumerate(generation.gone.copy().items(), 1):
         if number % _LISTED_PER_STEP == 0:
             yield
-        if error.cause == Cause.LEFT:
+        if error.cause in (Cause.LEFT, Cause.EXCLUDED) or departed in generation.absent:
             continue
         for rank in error.ranks or [departed]:
             if rank < generation.size and rank not in by_rank:

@@ -53,7 +53,7 @@ class Inspection:
     def on_observed(self, event: RanksObserved) -> None:
         node, message, generation = self._pending.pop(event.number)
         states = []
-        for rank in generation.ranks_by_node[self._context.node]:
+        for rank in generation.ranks_by_node.get(self._context.node, ()):
             state, activity = self._state_of(generation, rank, event.observations.get(rank))
             if activity and not message.history:
                 activity = replace(activity, history=activity.history[-1:])

@@ -11,7 +11,7 @@ from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.activity import JOINING, RankState
 from ranklinkd.core.records.messages import Enrol, Formed, Rejected, Withdraw
-from ranklinkd.core.records.values import JobKey, Member, Roster, Site
+from ranklinkd.core.records.values import Interface, JobKey, Member, Roster, Site
 from ranklinkd.core.wording import MAX_RANKS, name_ranks
 
 # How long a second process with the same rank waits: enough to notice that the first has died.
@@ -196,13 +196,16 @@ def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]
             if not each.is_absent or len(nodes[each.layer, each.network]) > 1
         )
         # One interface is kept, to show that the rank has a table.
-        interfaces = useful or placement.interfaces[:1]
-        process = enrol.pid, enrol.ticket, enrol.started
-        hosts = placement.hosts, placement.host_port
-        note, pod, rdma = placement.note, placement.pod, placement.rdma
-        return Member(sites[node], *process, interfaces, *hosts, note, pod=pod, rdma=rdma)
+        return member_of(enrol, sites[node], useful or placement.interfaces[:1])
 
     return tuple(member(entry.node, entry.enrol) for entry in entries)
+
+
+def member_of(enrol: Enrol, site: int, interfaces: tuple[Interface, ...]) -> Member:
+    placement, process = enrol.placement, (enrol.pid, enrol.ticket, enrol.started)
+    hosts = placement.hosts, placement.host_port
+    note, pod, rdma = placement.note, placement.pod, placement.rdma
+    return Member(site, *process, interfaces, *hosts, note, pod=pod, rdma=rdma)
 
 
 def _too_large(roster: Roster, size: int) -> Error:

@@ -1,10 +1,10 @@
 """Generations and leases: who is in a job, and what happens when a rank dies or leaves.
 
-Every departure goes through `_record_departure`. The rank's node tells the root and the nodes that
+Every departure goes through `record_departure`. The rank's node tells the root and the nodes that
 it has channels with, and the root tells every node.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ranklink.errors import Cause, Error, InvalidArgument, PeerLost, StaleHandle
 from ranklinkd.core.context import Context
@@ -13,10 +13,10 @@ from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.pairing.ends import Pairing
 from ranklinkd.core.records.effects import RankGone, SendNotice, UnwatchProcess, WatchProcess
-from ranklinkd.core.records.events import Detached, LeaseAttached, Leave, ProcessEnded
-from ranklinkd.core.records.messages import Formed, Gone, Missed, Running
+from ranklinkd.core.records.events import Detached, LeaseAttached, Leave, PeerDied, ProcessEnded
+from ranklinkd.core.records.messages import Formed, Missed, Running
 from ranklinkd.core.records.reports import Joined
-from ranklinkd.core.records.values import Caller
+from ranklinkd.core.records.values import Caller, Roster, Target
 from ranklinkd.core.state.tables import Generation, Lease, Returning
 from ranklinkd.core.work import ITEMS_PER_STEP, Steps, chunks
 
@@ -50,6 +50,8 @@ class Jobs:
         self.leases: dict[str, Lease] = {}
         self.by_session: dict[int, Lease] = {}
         """A lease that has ended stays here until its session does."""
+        self.on_departure: Callable[[Generation], None] = lambda _: None
+        """Called once this node's ranks have been told of a departure."""
 
     def lease(self, lease_id: str) -> Lease:
         if lease := self.leases.get(lease_id):
@@ -77,6 +79,22 @@ class Jobs:
     def on_formed(self, formed: Formed) -> Generation:
         """Gives a lease to each rank that waits here. The others joined before a restart."""
         generation = self.known(formed.roster.generation) or self._add_generation(formed)
+        self._admit(generation)
+        return generation
+
+    def resume(self, generation: Generation) -> None:
+        """After a decision, which may have given this node new ranks or made it the root."""
+        here = self._context.node
+        is_root = generation.root == here and len(generation.gone) < generation.size
+        if (is_root or generation.has_living(here)) and generation.id not in self.running:
+            self.running[generation.id] = generation
+            self.ended.pop(generation.id, None)
+        if generation.id in self.running:
+            self._context.stop(generation.timer)
+            self._link_to_root(generation)
+            self._admit(generation)
+
+    def _admit(self, generation: Generation) -> None:
         absent = []
         for rank in list(generation.returning):
             member = generation.roster.members[rank]
@@ -94,23 +112,33 @@ class Jobs:
         if absent:
             self._context.work.add(generation.id, self._await_returns(generation, absent))
         self._end_if_empty(generation)
-        return generation
 
     def _add_generation(self, formed: Formed) -> Generation:
         roster, here = formed.roster, self._context.node
         generation = self.running[roster.generation] = Generation(roster, formed.owner)
         generation.returning = {rank: Returning() for rank in generation.living(here)}
-        generation.contacts.update(generation.targets if roster.root == here else [roster.root])
         self._context.log(
             "info", "job running", job=roster.job, generation=generation.id, ranks=generation.size
         )
-        self._context.work.add(generation.id, self._dial_contacts(generation))
+        self._link_to_root(generation)
         return generation
 
-    def _dial_contacts(self, generation: Generation) -> Steps[None]:
-        for node in sorted(generation.contacts - {self._context.node}):
-            self._links.dial(generation.targets[node])
+    def _link_to_root(self, generation: Generation) -> None:
+        """Or, at the root, to every node."""
+        nodes = generation.targets if generation.root == self._context.node else [generation.root]
+        if new := [generation.targets[node] for node in sorted(set(nodes) - generation.contacts)]:
+            generation.contacts.update(nodes)
+            self._context.work.add(generation.id, self._dial(new))
+
+    def _dial(self, targets: list[Target]) -> Steps[None]:
+        for target in targets:
+            self._links.dial(target)
             yield
+
+    def keep_link(self, generation: Generation, node: str) -> None:
+        if node in generation.targets:
+            generation.contacts.add(node)
+            self._links.dial(generation.targets[node])
 
     def _await_returns(self, generation: Generation, ranks: list[int]) -> Steps[None]:
         for rank in ranks:
@@ -165,11 +193,15 @@ class Jobs:
         self.by_session[caller.session] = lease
         lease.generation.uids |= {caller.uid}
         if gone := lease.generation.gone.copy():
-            self._context.work.add(lease.generation.id, self._send_departures(caller, gone))
+            steps = self._send_departures(caller, lease.generation.roster, gone)
+            self._context.work.add(lease.generation.id, steps)
 
-    def _send_departures(self, caller: Caller, gone: dict[int, Error]) -> Steps[None]:
+    def _send_departures(
+        self, caller: Caller, roster: Roster, gone: dict[int, Error]
+    ) -> Steps[None]:
         for rank, error in gone.items():
-            self._context.emit(SendNotice(caller.session, RankGone(rank, error)))
+            notice = RankGone(rank, error, roster.members[rank].replacement_ticket)
+            self._context.emit(SendNotice(caller.session, notice))
             yield
 
     def renew(self, lease: Lease) -> float:
@@ -204,6 +236,8 @@ class Jobs:
     def on_detached(self, event: Detached) -> None:
         if lease := self.by_session.pop(event.session, None):
             generation = lease.generation
+            if generation.roster.members[lease.rank].ticket != lease.ticket:
+                return
             death = generation.blame(PeerLost, Cause.DIED, lease.rank, event.reason)
             self.depart(generation, lease.rank, event.goodbye or death)
             if event.activity and generation.gone[lease.rank].cause != Cause.LEFT:
@@ -216,12 +250,23 @@ class Jobs:
             death = generation.blame(PeerLost, Cause.DIED, event.rank, problem)
             self.depart(generation, event.rank, event.goodbye or death)
 
+    def on_peer_died(self, event: PeerDied) -> None:
+        lease = self.by_session.get(event.session)
+        if not (lease and lease.id in self.leases and event.rank < lease.generation.size):
+            return
+        generation = lease.generation
+        is_current = generation.roster.members[event.rank].replacement_ticket == event.ticket
+        if is_current and generation.node_of(event.rank) != self._context.node:
+            self.end(generation, event.rank, Cause.DIED, f"has died, as rank {lease.rank} has seen")
+
     def lose(self, generation: Generation, node: str) -> None:
         generation.lost.add(node)
         problem = "is cut off: its node has stopped answering"
+        # A decision that comes first in the job's queue may have replaced some of them.
         errors = (
             (rank, generation.blame(PeerLost, Cause.NODE_LOST, rank, problem))
             for rank in generation.living(node)
+            if node in generation.lost and generation.node_of(rank) == node
         )
         self._context.work.add(generation.id, self.depart_all(generation, errors))
 
@@ -231,7 +276,7 @@ class Jobs:
         """Records the departures of ranks that have no lease on this node."""
         for rank, error in errors:
             if rank not in generation.gone and rank not in generation.leases:
-                yield from self._record_departure(generation, rank, error)
+                yield from self.record_departure(generation, rank, error)
             yield
 
     def end(self, generation: Generation, rank: int, cause: Cause, problem: str) -> None:
@@ -239,9 +284,9 @@ class Jobs:
 
     def depart(self, generation: Generation, rank: int, error: Error) -> None:
         if rank not in generation.gone:
-            self._context.work.add(generation.id, self._record_departure(generation, rank, error))
+            self._context.work.add(generation.id, self.record_departure(generation, rank, error))
 
-    def _record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
+    def record_departure(self, generation: Generation, rank: int, error: Error) -> Steps[None]:
         """Tells other nodes at once. Returns the work of closing channels and telling ranks."""
         generation.gone[rank] = error
         here, source = self._context.node, generation.node_of(rank)
@@ -253,29 +298,33 @@ class Jobs:
         recipients = self._stop_awaiting(generation, rank)
         if lease := generation.leases.pop(rank, None):
             self._free(lease)
-        if here == generation.roster.root != source and cause == Cause.LEFT:
+        if here == generation.root != source and cause == Cause.LEFT:
             self._relay_later(generation, rank)
-        elif here in (source, generation.roster.root):
+        elif here in (source, generation.root):
             recipients.update(generation.needed())
             recipients.discard(source)
         if cause == Cause.NODE_LOST:
             # In case it still receives: that node must learn that it is out of the job.
             generation.lost.add(source)
             recipients.add(source)
+        gone = generation.departure(rank)
         for node in sorted(recipients - {here}):
-            self._links.send(node, Gone(generation.id, rank, error))
+            self._links.send(node, gone)
         self._context.work.spend(len(recipients) * ITEMS_PER_STEP)
         self._end_if_empty(generation)
         # The survivors come first, since they may be waiting for this rank.
         leases = [*generation.leases.values(), *filter(None, [lease])]
-        return self._close_channels(leases, rank, error)
+        return self._close_channels(generation, leases, RankGone(rank, error, gone.ticket))
 
-    def _close_channels(self, leases: list[Lease], rank: int, error: Error) -> Steps[None]:
+    def _close_channels(
+        self, generation: Generation, leases: list[Lease], gone: RankGone
+    ) -> Steps[None]:
         for lease in leases:
-            yield from self._pairing.on_rank_gone(lease, rank, error)
+            yield from self._pairing.on_rank_gone(lease, gone.rank, gone.fault)
             if lease.caller:
-                self._context.emit(SendNotice(lease.caller.session, RankGone(rank, error)))
+                self._context.emit(SendNotice(lease.caller.session, gone))
             yield
+        self.on_departure(generation)
 
     def _relay_later(self, generation: Generation, rank: int) -> None:
         """Delays the root's relay of a clean leave, since most nodes soon have no rank to tell.
@@ -296,7 +345,7 @@ class Jobs:
             for chunk in chunks(ranks, _RELAYED_PER_STEP):
                 for rank in chunk:
                     if node not in (self._context.node, generation.node_of(rank)):
-                        self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+                        self._links.send(node, generation.departure(rank))
                 yield
 
     def _free(self, lease: Lease) -> None:
@@ -310,7 +359,7 @@ class Jobs:
         if generation.id not in self.running or generation.has_living(self._context.node):
             return
         self._context.stop(generation.timer)
-        if generation.roster.root != self._context.node or len(generation.gone) == generation.size:
+        if generation.root != self._context.node or len(generation.gone) == generation.size:
             self._end_generation(generation)
         else:
             generation.timer = self._context.after(
@@ -326,7 +375,7 @@ class Jobs:
             return
         # A node that has restarted may not know that it has departures to report.
         for node in linked:
-            self._links.send(node, Running(generation.id))
+            self._links.send(node, Running(*generation.stamp))
         self._end_if_empty(generation)
 
     def _end_generation(self, generation: Generation) -> None:

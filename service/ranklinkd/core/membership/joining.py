@@ -82,6 +82,9 @@ class Joining:
                 del self._by_target[joiner.target]
             if caller := joiner.request.caller:
                 del self._by_session[caller.session]
+            # The node where a replacement has enrolled may take no part in the job.
+            if joiner.request.replace and joiner.root:
+                self._links.send(joiner.root, Withdraw(ticket, timed_out=False))
         return joiner
 
     def _enrol(self, joiner: Joiner, root: str) -> None:
@@ -99,6 +102,7 @@ class Joining:
             subnets=site.subnets,
             placement=joiner.placement,
             rdma=site.rdma,
+            replace=request.replace,
         )
         self._links.send(root, enrol)
 

@@ -20,7 +20,8 @@ class Reconciler:
         self._asked: set[tuple[str, str]] = set()
         """The rosters that this node has asked for, by node and generation."""
 
-    def _find(self, node: str, generation_id: str) -> Generation | None:
+    def find(self, node: str, generation_id: str) -> Generation | None:
+        """If the generation is unknown, asks the node for it."""
         generation = self._jobs.known(generation_id)
         if generation is None and (node, generation_id) not in self._asked:
             self._asked.add((node, generation_id))
@@ -32,7 +33,7 @@ class Reconciler:
         is_new = self._jobs.known(formed.roster.generation) is None
         generation = self._jobs.on_formed(formed)
         # A roster that is not from its root means a restart, which lost the other nodes' state.
-        if is_new and node != generation.roster.root:
+        if is_new and node != generation.root:
             self.catch_up(generation)
 
     def catch_up(self, generation: Generation) -> None:
@@ -41,13 +42,13 @@ class Reconciler:
         def ask() -> Steps[None]:
             for node in generation.needed():
                 if node != self._context.node:
-                    self._links.send(node, Running(generation.id))
+                    self._links.send(node, Running(*generation.stamp))
                 yield
 
         self._context.work.add(generation.id, ask())
 
     def on_running(self, node: str, message: Running) -> None:
-        if (generation := self._find(node, message.generation)) and node in generation.targets:
+        if (generation := self.find(node, message.generation)) and node in generation.targets:
             generation.contacts.add(node)
             self._resend_gone(generation, node)
 
@@ -55,16 +56,28 @@ class Reconciler:
         generation, rank = self._jobs.known(message.generation), message.rank
         if generation is None or rank >= generation.size or node in generation.lost:
             return
-        is_mine = generation.node_of(rank) == self._context.node
-        if is_mine and message.error.cause == Cause.NODE_LOST and message.error.ranks == [rank]:
+        members, error = generation.roster.members, message.error
+        if members[rank].replacement_ticket != message.ticket or rank in generation.absent:
+            return
+        is_loss = error.cause == Cause.NODE_LOST and error.ranks == [rank]
+        is_outdated = message.round < generation.decision.round and all(
+            members[each].since > message.round for each in generation.living(node)
+        )
+        if is_loss and is_outdated:
+            # A node that was cut off, and then left out, thinks that all the others were.
+            return
+        if is_loss and generation.node_of(rank) == self._context.node:
             # That node considers this one lost, so nothing more will come from it.
             self._jobs.lose(generation, node)
-        elif rank not in generation.leases:
-            self._jobs.depart(generation, rank, message.error)
+        elif rank not in generation.leases or (error.cause, error.ranks) == (
+            Cause.EXCLUDED,
+            [rank],
+        ):
+            self._jobs.depart(generation, rank, error)
 
     def on_channel_message(self, node: str, message: ChannelMessage) -> None:
         key, sender = message.key, message.rank
-        generation = self._find(node, key.generation)
+        generation = self.find(node, key.generation)
         if generation is None:
             return
         is_valid = key.lower < key.higher < generation.size and sender in (key.lower, key.higher)
@@ -97,7 +110,7 @@ class Reconciler:
                 self._resend_gone(generation, node)
         for generation in self._jobs.running.values():
             if node in generation.targets:
-                self._links.send(node, Running(generation.id))
+                self._links.send(node, Running(*generation.stamp))
                 self._forget_wants(generation, node)
                 self._resend(generation, node, self._ends(generation, node, None))
 
@@ -129,14 +142,14 @@ class Reconciler:
             for rank in gone:
                 source = generation.node_of(rank)
                 if (source == node) == is_theirs and (
-                    is_theirs or here in (source, generation.roster.root)
+                    is_theirs or here in (source, generation.root)
                 ):
                     self._send_gone(generation, node, [rank])
                 yield
 
     def _send_gone(self, generation: Generation, node: str, ranks: list[int]) -> None:
         for rank in ranks:
-            self._links.send(node, Gone(generation.id, rank, generation.gone[rank]))
+            self._links.send(node, generation.departure(rank))
 
     def _ends(self, generation: Generation, node: str, rank: int | None) -> Steps[None]:
         """Resends the channel ends that lead to a node, or to one of its ranks."""

@@ -1,6 +1,7 @@
 """Restore: rebuilds a rank's lease and channels from its own account, after a restart."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from ranklink.errors import InvalidArgument, PermissionDenied, StaleHandle
@@ -34,6 +35,8 @@ class Restoring:
     _pairing: Pairing
     _gathering: Gathering
     _quotas: Quotas
+    _adopt: Callable[[Generation, Roster], Steps[None]]
+    """Brings a generation up to the decision in a later roster."""
     _calls: dict[int, int] = field(default_factory=dict)
     """Each session's latest Restore call, which may have finished."""
 
@@ -56,6 +59,7 @@ class Restoring:
         regions, addresses, nbytes = yield from _check_channels(command)
         generation = yield from self._generation(command, owner, local_ranks)
         nbytes += yield from _check_departures(command, generation)
+        command = _without_replaced(command, generation.roster)
         lease = Lease(command.lease, generation, command.rank, command.caller, command.lease_ttl)
         self._check_vacant(lease)
         channels = len(command.channels)
@@ -114,6 +118,10 @@ class Restoring:
         if generation := self._check_owner(command, owner):
             if not (yield from _is_same(generation.roster, roster)):
                 raise PermissionDenied(_WRONG_OWNER)
+            if roster.decision.round > generation.decision.round:
+                self._quotas.check_restored(user, command.roster_bytes)
+                generation.restored_bytes[user] += command.roster_bytes
+                yield from self._adopt(generation, roster)
             return generation
         self._quotas.check_ranks("restore", command.caller, len(roster.members), local_ranks)
         self._quotas.check_restored(user, command.roster_bytes)
@@ -145,7 +153,15 @@ def _check_roster(command: Restore, here: str) -> Steps[int]:
             _require(0 < len(site.endpoints) == len(site.subnets))
             nodes.add(site.node)
         yield
-    _require(roster.root in nodes and len(nodes) == len(roster.sites))
+    decision = roster.decision
+    _require(
+        len(nodes) == len(roster.sites) and {roster.root, decision.root or roster.root} <= nodes
+    )
+    limits.check_text(
+        "restore", "a decision", f"{decision.id} {decision.proposal}", limits.ID_BYTES
+    )
+    for ranks in (decision.absent, decision.excluded, decision.replaced, decision.reconnecting):
+        _require(max(len(ranks) - 1, *ranks, 0) < len(roster.members))
     own, local_ranks = roster.members[command.rank].site, 0
     for members in chunks(roster.members, _MEMBERS_PER_STEP):
         numbers = [member.site for member in members]
@@ -191,9 +207,29 @@ def _check_departures(command: Restore, generation: Generation) -> Steps[int]:
     return nbytes
 
 
+def _without_replaced(command: Restore, latest: Roster) -> Restore:
+    """A rank that lacks the last decision may speak of ranks that have been replaced since."""
+    if command.roster.decision.id == latest.decision.id:
+        return command
+
+    def is_same(rank: int) -> bool:
+        return command.roster.members[rank].ticket == latest.members[rank].ticket
+
+    if not is_same(command.rank):
+        raise StaleHandle("restore: the rank is no longer in the job: it has been replaced")
+    return replace(
+        command,
+        channels=tuple(held for held in command.channels if is_same(held.spec.peer)),
+        departures=tuple(each for each in command.departures if is_same(each[0])),
+    )
+
+
 def _is_same(one: Roster, other: Roster) -> Steps[bool]:
-    if (one.job, one.root) != (other.job, other.root):
+    """Rosters with different decisions may have different members."""
+    if (one.job, one.root, len(one.members)) != (other.job, other.root, len(other.members)):
         return False
+    if one.decision.id != other.decision.id:
+        return True
     for ours, theirs in ((one.sites, other.sites), (one.members, other.members)):
         for a, b in zip_longest(chunks(ours), chunks(theirs)):
             if a != b:

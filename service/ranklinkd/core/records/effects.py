@@ -55,6 +55,7 @@ class MemoryChanged:
 class RankGone:
     rank: int
     fault: Error
+    ticket: str = ""
 
 
 Notice = ChannelReady | PreparePaths | FreePaths | ChannelClosed | MemoryChanged | RankGone

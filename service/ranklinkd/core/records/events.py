@@ -23,6 +23,7 @@ from ranklinkd.core.records.values import (
     Target,
     Viewer,
 )
+from ranklinkd.core.records.votes import Proposal
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class Join:
     request_id: str = ""
     placement: Placement = field(default_factory=Placement)
     """The rank's addresses as the rank table gives them."""
+    replace: bool = False
     address_filter: AddressFilter = field(default_factory=AddressFilter)
     rdma: RdmaOptions | None = None
 
@@ -85,6 +87,19 @@ class Diagnose:
     wait: Wait | None
     history: bool
     timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class CastVote:
+    lease: str
+    round: int
+    decision: str
+    proposal: Proposal
+    timeout: float
+    flag: bool = True
+    exclude: tuple[int, ...] = ()
+    absent: tuple[int, ...] = ()
+    broken: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +162,7 @@ Command = (
     Join
     | Restore
     | Diagnose
+    | CastVote
     | Renew
     | Leave
     | Listen
@@ -195,6 +211,15 @@ class ProcessEnded:
     rank: int
     goodbye: Error | None = None
     """Set if the rank left while the daemon was down. Its process may then still run."""
+
+
+@dataclass(frozen=True, slots=True)
+class PeerDied:
+    """An attached rank has seen the process of another end."""
+
+    session: int
+    rank: int
+    ticket: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -326,6 +351,7 @@ Event = (
     | LeaseAttached
     | Detached
     | ProcessEnded
+    | PeerDied
     | RanksObserved
     | HostAnswered
     | PathNoted

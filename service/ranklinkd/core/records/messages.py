@@ -11,6 +11,7 @@ from ranklink.errors import Error
 from ranklinkd.core.records.activity import RankState
 from ranklinkd.core.records.values import (
     ChannelKey,
+    Decision,
     Endpoint,
     JobKey,
     Path,
@@ -21,6 +22,7 @@ from ranklinkd.core.records.values import (
     Roster,
     Subnet,
 )
+from ranklinkd.core.records.votes import Candidate, Vote
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Enrol:
     subnets: tuple[Subnet, ...]
     placement: Placement
     rdma: tuple[RdmaAddress, ...] = ()
+    replace: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +76,7 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class Formed:
-    """From the root, or from any node in answer to Missed."""
+    """From the root, in answer to Missed, or to a node that lacks a decision's roster."""
 
     roster: Roster
     owner: str
@@ -95,6 +98,9 @@ class Running:
     """Makes a node that has restarted, and forgotten this generation, answer Missed."""
 
     generation: str
+    round: int = 0
+    decision: str = ""
+    """The round and id of the sender's last decision, here and in the messages of a round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +124,61 @@ class Gone:
     generation: str
     rank: int
     error: Error
+    ticket: str = ""
+    """The member's `replacement_ticket`."""
+    round: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Poll:
+    """Asks for a Ballot or, of a node that is a round ahead, for its decision."""
+
+    generation: str
+    round: int
+    decision: str
+    departures: tuple[Gone, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Ballot:
+    """To the coordinator: the votes of the sender's ranks so far. It replaces the last one."""
+
+    generation: str
+    round: int
+    decision: str
+    departures: tuple[Gone, ...]
+    votes: tuple[Vote, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Awaited:
+    """From the coordinator, for an overdue vote: the ranks that hold it up."""
+
+    generation: str
+    voter: int
+    ranks: tuple[int, ...]
+    need_replacements: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Decided:
+    generation: str
+    decision: Decision
+
+
+@dataclass(frozen=True, slots=True)
+class Seek:
+    """From the coordinator: asks which replacements have enrolled for a job."""
+
+    generation: str
+    job: JobKey
+    world_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    generation: str
+    candidates: tuple[Candidate, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,7 +277,8 @@ class Drop(AboutChannel):
 JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop
 JobMessage = Running | Missed | Gone | Inspect | Inspected
-Message = Ping | Sync | Synced | JoinMessage | JobMessage | ChannelMessage
+RoundMessage = Poll | Ballot | Awaited | Decided | Seek | Found
+Message = Ping | Sync | Synced | JoinMessage | JobMessage | RoundMessage | ChannelMessage
 
 
 def queue_of(message: Message) -> str:
@@ -225,6 +287,8 @@ def queue_of(message: Message) -> str:
         case AboutChannel():
             return message.key.generation
         case Running() | Missed() | Gone() | Inspect():
+            return message.generation
+        case Poll() | Ballot() | Awaited() | Decided() | Seek() | Found():
             return message.generation
         case Formed():
             return message.roster.generation

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ranklink.errors import Error
 from ranklinkd.core.records.activity import Culprit, RankState
-from ranklinkd.core.records.values import Endpoint, Path, Region, Roster
+from ranklinkd.core.records.values import Decision, Endpoint, Path, Region, Roster
 from ranklinkd.core.work import Steps
 
 
@@ -15,6 +15,18 @@ class Joined:
     lease: str
     lease_ttl: float
     roster: Roster
+
+
+class Departure(NamedTuple):
+    rank: int
+    fault: Error
+
+
+@dataclass(frozen=True, slots=True)
+class Voted:
+    decision: Decision
+    roster: Roster | None
+    departures: tuple[Departure, ...]
 
 
 @dataclass(frozen=True, slots=True)

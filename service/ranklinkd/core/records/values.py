@@ -273,6 +273,25 @@ class Member(NamedTuple):
     note: str = ""
     pod: str = ""
     rdma: RdmaOptions | None = None
+    since: int = 0
+
+    @property
+    def replacement_ticket(self) -> str:
+        """Tells apart the processes that have had one rank. It is empty for the first."""
+        return self.ticket if self.since else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    round: int = 0
+    id: str = ""
+    proposal: str = ""
+    flag: bool = False
+    absent: tuple[int, ...] = ()
+    excluded: tuple[int, ...] = ()
+    replaced: tuple[int, ...] = ()
+    reconnecting: tuple[int, ...] = ()
+    root: str = ""
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -282,6 +301,7 @@ class Roster:
     root: str
     sites: tuple[Site, ...]
     members: tuple[Member, ...]
+    decision: Decision = Decision()
 
     def site_of(self, rank: int) -> Site:
         return self.sites[self.members[rank].site]

@@ -15,12 +15,13 @@ from ranklink.errors import Cause, Error, PeerLost
 from ranklinkd.core.context import Timer
 from ranklinkd.core.records.activity import Activity, Wait
 from ranklinkd.core.records.effects import Announce
-from ranklinkd.core.records.messages import Want
+from ranklinkd.core.records.messages import Gone, Want
 from ranklinkd.core.records.reports import ChannelBrief, ChannelReport, UserEvent
 from ranklinkd.core.records.values import (
     Address,
     Caller,
     ChannelKey,
+    Decision,
     Endpoint,
     Engine,
     Path,
@@ -31,6 +32,7 @@ from ranklinkd.core.records.values import (
 )
 from ranklinkd.core.routing.routes import Routes
 from ranklinkd.core.state.regions import Published
+from ranklinkd.core.state.rounds import Round
 from ranklinkd.core.transports.exchange import Exchange
 
 
@@ -197,6 +199,11 @@ class Lease:
     region_count: int = 0
     reserved: tuple[int, int] = (0, 0)
     """How many channels and regions it will hold after the command that is under way."""
+    ticket: str = field(init=False)
+    """The lease has been replaced if the roster has another for its rank."""
+
+    def __post_init__(self) -> None:
+        self.ticket = self.generation.roster.members[self.rank].ticket
 
     @property
     def channel_count(self) -> int:
@@ -282,11 +289,31 @@ class Generation:
     restored_bytes: Counter[int | None] = field(default_factory=Counter)
     """By user, the memory taken by the rosters that Restore calls have brought."""
     timer: Timer | None = None
+    round: Round = field(default_factory=Round)
+    absent: frozenset[int] = field(init=False)
+    """The ranks that the job has decided to go on without. They are in `gone` too."""
     routes: Routes = field(init=False)
     targets: dict[str, Target] = field(init=False)
     ranks_by_node: dict[str, list[int]] = field(init=False)
 
     def __post_init__(self) -> None:
+        self._index_members()
+        self._index_decision()
+
+    def set_roster(self, roster: Roster) -> None:
+        before, self.roster = self.roster, roster
+        if roster.members is not before.members:
+            self._index_members()
+            self.contacts.intersection_update(self.targets)
+            self.lost.intersection_update(self.targets)
+        self._index_decision()
+
+    def _index_decision(self) -> None:
+        self.absent = frozenset(self.decision.absent)
+        for rank in sorted(self.absent.difference(self.gone)):
+            self.gone[rank] = self.blame(PeerLost, Cause.LEFT, rank, "is no longer in the job")
+
+    def _index_members(self) -> None:
         sites = self.roster.sites
         self.routes = Routes(self.roster)
         self.targets = {
@@ -305,6 +332,36 @@ class Generation:
     def size(self) -> int:
         return len(self.roster.members)
 
+    @property
+    def decision(self) -> Decision:
+        return self.roster.decision
+
+    @property
+    def stamp(self) -> tuple[str, int, str]:
+        """The first fields of a message that holds only between two decisions."""
+        return self.id, self.decision.round, self.decision.id
+
+    @property
+    def root(self) -> str:
+        """The node that relays departures."""
+        return self.decision.root or self.roster.root
+
+    @property
+    def coordinator(self) -> str:
+        """The node of the lowest living rank, which decides the round. Empty if there is none."""
+        return next((self.node_of(r) for r in range(self.size) if r not in self.gone), "")
+
+    def departed(self) -> list[int]:
+        """The ranks that have gone, and that the job has not yet decided to go on without."""
+        return [rank for rank in self.gone if rank not in self.absent]
+
+    def departures(self) -> tuple[Gone, ...]:
+        return tuple(map(self.departure, self.departed()))
+
+    def departure(self, rank: int) -> Gone:
+        ticket = self.roster.members[rank].replacement_ticket
+        return Gone(self.id, rank, self.gone[rank], ticket, self.decision.round)
+
     def node_of(self, rank: int) -> str:
         return self.roster.site_of(rank).node
 
@@ -319,17 +376,22 @@ class Generation:
 
     def needs(self, node: str) -> bool:
         """Whether the job depends on a link to that node."""
-        is_needed = node == self.roster.root or self.has_living(node)
+        is_needed = node == self.root or self.has_living(node)
         return is_needed and node in self.contacts and node not in self.lost
 
     def needed(self) -> list[str]:
         return sorted(filter(self.needs, self.contacts))
 
     def departure_cause(self, rank: int) -> str:
-        """Why a rank is gone. One that only passed on another's failure counts as having left."""
+        """Why a rank is gone.
+
+        One that only passed on another's failure counts as having left, as does one that the job
+        has put out or gone on without.
+        """
         error = self.gone[rank]
         is_own = isinstance(error, PeerLost) and error.ranks[:1] == [rank]
-        return str(error.cause if is_own else Cause.LEFT)
+        is_failure = is_own and error.cause != Cause.EXCLUDED and rank not in self.absent
+        return str(error.cause if is_failure else Cause.LEFT)
 
     def announcement(
         self, kind: str, rank: int, message: str, channel: str = "", cause: str = ""

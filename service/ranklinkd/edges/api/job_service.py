@@ -58,6 +58,7 @@ class JobService(Service):
             timeout=deadline - time.monotonic(),
             request_id=request.request_id,
             placement=info.placement,
+            replace=request.replace,
             address_filter=requests.address_filter(request),
             rdma=requests.rdma_options(request),
         )
@@ -86,6 +87,13 @@ class JobService(Service):
         # Raises if the process has died meanwhile.
         self._caller(call)
         return job_pb2.RestoreResponse(lease_ttl=await self._runner.start_call(restore))
+
+    async def Vote(self, request: job_pb2.VoteRequest, call: Call) -> list[bytes]:
+        voted = await self._runner.start_call(requests.vote(request))
+        # The job's ranks share a queue, so that only the first encodes the roster.
+        return await self._runner.scheduler.start(
+            call.user, voted.decision.id, responses.voted(voted)
+        )
 
     async def Renew(self, request: job_pb2.RenewRequest, call: Call) -> job_pb2.RenewResponse:
         ttl = await self._runner.start_call(events.Renew(request.lease))

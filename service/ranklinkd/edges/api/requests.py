@@ -13,7 +13,7 @@ from ranklink.errors import Error, InvalidArgument
 from ranklink.v1 import channel_pb2, job_pb2, types_pb2
 from ranklinkd.addresses import MAX_PORT, canonical_ip
 from ranklinkd.core.limits import ID_BYTES, ITEM_BYTES, NOTE_CHARACTERS
-from ranklinkd.core.records.events import HeldChannel, MemoryUpdate, Restore
+from ranklinkd.core.records.events import CastVote, HeldChannel, MemoryUpdate, Restore
 from ranklinkd.core.records.values import (
     AddressFilter,
     Caller,
@@ -25,6 +25,7 @@ from ranklinkd.core.records.values import (
     Region,
     Roster,
 )
+from ranklinkd.core.records.votes import Proposal
 from ranklinkd.core.routing.rdma_ports import MAX_PATHS
 from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.wording import MAX_RANKS
@@ -66,6 +67,20 @@ def lease_ttl(operation: str, request: job_pb2.JoinRequest | job_pb2.RestoreRequ
 def fault(given: types_pb2.Fault) -> Error:
     del given.ranks[MAX_RANKS:]
     return Error.from_fault(given)
+
+
+def vote(request: job_pb2.VoteRequest) -> CastVote:
+    if not (proposal := _choice("vote", "proposal", list(Proposal), request.proposal)):
+        raise InvalidArgument.of("vote", "proposal", "", f"one of {', '.join(Proposal)}")
+    return CastVote(
+        request.lease,
+        request.round,
+        request.decision[:ID_BYTES],
+        Proposal(proposal),
+        timeout(proposal, request),
+        request.flag,
+        *(tuple(ranks[:]) for ranks in (request.exclude, request.absent, request.broken)),
+    )
 
 
 def restore(

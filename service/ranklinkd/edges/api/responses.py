@@ -1,10 +1,11 @@
 """Responses that can be large. They are built in steps, and count against the user's memory."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ranklink.v1 import channel_pb2 as pb
 from ranklink.v1 import job_pb2, types_pb2
-from ranklinkd.core.records.reports import ChannelReport, Created, Joined, PairReport
+from ranklinkd.core.records.reports import ChannelReport, Created, Joined, PairReport, Voted
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.rpc.calls import Call
 from ranklinkd.wire import codec, pieces, rosters
@@ -27,6 +28,15 @@ def joined(outcome: Joined) -> Answer:
     head = job_pb2.JoinResponse(lease=outcome.lease, lease_ttl=outcome.lease_ttl)
     roster = yield from rosters.pack(outcome.roster)
     return [head.SerializeToString(), *pieces.enclose(head.ROSTER_FIELD_NUMBER, roster)]
+
+
+def voted(outcome: Voted) -> Answer:
+    """Not charged either, since the decision stands."""
+    made = yield from codec.pack(job_pb2.VoteResponse, replace(outcome, roster=None))
+    if outcome.roster:
+        roster = yield from rosters.pack(outcome.roster)
+        made += pieces.enclose(job_pb2.VoteResponse.ROSTER_FIELD_NUMBER, roster)
+    return made
 
 
 def created(call: Call, batch: list[Created]) -> Answer:

@@ -34,6 +34,7 @@ _MAY_BE_LARGE = (*_NEED_LEASE, "Join", "Restore", "DescribeTable", "PlanLinks")
 _OPERATIONS = {
     "Join": "join",
     "Restore": "restore",
+    "Vote": "vote",
     "CreateChannels": "create_channel",
     "DestroyChannels": "destroy",
     "UpdateMemory": "update_mem",

@@ -23,6 +23,7 @@ from ranklinkd.core.records.events import (
     LeaseAttached,
     PathNoted,
     PathsPrepared,
+    PeerDied,
 )
 from ranklinkd.core.records.values import Caller
 from ranklinkd.edges.channels import descriptors
@@ -141,6 +142,8 @@ class Attach:
             made = packet.queues_made
             data = packets.path_data(made.queues)
             self._runner.submit(PathsPrepared(number, made.channel_id, data))
+        elif kind == "peer_died":
+            self._runner.submit(PeerDied(number, packet.peer_died.rank, packet.peer_died.ticket))
         elif kind == "channel_cut":
             cut = packet.channel_cut
             self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))

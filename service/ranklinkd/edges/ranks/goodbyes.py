@@ -32,11 +32,12 @@ class Goodbyes:
                 f"cannot use {self._directory}: {error.strerror}; remove it, or change its owner"
             ) from error
 
-    def take(self, generation: str, rank: int) -> Error | None:
-        # The id comes from a rank's Restore call, so it could hold a path.
-        if not generation.isalnum():
+    def take(self, generation: str, rank: int, ticket: str) -> Error | None:
+        """`ticket` is set for a replacement, which must not get its predecessor's goodbye."""
+        # Both come from a rank's Restore call, so they could hold a path.
+        if not (generation + ticket).isalnum():
             return None
-        path = self._directory / f"{generation}-{rank}"
+        path = self._directory / f"{generation}{ticket}-{rank}"
         with suppress(OSError, DecodeError):
             file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:

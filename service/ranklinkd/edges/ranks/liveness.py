@@ -65,26 +65,28 @@ class Liveness:
     def _watch(self, watch: WatchProcess) -> None:
         key, member = (watch.generation, watch.rank), watch.member
         self._watched.pop(key, None)
-        if goodbye := self._goodbyes.take(*key):
+        if goodbye := self._goodbyes.take(*key, member.replacement_ticket):
             self._runner.submit(ProcessEnded(*key, goodbye))
             return
         if not member.pid:
             return
         try:
-            self._watched[key] = ExitWatch(member.pid, partial(self._on_ended, *key))
+            self._watched[key] = ExitWatch(member.pid, partial(self._on_ended, watch))
         except (ProcessLookupError, OverflowError):
-            self._on_ended(*key)
+            self._on_ended(watch)
             return
         except OSError:
             self._watched[key] = self._loop.call_later(_SHORTAGE_PAUSE, self._watch, watch)
             return
         started = processes.start_time(member.pid)
         if started and member.started and started != member.started:
-            self._on_ended(*key)
+            self._on_ended(watch)
 
-    def _on_ended(self, generation: str, rank: int) -> None:
-        self._unwatch(generation, rank)
-        self._runner.submit(ProcessEnded(generation, rank, self._goodbyes.take(generation, rank)))
+    def _on_ended(self, watch: WatchProcess) -> None:
+        key = watch.generation, watch.rank
+        self._unwatch(*key)
+        goodbye = self._goodbyes.take(*key, watch.member.replacement_ticket)
+        self._runner.submit(ProcessEnded(*key, goodbye))
 
     def _unwatch(self, generation: str, rank: int) -> None:
         if watched := self._watched.pop((generation, rank), None):

@@ -154,6 +154,12 @@ class Envelope(_message.Message):
     PROPOSE_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
+    POLL_FIELD_NUMBER: _builtins.int
+    BALLOT_FIELD_NUMBER: _builtins.int
+    DECIDED_FIELD_NUMBER: _builtins.int
+    SEEK_FIELD_NUMBER: _builtins.int
+    FOUND_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """Messages in the same queue are handled in order. Others may overtake them."""
@@ -199,6 +205,18 @@ class Envelope(_message.Message):
     def answer(self) -> Global___Answer: ...
     @_builtins.property
     def part(self) -> Global___Part: ...
+    @_builtins.property
+    def poll(self) -> Global___Poll: ...
+    @_builtins.property
+    def ballot(self) -> Global___Ballot: ...
+    @_builtins.property
+    def decided(self) -> Global___Decided: ...
+    @_builtins.property
+    def seek(self) -> Global___Seek: ...
+    @_builtins.property
+    def found(self) -> Global___Found: ...
+    @_builtins.property
+    def awaited(self) -> Global___Awaited: ...
     def __init__(
         self,
         *,
@@ -223,13 +241,19 @@ class Envelope(_message.Message):
         propose: Global___Propose | None = ...,
         answer: Global___Answer | None = ...,
         part: Global___Part | None = ...,
+        poll: Global___Poll | None = ...,
+        ballot: Global___Ballot | None = ...,
+        decided: Global___Decided | None = ...,
+        seek: Global___Seek | None = ...,
+        found: Global___Found | None = ...,
+        awaited: Global___Awaited | None = ...,
         queue: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "propose", b"propose", "publish", b"publish", "queue", b"queue", "rejected", b"rejected", "running", b"running", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "rejected", b"rejected", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -445,12 +469,14 @@ class Enrol(_message.Message):
     SUBNETS_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     RDMA_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     rank: _builtins.int
     world_size: _builtins.int
     table: _builtins.str
     pid: _builtins.int
     started: _builtins.int
+    replace: _builtins.bool
     @_builtins.property
     def job(self) -> Global___JobKey: ...
     @_builtins.property
@@ -475,10 +501,11 @@ class Enrol(_message.Message):
         subnets: _abc.Iterable[_types_pb2.Subnet] | None = ...,
         placement: Global___Placement | None = ...,
         rdma: _abc.Iterable[_types_pb2.RdmaAddress] | None = ...,
+        replace: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "rdma", b"rdma", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "rdma", b"rdma", "replace", b"replace", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -591,15 +618,21 @@ class Running(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GENERATION_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
     generation: _builtins.str
+    round: _builtins.int
+    decision: _builtins.str
     def __init__(
         self,
         *,
         generation: _builtins.str = ...,
+        round: _builtins.int = ...,
+        decision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "generation", b"generation", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -669,8 +702,12 @@ class Gone(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
     generation: _builtins.str
     rank: _builtins.int
+    ticket: _builtins.str
+    round: _builtins.int
     @_builtins.property
     def error(self) -> _types_pb2.Fault: ...
     def __init__(
@@ -679,14 +716,262 @@ class Gone(_message.Message):
         generation: _builtins.str = ...,
         rank: _builtins.int = ...,
         error: _types_pb2.Fault | None = ...,
+        ticket: _builtins.str = ...,
+        round: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generation", b"generation", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generation", b"generation", "rank", b"rank", "round", b"round", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Gone: _TypeAlias = Gone  # noqa: Y015
+
+@_typing.final
+class Poll(_message.Message):
+    """Asks for a Ballot."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    DEPARTURES_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    round: _builtins.int
+    decision: _builtins.str
+    @_builtins.property
+    def departures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gone]: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        round: _builtins.int = ...,
+        decision: _builtins.str = ...,
+        departures: _abc.Iterable[Global___Gone] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "departures", b"departures", "generation", b"generation", "round", b"round"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Poll: _TypeAlias = Poll  # noqa: Y015
+
+@_typing.final
+class Vote(_message.Message):
+    """One rank's vote, as in ranklink.v1.VoteRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    FLAG_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
+    BROKEN_FIELD_NUMBER: _builtins.int
+    IS_OVERDUE_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    proposal: _builtins.str
+    flag: _builtins.bool
+    is_overdue: _builtins.bool
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def absent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def broken(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        proposal: _builtins.str = ...,
+        flag: _builtins.bool = ...,
+        exclude: _abc.Iterable[_builtins.int] | None = ...,
+        absent: _abc.Iterable[_builtins.int] | None = ...,
+        broken: _abc.Iterable[_builtins.int] | None = ...,
+        is_overdue: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "broken", b"broken", "exclude", b"exclude", "flag", b"flag", "is_overdue", b"is_overdue", "proposal", b"proposal", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vote: _TypeAlias = Vote  # noqa: Y015
+
+@_typing.final
+class Ballot(_message.Message):
+    """The votes of a node's ranks so far."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    DEPARTURES_FIELD_NUMBER: _builtins.int
+    VOTES_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    round: _builtins.int
+    decision: _builtins.str
+    @_builtins.property
+    def departures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gone]: ...
+    @_builtins.property
+    def votes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Vote]: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        round: _builtins.int = ...,
+        decision: _builtins.str = ...,
+        departures: _abc.Iterable[Global___Gone] | None = ...,
+        votes: _abc.Iterable[Global___Vote] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "departures", b"departures", "generation", b"generation", "round", b"round", "votes", b"votes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ballot: _TypeAlias = Ballot  # noqa: Y015
+
+@_typing.final
+class Awaited(_message.Message):
+    """Says who holds an overdue vote up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    VOTER_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    NEED_REPLACEMENTS_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    voter: _builtins.int
+    need_replacements: _builtins.bool
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        voter: _builtins.int = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        need_replacements: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "need_replacements", b"need_replacements", "ranks", b"ranks", "voter", b"voter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Awaited: _TypeAlias = Awaited  # noqa: Y015
+
+@_typing.final
+class Decided(_message.Message):
+    """A round is over."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    @_builtins.property
+    def decision(self) -> _types_pb2.Decision: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        decision: _types_pb2.Decision | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decided: _TypeAlias = Decided  # noqa: Y015
+
+@_typing.final
+class Seek(_message.Message):
+    """Asks which replacements wait for a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    world_size: _builtins.int
+    @_builtins.property
+    def job(self) -> Global___JobKey: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        job: Global___JobKey | None = ...,
+        world_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "job", b"job", "world_size", b"world_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seek: _TypeAlias = Seek  # noqa: Y015
+
+@_typing.final
+class Candidate(_message.Message):
+    """A replacement that waits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    MEMBER_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    @_builtins.property
+    def site(self) -> _types_pb2.Site: ...
+    @_builtins.property
+    def member(self) -> _types_pb2.Member: ...
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        site: _types_pb2.Site | None = ...,
+        member: _types_pb2.Member | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "site", b"site"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rank", b"rank", "site", b"site"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Candidate: _TypeAlias = Candidate  # noqa: Y015
+
+@_typing.final
+class Found(_message.Message):
+    """Answers a Seek."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        candidates: _abc.Iterable[Global___Candidate] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Found: _TypeAlias = Found  # noqa: Y015
 
 @_typing.final
 class Want(_message.Message):
