@@ -38,6 +38,7 @@ nav:
       - guides/pytorch.md
       - guides/frameworks.md
       - guides/failures.md
+      - guides/recovery.md
       - guides/launchers.md
       - guides/operations.md
       - guides/monitoring.md

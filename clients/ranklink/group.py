@@ -327,8 +327,8 @@ def init(
             (`RANKLINK_TRANSPORT`). By default the daemon picks.
         timeout: The default for every wait, in seconds (`RANKLINK_TIMEOUT`). Unset, it is 1,800
             for transfers and collectives, and 120 for the rest.
-        replace: Take a lost rank's number in a running job (`RANKLINK_REPLACE`). The call returns
-            when the survivors have called `recover`.
+        replace: Take a lost rank's number in a running job (`RANKLINK_REPLACE`, unless the
+            process is in a job already). It returns when the survivors have called `recover`.
     """
     return group_of(run(join(options.resolve(**locals()))))
 

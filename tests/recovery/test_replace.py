@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ranklink
+from tests.tools.daemons import eventually
 from tests.tools.inside import die, exchange, raises
 from tests.tools.ranks import KILLED, each
 
@@ -115,6 +116,7 @@ def test_the_end_of_an_excluded_process_does_not_harm_its_replacement(daemon, la
                 os.kill(os.getpid(), signal.SIGSTOP)
             group.shrink(exclude=[1])
             group = group.recover()
+        ranklink.init(job=f"{group.name}-{group.rank}", rank=0, world_size=1).close()
         flags.meet("recovered", group.rank, (0, 1, "test"))
         return group.agree(True), ranks_heard(group)
 
@@ -124,6 +126,22 @@ def test_the_end_of_an_excluded_process_does_not_harm_its_replacement(daemon, la
     job.ranks[1].kill()
     flags.set("recovered-test")
     assert job.results() + spare.results() == [(True, [0, 1]), KILLED, (True, [0, 1])]
+
+
+def test_replacements_are_refused_once_the_job_has_ended(daemon, launch, flags):
+    def spare():
+        with raises(ranklink.StaleHandle, "has ended", "rank 0 needs no replacement"):
+            ranklink.init(replace=True)
+
+    def rank(group):
+        flags.meet("spare", 0, (0, "test"))
+
+    job = launch.start(rank, 1)
+    job.wait_for(flags, "spare-0")
+    early = launch.start(spare, 1, job=job.name)
+    eventually(lambda: daemon.held() == {0: ("joining", 0)})
+    flags.set("spare-test")
+    assert job.results() + early.results() + launch(spare, 1, job=job.name) == [None] * 3
 
 
 def test_a_replacement_that_is_not_taken_in_is_told_why(launch, flags):
@@ -148,8 +166,6 @@ def test_a_replacement_that_is_not_taken_in_is_told_why(launch, flags):
             os.environ["RANKLINK_REPLACE"] = "maybe"
             with raises(ranklink.InvalidArgument, "RANKLINK_REPLACE is 'maybe'"):
                 ranklink.init()
-            os.environ["RANKLINK_REPLACE"] = "1"
-            ranklink.init(job="own", rank=0, world_size=1).close()
             flags.set("tried")
         flags.wait("tried")
 

@@ -38,7 +38,9 @@ class Options:
     rank_table: Given | None
     run_dir: PathLike | None
     transport: str
-    replace: bool
+    replace: bool | None
+    is_restarted: bool
+    """Whether the launcher has started this process as a replacement."""
     setup_timeout: float
     transfer_timeout: float
     entry_log: bool
@@ -91,7 +93,8 @@ def resolve(
         rank_table=given_table,
         run_dir=run_dir,
         transport=transport,
-        replace=_replace(replace, job),
+        replace=None if replace is None else checks.flag("init", "replace", replace),
+        is_restarted=_is_restarted(),
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
@@ -105,13 +108,9 @@ def resolve(
     )
 
 
-def _replace(argument: object, job: str | None) -> bool:
-    """The variable is about the launcher's job, and not another that the process joins too."""
-    if argument is not None:
-        return checks.flag("init", "replace", argument)
+def _is_restarted() -> bool:
     named = first_set("RANKLINK_REPLACE")
-    is_meant = job in (None, as_utf8(variable("RANKLINK_JOB")))
-    return bool(named and is_meant and checks.choice("init", *named, (*_YES, *_NO)) in _YES)
+    return bool(named and checks.choice("init", *named, (*_YES, *_NO)) in _YES)
 
 
 def _staging_bytes() -> int:

@@ -41,7 +41,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         interfaces=options.interfaces,
         family=options.family,
         nccl_interfaces=options.nccl_interfaces,
-        replace=options.replace,
+        replace=_replaces(options),
         request_id=secrets.token_hex(16),
     )
     for driver in options.drivers.values():
@@ -61,6 +61,13 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         yield from leave.leave(member, None, error)
         raise
     return member
+
+
+def _replaces(options: Options) -> bool:
+    """The launcher's word is not about a second job that the process joins."""
+    if options.replace is None:
+        return options.is_restarted and not leave.members()
+    return options.replace
 
 
 def _call_join(

@@ -67,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     flag("-n", "--ranks", type=int, metavar="N", help="how many ranks to start, up to 4096")
     flag("--rank-table", metavar="FILE", help="an HCCL rank table; all of its ranks run here")
     flag("--job", metavar="NAME", help="the job's name (default: a unique one)")
+    text = (
+        "start a replacement for a rank that fails, up to N times in all; the others must recover()"
+    )
+    flag("--restarts", type=int, default=0, metavar="N", help=text)
     flag("command", nargs=argparse.REMAINDER, help="the program and its arguments, after --")
 
     add("status", status, *_REPORT, "--watch")

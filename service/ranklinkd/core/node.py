@@ -44,7 +44,7 @@ class Node:
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
         self._inspection = Inspection(context, links, jobs, self._gathering)
         self._diagnoser = Diagnoser(context, links, jobs, self.joining)
-        self._replacements = Replacements(context, links, jobs)
+        self._replacements = Replacements(context, links, jobs, self._gathering)
         self._rounds = rounds = Rounds(context, links, jobs, self._reconciler, self._diagnoser)
         self._restoring = Restoring(
             context, jobs, self._reconciler, self._pairing, self._gathering, quotas, rounds.adopt
@@ -192,13 +192,7 @@ class Node:
             case messages.Synced():
                 self._syncs.on_synced(node, message)
             case messages.Enrol():
-                if formed := self.jobs.formed_with(message.rank, message.ticket):
-                    self.links.send(node, formed)
-                elif message.replace:
-                    for generation in self._replacements.enrol(node, message):
-                        self._rounds.on_replacement(generation)
-                elif formed := self._gathering.enrol(node, message):
-                    self.jobs.on_formed(formed)
+                self._on_enrol(node, message)
             case messages.Withdraw():
                 self._gathering.withdraw(message)
                 self._replacements.withdraw(message)
@@ -232,6 +226,15 @@ class Node:
                 pass
             case _:
                 assert_never(message)
+
+    def _on_enrol(self, node: str, enrol: messages.Enrol) -> None:
+        if formed := self.jobs.formed_with(enrol.rank, enrol.ticket):
+            self.links.send(node, formed)
+        elif enrol.replace:
+            self._replacements.enrol(node, enrol)
+            self._rounds.on_replacement(enrol.job)
+        elif formed := self._gathering.enrol(node, enrol):
+            self.jobs.on_formed(formed)
 
     # The methods below implement links.LinkHandler.
 

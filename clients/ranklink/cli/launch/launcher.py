@@ -51,12 +51,16 @@ for group in sys.stdin.read().split():
 """
 
 
-def launch(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
+def launch(
+    command: Sequence[str], environments: Sequence[Mapping[str, str]], restarts: int = 0
+) -> int:
     """Runs `command` once per entry, with that entry's variables, until every rank has ended.
 
-    Returns 0, or the status of the first rank to fail (128 + the signal, if one killed it), or
-    128 + SIGPIPE if the job was stopped because its output's reader left. Nothing in the ranks'
-    process groups outlives the call. Call it on the main thread: it handles signals meanwhile.
+    The first `restarts` ranks that fail are replaced, while others run and none has finished.
+
+    Returns 0, or the status of the first rank to fail for good (128 + the signal, if one killed
+    it), or 128 + SIGPIPE if the job was stopped because its output's reader left. Nothing in the
+    ranks' process groups outlives the call. Call it on the main thread: it handles signals.
 
     Raises InvalidArgument if the command cannot be run, and Unavailable if the host is out of
     processes or descriptors.
@@ -70,9 +74,10 @@ def launch(command: Sequence[str], environments: Sequence[Mapping[str, str]]) ->
         try:
             signals = stack.enter_context(_caught_signals())
             relay = stack.enter_context(contextlib.closing(Relay()))
-            processes = stack.enter_context(contextlib.closing(_Processes(relay, signals)))
-            for environment in environments:
-                processes.start_rank(command, environment)
+            processes = _Processes(command, environments, restarts, relay, signals)
+            stack.callback(processes.close)
+            for rank in range(len(environments)):
+                processes.start_rank(rank)
         except OSError as error:
             if error.errno in _COMMAND_FAULTS and error.filename == command[0]:
                 expected = _COMMAND_FAULTS[error.errno]
@@ -106,10 +111,21 @@ def _caught_signals() -> Iterator[int]:
 class _Processes:
     """The ranks' processes. None is reaped before `close`, so their ids cannot be reused."""
 
-    def __init__(self, relay: Relay, signals: int) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environments: Sequence[Mapping[str, str]],
+        restarts: int,
+        relay: Relay,
+        signals: int,
+    ) -> None:
+        self._command = command
+        self._environments = environments
+        self._restarts_left = restarts
         self._relay = relay
         self._signals = signals
-        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._ranks: dict[int, subprocess.Popen[bytes]] = {}  # The latest process of each.
         self._running: dict[int, int] = {}  # By pidfd.
         self._sent: set[int] = set()
         self._interrupted = False
@@ -125,12 +141,12 @@ class _Processes:
             start_new_session=True,
         )
 
-    def start_rank(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start_rank(self, rank: int, **variables: str) -> None:
         assert self._guard.stdin
         guard = self._guard.stdin.fileno()
         process = subprocess.Popen(
-            command,
-            env={"PYTHONUNBUFFERED": "1", **os.environ, **environment},
+            self._command,
+            env={"PYTHONUNBUFFERED": "1", **os.environ, **self._environments[rank], **variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -140,8 +156,8 @@ class _Processes:
         )
         assert process.stdout
         assert process.stderr
-        rank = len(self._ranks)
-        self._ranks.append(process)
+        self._started.append(process)
+        self._ranks[rank] = process
         self._relay.add(f"[{rank}] ", process.stdout, process.stderr)
         pidfd = pidfd_open(process.pid)
         self._running[pidfd] = rank
@@ -161,7 +177,7 @@ class _Processes:
         with self._guard:
             self._guard.kill()
         deadline = time.monotonic() + _REPORT_SECONDS
-        for process in self._ranks:
+        for process in self._started:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(deadline - time.monotonic())
         for pidfd in self._running:
@@ -169,6 +185,7 @@ class _Processes:
         self._events.close()
 
     def _stop(self) -> None:
+        self._restarts_left = 0
         if self._running and not self._status:
             self._status = 128 + signal.SIGPIPE
         # A second SIGTERM may make a rank that is already shutting down skip its clean-up.
@@ -234,16 +251,32 @@ class _Processes:
         is_our_doing = self._status and not self._sent.isdisjoint(_ENDING_SIGNALS)
         if status and not is_our_doing:
             self._relay.say(f"rank {rank} (pid {result.si_pid}) {how}")
-        self._status = self._status or status
+        if not (status and self._replace(rank)):
+            self._status, self._restarts_left = self._status or status, 0
+
+    def _replace(self, rank: int) -> bool:
+        if not self._restarts_left or not self._running or self._interrupted:
+            return False
+        self._restarts_left -= 1
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._ranks[rank].pid, signal.SIGKILL)
+        try:
+            self.start_rank(rank, RANKLINK_REPLACE="1")
+        except OSError as error:
+            self._relay.say(f"cannot start a replacement for rank {rank}: {error.strerror}")
+            return False
+        pid, left = self._ranks[rank].pid, self._restarts_left
+        self._relay.say(f"pid {pid} replaces rank {rank}; restarts left: {left}")
+        return True
 
     def _signal_groups(self, number: int) -> None:
         self._sent.add(number)
-        for process in self._ranks:
+        for process in self._started:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, number)
 
     def _has_children_left(self) -> bool:
-        groups = {process.pid for process in self._ranks}
+        groups = {process.pid for process in self._started}
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):
                 if os.getpgid(pid) in groups and psutil.Process(pid).status() != "zombie":

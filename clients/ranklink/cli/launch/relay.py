@@ -95,7 +95,8 @@ class Relay:
         self._notices = _Source(os.fdopen(reader, "rb", 0), b"ranklink run: ", self._err)
         self._notice_writer = os.fdopen(writer, "wb", 0)
         os.set_blocking(writer, False)
-        self._sources = {reader: self._notices}
+        self._selector = selectors.EpollSelector()
+        self._selector.register(reader, selectors.EVENT_READ, self._notices)
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
 
     @property
@@ -103,10 +104,10 @@ class Relay:
         return any(isinstance(sink.error, BrokenPipeError) for sink in (self._out, self._err))
 
     def add(self, label: str, stdout: IO[bytes], stderr: IO[bytes]) -> None:
-        """Takes ownership of a rank's pipes. Only before `start`."""
+        """Takes ownership of a rank's pipes."""
         for pipe, sink in ((stdout, self._out), (stderr, self._err)):
             os.set_blocking(pipe.fileno(), False)
-            self._sources[pipe.fileno()] = _Source(pipe, label.encode(), sink)
+            self._selector.register(pipe, selectors.EVENT_READ, _Source(pipe, label.encode(), sink))
 
     def start(self) -> None:
         self._thread.start()
@@ -127,23 +128,22 @@ class Relay:
     def close(self) -> None:
         self.finish()
         if not self._thread.is_alive():
-            for source in self._sources.values():
-                source.pipe.close()
+            for key in self._selector.get_map().values():
+                key.data.pipe.close()
+            self._selector.close()
 
     def _run(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            for descriptor, source in self._sources.items():
-                selector.register(descriptor, selectors.EVENT_READ, source)
-            while self._notices.pipe.fileno() in selector.get_map():
-                ready = [key.data for key, _ in selector.select()]
-                # Our message about a rank's end follows that rank's last output.
-                for source in sorted(ready, key=lambda source: source is self._notices):
-                    if not self._copy(source):
-                        selector.unregister(source.pipe.fileno())
-                        source.end()
-            for key in selector.get_map().values():
-                self._copy(key.data)
-                key.data.end()
+        while not self._notices.pipe.closed:
+            ready = [key.data for key, _ in self._selector.select()]
+            # Our message about a rank's end follows that rank's last output.
+            for source in sorted(ready, key=lambda source: source is self._notices):
+                if not self._copy(source):
+                    self._selector.unregister(source.pipe)
+                    source.pipe.close()
+                    source.end()
+        for key in self._selector.get_map().values():
+            self._copy(key.data)
+            key.data.end()
         if self._out.error and not self.reader_left:
             self._notices.feed(f"some output was lost: {self._out.error.strerror}\n".encode())
 

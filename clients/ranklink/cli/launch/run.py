@@ -1,7 +1,7 @@
 """Start the ranks of a job on this node.
 
-Each line of output is labelled with its rank. When a rank fails, the rest are stopped, and the exit
-status is that rank's. For several nodes, use torchrun, mpirun or srun.
+Each line of output is labelled with its rank. When a rank fails and is not replaced, the rest are
+stopped, and the exit status is that rank's. For several nodes, use torchrun, mpirun or srun.
 """
 
 import secrets
@@ -21,6 +21,8 @@ from ranklink.v1.topology_pb2 import DescribeTableRequest, DescribeTableResponse
 
 # Far more than one machine can run, and few enough to catch a typing mistake.
 _MAX_RANKS = 4096
+# Each process that has been replaced keeps its id until the job ends.
+_MAX_RESTARTS = 10_000
 TABLE_VARIABLES = ("RANKLINK_RANK_TABLE", "RANK_TABLE_FILE")
 
 
@@ -28,9 +30,10 @@ def main(arguments: Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise InvalidArgument("run: no command is given; write ranklink run -n N -- COMMAND...")
+    restarts = checks.integer("run", "--restarts", arguments.restarts, 0, _MAX_RESTARTS)
     table = await_table("run", arguments) if arguments.rank_table else None
     size = size_of("run", arguments, table)
-    return launch(command, environments(size, arguments, arguments.job))
+    return launch(command, environments(size, arguments, arguments.job), restarts)
 
 
 def environments(size: int, arguments: Namespace, job: str | None = None) -> list[dict[str, str]]:
@@ -42,6 +45,7 @@ def environments(size: int, arguments: Namespace, job: str | None = None) -> lis
         "RANKLINK_JOB": job or f"run-{secrets.token_hex(4)}",
         # Every rank is here, whatever hosts a rank table or an outer launcher names.
         "RANKLINK_ROOT": "localhost",
+        "RANKLINK_REPLACE": "",
         **dict.fromkeys(TABLE_VARIABLES, table),
     }
     if arguments.run_dir:

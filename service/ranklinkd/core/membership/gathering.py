@@ -65,6 +65,9 @@ class Gathering:
                 return self._form(forming, enrol.job)
         return None
 
+    def is_forming(self, job: JobKey) -> bool:
+        return job in self._forming
+
     def withdraw(self, message: Withdraw) -> None:
         entry = self._entries.get(message.ticket)
         if entry is None:

@@ -50,7 +50,7 @@ class Jobs:
         self.leases: dict[str, Lease] = {}
         self.by_session: dict[int, Lease] = {}
         """A lease that has ended stays here until its session does."""
-        self.on_departure: Callable[[Generation], None] = lambda _: None
+        self.departure_handlers: list[Callable[[Generation], None]] = []
         """Called once this node's ranks have been told of a departure."""
 
     def lease(self, lease_id: str) -> Lease:
@@ -324,7 +324,8 @@ class Jobs:
             if lease.caller:
                 self._context.emit(SendNotice(lease.caller.session, gone))
             yield
-        self.on_departure(generation)
+        for handler in self.departure_handlers:
+            handler(generation)
 
     def _relay_later(self, generation: Generation, rank: int) -> None:
         """Delays the root's relay of a clean leave, since most nodes soon have no rank to tell.

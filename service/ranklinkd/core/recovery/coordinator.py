@@ -7,7 +7,7 @@ from ranklinkd.core.context import Context
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.records.messages import Awaited, Ballot, Poll, Seek
-from ranklinkd.core.records.values import JobKey, Roster
+from ranklinkd.core.records.values import Roster
 from ranklinkd.core.records.votes import Proposal, Vote
 from ranklinkd.core.recovery import quorum, tally
 from ranklinkd.core.state.tables import Generation
@@ -86,8 +86,7 @@ class Coordinator:
         if generation.round.has_sought:
             return
         generation.round.has_sought = True
-        roster = generation.roster
-        self._links.dial(generation.targets[roster.root])
-        seek = Seek(generation.id, JobKey(roster.job, generation.owner), generation.size)
+        self._links.dial(generation.targets[generation.roster.root])
+        seek = Seek(generation.id, generation.job, generation.size)
         for node in generation.targets:
             self._links.send(node, seek)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ranklink.errors import Cause, Error, Mismatch, Timeout
+from ranklink.errors import Cause, Error, Mismatch, StaleHandle, Timeout
 from ranklinkd.core.context import Context
-from ranklinkd.core.membership.gathering import member_of
+from ranklinkd.core.membership.gathering import Gathering, member_of
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import job_key
 from ranklinkd.core.network.links import Links
@@ -16,16 +16,20 @@ from ranklinkd.core.state.tables import Generation
 
 
 class Replacements:
-    def __init__(self, context: Context, links: Links, jobs: Jobs) -> None:
+    def __init__(self, context: Context, links: Links, jobs: Jobs, gathering: Gathering) -> None:
         self._context = context
         self._links = links
         self._jobs = jobs
+        self._gathering = gathering
+        jobs.departure_handlers.append(self._on_departure)
         self._waiting: dict[str, tuple[str, Enrol]] = {}
         """By ticket, each with its node."""
 
     def _running(self, job: JobKey) -> list[Generation]:
-        running = self._jobs.running.values()
-        return [each for each in running if (each.roster.job, each.owner) == (job.name, job.owner)]
+        return [each for each in self._jobs.running.values() if each.job == job]
+
+    def _waiting_for(self, job: JobKey) -> list[tuple[str, Enrol]]:
+        return [(node, enrol) for node, enrol in self._waiting.values() if enrol.job == job]
 
     def redirect(self, join: Join) -> Join:
         """A replacement on one of the job's nodes waits there, since the root may be lost."""
@@ -35,10 +39,23 @@ class Replacements:
         is_here = any(each.has_living(self._context.node) for each in running)
         return replace(join, root=()) if is_here else join
 
-    def enrol(self, node: str, enrol: Enrol) -> list[Generation]:
-        """Returns this node's generations of the job."""
+    def enrol(self, node: str, enrol: Enrol) -> None:
         self._waiting[enrol.ticket] = node, enrol
-        return self._running(enrol.job)
+        ended = [each for each in self._jobs.ended.values() if each.job == enrol.job]
+        if ended and not self._gathering.is_forming(enrol.job):
+            self._on_departure(ended[-1])
+
+    def _on_departure(self, generation: Generation) -> None:
+        """Refuses the replacements of a job that has ended, and is not just out of reach."""
+        if (
+            len(generation.gone) < generation.size
+            or generation.lost
+            or self._running(generation.job)
+        ):
+            return
+        for _, enrol in self._waiting_for(generation.job):
+            text = f"job {enrol.job.name!r} has ended, so rank {enrol.rank} needs no replacement"
+            self._reject(enrol.ticket, StaleHandle(f"join: {text}"))
 
     def withdraw(self, message: Withdraw) -> None:
         if message.timed_out and message.ticket in self._waiting:
@@ -51,7 +68,7 @@ class Replacements:
 
     def on_seek(self, node: str, seek: Seek) -> None:
         candidates = []
-        for home, enrol in [it for it in self._waiting.values() if it[1].job == seek.job]:
+        for home, enrol in self._waiting_for(seek.job):
             if enrol.world_size != seek.world_size:
                 self._reject(enrol.ticket, _mismatch(enrol, seek.world_size))
                 continue

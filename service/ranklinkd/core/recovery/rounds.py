@@ -29,7 +29,7 @@ from ranklinkd.core.records.messages import (
     Poll,
     Running,
 )
-from ranklinkd.core.records.values import Roster, Target
+from ranklinkd.core.records.values import JobKey, Roster, Target
 from ranklinkd.core.recovery.adoption import Adoption
 from ranklinkd.core.recovery.coordinator import Coordinator
 from ranklinkd.core.recovery.voting import Voting
@@ -57,7 +57,7 @@ class Rounds:
         self._voting = Voting(context, links, diagnoser, self._schedule)
         self._coordinator = Coordinator(context, links, jobs)
         self._adoption = Adoption(context, jobs)
-        jobs.on_departure = self._on_departure
+        jobs.departure_handlers.append(self._on_departure)
 
     def vote(self, call: int, command: CastVote) -> None:
         lease, deadline = self._jobs.lease(command.lease), self._context.now + command.timeout
@@ -86,10 +86,11 @@ class Rounds:
         if round_.is_polled or round_.ballots:
             self._schedule(generation)
 
-    def on_replacement(self, generation: Generation) -> None:
-        if generation.round.has_sought:
-            generation.round.has_sought = False
-            self._schedule(generation)
+    def on_replacement(self, job: JobKey) -> None:
+        for generation in self._jobs.running.values():
+            if generation.round.has_sought and generation.job == job:
+                generation.round.has_sought = False
+                self._schedule(generation)
 
     def wants(self, target: Target) -> bool:
         """A job's first root may come back with a replacement, after it was lost."""

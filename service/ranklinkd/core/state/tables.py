@@ -24,6 +24,7 @@ from ranklinkd.core.records.values import (
     Decision,
     Endpoint,
     Engine,
+    JobKey,
     Path,
     Roster,
     Route,
@@ -331,6 +332,10 @@ class Generation:
     @property
     def size(self) -> int:
         return len(self.roster.members)
+
+    @property
+    def job(self) -> JobKey:
+        return JobKey(self.roster.job, self.owner)
 
     @property
     def decision(self) -> Decision:
