@@ -129,6 +129,9 @@ def open_tcp(rails: list[tuple[Descriptor, int]]) -> Transport:
     """Takes each path's socket and weight."""
 
 def open_shm(memfd: Descriptor, socket: Descriptor) -> Transport: ...
+def interrupt_copies(pid: int) -> None:
+    """Has that process give up its copies to fenced channels, even if it is frozen now."""
+
 def open_rdma(paths: list[tuple[RdmaPath, int]], socket: Descriptor) -> Transport:
     """Takes up to 16 connected paths with their weights: the rails, then backups with 0."""
 
@@ -286,6 +289,8 @@ class Channel:
         """The same, but what the peer has sent can still be received."""
     def failure(self) -> tuple[Code, bytes] | None: ...
     def is_sending(self) -> bool: ...
+    def fence(self) -> bool:
+        """After a close, for a peer that has been excluded: whether it has stopped copying."""
     def is_released(self) -> bool:
         """After a close: whether the peer has hung up too."""
     def release(self, impatient: bool) -> bool:

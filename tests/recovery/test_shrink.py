@@ -188,6 +188,39 @@ def test_a_frozen_rank_is_excluded_and_fenced(launch, flags, transport):
     assert job.results() == [2, 2, None]
 
 
+@pytest.mark.parametrize("kind", ["register", "allocate"])
+def test_a_rank_that_froze_in_the_middle_of_a_put_is_fenced(launch, flags, kind):
+    nbytes = 32 << 20
+
+    def rank(group):
+        memory = np.zeros(nbytes, np.uint8) if kind == "register" else nbytes
+        region = getattr(group, kind)(memory, "r")
+        channel = group.create_channel(1 - group.rank, "t", memory=[region])
+        if group.rank == 1:
+            ones, remote = np.ones(nbytes, np.uint8), channel.remote("r")
+            with pytest.raises(ranklink.Error):  # noqa: PT012
+                while True:
+                    channel.put(ones, remote)
+            flags.set("stopped")
+            return None
+        inbox = region.array(np.uint8)
+        eventually(lambda: inbox[-1])
+        flags.meet("freeze", 0, (0, "test"))
+        group.shrink(exclude=[1])
+        inbox[:] = 0
+        flags.set("shrunk")
+        flags.wait("stopped")
+        return np.count_nonzero(inbox)
+
+    job = launch.start(rank, 2)
+    job.wait_for(flags, "freeze-0")
+    os.kill(job.ranks[1].pid, signal.SIGSTOP)
+    flags.set("freeze-test")
+    job.wait_for(flags, "shrunk")
+    os.kill(job.ranks[1].pid, signal.SIGCONT)
+    assert job.results() == [0, None]
+
+
 def test_a_group_that_a_mismatch_broke_works_again(nodes, launch):
     def rank(group):
         for _ in range(2):

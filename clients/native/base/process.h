@@ -12,10 +12,14 @@ T& per_process() {
   return *instance;
 }
 
-// Names the calling thread, and leaves all signals to Python's threads.
+// A process ignores it unless it has a handler. See transport/shm/fence.h.
+constexpr int kFenceSignal = SIGURG;
+
+// Names the calling thread, and leaves all other signals to Python's threads.
 inline void become_background_thread(const char* name) {
   sigset_t signals;
   sigfillset(&signals);
+  sigdelset(&signals, kFenceSignal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   pthread_setname_np(pthread_self(), name);
 }

@@ -130,6 +130,7 @@ void bind_channel(nb::module_& module) {
       .def("close", with_fault<ChannelHandle>(&Channel::close))
       .def("close_after_reading", with_fault<ChannelHandle>(&Channel::close_after_reading))
       .def("is_sending", forwarded<ChannelHandle>(&Channel::is_sending))
+      .def("fence", forwarded<ChannelHandle>(&Channel::fence))
       .def("is_released", forwarded<ChannelHandle>(&Channel::is_released))
       .def("release", forwarded<ChannelHandle>(&Channel::release), "impatient"_a);
 }

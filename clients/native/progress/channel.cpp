@@ -249,6 +249,11 @@ bool Channel::release(bool impatient) {
   return !transport_ && !protocol_.is_uploading(kEveryRegion);
 }
 
+bool Channel::fence() {
+  std::lock_guard lock(lock_);
+  return !transport_ || !transport_->direct() || transport_->direct()->fence();
+}
+
 void Channel::disconnect() {
   std::lock_guard lock(lock_);
   protocol_.fail(group_is_closed());

@@ -75,6 +75,8 @@ class Channel final : public Activity,
   // `impatient`, but never while the peer is copying from or to this process. Returns
   // is_released().
   bool release(bool impatient);
+  // After a close, for a peer that has been excluded: whether it has stopped copying.
+  bool fence();
   // For a worker that stops: frees the transport whatever the peer is doing.
   void disconnect();
 

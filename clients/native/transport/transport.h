@@ -73,6 +73,8 @@ class DirectAccess {
   virtual bool revoke(uint64_t token) = 0;
   // The same for every region, and for the send buffers that are on offer.
   virtual bool revoke_all() = 0;
+  // The same, and the peer gives up its copies too once interrupt_copies() reaches it.
+  virtual bool fence() = 0;
   // While pulls are not allowed, the peer discards what it has pulled, and asks for frames.
   virtual void allow_pulls(bool allowed) = 0;
 

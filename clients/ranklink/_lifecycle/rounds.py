@@ -86,6 +86,8 @@ class Rounds:
         )
         with runtime.lock:
             runtime.check(request.proposal)
+        if excluded := set(response.decision.excluded):
+            yield from self._dead_peers.fence(excluded)
         return response.decision
 
     def _adopt(self, response: VoteResponse) -> None:

@@ -5,10 +5,10 @@ rank sees its process end (`on_hangup`). Any other lost connection is reported a
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from ranklink._async.steps import Steps
+from ranklink._async.steps import Steps, poll
 from ranklink._base import faults
 from ranklink._channels.channel_table import ChannelTable
 from ranklink._channels.end import End
@@ -17,7 +17,7 @@ from ranklink._daemon.session import Session
 from ranklink._diagnosis.page import shown_peers
 from ranklink._diagnosis.timeouts import diagnose
 from ranklink._liveness.local_processes import LocalProcesses
-from ranklink._native import Code
+from ranklink._native import Code, interrupt_copies
 from ranklink._state.group_table import GroupTable
 from ranklink._state.job import Job
 from ranklink._state.runtime import Runtime
@@ -30,6 +30,8 @@ _PACKET_SECONDS = 0.2
 _DIAGNOSE_SECONDS = 0.5
 # `on_hangup` ends well within this.
 _HANGUP_SECONDS = 2.0
+# A running peer leaves a copy well within this. A frozen one does so as it wakes up.
+_FENCE_SECONDS = 0.1
 _ALIVE = ("running", "reconnecting", Cause.FROZEN)
 _UNKNOWN = (Cause.DAEMON_DOWN, Cause.LINK_DOWN)
 
@@ -45,7 +47,7 @@ def states_of(session: Session, peers: Iterable[int]) -> Steps[dict[int, str]]:
 
 @dataclass(eq=False, repr=False)
 class DeadPeers:
-    """Apart from `explain`, it runs on the background thread."""
+    """Apart from `explain` and `fence`, it runs on the background thread."""
 
     _job: Job
     _runtime: Runtime
@@ -116,6 +118,17 @@ class DeadPeers:
         caught_up_by = time.monotonic() + _PACKET_SECONDS
         yield from self._runtime.changes.until(self._session.is_caught_up, caught_up_by)
         return self._job.error_of(failure, peer)
+
+    def fence(self, excluded: Container[int]) -> Steps[None]:
+        """Their channels have closed, but they may be in the middle of a put to shared memory."""
+        with self._runtime.lock:
+            ends = [end for end in self._channels.ends() if end.info.peer in excluded]
+        copying = [end for end in ends if not end.native.fence()]
+        for peer in {end.info.peer for end in copying}:
+            if pid := self._processes.pid_of(peer):
+                interrupt_copies(pid)
+        deadline = time.monotonic() + _FENCE_SECONDS
+        yield from poll(lambda: all(end.native.fence() for end in copying), deadline)
 
     def _ends_with(self, rank: int) -> list[End]:
         return [end for end in self._channels.ends() if rank in (end.info.peer, self._job.rank)]

@@ -28,8 +28,13 @@ class LocalProcesses:
                 if is_near and self._stat(peer):
                     self._seen[peer] = members[peer].ticket
 
+    def pid_of(self, rank: int) -> int | None:
+        """None unless that pid names the rank's process here."""
+        member = self._job.roster.members[rank]
+        return member.pid if self._seen.get(rank) == member.ticket else None
+
     def has_ended(self, rank: int) -> bool:
-        if self._seen.get(rank) != self._job.roster.members[rank].ticket:
+        if not self.pid_of(rank):
             return False
         try:
             fields = self._stat(rank)

@@ -1,6 +1,7 @@
 #include "transport/shm/shm.h"
 
 #include "binding/transports/registry.h"
+#include "transport/shm/fence.h"
 
 namespace ranklink {
 namespace {
@@ -13,7 +14,10 @@ TransportFactory shm_factory(Descriptor& memfd, Descriptor& socket) {
       });
 }
 
-const TransportBinding kShm([](nb::module_& module) { module.def("open_shm", &shm_factory); });
+const TransportBinding kShm([](nb::module_& module) {
+  module.def("open_shm", &shm_factory);
+  module.def("interrupt_copies", &interrupt_copies);
+});
 
 }  // namespace
 }  // namespace ranklink

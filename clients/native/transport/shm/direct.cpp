@@ -9,6 +9,7 @@
 
 #include "base/failure.h"
 #include "transport/polling_flag.h"
+#include "transport/shm/fence.h"
 #include "transport/shm/large_copy.h"
 
 namespace ranklink {
@@ -158,6 +159,11 @@ bool ShmDirect::revoke_all() {
   return idle;
 }
 
+bool ShmDirect::fence() {
+  mine_.fenced.store(1);
+  return revoke_all();
+}
+
 void ShmDirect::allow_pulls(bool allowed) { mine_.closed.store(!allowed); }
 
 std::optional<uint32_t> ShmDirect::find_guard(uint64_t token) {
@@ -192,15 +198,17 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   }
   const Mapping& mapping = mapped->second.mapping;
   require(all_fit(extents, mapping.size()), "a region is larger than its memory");
-  copy_in_parts(extents, [&](std::span<const Extent> part) {
-    for (const Extent& extent : part) {
-      Buffer from = extent.local, into = host_buffer(mapping.data() + extent.offset, from.size);
-      if (direction == Direction::kGet) std::swap(into, from);
-      is_long ? copy_past_cache(into.host(), from.host(), from.size) : copy_bytes(into, from);
-    }
-    return true;
+  const bool is_copied = copy_in_parts(extents, [&](std::span<const Extent> part) {
+    return FencedCopy::run(theirs_.fenced, [&] {
+      for (const Extent& extent : part) {
+        Buffer from = extent.local, into = host_buffer(mapping.data() + extent.offset, from.size);
+        if (direction == Direction::kGet) std::swap(into, from);
+        is_long ? copy_past_cache(into.host(), from.host(), from.size) : copy_bytes(into, from);
+      }
+      return true;
+    });
   });
-  return Outcome::kCopied;
+  return is_copied ? Outcome::kCopied : Outcome::kNotPossible;
 }
 
 Outcome ShmDirect::pull(Buffer into, uint64_t address, uint64_t total) {
@@ -227,10 +235,12 @@ Outcome ShmDirect::copy_by_syscall(Direction direction, uint64_t base,
       expected += part[i].local.size;
     }
     const auto call = direction == Direction::kPut ? process_vm_writev : process_vm_readv;
-    const ssize_t copied =
-        part.empty() ? 0 : call(peer_, local, part.size(), remote, part.size(), 0);
-    if (copied < 0 && (errno == EPERM || errno == ENOSYS)) refusal = errno;
-    return copied == expected;
+    return FencedCopy::run(theirs_.fenced, [&] {
+      const ssize_t copied =
+          part.empty() ? 0 : call(peer_, local, part.size(), remote, part.size(), 0);
+      if (copied < 0 && (errno == EPERM || errno == ENOSYS)) refusal = errno;
+      return copied == expected;
+    });
   });
   if (refusal) downgrade(describe_errno(refusal));
   return is_copied ? Outcome::kCopied : Outcome::kNotPossible;

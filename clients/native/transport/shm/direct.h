@@ -29,6 +29,7 @@ class ShmDirect final : public DirectAccess {
   void grant(uint64_t token, const Region& region) override;
   bool revoke(uint64_t token) override;
   bool revoke_all() override;
+  bool fence() override;
   void allow_pulls(bool allowed) override;
   Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
                uint64_t total) override;

@@ -25,6 +25,7 @@ struct Side {
 
   alignas(Ring::kLine) std::atomic<uint32_t> asleep;  // A peer that clears it sends a Doorbell.
   std::atomic<uint32_t> closed;                       // Offered send buffers may have been freed.
+  std::atomic<uint32_t> fenced;  // The peer must give up even a put that it has begun.
   alignas(Ring::kLine) Guard guards[kGuards];
   Ring ring;
 };
