@@ -52,7 +52,7 @@ def test_closed_subgroups_leave_no_memory_behind(launch, flags, is_used):
 
     def rank(job):
         used = []
-        for turn in range(2):
+        for turn in range(3):
             churn(job)
             flags.meet(f"closed-{turn}", job.rank, range(2))
             eventually(lambda: job._member.channels.defaults)
@@ -62,7 +62,8 @@ def test_closed_subgroups_leave_no_memory_behind(launch, flags, is_used):
             job.barrier()
             used.append(bytes_in_use())
             job.barrier()
-        return (used[1] - used[0]) / count
+        # A leak shows in every turn. A pool grows once, when a rank falls further behind than ever.
+        return min(used[1] - used[0], used[2] - used[1]) / count
 
     assert max(launch(rank)) < 60
 
