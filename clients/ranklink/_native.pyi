@@ -128,6 +128,9 @@ class Transport:
 def open_tcp(rails: list[tuple[Descriptor, int]]) -> Transport:
     """Takes each path's socket and weight."""
 
+def open_healing(connection: Transport, is_first: bool) -> Transport:
+    """It reports a failed connection with every path lost, and a resumed stream with none."""
+
 def open_shm(memfd: Descriptor, socket: Descriptor) -> Transport: ...
 def interrupt_copies(pid: int) -> None:
     """Has that process give up its copies to fenced channels, even if it is frozen now."""
@@ -243,6 +246,12 @@ class Channel:
     def id(self) -> int: ...
     def connect(self, transport: Transport) -> None:
         """Starts the data path. Raises Unavailable if the transport cannot be set up."""
+    def reconnect(self, transport: Transport) -> None:
+        """Goes on over the connection of another `open_healing`, or hangs that up."""
+    def is_disconnected(self) -> bool:
+        """Whether it heals, and is waiting for `reconnect`."""
+    def stop_healing(self) -> None:
+        """From now on, a connection that has failed fails the channel."""
     def send(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
     def recv(self, buffer: object, timeout: float | None, async_op: bool) -> Pending | None: ...
     def put(

@@ -24,6 +24,7 @@ from ranklinkd.edges.api import connection_quota
 from ranklinkd.edges.api.server import serve_api
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.channels.connector import Connector
+from ranklinkd.edges.channels.redialler import Redialler
 from ranklinkd.edges.host import run_dir
 from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.monitoring.health import Health
@@ -97,6 +98,7 @@ async def run(
             Unauthenticated(runner),
         )
         connector = Connector(runner, tasks, policy)
+        Redialler(runner, tasks, policy)
         links = PeerLinks(runner, tasks, policy, unauthenticated)
         tcp = TcpListeners(
             runner, tasks, policy, unauthenticated, links, connector.accept, listeners

@@ -143,30 +143,16 @@ def restarted_daemon(job):
     job.wait_until_restored()
 
 
-def reset_connection(job):
-    model = job.model
-    ends, name = job.random.sample(model.live, 2), model.name("cut")
-    # With the default channels made, the first end's next connection is this channel's.
-    job.run(
-        [
-            s
-            for peer in model.live
-            if peer != ends[0]
-            for s in model.message("job", ends[0], peer, 8)
-        ]
-    )
-    options = {"transport": "tcp"}
-    job.run(
-        [_step(ends[0], "process", "note_connections")]
-        + [
-            _step(a, "job", "create_channel", (b, name), options, keep=name)
-            for a, b in (ends, ends[::-1])
-        ]
-        + [_step(ends[0], "process", "reset_new_connection")]
-    )
-    waits = job.start([_step(rank, name, "wait", (0,)) for rank in ends])
-    assert job.failures(waits) == [Failure("PeerLost", "link_down", (peer,)) for peer in ends[::-1]]
-    job.run([_step(rank, name, "destroy") for rank in ends])
+def reset_connections(job):
+    """Some ranks' TCP connections are reset again and again, and no call may notice."""
+    ranks = job.random.sample(job.model.live, job.random.randint(1, 2))
+    job.run([_step(r, "process", "start_resets", (job.random.getrandbits(32),)) for r in ranks])
+    steps = _strike(job)
+    if job.random.random() < 0.15:
+        _restart(job)
+    job.finish(steps)
+    job.run([_step(rank, "process", "stop_resets") for rank in ranks])
+    job.wait_until_restored()
 
 
 def _new_subgroup(job):
@@ -267,7 +253,7 @@ WEIGHTS = {
     frozen_in_traffic: 12,
     stopped_daemon: 12,
     restarted_daemon: 6,
-    reset_connection: 4,
+    reset_connections: 10,
     subgroup_closed_early: 10,
     subgroup_mismatch: 6,
     subgroup_time_out: 4,

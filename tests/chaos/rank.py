@@ -7,12 +7,13 @@ import random
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from multiprocessing.connection import Client
 
 import ranklink
 from tests.chaos.calls import Failure, Handle, Outcome, Style
-from tests.tools.inside import connections, reset
 from tests.tools.patience import PATIENCE
+from tests.tools.resets import reset_any, resetting
 
 _MAX_MOMENT_SECONDS = 0.002
 
@@ -39,12 +40,13 @@ async def _done(result):
 
 
 class _Process:
-    def note_connections(self):
-        self._known = connections()
+    def start_resets(self, seed):
+        self._resets = ExitStack()
+        reset_any(random.Random(seed))
+        self._resets.enter_context(resetting(seed))
 
-    def reset_new_connection(self):
-        (new,) = {*connections()} - {*self._known}
-        reset(new)
+    def stop_resets(self):
+        self._resets.close()
 
 
 class _Player:

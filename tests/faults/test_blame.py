@@ -101,13 +101,17 @@ def test_a_reset_connection_is_no_death(start_nodes, launch, flags, outage):
         flags.wait("down")
         if group.rank == 0:
             reset(connection)
-        with raises(ranklink.PeerLost, cause="link_down", ranks=[peer]):
-            cut.recv(bytearray(1))
+        if outage is spare:
+            exchange(cut)
+        else:
+            # Only the daemons can make a new connection, and they stay away for too long.
+            with raises(ranklink.PeerLost, "no new one", cause="link_down", ranks=[peer]):
+                cut.recv(bytearray(1))
         exchange(kept)
         flags.set(f"heard-{group.rank}")
         group.barrier()
 
-    daemons = start_nodes(2)
+    daemons = start_nodes(2, "--node-timeout=2")
     job = launch.start(rank, on=daemons)
     job.wait_for(flags, *each("ready", range(2)))
     recoveries = [outage(daemon) for daemon in daemons]

@@ -34,15 +34,19 @@ class MixedTraffic:
         assert first == second
 
 
+def allocate_regions(group):
+    """For `one_round`: the one to publish, and the local one."""
+    return group.allocate((_BATCH + 1) * _AREA, "areas"), group.allocate(2 * _AREA, "local")
+
+
 def _rank(group, flags):
-    region = group.allocate((_BATCH + 1) * _AREA, "areas")
-    local = group.allocate(2 * _AREA, "local")
+    region, local = allocate_regions(group)
     channel = group.create_channel(1 - group.rank, "mixed", memory=[region])
     assert channel.transport == "rdma"
     marks = 0
     for number in count():
         is_marked = flags.is_set(f"mark{marks}")
-        _round(channel, group.rank, number, region, local)
+        one_round(channel, group.rank, number, region, local)
         if is_marked:
             flags.set(f"mark{marks}-{group.rank}")
             marks += 1
@@ -60,7 +64,7 @@ def _rank(group, flags):
     return number
 
 
-def _round(channel, rank, number, region, local):
+def one_round(channel, rank, number, region, local):
     mine, theirs = (pattern(_AREA, (number, each)) for each in (rank, 1 - rank))
     remote, areas = channel.remote("areas"), region.array().reshape(-1, _AREA)
     inboxes, backs = ([np.zeros(size, np.uint8) for size in _SIZES] for _ in range(2))

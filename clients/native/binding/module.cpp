@@ -94,13 +94,21 @@ void bind_transports(nb::module_& module) {
   TransportBinding::bind_all(module);
 }
 
-void connect_channel(ChannelHandle& self, TransportFactory& factory) {
+std::unique_ptr<Transport> make_transport(ChannelHandle& self, TransportFactory& factory) {
   Worker& worker = self.runtime->worker();
   Channel& channel = self.get();
   const auto report = [&worker, id = channel.id()](std::string reason, uint32_t lost_paths) {
     worker.mailbox().post({id, std::move(reason), lost_paths});
   };
-  channel.connect(factory.make({worker.rank(), channel.peer(), worker.polling_flag(), report}));
+  return factory.make({worker.rank(), channel.peer(), worker.polling_flag(), report});
+}
+
+void connect_channel(ChannelHandle& self, TransportFactory& factory) {
+  self.get().connect(make_transport(self, factory));
+}
+
+void reconnect_channel(ChannelHandle& self, TransportFactory& factory) {
+  self.get().reconnect(make_transport(self, factory));
 }
 
 void grant_region(ChannelHandle& self, uint64_t token, const Memory& memory) {
@@ -122,6 +130,9 @@ void bind_channel(nb::module_& module) {
   bind_channel_transfers(channel);
   channel.def_prop_ro("id", [](ChannelHandle& self) { return self.channel->id(); })
       .def("connect", &connect_channel, NoGil())
+      .def("reconnect", &reconnect_channel, NoGil())
+      .def("is_disconnected", forwarded<ChannelHandle>(&Channel::is_disconnected))
+      .def("stop_healing", forwarded<ChannelHandle>(&Channel::stop_healing))
       .def("grant", &grant_region, NoGil())
       .def("revoke", forwarded<ChannelHandle>(&Channel::revoke))
       .def("expose", &expose_region)

@@ -77,6 +77,29 @@ void Channel::connect(std::unique_ptr<Transport> transport) {
   worker_.wake();
 }
 
+void Channel::reconnect(std::unique_ptr<Transport> successor) {
+  std::lock_guard lock(lock_);
+  // The peer may have closed, knowing that its last bytes had reached the old connection.
+  read_remains();
+  if (!healing() || !successor->healing()) return;
+  watch(0);
+  healing()->take_connection(*successor->healing());
+  progress();
+  worker_.wake();
+}
+
+bool Channel::is_disconnected() {
+  std::lock_guard lock(lock_);
+  return healing() && healing()->is_disconnected();
+}
+
+void Channel::stop_healing() {
+  std::lock_guard lock(lock_);
+  if (!healing()) return;
+  healing()->stop();
+  start_polling();
+}
+
 // Starts the requests that can start at once, and makes sure that a thread will poll for the rest.
 void Channel::start_work() {
   if (engine_ == Engine::kCaller || !transport_) catching([&] { return protocol_.transmit(); });
@@ -208,13 +231,18 @@ void Channel::close(const Failure& why) {
 
 void Channel::close_after_reading(const Failure& why) {
   std::lock_guard lock(lock_);
-  read_events();
   protocol_.drain();
+  read_remains();
+  end(why);
+  if (healing()) healing()->stop();
+}
+
+void Channel::read_remains() {
+  read_events();
   for (int polls = 0, idle = 0; polls < kMaxFinalPolls && idle < 2 && !protocol_.failure();
        ++polls) {
     idle = progress() ? 0 : idle + 1;
   }
-  end(why);
 }
 
 std::optional<Failure> Channel::failure() {
@@ -285,8 +313,10 @@ void Channel::start_polling() {
 bool Channel::try_arm() {
   if (!is_polled_) return true;
   if (protocol_.is_copying()) return false;
-  // Unread bytes would wake the thread again and again. resume() ends that wait instead.
-  const bool is_stalled = protocol_.awaits_upload() && !protocol_.awaits_transport();
+  // Unread bytes would wake the thread again and again, as would a failed connection. resume() and
+  // reconnect() end those waits instead.
+  const bool is_stalled = (protocol_.awaits_upload() && !protocol_.awaits_transport()) ||
+                          (healing() && healing()->is_disconnected());
   const uint32_t events = is_stalled ? 0 : transport_->stop_polling(protocol_.awaits_transport());
   if (events == 0 && !is_stalled) return false;
   watch(events);

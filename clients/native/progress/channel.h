@@ -37,6 +37,11 @@ class Channel final : public Activity,
   Matcher& matcher() const { return protocol_.matcher(); }
 
   void connect(std::unique_ptr<Transport> transport);
+  // These three are for a transport that heals. reconnect() gives it the successor's connection, or
+  // hangs that up if the channel is over.
+  void reconnect(std::unique_ptr<Transport> successor);
+  bool is_disconnected();
+  void stop_healing();
   bool was_connected() const { return was_connected_.load(std::memory_order_relaxed); }
 
   // Whether device buffers are, or may yet be, carried without staging.
@@ -111,6 +116,8 @@ class Channel final : public Activity,
   bool progress();
   bool try_cancel(const RequestPtr& request, const Failure& why);
   void read_events();
+  void read_remains();
+  Healing* healing() const { return transport_ ? transport_->healing() : nullptr; }
   bool poll_or_arm(Time now, Duration idle_limit);
   void start_work();
   void end(const Failure& why);

@@ -12,6 +12,7 @@ struct ChannelState {
   const int peer;
   DeviceUser* const device;
   Transport* transport = nullptr;
+  Healing* healing = nullptr;  // The transport's, which every poll needs.
   std::optional<Failure> failure;
   bool has_hello = false;
   bool peer_handles_seals = false;  // Its Hello had Frame::kRefuses.

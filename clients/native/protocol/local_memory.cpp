@@ -30,6 +30,7 @@ bool LocalMemory::revoke(uint64_t token) {
         {.frame = {.kind = Kind::kRevoke, .key = token, .value = exposed.mapped().serial}});
     revoking_.insert(std::move(exposed));
   }
+  outbox_.recall(token);
   return !revoking_.contains(token) && !outbox_.borrows(token);
 }
 

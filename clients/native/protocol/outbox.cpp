@@ -8,9 +8,16 @@ namespace {
 
 // Bounds how long one flush holds the channel's lock.
 constexpr size_t kFlushBytes = 2 << 20;
+// A smaller payload is quicker to copy than to keep track of.
+constexpr size_t kMinLentBytes = 16 << 10;
 
 Buffer payload_of(const Outbox::Entry& entry) {
   return entry.borrowed.data ? entry.borrowed : host_buffer(entry.owned.data(), entry.owned.size());
+}
+
+void finish(const Outbox::Entry& entry) {
+  if (entry.request) --entry.request->unwritten;
+  if (entry.completes) entry.request->complete();
 }
 
 }  // namespace
@@ -33,7 +40,8 @@ void Outbox::stage() {
     if (ahead >= kMaxStagedBytes) return;
     const uint64_t size = entry.borrowed.size;
     if (entry.borrowed.is_on_device()) {
-      const auto chunk = ahead == 0 ? copier.pool().take(size) : copier.pool().try_take(size);
+      const bool is_first = ahead == 0 && lent_.empty();
+      const auto chunk = is_first ? copier.pool().take(size) : copier.pool().try_take(size);
       if (!chunk) return;
       entry.after = copier.download(*chunk, entry.borrowed);
       entry.borrowed = chunk->buffer;
@@ -58,10 +66,24 @@ void Outbox::push_ahead(Entry entry) {
 }
 
 bool Outbox::flush(Transport& transport) {
-  if (empty()) return false;
+  if (!state_.healing) return !empty() && write(transport);
+  const bool settled = settle();
+  const bool wrote = !empty() && write(transport);
+  return state_.healing->flush() || wrote || settled;
+}
+
+// A send that could have been eager must not wait for the peer.
+bool Outbox::is_lent(const Entry& entry) const {
+  if (!state_.healing || !entry.borrowed.data || entry.frame.kind == Kind::kMessage) return false;
+  if (entry.frame.kind != Kind::kData) return entry.frame.payload >= kMinLentBytes;
+  return entry.request->size() > state_.transport->eager_limit();
+}
+
+bool Outbox::write(Transport& transport) {
   if (has_device_payloads_) [[unlikely]]
     stage();
   std::array<Buffer, kMaxPieces> pieces;
+  LentPieces lent;
   size_t count = 0;
   size_t bytes = 0;
   size_t skip = front_written_;
@@ -77,10 +99,13 @@ bool Outbox::flush(Transport& transport) {
     if (entry.after && !state_.device->has_succeeded(*entry.after)) break;
     add(host_buffer(&entry.frame, sizeof(Frame)));
     add(payload_of(entry));
+    if (is_lent(entry)) lent[count - 1] = true;
     if (count + 2 > kMaxPieces || bytes >= kFlushBytes) break;
   }
   if ((awaits_device_ = count == 0)) return false;
-  const size_t written = transport.write({pieces.data(), count});
+  const std::span<const Buffer> ready(pieces.data(), count);
+  const size_t written =
+      state_.healing ? state_.healing->write(ready, lent) : transport.write(ready);
   retire(written);
   return written > 0;
 }
@@ -90,14 +115,37 @@ void Outbox::retire(size_t bytes) {
   while (!empty() && front_written_ >= sizeof(Frame) + entries_.front().frame.payload) {
     Entry& entry = entries_.front();
     front_written_ -= sizeof(Frame) + entry.frame.payload;
+    retired_bytes_ += sizeof(Frame) + entry.frame.payload;
     answers_ -= entry.answers;
-    if (entry.request) --entry.request->unwritten;
-    if (entry.completes) entry.request->complete();
+    is_lent(entry) ? lent_.push_back({std::move(entry), retired_bytes_}) : finish(entry);
     entries_.pop_front();
   }
 }
 
+bool Outbox::settle() {
+  const size_t before = lent_.size();
+  for (; !lent_.empty() && lent_.front().end <= state_.healing->returned(); lent_.pop_front()) {
+    finish(lent_.front().entry);
+  }
+  return lent_.size() < before;
+}
+
+void Outbox::recall_all() {
+  if (state_.healing) state_.healing->return_all();
+  settle();
+}
+
+void Outbox::recall(uint64_t region) {
+  const auto lies_in_it = [&](const Lent& lent) { return lent.entry.region == region; };
+  if (std::ranges::any_of(lent_, lies_in_it)) recall_all();
+}
+
 void Outbox::abandon(const Failure& why) {
+  settle();
+  if (state_.healing) state_.healing->return_all();
+  for (const Lent& lent : std::exchange(lent_, {})) {
+    if (lent.entry.request) lent.entry.request->fail(why);
+  }
   pool::Deque<Entry> kept;
   if (front_must_finish()) {
     const Entry& front = entries_.front();
@@ -122,10 +170,18 @@ void Outbox::replace(const Request& send, const RequestPtr& substitute) {
     entry.borrowed = substitute->buffer().slice(offset, entry.borrowed.size);
     entry.after = substitute->after;
   }
+  for (Lent& lent : lent_) {
+    if (lent.entry.request.get() == &send) lent.entry.request = substitute;
+  }
+  recall_all();
 }
 
 bool Outbox::borrows(uint64_t region) const {
   return std::ranges::any_of(entries_, [&](const Entry& entry) { return entry.region == region; });
+}
+
+bool Outbox::has_lent_sends() const {
+  return std::ranges::any_of(lent_, [](const Lent& lent) { return lent.entry.completes; });
 }
 
 }  // namespace ranklink

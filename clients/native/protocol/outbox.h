@@ -8,6 +8,9 @@ namespace ranklink {
 
 // Frames on their way to the transport, in order. Payloads stay in their owners' buffers. Those
 // on a device are copied to the host a little ahead of their turn.
+//
+// A transport that heals may have to write a frame again. It copies most frames for that. Large
+// payloads are lent to it instead, and their entries stay here until it has finished with them.
 class Outbox {
  public:
   explicit Outbox(const ChannelState& state) : state_(state) {}
@@ -26,8 +29,12 @@ class Outbox {
   void push(Entry entry);
   // For frames that unblock the peer, which must not queue behind bulk data.
   void push_ahead(Entry entry);
-  // Returns whether any byte was written.
+  // Returns whether any byte was written, or any entry has ended.
   bool flush(Transport& transport);
+  // Ends the entries whose lent payloads the transport has returned, and says if there were any.
+  bool settle();
+  // Has the transport return the payloads that lie in a region at once.
+  void recall(uint64_t region);
   // Fails every request and releases every buffer. Only the Hello and a frame that is partly
   // written remain, so that the stream stays readable.
   void abandon(const Failure& why);
@@ -40,8 +47,17 @@ class Outbox {
   size_t size() const { return entries_.size(); }
   size_t answers() const { return answers_; }
   bool borrows(uint64_t region) const;
+  bool has_lent_sends() const;
 
  private:
+  struct Lent {
+    Entry entry;
+    uint64_t end;  // Its position in the stream.
+  };
+
+  bool write(Transport& transport);
+  bool is_lent(const Entry& entry) const;
+  void recall_all();
   void admit(Entry& entry);
   void stage();
   void retire(size_t bytes);
@@ -53,6 +69,8 @@ class Outbox {
   bool awaits_device_ = false;  // The first entry's payload is not on the host yet.
   size_t front_written_ = 0;
   size_t answers_ = 0;
+  uint64_t retired_bytes_ = 0;
+  pool::Deque<Lent> lent_;
 };
 
 }  // namespace ranklink

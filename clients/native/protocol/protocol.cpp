@@ -16,6 +16,7 @@ bool is_numbered(Kind kind) {
 
 void Protocol::connect(Transport& transport) {
   state_.transport = &transport;
+  state_.healing = transport.healing();
   outbox_.push({.frame = {.kind = Kind::kHello,
                           .flags = is_default_ ? Frame::kRefuses : uint8_t{0},
                           .arg = kFramingVersion,
@@ -23,6 +24,11 @@ void Protocol::connect(Transport& transport) {
                           .value = 1}});
   if (failure()) return send_close();
   local_memory_.on_connect();
+}
+
+void Protocol::disconnect() {
+  state_.transport = nullptr;
+  state_.healing = nullptr;
 }
 
 void Protocol::post(RequestPtr request) {

@@ -39,7 +39,7 @@ class Protocol {
 
   // Requests that were posted earlier can start now. The transport must live until disconnect().
   void connect(Transport& transport);
-  void disconnect() { state_.transport = nullptr; }
+  void disconnect();
 
   // Queues any request but a receive, which goes to the matcher.
   void post(RequestPtr request);
@@ -72,7 +72,8 @@ class Protocol {
   bool peer_handles_seals() const { return state_.peer_handles_seals; }
   // Whether a send, put, get or notify is unfinished.
   bool is_sending() const {
-    return sender_.is_busy() || is_writing() || remote_memory_.has_puts_or_gets();
+    return sender_.is_busy() || is_writing() || outbox_.has_lent_sends() ||
+           remote_memory_.has_puts_or_gets();
   }
   bool has_backlog() const { return sender_.has_queued() || is_writing() || is_copying(); }
   // Whether there are bytes that the transport has not taken.

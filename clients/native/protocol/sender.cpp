@@ -288,6 +288,7 @@ void Sender::on_done(const Frame& frame) {
   const Status status = status_of(frame);
   const RequestPtr request = is_put ? found->second : take_offered(frame);
   if (is_put) {
+    outbox_.settle();
     require(request->unwritten == 0 && request->sent.at_end(request->extents()),
             "a put is answered before it is sent");
     --unanswered_;

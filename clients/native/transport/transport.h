@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -116,6 +117,32 @@ class RemoteAccess {
   virtual void abort() = 0;
 };
 
+// A bit for each piece of a write.
+using LentPieces = std::bitset<kMaxPieces>;
+
+// Optional: the stream outlives its connection. It keeps what it has written until the peer has
+// read that, and moves nothing between a connection's failure and the next connection.
+class Healing {
+ public:
+  virtual ~Healing() = default;
+
+  // As Transport::write(), but it keeps the lent pieces in place, and copies only the others.
+  virtual size_t write(std::span<const Buffer> pieces, const LentPieces& lent) = 0;
+  // The position in the stream up to which it has finished with the lent pieces.
+  virtual uint64_t returned() const = 0;
+  // Finishes with them all, by copying.
+  virtual void return_all() = 0;
+  // Writes what is due even if the channel has nothing new. Returns whether that made progress.
+  virtual bool flush() = 0;
+
+  // While this holds, no event will come and stop_polling() must not be called.
+  virtual bool is_disconnected() const = 0;
+  // Goes on over the connection of a transport of the same kind, which has not been used.
+  virtual void take_connection(Healing& successor) = 0;
+  // No other connection will come, so read() reports the failure of this one.
+  virtual void stop() = 0;
+};
+
 // How long the peer's kernel has not been heard from, and how many retransmissions and probes were
 // sent in that time. The kernel answers even if the peer is frozen and its window is full.
 struct Silence {
@@ -153,6 +180,7 @@ class Transport {
   virtual size_t eager_limit() const = 0;
   virtual DirectAccess* direct() { return nullptr; }
   virtual RemoteAccess* remote() { return nullptr; }
+  virtual Healing* healing() { return nullptr; }
 };
 
 }  // namespace ranklink

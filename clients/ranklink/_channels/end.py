@@ -87,6 +87,10 @@ class End:
         """Whether the daemon still has the channel."""
         self.has_lost_a_path = False
         """Now or earlier."""
+        self.connection = 0
+        """The number of its last connection."""
+        self.is_healing = False
+        """Whether it is asking for the next."""
         self.error: Error | None = None
         """Why the channel has ended."""
         self.published: dict[str, Registration] = {}
@@ -94,6 +98,8 @@ class End:
         self._is_released = False
         self._opener: Opener | None = opener
         self._descriptors = descriptors
+        self._successor: _native.Transport | None = None
+        """Until the end opens, any connection that has replaced its first."""
         self._initial: Sequence[types_pb2.Region] = ()
         """Until the end opens, the regions that its spec listed."""
         self._unannounced: set[Registration] = set()
@@ -139,18 +145,29 @@ class End:
         is_complete = self.socket is not None
         descriptors, self._descriptors = self._descriptors, []
         opener, self._opener = self._opener, None
+        successor, self._successor = self._successor, None
         if not info.data_path:
             message = f"rank {info.peer} had not attached to its daemon when it asked for it"
             failure = Unavailable(f"the channel has no data path: {message}", ranks=[info.peer])
             self.native.close(faults.pack(failure))
+        elif successor:
+            self.native.connect(successor)
         elif is_complete and opener:
-            self.native.connect(opener(descriptors))
+            first = opener(descriptors)
+            self.native.connect(_native.open_healing(first, is_first=True) if info.heals else first)
         else:
             raise Unavailable(
                 f"rank {info.rank} has too many open files to take channel {info.name!r}; "
                 "raise its limit with `ulimit -n`, or destroy channels that are not needed",
                 ranks=[info.rank],
             )
+
+    def reconnect(self, connection: _native.Transport) -> None:
+        successor = _native.open_healing(connection, is_first=False)
+        if self.is_open:
+            self.native.reconnect(successor)
+        elif not self._is_released:
+            self._successor = successor
 
     def fail(self, error: Error) -> Error:
         """Returns the first error that ended the channel."""
@@ -268,7 +285,7 @@ class End:
 
     def forget_all(self) -> None:
         """For when the transport has been released, or will never open."""
-        self._is_released, self._opener = True, None
+        self._is_released, self._opener, self._successor = True, None, None
         self.published.clear()
         self._descriptors.clear()
         self._keys.clear()

@@ -3,7 +3,7 @@
 All of it runs on the background thread.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from ranklink._base import faults
@@ -32,6 +32,8 @@ class Handshakes:
         """The ends whose drivers are still connecting on other threads."""
         self._unconfirmed: dict[End, int] = {}
         """The socket of each end that waits for its peer's ready byte."""
+        self.on_reset: Callable[[End, str], None] = lambda *_: None
+        """Gets each end that heals, and whose socket has failed before that byte came."""
 
     def prepare_paths(self, request: MakeQueues) -> None:
         transport = drivers.transport_of(request)
@@ -97,11 +99,22 @@ class Handshakes:
         is_ready = end.socket.receive_ready() if end.socket else False
         if is_ready is None and not is_last_try:
             return
-        self._runtime.background.loop.remove_reader(self._unconfirmed.pop(end))
+        self._runtime.background.loop.remove_reader(self._unconfirmed[end])
+        if not is_ready and end.info.heals and not is_last_try:
+            # The peer may have had this end's byte, and be using the channel.
+            self.on_reset(end, "its connection closed")
+            return
+        del self._unconfirmed[end]
         if is_ready:
             self._on_confirmed(end)
         else:
             self._abandon(end)
+
+    def confirm_without_ready_byte(self, end: End) -> None:
+        """For an end with a new connection, which the daemons make only if both have the channel."""
+        if end in self._unconfirmed:
+            self._runtime.background.loop.remove_reader(self._unconfirmed.pop(end))
+            self._on_confirmed(end)
 
     def _abandon(self, end: End) -> None:
         end.fail(StaleHandle("the peer never got its end of the channel"))

@@ -32,6 +32,7 @@ class Page:
         self._waiting: dict[int, PageWait] = {}
         self._lapsed: list[PageWait] = []
         self._silent: list[int] = []
+        self._disconnected: list[int] = []
         self._running: dict[int, Wait] = {}
         self._goodbye: Fault | None = None
 
@@ -40,6 +41,11 @@ class Page:
             if peers != self._silent:
                 self._silent = peers
                 self._write()
+
+    def show_disconnected(self, peers: list[int]) -> None:
+        with self._lock:
+            self._disconnected = peers
+            self._write()
 
     def show_running(self, group: int, collective: Wait | None) -> None:
         with self._lock:
@@ -91,7 +97,11 @@ class Page:
 
     def _write(self) -> None:
         waits = [*islice(self._waiting.values(), _MAX_WAITS), *self._lapsed]
-        shown = PageWaits(waits=waits, silent_peers=self._silent, goodbye=self._goodbye)
+        shown = PageWaits(
+            waits=waits,
+            silent_peers=shown_peers({*self._silent, *self._disconnected}),
+            goodbye=self._goodbye,
+        )
         shown.running.extend(islice(self._running.values(), _MAX_WAITS))
         while shown.ByteSize() > _ROOM:
             del (shown.running or shown.waits)[-1]

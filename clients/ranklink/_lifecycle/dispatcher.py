@@ -8,6 +8,7 @@ from ranklink._channels.handshake import Handshakes
 from ranklink._daemon.session import Session
 from ranklink._lifecycle.restore import Restorer
 from ranklink._liveness.dead_peers import DeadPeers
+from ranklink._liveness.healing import Healer
 from ranklink._liveness.local_processes import LocalProcesses
 from ranklink._liveness.silent_connections import SilentConnections
 from ranklink._native import Descriptor
@@ -32,10 +33,12 @@ class Dispatcher:
     _handshakes: Handshakes
     _processes: LocalProcesses
     _dead_peers: DeadPeers
+    _healer: Healer
     _silent_connections: SilentConnections
     _restorer: Restorer
 
     def start(self) -> None:
+        self._handshakes.on_reset = self._healer.on_lost
         self._runtime.background.loop.add_reader(self._runtime.worker.fileno(), self._on_reports)
         self._listen()
 
@@ -57,6 +60,8 @@ class Dispatcher:
                     self._processes.look_for(end.info)
                     self._silent_connections.watch(end, descriptors)
                     self._handshakes.swap_ready_bytes(end)
+            case "reconnected":
+                self._healer.on_reconnected(packet.reconnected, descriptors)
             case "memory_changed":
                 if end := self._channels.get(packet.memory_changed.channel_id):
                     end.on_memory_changed(packet.memory_changed)
@@ -83,7 +88,9 @@ class Dispatcher:
                 self._on_channel_report(end, reason, lost)
 
     def _on_channel_report(self, end: End, reason: str, lost: int) -> None:
-        if reason and end.driver.is_path_report(lost):
+        if reason and end.info.heals:
+            self._healer.on_lost(end, reason) if lost else self._healer.on_resumed(end)
+        elif reason and end.driver.is_path_report(lost):
             if not (end.error or end.native.failure()):
                 self._session.tell(FromRank(path_note=end.on_slower_path(reason, lost)))
         elif reason:

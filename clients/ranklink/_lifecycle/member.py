@@ -20,6 +20,7 @@ from ranklink._lifecycle.dispatcher import Dispatcher
 from ranklink._lifecycle.restore import Restorer
 from ranklink._lifecycle.rounds import Rounds
 from ranklink._liveness.dead_peers import DeadPeers
+from ranklink._liveness.healing import Healer
 from ranklink._liveness.local_processes import LocalProcesses
 from ranklink._liveness.silent_connections import SilentConnections
 from ranklink._state.completions import Completions
@@ -77,6 +78,7 @@ class Member:
         self.rounds = Rounds(
             job, runtime, session, page, self.default_channels, self.destroyer, self.dead_peers
         )
+        healer = Healer(job, runtime, session, channels, page, handshakes, self.dead_peers)
         self.dispatcher = Dispatcher(
             job,
             runtime,
@@ -87,6 +89,7 @@ class Member:
             handshakes,
             processes,
             self.dead_peers,
-            SilentConnections(runtime, session, channels, page, self.dead_peers),
+            healer,
+            SilentConnections(runtime, session, channels, page, self.dead_peers, healer),
             Restorer(options, job, runtime, session, channels),
         )

@@ -71,7 +71,8 @@ class Restorer:
                 # A channel that is no longer listed may have led to a rank's predecessor.
                 if end.is_listed and (goodbye := self._goodbye_on(end)):
                     gone.setdefault(end.info.peer, goodbye)
-                if end.error:
+                # One that is healing has closed with bytes still to deliver.
+                if end.error and not end.is_healing:
                     end.unlist()
                     self._channels.remove_if_finished(end)
                 else:

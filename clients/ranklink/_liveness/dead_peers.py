@@ -1,7 +1,7 @@
 """Notices that a peer has died, and fails the channels and groups that depend on it.
 
 A peer has died only if the daemon says so (`on_rank_gone`), or if its connection closes and this
-rank sees its process end (`on_hangup`). Any other lost connection is reported as `link_down`.
+rank sees its process end (`lose_if_ended`). Any other lost connection is `link_down`, unless it heals.
 """
 
 import time
@@ -85,18 +85,29 @@ class DeadPeers:
         if state and state not in (*_ALIVE, *_UNKNOWN):
             # The daemon knows that the peer has gone, so its RankGone is on the way.
             yield from changes.until(lambda: end.error, time.monotonic() + _PACKET_SECONDS)
-        if end.error:
+        if end.error or self.lose_if_ended(peer, reason):
             return
-        if self._processes.has_ended(peer):
-            died = self._job.blame(PeerLost, Cause.DIED, peer, f"has died: {reason}")
-            with self._runtime.changing():
-                self._lose_rank(peer, died)
-            seen = PeerDied(rank=peer, ticket=self._job.replacement_ticket(peer))
-            self._session.tell(FromRank(peer_died=seen))
-        elif state in _ALIVE:
+        if state in _ALIVE:
             self.cut(end, f"it is alive, but {reason}")
         else:
             self.cut(end, f"{reason}, and no daemon can say whether it is alive")
+
+    def lose_if_ended(self, peer: int, reason: str) -> bool:
+        """For a peer whose connection has closed: whether this rank sees that it has died."""
+        if not self._processes.has_ended(peer):
+            return False
+        died = self._job.blame(PeerLost, Cause.DIED, peer, f"has died: {reason}")
+        with self._runtime.changing():
+            self._lose_rank(peer, died)
+        seen = PeerDied(rank=peer, ticket=self._job.replacement_ticket(peer))
+        self._session.tell(FromRank(peer_died=seen))
+        return True
+
+    def give_up(self, end: End, reason: str) -> None:
+        """Cuts a channel that will deliver nothing more, so that a close does not wait for it."""
+        self.cut(end, reason)
+        if end.is_open:
+            end.native.release(impatient=True)
 
     def cut(self, end: End, reason: str) -> None:
         """Gives a channel up. The daemons tell the peer, which may be idle and never notice."""

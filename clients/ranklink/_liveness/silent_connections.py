@@ -1,4 +1,4 @@
-"""Gives up a channel whose connection has stayed open, but carries no packets."""
+"""Finds connections that stay open but carry no packets. Their channels heal, or are given up."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,7 @@ from ranklink._channels.end import End
 from ranklink._daemon.session import Session
 from ranklink._diagnosis.page import Page, shown_peers
 from ranklink._liveness.dead_peers import DeadPeers, states_of
+from ranklink._liveness.healing import Healer
 from ranklink._native import Descriptor
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Cause
@@ -19,6 +20,8 @@ _CUT_AFTER = 0.7
 _MAX_PAUSE = 0.05
 # Shorter silences are usual: the kernel sends a lost packet again after 0.2 s.
 _MIN_SILENCE_SECONDS = 0.5
+# A new connection costs little, so it is asked for once a packet has been sent again this often.
+_HEAL_AFTER_TRIES = 3
 _PAUSE = 0.25
 # Looking at a channel takes about a microsecond, so watching takes about 1% of a core at most.
 _PAUSE_PER_CHANNEL = 0.0001
@@ -36,6 +39,7 @@ class SilentConnections:
     _channels: ChannelTable
     _page: Page
     _dead_peers: DeadPeers
+    _healer: Healer
     _is_watching: bool = False
     _examined: dict[End, int] = field(default_factory=dict)
     """A silent end's unanswered packets at a moment when its peer's node was reachable."""
@@ -57,7 +61,16 @@ class SilentConnections:
             lasting = {end: silence for end, silence in silent.items() if end in before}
             before = silent
             self._page.show_silent(shown_peers(end.info.peer for end in lasting))
-            yield from self._examine(lasting, timeout)
+            self._healer.on_silences(
+                {
+                    end: seconds
+                    for end, (seconds, unanswered) in lasting.items()
+                    if end.info.heals
+                    and (unanswered >= _HEAL_AFTER_TRIES or seconds >= _EXAMINE_AFTER * timeout)
+                }
+            )
+            others = {end: silence for end, silence in lasting.items() if not end.info.heals}
+            yield from self._examine(others, timeout)
 
     def _find_silent(self) -> _Silences:
         with self._runtime.lock:
@@ -80,9 +93,7 @@ class SilentConnections:
                 new[end] = unanswered
             elif end in known and unanswered > known[end] and seconds >= _CUT_AFTER * timeout:
                 reason = f"its connection has carried no packet for {seconds:.1f} s"
-                self._dead_peers.cut(end, reason)
-                # Nothing more will be delivered, so a close must not wait for that.
-                end.native.release(impatient=True)
+                self._dead_peers.give_up(end, reason)
         if new:
             states = yield from states_of(self._session, (end.info.peer for end in new))
             for end, unanswered in new.items():

@@ -34,6 +34,7 @@ class FromRank(_message.Message):
     QUEUES_MADE_FIELD_NUMBER: _builtins.int
     CHANNEL_CUT_FIELD_NUMBER: _builtins.int
     PEER_DIED_FIELD_NUMBER: _builtins.int
+    RECONNECT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attach(self) -> Global___Attach: ...
     @_builtins.property
@@ -46,6 +47,8 @@ class FromRank(_message.Message):
     def channel_cut(self) -> Global___ChannelCut: ...
     @_builtins.property
     def peer_died(self) -> Global___PeerDied: ...
+    @_builtins.property
+    def reconnect(self) -> Global___Reconnect: ...
     def __init__(
         self,
         *,
@@ -55,12 +58,13 @@ class FromRank(_message.Message):
         queues_made: Global___QueuesMade | None = ...,
         channel_cut: Global___ChannelCut | None = ...,
         peer_died: Global___PeerDied | None = ...,
+        reconnect: Global___Reconnect | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made", "reconnect", b"reconnect"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "channel_cut", b"channel_cut", "kind", b"kind", "page", b"page", "path_note", b"path_note", "peer_died", b"peer_died", "queues_made", b"queues_made", "reconnect", b"reconnect"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page", "queues_made", "channel_cut", "peer_died"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "path_note", "page", "queues_made", "channel_cut", "peer_died", "reconnect"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -80,6 +84,7 @@ class ToRank(_message.Message):
     RANK_GONE_FIELD_NUMBER: _builtins.int
     MAKE_QUEUES_FIELD_NUMBER: _builtins.int
     FREE_QUEUES_FIELD_NUMBER: _builtins.int
+    RECONNECTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attached(self) -> Global___Attached: ...
     @_builtins.property
@@ -98,6 +103,8 @@ class ToRank(_message.Message):
     def make_queues(self) -> Global___MakeQueues: ...
     @_builtins.property
     def free_queues(self) -> Global___FreeQueues: ...
+    @_builtins.property
+    def reconnected(self) -> Global___Reconnected: ...
     def __init__(
         self,
         *,
@@ -109,12 +116,13 @@ class ToRank(_message.Message):
         rank_gone: Global___RankGone | None = ...,
         make_queues: Global___MakeQueues | None = ...,
         free_queues: Global___FreeQueues | None = ...,
+        reconnected: Global___Reconnected | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "reconnected", b"reconnected", "refused", b"refused"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "refused", b"refused"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached", "channel_closed", b"channel_closed", "channel_ready", b"channel_ready", "free_queues", b"free_queues", "kind", b"kind", "make_queues", b"make_queues", "memory_changed", b"memory_changed", "rank_gone", b"rank_gone", "reconnected", b"reconnected", "refused", b"refused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attached", "refused", "channel_ready", "channel_closed", "memory_changed", "rank_gone", "make_queues", "free_queues"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attached", "refused", "channel_ready", "channel_closed", "memory_changed", "rank_gone", "make_queues", "free_queues", "reconnected"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -130,6 +138,7 @@ class Attach(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
+    HEALS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the rank speaks: 1."""
     lease: _builtins.str
@@ -138,6 +147,8 @@ class Attach(_message.Message):
     """
     drives_rdma: _builtins.bool
     """Whether the rank answers MakeQueues. If not, none of its channels is "rdma"."""
+    heals: _builtins.bool
+    """Whether the rank can take a "tcp" channel that heals."""
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any other transports for which the rank answers MakeQueues."""
@@ -149,10 +160,11 @@ class Attach(_message.Message):
         lease: _builtins.str = ...,
         drives_rdma: _builtins.bool = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
+        heals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "lease", b"lease", "transports", b"transports", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "heals", b"heals", "lease", b"lease", "transports", b"transports", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -206,7 +218,9 @@ class PathNote(_message.Message):
     note: _builtins.str
     """Up to 512 characters."""
     lost_paths: _builtins.int
-    """On an "rdma" or "ascend" channel, bit N is set if path N is lost. An "rdma" path can come back."""
+    """Bit N is set if path N is lost. It can come back, except on "ascend". A channel that heals sends
+    a note for each new connection.
+    """
     def __init__(
         self,
         *,
@@ -246,6 +260,62 @@ class ChannelCut(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChannelCut: _TypeAlias = ChannelCut  # noqa: Y015
+
+@_typing.final
+class Reconnect(_message.Message):
+    """Asks for a new connection for a channel that heals. Repeat it until Reconnected comes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    number: _builtins.int
+    """One more than that of the rank's last connection. The first is number 0."""
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reconnect: _TypeAlias = Reconnect  # noqa: Y015
+
+@_typing.final
+class Reconnected(_message.Message):
+    """Comes with a socket for each of `paths` (SCM_RIGHTS), whichever rank has asked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_ID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    channel_id: _builtins.str
+    number: _builtins.int
+    """Close the sockets unless this is higher than that of the rank's last connection."""
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indexes in the channel's paths, in order."""
+
+    def __init__(
+        self,
+        *,
+        channel_id: _builtins.str = ...,
+        number: _builtins.int = ...,
+        paths: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_id", b"channel_id", "number", b"number", "paths", b"paths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reconnected: _TypeAlias = Reconnected  # noqa: Y015
 
 @_typing.final
 class PeerDied(_message.Message):

@@ -503,6 +503,7 @@ class Channel(_message.Message):
     DATA_PATH_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    HEALS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The same at both ends. A channel that is destroyed and created again gets a new one.
     Empty until both ends have asked.
@@ -532,6 +533,8 @@ class Channel(_message.Message):
     """Whether the ranks were given descriptors. False if either was not attached at creation."""
     note: _builtins.str
     """Why this end takes a slower path than its transport offers; empty if it does not."""
+    heals: _builtins.bool
+    """Whether its stream is cut into records, and can go on over a new connection. Only for "tcp"."""
     @_builtins.property
     def local(self) -> Global___Endpoint: ...
     @_builtins.property
@@ -576,10 +579,11 @@ class Channel(_message.Message):
         data_path: _builtins.bool = ...,
         note: _builtins.str = ...,
         paths: _abc.Iterable[Global___Path] | None = ...,
+        heals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "engine", b"engine", "generation", b"generation", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "paths", b"paths", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "engine", b"engine", "generation", b"generation", "heals", b"heals", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "paths", b"paths", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

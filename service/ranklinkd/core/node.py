@@ -102,6 +102,11 @@ class Node:
                 self._pairing.on_ticket(event)
             case events.ConnectFailed():
                 self._pairing.on_connect_failed(event)
+            case events.Reconnect():
+                if end := self._ready_end(event.session, event.channel_id):
+                    self._pairing.healing.ask(end, event.number)
+            case events.Redialled():
+                self._pairing.healing.on_dialled(event)
             case events.Cancelled():
                 self._context.cancel(event.call)
             case events.LeaseAttached():

@@ -7,6 +7,7 @@ from hashlib import sha256
 _MAGIC = b"ranklnk"
 _LAYOUT = struct.Struct("7sB16s")
 SIZE = _LAYOUT.size
+ANSWER_SIZE = 16
 
 
 class Purpose(IntEnum):
@@ -15,12 +16,12 @@ class Purpose(IntEnum):
     CHECK = 3
     """Only the handshake of a link, since a new link would replace the one in use."""
     RAIL = 4
-    """A data connection besides a channel's primary one. It gets an `answer`."""
+    """A data connection besides a channel's very first. It gets an `answer`."""
 
 
 def answer(node: str, *, is_taken: bool) -> bytes:
     """Tells a rail's dialler which node it has reached, and whether that node knows the ticket."""
-    return sha256(node.encode()).digest()[:15] + bytes([is_taken])
+    return sha256(node.encode()).digest()[: ANSWER_SIZE - 1] + bytes([is_taken])
 
 
 def pack(purpose: Purpose, ticket: bytes = b"") -> bytes:

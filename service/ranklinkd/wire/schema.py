@@ -104,6 +104,9 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Decided: "decided",
     messages.Seek: "seek",
     messages.Found: "found",
+    messages.Reask: "reask",
+    messages.Reoffer: "reoffer",
+    messages.Redialled: "redialled",
 }
 """The field of peers.proto's Envelope that carries each message between daemons."""
 
@@ -114,5 +117,6 @@ NOTICE_FIELDS: dict[type[effects.Notice], str] = {
     effects.PreparePaths: "make_queues",
     effects.FreePaths: "free_queues",
     effects.RankGone: "rank_gone",
+    effects.Reconnected: "reconnected",
 }
 """The field of attach.proto's ToRank that carries each notice."""

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/transports/registry.h"
+#include "transport/tcp/healing.h"
 
 namespace ranklink {
 namespace {
@@ -16,7 +17,20 @@ TransportFactory tcp_factory(std::vector<std::pair<Descriptor*, uint32_t>> weigh
   });
 }
 
-const TransportBinding kTcp([](nb::module_& module) { module.def("open_tcp", &tcp_factory); });
+TransportFactory healing_factory(TransportFactory& connection, bool is_first) {
+  return TransportFactory(
+      [connection = std::move(connection), is_first](const ChannelInfo& channel) mutable {
+        const auto report = channel.report_slowdown;
+        return open_healing(connection.make(channel), is_first,
+                            {.on_lost = [report](const std::string& why) { report(why, ~0u); },
+                             .on_resumed = [report] { report("it has resumed", 0); }});
+      });
+}
+
+const TransportBinding kTcp([](nb::module_& module) {
+  module.def("open_tcp", &tcp_factory);
+  module.def("open_healing", &healing_factory, nb::arg("connection"), nb::arg("is_first"));
+});
 
 }  // namespace
 }  // namespace ranklink

@@ -50,7 +50,7 @@ def advertise(drivers: Mapping[str, Driver]) -> Attach:
         name for name, each in drivers.items() if each.prepares_paths and not each.obstacle
     ]
     others = [name for name in answering if name != Rdma.name]
-    return Attach(drives_rdma=Rdma.name in answering, transports=others)
+    return Attach(drives_rdma=Rdma.name in answering, transports=others, heals=True)
 
 
 def transport_of(request: MakeQueues) -> str:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, ClassVar, Protocol
 
 from ranklink._native import Descriptor, Transport
+from ranklink.errors import Unavailable
 from ranklink.v1.attach_pb2 import ChannelReady, MakeQueues
 from ranklink.v1.job_pb2 import JoinRequest
 from ranklink.v1.types_pb2 import Channel, Queues
@@ -47,6 +48,10 @@ class Driver(Protocol):
     def connecting(self, prepared: Any) -> Future[None] | None:
         """What `connect` has left to another thread, if anything. The ready byte waits for it."""
         return None
+
+    def reconnect(self, channel: Channel, paths: list[int], sockets: list[Descriptor]) -> Transport:
+        """For a channel that heals: opens its next connection, on the paths with these indexes."""
+        raise Unavailable(f"the transport {self.name} does not heal")
 
     def keep_alive(self, descriptors: list[Descriptor], node_timeout: float) -> bool:
         """Makes a dead connection show in `Worker.silent_channels`. False if none ever will."""

@@ -24,6 +24,22 @@ class Tcp(Driver):
         weights = [path.weight for path in ready.channel.paths[:]] or [1]
         return lambda sockets: _native.open_tcp(list(zip(sockets, weights, strict=True)))
 
+    def reconnect(
+        self, channel: Channel, paths: list[int], sockets: list[_native.Descriptor]
+    ) -> _native.Transport:
+        weights = [channel.paths[index].weight for index in paths]
+        return _native.open_tcp(list(zip(sockets, weights, strict=True)))
+
+    def is_path_report(self, lost: int) -> bool:
+        return True
+
+    def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
+        for index, path in enumerate(channel.paths):
+            path.is_lost = bool(lost >> index & 1)
+        rails = [f"{p.local.address} to {p.remote.address}" for p in channel.paths if p.is_lost]
+        without = f", without the rail from {' or from '.join(rails)}" if rails else ""
+        return f"connected to rank {channel.peer} again{without}: {reason}"
+
     def keep_alive(self, descriptors: list[_native.Descriptor], node_timeout: float) -> bool:
         """Has the kernel probe idle connections, which would otherwise never be found dead."""
         idle, interval = (

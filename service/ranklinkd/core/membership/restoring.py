@@ -97,10 +97,11 @@ class Restoring:
         key = ChannelKey.of(lease.generation.id, lease.rank, held.spec, held.local, held.remote)
         if lease.find(key) or held.id in lease.ready:
             return
-        route = Route((Path(held.local, held.remote),))
+        heals = held.heals and lease.heals
+        route = Route(held.paths if heals else (Path(held.local, held.remote),))
         end = End(lease, key, None, route, State.READY, id=held.id, transport=held.transport)
         end.data_path, end.paths, end.note = held.data_path, held.paths, held.note
-        end.is_claimed = True
+        end.is_claimed, end.heals = True, heals
         end.local.follow(held.local_version, held.spec.memory)
         end.remote.update(1, held.remote_regions)
         self._context.work.spend(len(held.spec.memory) + len(held.remote_regions))
@@ -191,6 +192,7 @@ def _check_channels(command: Restore) -> Steps[tuple[int, set[Address], int]]:
             yield from Growth("restore").check(held.id, None, memory)
         regions += len(held.spec.memory)
         addresses.add(held.local.socket_address)
+        addresses.update(path.local.socket_address for path in held.paths if held.heals)
         nbytes += sum(limits.ITEM_BYTES + len(r.name) + len(r.opaque) for r in held.remote_regions)
         yield
     return regions, addresses, nbytes

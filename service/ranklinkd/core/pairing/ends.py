@@ -22,6 +22,7 @@ from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.network.rank_ports import RankPorts
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.pairing.connections import Connections
+from ranklinkd.core.pairing.healing import Healing
 from ranklinkd.core.records.effects import (
     ChannelClosed,
     ChannelReady,
@@ -46,6 +47,9 @@ from ranklinkd.core.records.messages import (
     Offer,
     Propose,
     Publish,
+    Reask,
+    Redialled,
+    Reoffer,
     Unwant,
     Want,
 )
@@ -69,6 +73,7 @@ class Pairing:
         self._links = links
         self._listeners = listeners
         self._connections = Connections(context, listeners)
+        self.healing = Healing(context, links, listeners)
         self._rank_ports = RankPorts(context, listeners)
         self._preparing: dict[tuple[Lease, str], End] = {}
         """By channel id, the ends whose ranks have yet to answer a PreparePaths."""
@@ -102,8 +107,8 @@ class Pairing:
             self._close(end, error, quietly=True)
         elif end.state is State.READY:
             # The channel is connected, so it works even if the listener cannot open.
-            address = end.endpoints[0].socket_address
-            self._listeners.hold(address, end, end.lease.user, lambda _: None)
+            for address in end.listening:
+                self._listeners.hold(address, end, end.lease.user, lambda _: None)
             self._rank_ports.hold(end, end.paths)
             self._keep_link(end)
             self.resend(end)
@@ -148,7 +153,7 @@ class Pairing:
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 request = end.want_id, end.requested_transport, lease.caller is not None
-                rest = end.local.snapshot(), end.names_endpoints, lease.transports
+                rest = end.local.snapshot(), end.names_endpoints, lease.transports, lease.heals
                 self._send(end, Want(end.key, lease.rank, *request, *rest))
         elif exchange := end.open_exchange:
             if end.is_server:
@@ -158,17 +163,18 @@ class Pairing:
                 self._send(end, Answer(*_sender(end), end.id, exchange.mine))
         elif end.state is State.CONNECTING and end.is_server and end.transport:
             data = (end.exchange and end.exchange.mine) or ()
-            offer = end.transport, end.ticket, end.paths, data, end.transport_note
+            offer = end.transport, end.ticket, end.paths, data, end.transport_note, end.heals
             self._send(end, Offer(end.key, lease.rank, end.want_id, end.id, *offer))
         else:
             self._send(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
+            self.healing.resend(end)
 
     def forget_wants(self, lease: Lease, is_from: Callable[[int], bool]) -> Steps[None]:
         """Forgets the Wants that some peers have sent so far. One that is sent again stays."""
         return _forget(lease, list(lease.wants.values()), is_from)
 
     def expects(self, ticket: bytes) -> bool:
-        return tickets.split(ticket)[0] in self._connections.servers
+        return tickets.split(ticket)[0] in self._connections.servers or self.healing.expects(ticket)
 
     # Events from this node's ranks and sockets.
 
@@ -194,14 +200,18 @@ class Pairing:
 
     def on_path_noted(self, end: End, event: PathNoted) -> None:
         before, end.note = end.paths, event.note
-        # Only an RDMA path comes back, and a socket is never lost.
+        # An Ascend path never comes back, and a socket is lost only if its channel heals.
         end.paths = tuple(
             path._replace(is_lost=bool(event.lost_paths >> index & 1))
-            if path.nic or (path.listener and not path.is_lost)
+            if end.heals or path.nic or (path.listener and not path.is_lost)
             else path
             for index, path in enumerate(before)
         )
         changed = [path for path, old in zip(end.paths, before, strict=True) if path != old]
+        if end.heals:
+            # Each note tells of a connection that was lost, though its path may be there still.
+            self._report(end, "path_lost", end.note)
+            changed = [path for path in changed if not path.is_lost]
         if changed:
             has_lost = any(path.is_lost for path in changed)
             self._report(end, "path_lost" if has_lost else "path_regained", end.note)
@@ -237,7 +247,9 @@ class Pairing:
         self._context.after(_RECONNECT_PAUSE, lambda: self._announce(end))
 
     def on_ticket(self, event: TicketShown) -> None:
-        if arrived := self._connections.on_ticket(event):
+        if self.healing.expects(event.ticket):
+            self.healing.on_ticket(event)
+        elif arrived := self._connections.on_ticket(event):
             end, error = arrived
             if error:
                 self.fail(end, error)
@@ -273,6 +285,8 @@ class Pairing:
             case Publish() if end and end.id == message.id:
                 change = end.remote.follow(message.version, message.add, message.remove)
                 self._tell_change(end, change)
+            case Reask() | Reoffer() | Redialled() if end and end.id == message.id:
+                self.healing.on_message(end, message)
             case Drop():
                 if end and end.id == message.id:
                     self._on_drop(end, message.error)
@@ -311,6 +325,7 @@ class Pairing:
             self._start_exchange(end, driver, paths, None)
             return
         end.data_path, end.transport_note = bool(message.ticket), message.note
+        end.heals = message.heals and end.lease.heals and bool(paths)
         if end.exchange:
             paths = end.exchange.finish_at_client(paths, message.path_data)
         if end.data_path:
@@ -353,6 +368,7 @@ class Pairing:
             return
         end.state, end.want_id, end.id = State.CONNECTING, want.want_id, self._context.new_id()
         end.data_path = choice.pair.has_data_path
+        end.ranks_heal = want.heals and end.lease.heals
         end.remote.update(1, want.regions)
         self._context.work.spend(len(want.regions))
         self._follow(end, choice)
@@ -384,7 +400,7 @@ class Pairing:
         if driver.exchanges and not end.exchange:
             self._start_exchange(end, driver, choice.paths, choice)
         else:
-            end.transport_note = choice.note
+            end.transport_note, end.heals = choice.note, driver.heals and end.ranks_heal
             if end.data_path:
                 end.paths = choice.paths
                 self._connections.expect(end, driver)
@@ -432,7 +448,7 @@ class Pairing:
         """Puts an end that was connecting back to waiting."""
         self._stop_connecting(end)
         end.state, end.id, end.want_id, end.transport = State.WAITING, "", "", None
-        end.is_announced = end.is_confirmed = end.data_path = False
+        end.is_announced = end.is_confirmed = end.data_path = end.heals = False
         end.remote, end.paths, end.note, end.transport_note = Published(), (), "", ""
 
     def _close(self, end: End, error: Error, *, quietly: bool = False) -> None:
@@ -455,6 +471,7 @@ class Pairing:
 
     def _stop_connecting(self, end: End) -> None:
         self._connections.release(end)
+        self.healing.release(end)
         self._rank_ports.hold(end, ())
         if end.exchange:
             end.exchange = None

@@ -58,7 +58,16 @@ class RankGone:
     ticket: str = ""
 
 
-Notice = ChannelReady | PreparePaths | FreePaths | ChannelClosed | MemoryChanged | RankGone
+@dataclass(frozen=True, slots=True)
+class Reconnected:
+    channel_id: str
+    number: int
+    paths: tuple[int, ...]
+
+
+Notice = (
+    ChannelReady | Reconnected | PreparePaths | FreePaths | ChannelClosed | MemoryChanged | RankGone
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +89,7 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Rail:
-    """A path other than the primary one, which is left out unless it leads to `node`."""
+    """A path that a channel can do without. It is left out unless it leads to `node`."""
 
     index: int
     client: Address
@@ -105,6 +114,15 @@ class Connect:
     server: Address
     ticket: bytes
     rails: tuple[Rail, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Redial:
+    """Dials a ready channel again. Answered by Redialled, after TicketShown at the server."""
+
+    channel_id: str
+    ticket: bytes
+    rails: tuple[Rail, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +213,7 @@ Effect = (
     | Release
     | ShareMemory
     | Connect
+    | Redial
     | Dial
     | ProbeHost
     | WatchProcess

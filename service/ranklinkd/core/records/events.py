@@ -63,6 +63,7 @@ class HeldChannel:
     data_path: bool
     note: str
     paths: tuple[Path, ...] = ()
+    heals: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,6 +261,13 @@ class ChannelCut:
 
 
 @dataclass(frozen=True, slots=True)
+class Reconnect:
+    session: int
+    channel_id: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class NicsChanged:
     nics: tuple[Nic, ...]
 
@@ -328,6 +336,15 @@ class ConnectFailed:
 
 
 @dataclass(frozen=True, slots=True)
+class Redialled:
+    channel_id: str
+    ticket: bytes
+    paths: tuple[int, ...]
+    """The indexes of those that are connected, if any."""
+    descriptors: object
+
+
+@dataclass(frozen=True, slots=True)
 class TicketShown:
     """The server end's descriptors are ready."""
 
@@ -357,6 +374,7 @@ Event = (
     | PathNoted
     | PathsPrepared
     | ChannelCut
+    | Reconnect
     | NicsChanged
     | LinkUp
     | LinkDown
@@ -366,6 +384,7 @@ Event = (
     | ListenerOpened
     | Connected
     | ConnectFailed
+    | Redialled
     | TicketShown
     | LimitsChanged
     | Tick

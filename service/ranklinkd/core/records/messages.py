@@ -201,6 +201,8 @@ class Want(AboutChannel):
     names_endpoints: bool
     transports: tuple[str, ...] = ()
     """The transports whose paths the rank can prepare."""
+    heals: bool = False
+    """Whether the rank can take a channel that heals."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +245,7 @@ class Offer(AboutChannel):
     """The server rank's, for each proposed path that is kept."""
     note: str = ""
     """Why the channel is slower than the nodes' hardware allows."""
+    heals: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,8 +277,36 @@ class Drop(AboutChannel):
     error: Error | None
 
 
+@dataclass(frozen=True, slots=True)
+class Reask(AboutChannel):
+    """From a client end, whose rank asks for the connection with this number."""
+
+    id: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reoffer(AboutChannel):
+    """From a server end. Each path of the new connection shows a ticket derived from this one."""
+
+    id: str
+    number: int
+    ticket: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Redialled(AboutChannel):
+    """The answer to a Reoffer."""
+
+    id: str
+    ticket: bytes
+    paths: tuple[int, ...]
+    """The indexes of those that are connected, if any."""
+
+
+HealingMessage = Reask | Reoffer | Redialled
 JoinMessage = Enrol | Withdraw | Rejected | Formed
-ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop
+ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop | HealingMessage
 JobMessage = Running | Missed | Gone | Inspect | Inspected
 RoundMessage = Poll | Ballot | Awaited | Decided | Seek | Found
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | RoundMessage | ChannelMessage

@@ -58,6 +58,7 @@ class ChannelReport(NamedTuple):
     data_path: bool
     note: str
     paths: tuple[Path, ...]
+    heals: bool
 
 
 class ChannelBrief(NamedTuple):

@@ -239,6 +239,8 @@ class Caller:
     started: int
     transports: tuple[str, ...] = ()
     """The transports for which it answers PreparePaths."""
+    heals: bool = False
+    """Whether it can take a channel that heals."""
 
 
 def user_of(caller: Caller | None) -> int | None:

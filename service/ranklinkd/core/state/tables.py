@@ -52,6 +52,18 @@ class Waiter(Protocol):
     def on_failed(self, end: End, error: Error) -> None: ...
 
 
+@dataclass(slots=True)
+class Reconnection:
+    """One try at a channel's next connection."""
+
+    number: int
+    ticket: bytes
+    arrived: dict[int, object] = field(default_factory=dict)
+    """At the server end, the descriptors by path index."""
+    paths: tuple[int, ...] | None = None
+    """At the client end, once it has dialled: the indexes of those that got through."""
+
+
 @dataclass(eq=False, slots=True)
 class End:
     """One rank's end of a channel, from the rank's request until it closes."""
@@ -89,6 +101,9 @@ class End:
     """Whether a client end has heard that the server is ready."""
     connect_error: Error | None = None
     """Why the last try to reach the server failed."""
+    ranks_heal: bool = False
+    """At a server end, whether both ranks can take a channel that heals."""
+    heals: bool = False
 
     # Set by pairing/connections.py.
     ticket: bytes = b""
@@ -98,6 +113,12 @@ class End:
     """By path index, while a server end waits for the primary connection."""
     descriptors: tuple[object, ...] = ()
     """From when the end is connected until its rank is given them."""
+
+    # Set by pairing/healing.py.
+    connection: int = 0
+    """The number of the last connection that this daemon has given the rank."""
+    wanted_connection: int = 0
+    reconnection: Reconnection | None = None
 
     @property
     def peer(self) -> int:
@@ -159,6 +180,7 @@ class End:
             data_path=self.data_path,
             note=self.note,
             paths=self.paths,
+            heals=self.heals,
         )
 
 
@@ -218,6 +240,10 @@ class Lease:
     def transports(self) -> tuple[str, ...]:
         """Those whose paths the rank can prepare."""
         return self.caller.transports if self.caller else ()
+
+    @property
+    def heals(self) -> bool:
+        return bool(self.caller and self.caller.heals)
 
     def route_to(self, peer: int, engine: Engine) -> Route:
         """Raises Unavailable if the two have no link."""

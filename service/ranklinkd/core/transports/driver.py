@@ -57,6 +57,8 @@ class Driver(ABC):
     """How many more TCP connections such a channel gets, for the ranks' drivers to talk over."""
     ranks_listen = False
     """Whether each rank opens a listener for its paths, on ports that its daemon plans."""
+    heals = False
+    """Whether a channel can go on over new connections, one for each of its paths."""
 
     @abstractmethod
     def propose(self, pair: Pair) -> Proposal:

@@ -7,6 +7,7 @@ class Tcp(Driver):
     name = "tcp"
     label = "TCP"
     priority = 100
+    heals = True
 
     def propose(self, pair: Pair) -> Proposal:
         return Proposal(True, pair.route.paths)

@@ -179,6 +179,12 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
     paths = given.paths[: MAX_PATHS + 1]
     if (size := max((path.ByteSize() for path in paths), default=0)) > ID_BYTES:
         raise InvalidArgument.of("restore", "a path's size", size, f"at most {ID_BYTES} bytes")
+    held_paths = [codec.decode(Path, path) for path in paths]
+    heals = given.heals and bool(paths)
+    # These are dialled and listened on.
+    for index, path in enumerate(paths if heals else ()):
+        local, remote = _held_endpoint("local", path.local), _held_endpoint("remote", path.remote)
+        held_paths[index] = held_paths[index]._replace(local=local, remote=remote)
     return HeldChannel(
         id=given.id,
         spec=ChannelSpec(
@@ -191,7 +197,8 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
         remote_regions=remote_regions,
         data_path=given.data_path,
         note=given.note[:NOTE_CHARACTERS],
-        paths=tuple(codec.decode(Path, path) for path in paths),
+        paths=tuple(held_paths),
+        heals=heals,
     )
 
 

@@ -50,11 +50,7 @@ class Rails:
             connection = owner.enter_context(
                 await sockets.connect(rail.server, self._connect_timeout, rail.client.host)
             )
-            connection.send(
-                preamble.pack(preamble.Purpose.RAIL, tickets.for_rail(ticket, rail.index))
-            )
-            async with asyncio.timeout(_ANSWER_TIMEOUT):
-                answer = await sockets.read(connection, len(taken))
+            answer = await show_ticket(connection, rail, ticket)
         except ConnectionError as error:
             # This costs no wait, and a listener that was opened on demand may soon be back.
             _warn(rail, sockets.errno_text(error))
@@ -73,6 +69,13 @@ class Rails:
         if _key(rail) not in self._skipped:
             _warn(rail, reason)
         self._skipped[_key(rail)] = time.monotonic() + _SKIP_SECONDS
+
+
+async def show_ticket(connection: socket.socket, rail: Rail, ticket: bytes) -> bytes:
+    """Takes the channel's ticket, and returns the listener's answer. Raises OSError."""
+    connection.send(preamble.pack(preamble.Purpose.RAIL, tickets.for_rail(ticket, rail.index)))
+    async with asyncio.timeout(_ANSWER_TIMEOUT):
+        return await sockets.read(connection, preamble.ANSWER_SIZE)
 
 
 def _key(rail: Rail) -> tuple[str, Address, str]:

@@ -24,6 +24,7 @@ from ranklinkd.core.records.events import (
     PathNoted,
     PathsPrepared,
     PeerDied,
+    Reconnect,
 )
 from ranklinkd.core.records.values import Caller
 from ranklinkd.edges.channels import descriptors
@@ -144,6 +145,9 @@ class Attach:
             self._runner.submit(PathsPrepared(number, made.channel_id, data))
         elif kind == "peer_died":
             self._runner.submit(PeerDied(number, packet.peer_died.rank, packet.peer_died.ticket))
+        elif kind == "reconnect":
+            wanted = packet.reconnect
+            self._runner.submit(Reconnect(number, wanted.channel_id, wanted.number))
         elif kind == "channel_cut":
             cut = packet.channel_cut
             self._runner.submit(ChannelCut(number, cut.channel_id, cut.reason[:NOTE_CHARACTERS]))
@@ -165,7 +169,9 @@ class Attach:
         except Error as error:
             self._refuse(session, Rejection.MALFORMED, error)
             return
-        session.caller = replace(session.caller, transports=packets.transports(packet.attach))
+        session.caller = replace(
+            session.caller, transports=packets.transports(packet.attach), heals=packet.attach.heals
+        )
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
         node = self._runner.node

@@ -160,6 +160,9 @@ class Envelope(_message.Message):
     SEEK_FIELD_NUMBER: _builtins.int
     FOUND_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
+    REASK_FIELD_NUMBER: _builtins.int
+    REOFFER_FIELD_NUMBER: _builtins.int
+    REDIALLED_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """Messages in the same queue are handled in order. Others may overtake them."""
@@ -217,6 +220,12 @@ class Envelope(_message.Message):
     def found(self) -> Global___Found: ...
     @_builtins.property
     def awaited(self) -> Global___Awaited: ...
+    @_builtins.property
+    def reask(self) -> Global___Reask: ...
+    @_builtins.property
+    def reoffer(self) -> Global___Reoffer: ...
+    @_builtins.property
+    def redialled(self) -> Global___Redialled: ...
     def __init__(
         self,
         *,
@@ -247,13 +256,16 @@ class Envelope(_message.Message):
         seek: Global___Seek | None = ...,
         found: Global___Found | None = ...,
         awaited: Global___Awaited | None = ...,
+        reask: Global___Reask | None = ...,
+        reoffer: Global___Reoffer | None = ...,
+        redialled: Global___Redialled | None = ...,
         queue: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "rejected", b"rejected", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "rejected", b"rejected", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -988,12 +1000,14 @@ class Want(_message.Message):
     NAMES_ENDPOINTS_FIELD_NUMBER: _builtins.int
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
+    HEALS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     transport: _builtins.str
     attached: _builtins.bool
     names_endpoints: _builtins.bool
     drives_rdma: _builtins.bool
+    heals: _builtins.bool
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -1012,10 +1026,11 @@ class Want(_message.Message):
         names_endpoints: _builtins.bool = ...,
         drives_rdma: _builtins.bool = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
+        heals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "key", b"key", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "drives_rdma", b"drives_rdma", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "drives_rdma", b"drives_rdma", "heals", b"heals", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
@@ -1138,12 +1153,14 @@ class Offer(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
     SHORTFALL_FIELD_NUMBER: _builtins.int
+    HEALS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     id: _builtins.str
     transport: _builtins.str
     ticket: _builtins.bytes
     shortfall: _builtins.str
+    heals: _builtins.bool
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -1162,10 +1179,11 @@ class Offer(_message.Message):
         paths: _abc.Iterable[_types_pb2.Path] | None = ...,
         queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
         shortfall: _builtins.str = ...,
+        heals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "id", b"id", "key", b"key", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "heals", b"heals", "id", b"id", "key", b"key", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1244,6 +1262,106 @@ class Publish(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Publish: _TypeAlias = Publish  # noqa: Y015
+
+@_typing.final
+class Reask(_message.Message):
+    """The client end's rank asks for a new connection."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    id: _builtins.str
+    number: _builtins.int
+    @_builtins.property
+    def key(self) -> Global___ChannelKey: ...
+    def __init__(
+        self,
+        *,
+        key: Global___ChannelKey | None = ...,
+        rank: _builtins.int = ...,
+        id: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "number", b"number", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reask: _TypeAlias = Reask  # noqa: Y015
+
+@_typing.final
+class Reoffer(_message.Message):
+    """The server end expects a new connection."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    id: _builtins.str
+    number: _builtins.int
+    ticket: _builtins.bytes
+    @_builtins.property
+    def key(self) -> Global___ChannelKey: ...
+    def __init__(
+        self,
+        *,
+        key: Global___ChannelKey | None = ...,
+        rank: _builtins.int = ...,
+        id: _builtins.str = ...,
+        number: _builtins.int = ...,
+        ticket: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "number", b"number", "rank", b"rank", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reoffer: _TypeAlias = Reoffer  # noqa: Y015
+
+@_typing.final
+class Redialled(_message.Message):
+    """The client end has dialled the new connection."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    id: _builtins.str
+    ticket: _builtins.bytes
+    @_builtins.property
+    def key(self) -> Global___ChannelKey: ...
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        key: Global___ChannelKey | None = ...,
+        rank: _builtins.int = ...,
+        id: _builtins.str = ...,
+        ticket: _builtins.bytes = ...,
+        paths: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "paths", b"paths", "rank", b"rank", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Redialled: _TypeAlias = Redialled  # noqa: Y015
 
 @_typing.final
 class Drop(_message.Message):
