@@ -20,6 +20,11 @@ constexpr size_t kStageBytes = 64 << 10;
 // From this size a read goes straight to its destination: the extra copy would cost more than the
 // system call that it saves.
 constexpr size_t kUnstagedBytes = 16 << 10;
+// Large payloads tend to follow each other. So after one, a few reads stage little but the headers.
+constexpr size_t kHeaderStageBytes = 256;
+constexpr int kHeaderReads = 4;
+// Up to this size, the kernel takes one buffer more quickly than a list of them.
+constexpr size_t kJoinedBytes = 1024;
 // Below this, a rendezvous costs more than a copy at the receiver.
 constexpr size_t kTcpEagerLimit = 256 << 10;
 
@@ -42,26 +47,29 @@ class Tcp final : public Transport {
   }
 
   size_t write(std::span<const Buffer> pieces) override {
-    iovec vectors[kMaxPieces];
-    for (size_t i = 0; i < pieces.size(); ++i) vectors[i] = {pieces[i].host(), pieces[i].size};
-    msghdr message{.msg_iov = vectors, .msg_iovlen = pieces.size()};
     // read() reports a lost peer, after handing over what the peer did send.
-    const ssize_t sent = sendmsg(fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    const ssize_t sent = send_pieces(pieces);
     if (sent < 0 && is_cut(errno)) cut_by_ = errno;
     return std::max<ssize_t>(sent, 0);
   }
 
   size_t read(Sink& sink, size_t size) override {
+    const bool is_large = size >= kUnstagedBytes && sink.target();
+    if (is_large) header_reads_ = kHeaderReads;
     if (staged_.empty()) {
-      if (size >= kUnstagedBytes && sink.target()) {
+      if (is_large) {
         const size_t got = receive(sink.target(), size);
         sink.skip(got);
         return got;
       }
       // A short read emptied the socket, so asking again at once would only delay the caller.
       if (std::exchange(emptied_, false)) return 0;
-      staged_ = {stage_.get(), receive(stage_.get(), kStageBytes)};
-      emptied_ = !staged_.empty() && staged_.size() < kStageBytes;
+      const size_t limit =
+          header_reads_ > 0 ? std::min(size + kHeaderStageBytes, kStageBytes) : kStageBytes;
+      staged_ = {stage_.get(), receive(stage_.get(), limit)};
+      if (staged_.empty()) return 0;
+      emptied_ = staged_.size() < limit;
+      header_reads_ -= header_reads_ > 0;
     }
     size = std::min(size, staged_.size());
     sink.take(host_buffer(staged_.data(), size));
@@ -92,6 +100,22 @@ class Tcp final : public Transport {
   size_t eager_limit() const override { return kTcpEagerLimit; }
 
  private:
+  ssize_t send_pieces(std::span<const Buffer> pieces) {
+    constexpr int kFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    iovec vectors[kMaxPieces];
+    size_t size = 0;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      vectors[i] = {pieces[i].host(), pieces[i].size};
+      size += pieces[i].size;
+    }
+    if (size <= kJoinedBytes) {
+      std::byte joined[kJoinedBytes];
+      return send(fd(), joined, Source(pieces).copy_to(host_buffer(joined, size)), kFlags);
+    }
+    const msghdr message{.msg_iov = vectors, .msg_iovlen = pieces.size()};
+    return sendmsg(fd(), &message, kFlags);
+  }
+
   size_t receive(std::byte* into, size_t size) {
     const ssize_t got = recv(fd(), into, size, MSG_DONTWAIT);
     if (got > 0) return got;
@@ -106,6 +130,7 @@ class Tcp final : public Transport {
   std::unique_ptr<std::byte[]> stage_;
   std::span<std::byte> staged_;
   bool emptied_ = false;
+  int header_reads_ = 0;
   int cut_by_ = 0;  // A socket reports its error only once, and a write may get it first.
 };
 
