@@ -64,19 +64,22 @@ def test_everything_takes_effect_once_and_in_order(launch, placed, repeats):
     launch(rank, **placed)
 
 
-def test_an_idle_channel_heals_and_events_show_it(launch, nodes, flags, scratch):
+def test_an_idle_channel_heals_and_events_show_it(request, launch, placed, flags, scratch):
     def rank(group):
         channel = group.create_channel(1 - group.rank, "idle")
         flags.meet("ready", group.rank, range(2))
         if group.rank == 0:
-            reset(*connections())
+            # Of several rails, this is one that nothing is reading.
+            reset(max(connections(), key=lambda connection: connection.laddr))
         flags.wait("seen")
         exchange(channel)
 
-    with watching(nodes[1], "--json", "--job", scratch.name) as reader:
-        job = launch.start(rank, on=nodes, job=scratch.name)
-        event = next(e for e in map(json.loads, reader.stdout) if e["kind"] == "path_lost")
-    assert (event["rank"], event["channel"]) == (1, "idle_0_1")
+    daemon = placed["on"][1] if "on" in placed else request.getfixturevalue("daemon")
+    with watching(daemon, "--json", "--job", scratch.name) as reader:
+        job = launch.start(rank, **placed, job=scratch.name)
+        events = map(json.loads, reader.stdout)
+        event = next(e for e in events if (e["kind"], e["rank"]) == ("path_lost", 1))
+    assert event["channel"] == "idle_0_1"
     assert "connected to rank 0 again" in event["message"]
     flags.set("seen")
     job.results()

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import ranklink
+from tests.tools.daemons import eventually
 from tests.tools.inside import connections, exchange, freeze, pattern, raises, thaw
 from tests.tools.network import cable
 from tests.tools.rail_tables import paths_of, write_table
 from tests.tools.ranks import each
+from tests.tools.reference import check
 
 NODE_TIMEOUT = 4
 DAEMON_PORT = 16600
@@ -20,12 +22,14 @@ def tell_port(scratch, connection):
 
 
 def drop_it(scratch, hosts):
+    """And any that would replace it."""
     for daemon in hosts:
         daemon.host.drop((scratch / "port").read_text())
+        daemon.host.drop_new_connections()
 
 
 @pytest.mark.parametrize("traffic", ["idle", "sending", "collective"])
-def test_a_silent_connection_is_link_down(start_hosts, launch, flags, scratch, traffic):
+def test_a_path_that_stays_silent_is_link_down(start_hosts, launch, flags, scratch, traffic):
     def rank(group):
         peer, data = 1 - group.rank, np.zeros(8 << 20, np.uint8)
         group.barrier()
@@ -52,17 +56,45 @@ def test_a_silent_connection_is_link_down(start_hosts, launch, flags, scratch, t
     job.results()
 
 
-def test_one_silent_rail_is_link_down(start_hosts, launch, flags, scratch):
+def test_silent_connections_are_replaced(start_hosts, launch, flags, scratch):
     def rank(group):
-        peer = 1 - group.rank
-        channel = group.create_channel(peer, "t")
-        assert len(paths_of(channel)) == 2
+        group.barrier()
+        idle = group.create_channel(1 - group.rank, "idle")
         if group.rank == 0:
-            tell_port(scratch, *(c for c in connections() if c.laddr.ip == "10.78.2.1"))
+            ports = {address.port for c in connections() for address in (c.laddr, c.raddr)}
+            (scratch / "port").write_text(str(ports - {DAEMON_PORT}))
+        before = set(connections())
         flags.set(f"ready-{group.rank}")
         flags.wait("dropped")
-        with raises(ranklink.PeerLost, cause="link_down", ranks=[peer]):
-            exchange(channel, nbytes=8 << 20)
+        check(group, "all_reduce", 1 << 20)
+        eventually(lambda: before.isdisjoint(connections()))
+        exchange(idle)
+
+    hosts = start_hosts(2, f"--node-timeout={NODE_TIMEOUT}")
+    job = launch.start(rank, on=hosts)
+    job.wait_for(flags, *each("ready", range(2)))
+    hosts[0].host.drop((scratch / "port").read_text())
+    flags.set("dropped")
+    job.results()
+
+
+@pytest.mark.parametrize("dead", [1, 2])
+def test_a_silent_rail_is_left_out_and_can_come_back(start_hosts, launch, flags, scratch, dead):
+    def lost(channel):
+        return [path.is_lost for path in channel._end.info.paths]
+
+    def rank(group):
+        channel = group.create_channel(1 - group.rank, "t")
+        assert len(paths_of(channel)) == 2
+        flags.set(f"ready-{group.rank}")
+        flags.wait("dropped")
+        exchange(channel, nbytes=8 << 20)
+        eventually(lambda: lost(channel) == [dead == 1, dead == 2])
+        flags.set(f"healed-{group.rank}")
+        flags.wait("reset")
+        exchange(channel, 1, 8 << 20)
+        eventually(lambda: lost(channel) == [False, False])
+        flags.meet("done", group.rank, range(2))
 
     hosts = start_hosts(2, f"--node-timeout={NODE_TIMEOUT}")
     for rail in (1, 2):
@@ -71,8 +103,13 @@ def test_one_silent_rail_is_link_down(start_hosts, launch, flags, scratch):
     ranks = [(n, [(f"10.78.1.{n + 1}", 1), (f"10.78.2.{n + 1}", 1)]) for n in range(2)]
     job = launch.start(rank, on=hosts, RANK_TABLE_FILE=write_table(scratch / "table.json", ranks))
     job.wait_for(flags, *each("ready", range(2)))
-    drop_it(scratch, hosts)
+    hosts[0].host.drop_address(f"10.78.{dead}.2")
     flags.set("dropped")
+    job.wait_for(flags, *each("healed", range(2)))
+    eventually(lambda: hosts[0].channels()[0]["paths"][dead - 1]["is_lost"])
+    hosts[0].host.drop_nothing()
+    hosts[0].host.reset_connections()
+    flags.set("reset")
     job.results()
 
 

@@ -39,6 +39,19 @@ class Host:
         chain = f"chain input {{ type filter hook input priority 0; {rules} }};"
         self._nft(f"table inet ranklink {{ {chain} }}")
 
+    def drop_new_connections(self):
+        chain = "chain new { type filter hook input priority 0; tcp flags == syn drop; };"
+        self._nft(f"table inet ranklink {{ {chain} }}")
+
+    def drop_address(self, address):
+        chain = f"chain source {{ type filter hook input priority 0; ip saddr {address} drop; }};"
+        self._nft(f"table inet ranklink {{ {chain} }}")
+
+    def reset_connections(self):
+        """All of this host's: the ranks', and the daemons' links."""
+        command = [*self.prefix, "ss", "--kill", "--tcp", "state", "established"]
+        subprocess.run(command, check=True, timeout=30, capture_output=True)
+
     def drop_nothing(self):
         self._nft("flush ruleset")
 

@@ -89,8 +89,6 @@ class End:
         """Now or earlier."""
         self.connection = 0
         """The number of its last connection."""
-        self.is_healing = False
-        """Whether it is asking for the next."""
         self.error: Error | None = None
         """Why the channel has ended."""
         self.published: dict[str, Registration] = {}

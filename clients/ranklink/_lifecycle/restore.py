@@ -71,8 +71,9 @@ class Restorer:
                 # A channel that is no longer listed may have led to a rank's predecessor.
                 if end.is_listed and (goodbye := self._goodbye_on(end)):
                     gone.setdefault(end.info.peer, goodbye)
-                # One that is healing has closed with bytes still to deliver.
-                if end.error and not end.is_healing:
+                # A closed end may need a new connection to deliver its last bytes.
+                is_delivering = end.info.heals and end.has_transport and end.is_listed
+                if end.error and not (is_delivering and end.info.peer not in gone):
                     end.unlist()
                     self._channels.remove_if_finished(end)
                 else:

@@ -56,12 +56,13 @@ class Healer:
     _dead_peers: DeadPeers
     _outages: WeakKeyDictionary[End, _Outage] = field(default_factory=WeakKeyDictionary)
     _silent: set[End] = field(default_factory=set)
+    _asking: set[End] = field(default_factory=set)
     _overdue: set[End] = field(default_factory=set)
 
     def on_lost(self, end: End, reason: str, seconds_ago: float = 0.0) -> None:
         outage = self._outage_of(end, reason, seconds_ago)
-        if not end.is_healing and self._lacks_connection(end):
-            end.is_healing = True
+        if end not in self._asking and self._lacks_connection(end):
+            self._asking.add(end)
             self._runtime.background.start(self._heal(end, outage))
 
     def on_silences(self, silences: Mapping[End, float]) -> None:
@@ -114,7 +115,7 @@ class Healer:
             yield from self._runtime.changes.until(is_over, started + outage.pause)
             yield from self._ask(end, outage.reason, started + outage.seconds_left)
         finally:
-            end.is_healing = False
+            self._asking.remove(end)
             self._show_overdue(self._overdue - {end})
         outage.seconds_left -= time.monotonic() - started
         outage.pause = min(2 * outage.pause or _FIRST_PAUSE, _ASK_AGAIN_SECONDS)

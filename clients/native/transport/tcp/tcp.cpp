@@ -87,7 +87,9 @@ class Tcp final : public Transport {
     socklen_t size = sizeof info;
     getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
     const auto heard = std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv);
-    return {std::chrono::milliseconds(heard), unsigned{info.tcpi_retransmits} + info.tcpi_probes};
+    // Nothing reads an idle rail, so this is also how its reset shows.
+    const unsigned tries = info.tcpi_retransmits + info.tcpi_probes;
+    return {std::chrono::milliseconds(heard), info.tcpi_state == TCP_CLOSE ? UINT8_MAX : tries};
   }
 
   int fd() const override { return socket_.get(); }
