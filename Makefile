@@ -359,6 +359,7 @@ bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexe
 		ranklink run -n $$ranks -- python -m tests.bench.thresholds || exit; done; done
 	ranklink run -n 3 -- python -m tests.bench.matching
 	python -m tests.bench.kill_to_error
+	python -m tests.bench.reset_to_resume
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails
 	python -m tests.bench.staging

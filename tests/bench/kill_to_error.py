@@ -8,7 +8,7 @@ import signal
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import ranklink
@@ -60,7 +60,9 @@ def trial(launch, flags, daemons, number):
     return heard - killed, restored - started, ready - started
 
 
-def measure(trials):
+@contextmanager
+def two_nodes():
+    """Yields a launcher, flags and the daemons."""
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rl", dir="/tmp")))
         write_key(directory / "key")
@@ -71,7 +73,12 @@ def measure(trials):
             daemons.append(Daemon(directory / f"node{n}", *settings, listen=listen).start())
             stack.callback(daemons[-1].stop)
         launch = stack.enter_context(closing(Launcher(directory, lambda: daemons, {})))
-        return [trial(launch, Flags(directory), daemons, number) for number in range(trials)]
+        yield launch, Flags(directory), daemons
+
+
+def measure(trials):
+    with two_nodes() as cluster:
+        return [trial(*cluster, number) for number in range(trials)]
 
 
 def main():

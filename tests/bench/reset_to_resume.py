@@ -20,6 +20,7 @@ SIZES = {"8 B": 8, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 def trials_of(group, nbytes, trials):
     """The seconds that each all_reduce took beyond the usual. The ranks take turns to reset."""
     values, usual, disturbed = np.zeros(nbytes // 4, np.float32), [], []
+    group.barrier()
     for trial in range(trials):
         for times in (usual, disturbed):
             (connection,) = connections()
@@ -47,7 +48,7 @@ def main():
     print(f"2 ranks on 2 nodes, {trials} trials")
     for label, seconds in zip(SIZES, results, strict=True):
         median, worst = 1000 * statistics.median(seconds), 1000 * max(seconds)
-        print(f"a reset in an all_reduce of {label:<8} median {median:6.1f} ms   worst {worst:6.1f} ms")
+        print(f"in an all_reduce of {label:<8} median {median:6.1f} ms   worst {worst:6.1f} ms")
     if max(map(statistics.median, results)) >= TARGET_SECONDS:
         sys.exit(f"a reset should cost less than {1000 * TARGET_SECONDS:.0f} ms")
 

@@ -1,20 +1,20 @@
 """Resets a rank's TCP connections at random moments, from a thread of that rank."""
 
 import ctypes
-import os
 import random
 import socket
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 
 def reset_any(chance):
     """Returns whether the rank had a connection. Descriptors may be closing meanwhile."""
-    numbers = [int(name) for name in os.listdir("/proc/self/fd")]
-    chance.shuffle(numbers)
-    for number in numbers:
+    paths = list(Path("/proc/self/fd").iterdir())
+    chance.shuffle(paths)
+    for path in paths:
         with suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{number}").startswith("socket:") and _reset(number):
+            if path.is_socket() and _reset(int(path.name)):
                 return True
     return False
 

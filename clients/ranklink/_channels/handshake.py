@@ -111,7 +111,7 @@ class Handshakes:
             self._abandon(end)
 
     def confirm_without_ready_byte(self, end: End) -> None:
-        """For an end with a new connection, which the daemons make only if both have the channel."""
+        """For an end with a new connection, which it gets only if the peer has its end."""
         if end in self._unconfirmed:
             self._runtime.background.loop.remove_reader(self._unconfirmed.pop(end))
             self._on_confirmed(end)

@@ -1,7 +1,7 @@
 """Notices that a peer has died, and fails the channels and groups that depend on it.
 
 A peer has died only if the daemon says so (`on_rank_gone`), or if its connection closes and this
-rank sees its process end (`lose_if_ended`). Any other lost connection is `link_down`, unless it heals.
+rank sees its process end (`lose_if_ended`). Any other loss heals, or is `link_down`.
 """
 
 import time
