@@ -12,7 +12,7 @@ T& per_process() {
   return *instance;
 }
 
-// A process ignores it unless it has a handler. See transport/shm/fence.h.
+// A process ignores it unless it has a handler.
 constexpr int kFenceSignal = SIGURG;
 
 // Names the calling thread, and leaves all other signals to Python's threads.

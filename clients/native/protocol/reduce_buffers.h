@@ -14,7 +14,7 @@
 
 namespace ranklink {
 
-// Whole pages, since RDMAV_FORK_SAFE keeps every registered page from a child.
+// Whole pages, since a fork-safe NIC library keeps every registered page from a child.
 class ReduceBuffer {
  public:
   explicit ReduceBuffer(uint64_t size) : capacity_((size + page() - 1) / page() * page()) {

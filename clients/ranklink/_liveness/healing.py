@@ -120,8 +120,7 @@ class Healer:
         outage.seconds_left -= time.monotonic() - started
         outage.pause = min(2 * outage.pause or _FIRST_PAUSE, _ASK_AGAIN_SECONDS)
         if not self._may_heal(end):
-            if end.is_open:
-                end.native.stop_healing()
+            self._stop(end)
         elif self._lacks_connection(end):
             self.on_lost(end, outage.reason)
         elif outage.lost_paths is None:
@@ -152,6 +151,13 @@ class Healer:
                 if not (yield from self._runtime.changes.until(is_over, again)):
                     self._dead_peers.lose_if_ended(peer, reason)
                     self._show_overdue(self._overdue | {end})
+
+    def _stop(self, end: End) -> None:
+        if end in self._silent and end.native.failure():
+            # Nothing more will be delivered, so a close must not wait for that.
+            end.native.release(impatient=True)
+        elif end.is_open:
+            end.native.stop_healing()
 
     def _show_overdue(self, ends: set[End]) -> None:
         if ends != self._overdue:

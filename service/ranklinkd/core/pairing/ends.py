@@ -153,8 +153,8 @@ class Pairing:
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
                 request = end.want_id, end.requested_transport, lease.caller is not None
-                rest = end.local.snapshot(), end.names_endpoints, lease.transports, lease.heals
-                self._send(end, Want(end.key, lease.rank, *request, *rest))
+                rest = end.local.snapshot(), end.names_endpoints, lease.transports
+                self._send(end, Want(end.key, lease.rank, *request, *rest, heals=lease.heals))
         elif exchange := end.open_exchange:
             if end.is_server:
                 proposal = exchange.paths, exchange.driver.name

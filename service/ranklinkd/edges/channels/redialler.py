@@ -27,11 +27,15 @@ _STRAGGLER_SECONDS = 0.1
 class Redialler:
     def __init__(self, runner: Runner, tasks: Tasks, policy: Policy) -> None:
         self._runner = runner
+        self._tasks = tasks
         self._policy = policy
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_DIALS_PER_NODE)
         )
-        runner.on(Redial, lambda effect: tasks.spawn(self._redial(effect)))
+        runner.on(Redial, self._on_redial)
+
+    def _on_redial(self, effect: Redial) -> None:
+        self._tasks.spawn(self._redial(effect))
 
     async def _redial(self, effect: Redial) -> None:
         async with self._turns[effect.rails[0].node]:
