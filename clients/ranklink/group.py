@@ -328,7 +328,7 @@ def init(
         timeout: The default for every wait, in seconds (`RANKLINK_TIMEOUT`). Unset, it is 1,800
             for transfers and collectives, and 120 for the rest.
         replace: Take a lost rank's number in a running job (`RANKLINK_REPLACE`, unless the
-            process is in a job already). It returns when the survivors have called `recover`.
+            process has joined a job before). It returns when the survivors have called `recover`.
     """
     return group_of(run(join(options.resolve(**locals()))))
 

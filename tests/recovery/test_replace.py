@@ -9,6 +9,7 @@ import pytest
 import ranklink
 from tests.tools.daemons import eventually
 from tests.tools.inside import die, exchange, raises
+from tests.tools.patience import PATIENCE
 from tests.tools.ranks import KILLED, each
 
 
@@ -170,3 +171,19 @@ def test_a_replacement_that_is_not_taken_in_is_told_why(launch, flags):
         flags.wait("tried")
 
     assert launch(rank, 3) == [None, None, KILLED]
+
+
+def test_the_variable_is_not_about_a_job_that_a_replacement_joins_later(launch):
+    def rank():
+        with ranklink.init() as group:
+            if not group.lost:
+                group.agree(True)
+                if group.rank == 1:
+                    die()
+                group.recover()
+        with ranklink.init(job=f"{group.name}-next", timeout=PATIENCE) as later:
+            return later.lost, ranks_heard(later)
+
+    job = launch.start(rank, 2)
+    spare = launch.start(rank, 2, ranks=[1], job=job.name, RANKLINK_REPLACE=1)
+    assert job.results() + spare.results() == [([], [0, 1]), KILLED, ([], [0, 1])]

@@ -64,9 +64,9 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
 
 
 def _replaces(options: Options) -> bool:
-    """The launcher's word is not about a second job that the process joins."""
+    """The launcher's word is not about a later job that the process joins."""
     if options.replace is None:
-        return options.is_restarted and not leave.members()
+        return options.is_restarted and not leave.has_joined()
     return options.replace
 
 

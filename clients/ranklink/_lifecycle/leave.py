@@ -1,6 +1,7 @@
 """Leaving a job. A rank's goodbye is the error that its peers' calls then raise."""
 
 import os
+import threading
 import time
 from contextlib import suppress
 
@@ -24,6 +25,7 @@ _MAX_MESSAGE_LENGTH = 2000
 _PASSED_ON = " left after that"
 
 _members: list[Member] = []
+_joined = threading.Event()
 # Memory that a frozen peer may yet write to, and objects that a forked child must not finalize.
 _kept_forever: list[object] = []
 
@@ -33,9 +35,15 @@ def members() -> list[Member]:
     return _members.copy()
 
 
+def has_joined() -> bool:
+    """Whether this process, or the one that it was forked from, has ever been in a job."""
+    return _joined.is_set()
+
+
 def at_exit(member: Member) -> None:
     """Has the rank leave when its process ends, unless it has left by then."""
     _members.append(member)
+    _joined.set()
     process_exit.when_a_worker_ends(leave_all)
 
 
