@@ -4,12 +4,16 @@ It can run inside every `import torch`, so it imports the back end only when a g
 """
 
 import atexit
+import inspect
+import os
 import sys
 from collections.abc import Sequence
+from functools import wraps
 from importlib import import_module
 from typing import Any
 
 BACKEND = "ranklink"
+SECRET_VARIABLE = "RANKLINK_TORCH_SECRET"
 
 
 class _HiddenPlugins(dict[str, object]):
@@ -59,6 +63,22 @@ def register() -> None:
     atexit.register(_stop)
     if len(dist.Backend._plugins) == 1:
         dist.Backend._plugins = _HiddenPlugins(dist.Backend._plugins[BACKEND.upper()])
+    if os.environ.get(SECRET_VARIABLE) or os.environ.get("RANKLINK_REPLACE"):
+        init = _without_store(dist.init_process_group)
+        dist.init_process_group = dist.distributed_c10d.init_process_group = init
+
+
+def _without_store(original: Any) -> Any:
+    """PyTorch meets the other ranks in its store before it calls a back end."""
+
+    @wraps(original)
+    def init(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(original).bind(*arguments, **keywords).arguments
+        if BACKEND not in str(given.get("backend")).lower():
+            return original(**given)
+        return import_module("ranklink.torch")._init_without_store(original, given)
+
+    return init
 
 
 def _stop() -> None:

@@ -1,5 +1,6 @@
 """The back end "ranklink" of torch.distributed. PyTorch finds it with no import."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +12,12 @@ from ranklink._torch_entry import BACKEND
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _patches
-from ranklink.torch._groups import joining, leaving
+from ranklink.torch._groups import joining, leaving, recovery
 from ranklink.torch._groups.other_backends import OtherBackends
 from ranklink.torch._groups.process_group import ProcessGroup
 from ranklink.torch._running import futures
 
-__all__ = ["group"]
+__all__ = ["group", "recover", "shrink"]
 
 
 def group(process_group: object = None) -> Group:
@@ -24,11 +25,38 @@ def group(process_group: object = None) -> Group:
 
     Use it for channels and regions. Raises InvalidArgument if the back end is not "ranklink".
     """
+    return _ours("group", process_group).group
+
+
+def shrink(exclude: Iterable[int] = (), *, timeout: float | None = None) -> Any:
+    """Makes the survivors the default process group, as `Group.shrink` does, and returns it.
+
+    Every other process group ends. `group().lost` lists the old numbers that are gone.
+    """
+    with _errors.translated:
+        recovery.shrink(_ours("shrink"), exclude, timeout)
+    return dist.group.WORLD
+
+
+def recover(*, timeout: float | None = None) -> Any:
+    """Like `shrink`, but waits for each lost rank's replacement to call `init_process_group`."""
+    with _errors.translated:
+        recovery.recover(_ours("recover"), timeout)
+    return dist.group.WORLD
+
+
+def _ours(operation: str, process_group: object = None) -> ProcessGroup:
     found = dist.group.WORLD if process_group is None else process_group
     if not isinstance(found, ProcessGroup):
         expected = f"a group from init_process_group or new_group with the back end {BACKEND!r}"
-        raise InvalidArgument.of("ranklink.torch.group", "process_group", found, expected)
-    return found.group
+        raise InvalidArgument.of(f"ranklink.torch.{operation}", "process_group", found, expected)
+    return found
+
+
+def _init_without_store(init: Any, arguments: dict[str, Any]) -> None:
+    with _errors.translated:
+        recovery.init_without_store(init, arguments)
+    process_exit.when_a_worker_ends(_stop)
 
 
 def _create(options: Any) -> ProcessGroup:
@@ -37,6 +65,8 @@ def _create(options: Any) -> ProcessGroup:
     with _errors.translated:
         if isinstance(world, ProcessGroup) and ranks:
             made, has_first_release = world.subgroup(ranks, name), world.has_first_release
+        elif recovery.handover.group:
+            made, has_first_release = recovery.handover.group, False
         else:
             # PyTorch numbers its own groups. One that spans two jobs has a name, and no ranks.
             is_default = not dist.is_initialized() and name.isdigit()

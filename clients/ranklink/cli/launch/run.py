@@ -14,6 +14,7 @@ from pathlib import Path
 from ranklink._async.steps import Steps, run
 from ranklink._base import checks
 from ranklink._config import options, table_files
+from ranklink._torch_entry import SECRET_VARIABLE
 from ranklink.cli.launch.launcher import launch
 from ranklink.cli.query import ask_about_table
 from ranklink.errors import Cause, Error, InvalidArgument
@@ -33,7 +34,10 @@ def main(arguments: Namespace) -> int:
     restarts = checks.integer("run", "--restarts", arguments.restarts, 0, _MAX_RESTARTS)
     table = await_table("run", arguments) if arguments.rank_table else None
     size = size_of("run", arguments, table)
-    return launch(command, environments(size, arguments, arguments.job), restarts)
+    # PyTorch's store may end with a rank, so a replacement cannot get the job's secret from it.
+    shared = {SECRET_VARIABLE: secrets.token_hex(16)} if restarts else {}
+    ranks = environments(size, arguments, arguments.job)
+    return launch(command, [each | shared for each in ranks], restarts)
 
 
 def environments(size: int, arguments: Namespace, job: str | None = None) -> list[dict[str, str]]:

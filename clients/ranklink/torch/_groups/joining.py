@@ -57,7 +57,7 @@ def join(
     Also returns whether any rank runs the first release, which does not count itself in the store.
     """
     deadline = time.monotonic() + seconds
-    options = _options.resolve(rank=rank, world_size=size, timeout=seconds)
+    options = _options.resolve(rank=rank, world_size=size, timeout=seconds, replace=False)
     if label:
         # A rank table describes the whole launch, and so does not fit this group.
         options = replace(options, job=f"{options.job}/{label}", rank_table=None)
@@ -96,6 +96,16 @@ def join(
             return join_by(offer)
     finally:
         background.stop()
+
+
+def join_without_store(options: _options.Options) -> Group:
+    """`options` has the job's secret."""
+    deadline = time.monotonic() + options.setup_timeout
+    if options.rank_table:
+        run_dir = run_dirs.find(options.run_dir)
+        if _table_use(options, run_dir, deadline) == "unused":
+            options = replace(options, rank_table=None)
+    return group_of(run(join_job(options, deadline)))
 
 
 def _ask(run_dir: RunDir, request: Message, answer: type[Response], deadline: float) -> Response:

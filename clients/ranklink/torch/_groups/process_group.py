@@ -83,6 +83,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """`has_first_release` says that some rank of the job runs that release."""
         super().__init__(group.rank, group.size)
         self.group = group
+        self.successor: Group | None = None
+        """What an unfinished `ranklink.torch.shrink` has made of the group so far."""
         self.others = others
         self.has_first_release = has_first_release
         self.runner = Runner(group, seconds, has_first_release=has_first_release)
@@ -182,6 +184,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return made
 
     def shutdown(self) -> None:
+        if not self.group._communicator.is_newest:
+            # The job goes on in a newer group.
+            self.runner.close()
+            self.others.end("abort")
+            return
         # In a `finally` after an error, the peers may never match what is pending.
         if (raised := sys.exception()) and faults.is_failure(raised):
             self._leave_after(raised)
