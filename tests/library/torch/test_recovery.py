@@ -109,3 +109,17 @@ def test_the_example_ends_with_the_parameters_of_an_undisturbed_run(start, daemo
     done = cli("run", *flags, "--", sys.executable, EXAMPLE, "0")
     assert (done.returncode, "replaces rank 0" in done.stderr) == (0, True), done.stderr
     assert sorted(done.stdout.splitlines()) == [f"[{rank}] {expected}" for rank in range(3)]
+
+
+def test_a_future_is_done_once_its_work_has_been_waited_for(spawn):
+    """torchft counts on that."""
+
+    def rank(_):
+        import torch
+        import torch.distributed as dist
+
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        work.wait()
+        return work.get_future().done()
+
+    assert spawn(rank) == [True, True]

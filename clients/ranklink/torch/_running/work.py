@@ -42,6 +42,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._copying = threading.Lock()
         self._source: int | None = None
         self._future: Any = None
+        self._has_succeeded = False
 
     @classmethod
     def of_all(
@@ -62,6 +63,7 @@ class Work(dist.Work):  # type: ignore[misc]
             with self._copying:
                 for each in self._tensors:
                     each.finish()
+        self._has_succeeded = True
         return True
 
     def register(self) -> None:
@@ -89,9 +91,12 @@ class Work(dist.Work):  # type: ignore[misc]
             raw = torch.futures.Future(devices=devices)
             # To C++, a future with a Python exception has succeeded, and DDP crashes on its value.
             future = self._future = raw.then(lambda done: done.value())
-            self._submit(
-                lambda: self._complete_aside(raw, devices) if devices else self._complete(raw)
-            )
+
+            def complete() -> None:
+                self._complete_aside(raw, devices) if devices else self._complete(raw)
+
+            # As on Gloo, the future is done after `wait`. torchft's callbacks fail otherwise.
+            complete() if self._has_succeeded else self._submit(complete)
         return future
 
     def _complete_aside(self, future: Any, devices: list[Any]) -> None:
