@@ -60,6 +60,12 @@ test-torch: torch .tools/torch-tests
 test-frameworks: torch .tools/frameworks/bin/deepspeed
 	pytest -n 2 tests/frameworks
 
+# Without its dependencies' dependencies, whose older protobuf would hide ours.
+test-frameworks: .tools/torchft
+.tools/torchft: tests/frameworks/torchft-requirements.txt | $(UV)
+	rm -rf $@
+	$(UV) pip install --quiet --python $(PYTHON) --no-deps --target $@ -r $<
+
 DEVICE_CXX := $(CMAKE_CXX_COMPILER_LAUNCHER) $(CXX) -std=c++20 -O1 -fPIC -Wall -Wextra
 # What uses simulated device memory links it with these flags.
 DEVICE_MEMORY := -Lbuild/devices -lsim_memory -Wl,-rpath,'$$ORIGIN'
@@ -327,7 +333,7 @@ soak: fuzz soak-scenarios soak-devices soak-chaos soak-rdma soak-versions test-t
 SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
 	library/torch/test_differential.py \
 	daemon/edges/api/test_floods.py daemon/core/channels/test_channels.py system/test_failures.py \
-	system/test_huge_transfers.py)
+	daemon/core/recovery recovery system/test_huge_transfers.py)
 soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
 	pytest --soak -m alone $(SOAKED)
@@ -360,6 +366,7 @@ bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexe
 	ranklink run -n 3 -- python -m tests.bench.matching
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.reset_to_resume
+	$(ALONE) python -m tests.bench.kill_to_shrunk
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.rails
 	python -m tests.bench.staging
