@@ -120,6 +120,9 @@ def test_a_time_out_or_ctrl_c_breaks_only_its_group(launch, delay):
         for call in calls:
             for error in (ranklink.Timeout, ranklink.StaleHandle):
                 group, buffer = job.new_group([0, 1]), np.ones(LARGE // 4)
+                if error is ranklink.StaleHandle and call is calls[1]:
+                    # The signal must not come while a first call is still building its schedule.
+                    call(group, buffer)
                 if job.rank == 0 and error is ranklink.Timeout:
                     with raises(error):
                         call(group, buffer, timeout=0.02)
