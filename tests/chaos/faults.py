@@ -6,6 +6,7 @@ It starts and ends with no operation in flight. It returns False if the job has 
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -223,15 +224,54 @@ def subgroup_send_given_up(job):
 def killed_rank(job):
     # A receive from any source would fail, and leave its sender waiting.
     steps, victim = _strike(job, any_source=False), job.random.choice(job.model.live)
-    kill = job.ranks[victim].kill
+    kill = partial(job.kill, victim)
     _restart(job, kill) if job.random.random() < 0.15 else kill()
-    job.dead.append(victim)
-    job.model.forget(victim)
     job.finish(steps)
     job.wait_until_restored()
     failures = job.failures(job.start([_recv(rank, victim) for rank in job.model.live]))
     assert all(f and job.is_death(f) and victim in f.ranks for f in failures), failures
     eventually(lambda: job.diagnose().ranks[victim].state == "died")
+
+
+def _vote(job, steps):
+    """One more rank may die, or a daemon restart, before the last survivor has voted."""
+    *early, last = job.random.sample(steps, len(steps))
+    job.start(early)
+    time.sleep(0.005 * job.random.random())
+    if early and job.random.random() < 0.3:
+        job.kill(job.random.choice(early).call.rank)
+    job.start([last])
+    if job.random.random() < 0.15:
+        _restart(job)
+    return [step for step in steps if step.call.rank in job.model.live]
+
+
+def replaced_rank(job):
+    """The survivors may first agree, and go on without it for a while."""
+    model = job.model
+    if len(model.live) + len(job.dead) < len(job.ranks):
+        return False  # The process of a rank that has left is still there.
+    killed_rank(job)
+    if job.random.random() < 0.5:
+        flags = {rank: job.random.random() < 0.8 for rank in model.live}
+        votes = [_step(rank, "job", "agree", (flag,)) for rank, flag in flags.items()]
+        job.run([replace(step, returns=all(flags.values())) for step in votes])
+    if job.random.random() < 0.6:
+        survivors = [*model.live]
+        job.finish(_vote(job, [_step(rank, "job", "shrink", keep="job") for rank in survivors]))
+        # The daemons may have decided before they saw the last death.
+        if model.live != survivors:
+            job.run([_step(rank, "job", "shrink", keep="job") for rank in model.live])
+        model.regroup(model.live)
+        if len(model.live) > 1:
+            assert not any(job.failures(job.start(model.collective("job", "barrier", 0))))
+            job.run(model.traffic())
+    steps = _vote(job, [_step(rank, "first", "recover", keep="job") for rank in model.live])
+    job.replace_the_dead()
+    job.finish(steps)
+    job.wait_until_restored()
+    none(job)
+    return True
 
 
 def leaving_rank(job):
@@ -259,5 +299,6 @@ WEIGHTS = {
     subgroup_time_out: 4,
     subgroup_send_given_up: 6,
     killed_rank: 10,
+    replaced_rank: 8,
     leaving_rank: 3,
 }

@@ -33,25 +33,48 @@ class RandomJob:
         self._pipes = {}
         # They take turns. A random choice in a polling loop would make runs differ.
         self._askers = (rank for rank in cycle(range(size)) if rank in self.model.live)
+        self._scratch = scratch
+        self._launch = partial(
+            launch.start,
+            size=size,
+            on=self.daemons,
+            preload=["tests.chaos.rank"],
+            RANKLINK_TIMEOUT=30 * SLOWNESS,
+            RANKLINK_TRANSPORT=random.choice(["", "", "", "tcp"]),
+            TEST_FORBID_PTRACE=random.choice(["", "", "1"]),
+        )
+        self._async_ranks = async_ranks
+        self._job = self._start_ranks()
+        self.ranks = self._job.ranks
+
+    def _start_ranks(self, **options):
+        """Returns once they have joined."""
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address := str(scratch / secrets.token_hex(4)))
+            listener.bind(address := str(self._scratch / secrets.token_hex(4)))
             listener.listen()
-            self._job = launch.start(
-                lambda: rank_program.serve(address, async_ranks),
-                size,
-                on=self.daemons,
-                preload=["tests.chaos.rank"],
-                RANKLINK_TIMEOUT=30 * SLOWNESS,
-                RANKLINK_TRANSPORT=random.choice(["", "", "", "tcp"]),
-                TEST_FORBID_PTRACE=random.choice(["", "", "1"]),
-            )
-            for _ in range(size):
-                assert select([listener], [], [], PATIENCE)[0], self._job.results(patience=0)
+            job = self._launch(partial(rank_program.serve, address, self._async_ranks), **options)
+            for _ in job.ranks:
+                assert select([listener], [], [], PATIENCE)[0], job.results(patience=0)
                 connection, _ = listener.accept()
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_PATIENCE)
                 pipe = Connection(connection.detach())
                 self._pipes[pipe.recv()] = pipe
-        self.ranks = self._job.ranks
+        return job
+
+    def kill(self, rank):
+        self.ranks[rank].kill()
+        self.dead.append(rank)
+        self.model.forget(rank)
+
+    def replace_the_dead(self):
+        """The survivors must be in `recover`."""
+        dead, self.dead = self.dead, []
+        for rank in dead:
+            self._pipes.pop(rank).close()
+        started = self._start_ranks(ranks=dead, job=self._job.name, RANKLINK_REPLACE=1)
+        for rank, process in zip(dead, started.ranks, strict=True):
+            self.ranks[rank] = process
+        self.model.regroup(range(len(self.ranks)))
 
     def start(self, steps):
         for rank, its in _by_rank(steps).items():

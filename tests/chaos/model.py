@@ -66,6 +66,10 @@ class Model:
         self.live.remove(rank)
         self.channels = [each for each in self.channels if rank not in each.memory]
 
+    def regroup(self, ranks):
+        """The subgroups end, and the channels among survivors stay."""
+        self.live, self.groups = list(ranks), {"job": list(ranks)}
+
     def traffic(self, any_source=True):
         """It ends with a call at every rank, and a look at each region that was written."""
         self._any_source = any_source
@@ -122,7 +126,8 @@ class Model:
     def subgroup(self, ranks):
         name = self.name("group")
         self.groups[name] = ranks
-        calls = [Call(rank, "job", "new_group", (ranks, name), keep=name) for rank in ranks]
+        numbers = [*map(self.groups["job"].index, ranks)]
+        calls = [Call(rank, "job", "new_group", (numbers, name), keep=name) for rank in ranks]
         return name, [Step(call, frozenset(ranks)) for call in calls]
 
     def close(self, group):
@@ -188,9 +193,10 @@ class Model:
         for rank, peer in (ends, ends[::-1]):
             memory = channel.memory[rank] = np.zeros(self.size() + 64, np.uint8)
             how, what = self.random.choice([("allocate", len(memory)), ("register", memory.copy())])
+            number = self.groups["job"].index(peer)
             calls += [
                 Call(rank, "job", how, (what, name), keep=region),
-                Call(rank, "job", "create_channel", (peer, name), options, keep=name),
+                Call(rank, "job", "create_channel", (number, name), options, keep=name),
                 Call(rank, name, "remote", (name,), keep=f"{name}.remote"),
             ]
         self.channels.append(channel)

@@ -31,7 +31,7 @@ async def _serve(address, async_ranks):
         player = _Player(group)
         while (calls := test.recv()) is not None:
             reporter.submit(test.send_bytes, pickle.dumps(await player.play(calls)))
-    await _done(group.close())
+    await _done(player.group.close())
 
 
 async def _done(result):
@@ -51,10 +51,14 @@ class _Process:
 
 class _Player:
     def __init__(self, group):
-        self._handles = {"job": group, "process": _Process()}
+        self._handles = {"job": group, "first": group, "process": _Process()}
         self._failures = {}
         """For each handle that a call did not make, why."""
         self._random = random.Random(group.rank)
+
+    @property
+    def group(self):
+        return self._handles["job"]
 
     async def play(self, calls):
         outcomes = [await self._make(call) for call in calls]
