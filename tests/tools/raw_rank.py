@@ -70,9 +70,9 @@ class RawRank:
         self.api.close()
         self.socket.close()
 
-    def attach(self, version=1):
+    def attach(self, version=1, **abilities):
         self.socket.connect(f"{self._run_dir}/attach.sock")
-        hello = attach_pb2.Attach(version=version, lease=self.lease)
+        hello = attach_pb2.Attach(version=version, lease=self.lease, **abilities)
         self.socket.send(attach_pb2.FromRank(attach=hello).SerializeToString())
         answer, _ = self.packet()
         self.metadata = (("ranklink-token", answer.attached.token),)
