@@ -25,7 +25,7 @@ from ranklinkd.core.records.values import Target
 from ranklinkd.core.recovery.replacements import Replacements
 from ranklinkd.core.recovery.rounds import Rounds
 from ranklinkd.core.routing import rdma_ports
-from ranklinkd.core.state.tables import End
+from ranklinkd.core.state.tables import End, Generation
 
 
 class Node:
@@ -42,6 +42,7 @@ class Node:
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
         self._reconciler = Reconciler(context, links, jobs, self._pairing)
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
+        jobs.departure_handlers.append(self._on_departure)
         self._inspection = Inspection(context, links, jobs, self._gathering)
         self._diagnoser = Diagnoser(context, links, jobs, self.joining)
         self._replacements = Replacements(context, links, jobs, self._gathering)
@@ -240,6 +241,10 @@ class Node:
             self._rounds.on_replacement(enrol.job)
         elif formed := self._gathering.enrol(node, enrol):
             self.jobs.on_formed(formed)
+
+    def _on_departure(self, generation: Generation) -> None:
+        for node, enrol in self._gathering.release(generation.id, generation.gone):
+            self._on_enrol(node, enrol)
 
     # The methods below implement links.LinkHandler.
 

@@ -1,6 +1,7 @@
 """The root's side of joining: gathers a job's ranks, then tells each node where the others are."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -33,6 +34,15 @@ class _Forming:
     timed_out: set[int] = field(default_factory=set)
 
 
+@dataclass(slots=True)
+class _Latecomer:
+    """A duplicate whose rank's holder, which may be dead already, has gone into a generation."""
+
+    entry: _Entry
+    holder: _Entry
+    generation: str
+
+
 class Gathering:
     def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
         self._context = context
@@ -41,10 +51,11 @@ class Gathering:
         self._forming: dict[JobKey, _Forming] = {}
         self._entries: dict[str, _Entry] = {}
         self._by_node: dict[str, dict[_Entry, None]] = {}
+        self._latecomers: dict[str, _Latecomer] = {}
 
     def enrol(self, node: str, enrol: Enrol) -> Formed | None:
         """Returns the generation if this rank completes it."""
-        if enrol.ticket in self._entries:
+        if enrol.ticket in self._entries or enrol.ticket in self._latecomers:
             return None
         forming = self._forming.setdefault(enrol.job, _Forming())
         entry = self._entries[enrol.ticket] = _Entry(node, enrol)
@@ -68,7 +79,21 @@ class Gathering:
     def is_forming(self, job: JobKey) -> bool:
         return job in self._forming
 
+    def release(self, generation: str, gone: Container[int]) -> list[tuple[str, Enrol]]:
+        """Returns the joins that waited for these ranks to go, which must now enrol again."""
+        freed = [
+            each.entry
+            for each in self._latecomers.values()
+            if each.generation == generation and each.entry.enrol.rank in gone
+        ]
+        for entry in freed:
+            self._forget_latecomer(entry.enrol.ticket)
+        return [(entry.node, entry.enrol) for entry in freed]
+
     def withdraw(self, message: Withdraw) -> None:
+        if message.timed_out and message.ticket in self._latecomers:
+            self._reject_duplicate(self._latecomers[message.ticket].entry)
+        self._forget_latecomer(message.ticket)
         entry = self._entries.get(message.ticket)
         if entry is None:
             return
@@ -115,6 +140,12 @@ class Gathering:
         """Drops the node's joins. Its ranks that still wait will enrol again."""
         for entry in list(self._by_node.get(node, ())):
             self._remove(entry)
+        for ticket in [t for t, each in self._latecomers.items() if each.entry.node == node]:
+            self._forget_latecomer(ticket)
+
+    def _forget_latecomer(self, ticket: str) -> None:
+        if latecomer := self._latecomers.pop(ticket, None):
+            self._context.stop(latecomer.entry.timer)
 
     def _remove(self, entry: _Entry) -> None:
         enrol = entry.enrol
@@ -140,7 +171,12 @@ class Gathering:
 
     def _reject_duplicate(self, duplicate: _Entry) -> None:
         enrol = duplicate.enrol
-        holder = self._forming[enrol.job].holders[enrol.rank]
+        if latecomer := self._latecomers.get(enrol.ticket):
+            holder = latecomer.holder
+            self._forget_latecomer(enrol.ticket)
+        else:
+            holder = self._forming[enrol.job].holders[enrol.rank]
+            self._remove(duplicate)
         message = (
             f"join: rank {enrol.rank} of job {enrol.job.name!r} is taken by pid "
             f"{holder.enrol.pid} on node {holder.node}; expected each process to have its own "
@@ -149,11 +185,16 @@ class Gathering:
         error = InvalidArgument(
             message, ranks=[enrol.rank], node=holder.node, pid=holder.enrol.pid or None
         )
-        self._reject(duplicate, error)
+        self._links.send(duplicate.node, Rejected(enrol.ticket, error))
 
     def _form(self, forming: _Forming, job: JobKey) -> Formed | None:
+        generation = self._context.new_id()
         for duplicate in list(forming.duplicates):
-            self._reject_duplicate(duplicate)
+            # Its timer runs on, since the holder's death may not have been reported yet.
+            timer, duplicate.timer = duplicate.timer, None
+            self._remove(duplicate)
+            duplicate.timer, holder = timer, forming.holders[duplicate.enrol.rank]
+            self._latecomers[duplicate.enrol.ticket] = _Latecomer(duplicate, holder, generation)
         entries = [entry for _, entry in sorted(forming.holders.items())]
         for entry in entries:
             self._remove(entry)
@@ -167,7 +208,7 @@ class Gathering:
         # Only now is it known which addresses the other nodes reach this one at.
         sites[here] = self._listeners.site(*dict.fromkeys(filter(None, root_addresses.values())))
         roster = Roster(
-            generation=self._context.new_id(),
+            generation=generation,
             job=job.name,
             root=here,
             sites=tuple(sites.values()),

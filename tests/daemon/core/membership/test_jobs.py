@@ -87,6 +87,30 @@ def test_a_second_process_takes_over_when_the_first_dies(cluster):
     assert heir.result().roster.site_of(1).node == "node2"
 
 
+@pytest.mark.parametrize("fate", ["dead", "alive", "cancelled", "hasty"])
+def test_a_second_process_goes_on_waiting_when_the_job_forms_with_the_first(cluster, fate):
+    first = cluster.hosts[1].attach()
+    cluster.join(first, 1, 2)
+    cluster.run()
+    second = join(cluster, 2, 1, 2, timeout=1.2 if fate == "hasty" else 60)
+    cluster.run()
+    join(cluster, 0, 0, 2)
+    cluster.run()
+    if fate == "cancelled":
+        second.cancel()
+        cluster.run(0.1)
+    if fate in ("dead", "cancelled"):
+        cluster.hosts[1].detach(first)
+    again = join(cluster, 0, 0, 2)
+    cluster.run(2)
+    assert again.is_done == (fate == "dead")
+    if fate == "dead":
+        assert second.result().roster == again.result().roster
+    elif fate != "cancelled":
+        with pytest.raises(errors.InvalidArgument, match=r"is taken by pid \d+ on node node1"):
+            second.result()
+
+
 def test_a_time_out_names_who_never_came_and_can_be_retried(cluster):
     hasty, patient = join(cluster, 1, 1, 4, timeout=1), join(cluster, 0, 0, 4, timeout=3)
     join(cluster, 2, 3, 4)
