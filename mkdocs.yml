@@ -39,6 +39,7 @@ nav:
       - guides/frameworks.md
       - guides/failures.md
       - guides/recovery.md
+      - guides/weights.md
       - guides/launchers.md
       - guides/operations.md
       - guides/monitoring.md

@@ -1,56 +1,43 @@
-"""A trainer writes new weights into a process that keeps serving:
+"""A trainer pushes its weights to workers that keep serving. Start each by itself, in any order:
 
-    torchrun --standalone --nproc-per-node 2 push_weights.py
-
-Each version goes into a spare model, so that no request sees half of one.
+    python push_weights.py train
+    python push_weights.py serve
 """
 
-import torch
-import torch.distributed as dist
+import sys
 
-import ranklink.torch
+import torch
+
+from ranklink.weights import Receiver, Sender
 
 VERSIONS = 3
-PUSHED = 0
 
 
-def make_model() -> torch.nn.Module:
-    return torch.nn.Linear(8, 1)
-
-
-def train(channel: ranklink.Channel) -> None:
-    model = make_model()
+def train(model: torch.nn.Module) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for version in range(VERSIONS):
-        for inputs in torch.randn(15, 32, 8):
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True)).backward()
-            optimizer.step()
-        for name, weights in model.state_dict().items():
-            channel.put(weights, channel.remote(f"{version}/{name}"))
-        channel.notify(PUSHED)
+    with Sender("adder") as sender:
+        sender.wait_for_workers(1)
+        for version in range(VERSIONS):
+            for inputs in torch.randn(15, 32, 8):
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True)).backward()
+                optimizer.step()
+            sender.push(model.state_dict(), version)
 
 
-def serve(group: ranklink.Group, channel: ranklink.Channel) -> None:
-    model, request = make_model(), torch.ones(8)
-    for version in range(VERSIONS):
-        spare = make_model()
-        regions = [group.register(w, f"{version}/{name}") for name, w in spare.state_dict().items()]
-        channel.update_mem(add=regions)
-        pushed = channel.wait(PUSHED, async_op=True)
-        while not pushed.done():
+def serve(model: torch.nn.Module) -> None:
+    request, number = torch.ones(8), -1
+    with Receiver("adder", model.state_dict()) as receiver:
+        while number < VERSIONS - 1:
             model(request)
-        pushed.wait()
-        for region in regions:
-            region.close()
-        model = spare
-        print(f"version {version} adds eight ones up to {model(request).item():.1f}")
+            if version := receiver.poll():
+                model.load_state_dict(version.state_dict, assign=True)
+                number = version.number
+                print(f"version {number} adds eight ones up to {model(request).item():.1f}")
 
 
-dist.init_process_group("ranklink")
+roles = {"train": train, "serve": serve}
+if len(sys.argv) != 2 or sys.argv[1] not in roles:
+    sys.exit(__doc__)
 torch.manual_seed(0)
-group = ranklink.torch.group()
-with group.create_channel(1 - group.rank, "weights") as channel:
-    train(channel) if group.rank == 0 else serve(group, channel)
-    dist.barrier()
-dist.destroy_process_group()
+roles[sys.argv[1]](torch.nn.Linear(8, 1))

@@ -45,15 +45,14 @@ def test_a_killed_worker_is_named_and_the_restart_finishes(make_site, scratch):
     assert [(scratch / f"finished{rank}").read_text() for rank in range(3)] == ["1"] * 3
 
 
-@pytest.mark.parametrize(
-    ("example", "torchrun", "words"),
-    [
-        ("ddp", TORCHRUN, "after 100 steps: 0.0000"),
-        ("push_weights", FORKING, "version 2 adds eight ones up to 8.0"),
-    ],
-    ids=["ddp", "push_weights"],
-)
-def test_the_examples(make_site, example, torchrun, words):
-    site, program = make_site(1), ROOT / f"clients/examples/{example}.py"
-    start(site, *torchrun, *STANDALONE, "--nproc-per-node=2", program)
-    assert words in site.finish()
+def test_the_ddp_example(make_site):
+    site = make_site(1)
+    start(site, *TORCHRUN, *STANDALONE, "--nproc-per-node=2", ROOT / "clients/examples/ddp.py")
+    assert "after 100 steps: 0.0000" in site.finish()
+
+
+def test_the_example_that_pushes_weights(make_site):
+    site = make_site(1)
+    for role in ("serve", "train"):
+        start(site, sys.executable, ROOT / "clients/examples/push_weights.py", role)
+    assert "version 2 adds eight ones up to 8.0" in site.finish()

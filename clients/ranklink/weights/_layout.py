@@ -65,7 +65,9 @@ def differences(shards: dict[str, Shard], places: dict[str, Place]) -> str:
         if (place := places.get(name)) is None:
             found.append(f"{name!r} is only at the trainer")
         elif shard.dtype != place.dtype:
-            found.append(f"{name!r} is {shard.dtype} at the trainer and {place.dtype} at the worker")
+            found.append(
+                f"{name!r} is {shard.dtype} at the trainer and {place.dtype} at the worker"
+            )
         elif shard.shape != place.shape:
             found.append(
                 f"{name!r} has shape {shard.shape} at the trainer and {place.shape} at the worker"
@@ -73,6 +75,8 @@ def differences(shards: dict[str, Shard], places: dict[str, Place]) -> str:
         else:
             first = first_at.setdefault((place.buffer, place.offset), name)
             if not shard.equals(shards[first]):
-                found.append(f"{first!r} and {name!r} are tied at the worker, but differ at the trainer")
+                found.append(
+                    f"{first!r} and {name!r} are tied at the worker, but differ at the trainer"
+                )
     more = f"; and {len(found) - _MAX_SHOWN} more" if len(found) > _MAX_SHOWN else ""
     return "; ".join(found[:_MAX_SHOWN]) + more

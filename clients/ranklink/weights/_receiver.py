@@ -10,7 +10,7 @@ from ranklink._base.checks import PathLike
 from ranklink.channel import Channel
 from ranklink.errors import Cause, Error, Mismatch, PeerLost, StaleHandle, Timeout, Unavailable
 from ranklink.weights import _tensors
-from ranklink.weights._connection import Connection, answer, next_message, tell
+from ranklink.weights._connection import Connection, next_message, tell
 from ranklink.weights._layout import Layout
 from ranklink.weights._rendezvous import LISTEN_SECONDS, PATIENCE, RETRY_SECONDS, Rendezvous
 from ranklink.weights._tensors import Tensor
@@ -105,9 +105,7 @@ class Receiver:
         rendezvous = self._rendezvous
         while not rendezvous.closed.is_set():
             try:
-                size = self._ask_size()
-                connection = rendezvous.connect(str(size), size + 1, rendezvous.patience)
-                with rendezvous.holding(connection):
+                with rendezvous.holding(self._connect()) as connection:
                     self._serve(connection)
             except Error as error:
                 self._note(error)
@@ -120,13 +118,13 @@ class Receiver:
         if not _is_passing(error):
             self._versions.fail(error)
 
-    def _ask_size(self) -> int:
+    def _connect(self) -> Connection:
+        """Asks the first sender how many there are, and then joins them all."""
         rendezvous = self._rendezvous
         with rendezvous.holding(rendezvous.connect("size", 2, LISTEN_SECONDS)) as connection:
             (channel,) = connection.open()
-            size: int = answer(channel)["size"]
-            tell(channel)
-            return size
+            size = next_message(channel)["size"]
+            return rendezvous.connect(str(size), size + 1, rendezvous.patience)
 
     def _serve(self, connection: Connection) -> None:
         channels = connection.open()
@@ -168,7 +166,9 @@ def _is_passing(error: Error | None) -> bool:
 class _Inbox:
     """The two copies that one connection writes in turn."""
 
-    def __init__(self, name: str, connection: Connection, layout: Layout, versions: Versions) -> None:
+    def __init__(
+        self, name: str, connection: Connection, layout: Layout, versions: Versions
+    ) -> None:
         self._name = name
         self._connection = connection
         self._layout = layout
@@ -198,8 +198,8 @@ class _Inbox:
         while True:
             message = next_message(channel)
             if message["kind"] == "mismatch":
-                self._versions.fail(Mismatch(message["problem"]))
                 tell(channel)
+                self._versions.fail(Mismatch(message["problem"]))
                 continue
             with self._lock:
                 while not (copy := self._versions.begin(self._copies, channel.peer)):
@@ -207,22 +207,23 @@ class _Inbox:
             tell(channel, regions=copy.regions)
             message = next_message(channel)
             part = Part(message["version"], message["nbytes"])
-            tell(channel, problem=self._commit(copy, channel.peer, part))
+            # The answer goes out before the reader can take the version and close.
+            with self._versions.changed:
+                tell(channel, problem=self._commit(copy, channel.peer, part))
 
     def _commit(self, copy: Copy, sender: int, part: Part) -> str:
         """Offers the copy if this part completes it. Returns what is wrong, if anything."""
-        with self._versions.changed:
-            copy.parts[sender] = part
-            sizes = [each.nbytes for each in copy.parts.values() if each.version == part.version]
-            if len(sizes) < len(self._connection.channels):
-                return ""
-            if sum(sizes) == self._layout.nbytes:
-                self._versions.offer(copy)
-                return ""
-            problem = (
-                f"the shards of version {part.version} of {self._name!r} have {sum(sizes)} bytes, "
-                f"and the worker expects {self._layout.nbytes}; the senders must be the ranks of "
-                "one device mesh"
-            )
-            self._versions.fail(Mismatch(problem))
-            return problem
+        copy.parts[sender] = part
+        sizes = [each.nbytes for each in copy.parts.values() if each.version == part.version]
+        if len(sizes) < len(self._connection.channels):
+            return ""
+        if sum(sizes) == self._layout.nbytes:
+            self._versions.offer(copy)
+            return ""
+        problem = (
+            f"the shards of version {part.version} of {self._name!r} have {sum(sizes)} bytes, "
+            f"and the worker expects {self._layout.nbytes}; the senders must be the ranks of "
+            "one device mesh"
+        )
+        self._versions.fail(Mismatch(problem))
+        return problem

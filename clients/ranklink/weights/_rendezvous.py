@@ -7,7 +7,6 @@ generation, which is then their connection, and the first side joins again for t
 import atexit
 import logging
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -31,7 +30,6 @@ PATIENCE = 30.0
 LISTEN_SECONDS = 3600.0
 RETRY_SECONDS = 0.5
 _MAX_NAME_LENGTH = 200
-_TURN_SECONDS = 0.05
 
 
 class Rendezvous:
@@ -112,7 +110,6 @@ class Rendezvous:
                 is_taken = error.ranks == [size - 1]
                 if not is_taken:
                     raise
-                self.closed.wait(random.uniform(0, _TURN_SECONDS))
 
     def listen(
         self, purpose: str, rank: int, size: int, serve: Callable[[Connection], None]

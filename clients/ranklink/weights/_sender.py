@@ -6,7 +6,7 @@ there, and commits them.
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from ranklink._base import checks
@@ -20,6 +20,8 @@ from ranklink.weights._rendezvous import PATIENCE, Rendezvous, log
 from ranklink.weights._shards import Shard, shard_of
 
 _MAX_VERSION = (1 << 63) - 1
+# A worker that freezes as it connects holds the next one up for this long.
+_TURN_SECONDS = 1.0
 
 
 class Pushed(NamedTuple):
@@ -36,6 +38,7 @@ class _Worker:
     name: str
     connection: Connection
     places: dict[str, Place]
+    pushing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Sender:
@@ -82,6 +85,7 @@ class Sender:
         self._workers: list[_Worker] = []
         self._changed = threading.Condition()
         self._pushing = threading.Lock()
+        self._turn = threading.Lock()
         self._rendezvous.listen(str(self._size), self._rank, self._size + 1, self._keep)
         if self._rank == 0:
             self._rendezvous.listen("size", 0, 2, self._tell_size)
@@ -123,7 +127,9 @@ class Sender:
         }
         _tensors.await_streams(s.local.device for s in shards.values() if s.local is not None)
         with self._pushing:
-            self._version = checks.integer("push", "version", version, self._version + 1, _MAX_VERSION)
+            self._version = checks.integer(
+                "push", "version", version, self._version + 1, _MAX_VERSION
+            )
             workers = self._workers
             with ThreadPoolExecutor(len(workers) or 1, "ranklink-push") as threads:
                 try:
@@ -141,9 +147,12 @@ class Sender:
 
     def _push_to(self, worker: _Worker, shards: dict[str, Shard]) -> Error | None:
         group, (channel,) = worker.connection.group, worker.connection.channels
+        worker.pushing.acquire()
         try:
             if problem := differences(shards, worker.places):
-                problem = f"version {self._version} of {self._rendezvous.name!r} does not fit: {problem}"
+                problem = (
+                    f"version {self._version} of {self._rendezvous.name!r} does not fit: {problem}"
+                )
                 tell(channel, kind="mismatch", problem=problem)
                 answer(channel)
                 return Mismatch(problem)
@@ -160,11 +169,19 @@ class Sender:
         except Error as error:
             self._drop(worker)
             return error
+        finally:
+            worker.pushing.release()
 
     def _tell_size(self, connection: Connection) -> None:
         (channel,) = connection.open()
-        tell(channel, size=self._size)
-        answer(channel)
+        # Workers that join the senders at once would be refused as duplicates, and only after 2 s.
+        has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            tell(channel, size=self._size)
+            idle_until(connection.watch())
+        finally:
+            if has_turn:
+                self._turn.release()
 
     def _keep(self, connection: Connection) -> None:
         (channel,) = connection.open()
@@ -176,7 +193,9 @@ class Sender:
         try:
             idle_until(connection.watch())
         finally:
-            self._drop(worker)
+            # A push must still read the worker's last answer, or learn why there is none.
+            with worker.pushing:
+                self._drop(worker)
 
     def _drop(self, worker: _Worker) -> None:
         with self._changed:

@@ -59,7 +59,9 @@ class Shard:
         dimensions = range(len(self.shape))
         strides = [math.prod(self.shape[each + 1 :]) * local.itemsize for each in dimensions]
         starts = np.array([sum(self.corner[each] * strides[each] for each in dimensions)], np.int64)
-        last_cut = max((each for each in dimensions if local.shape[each] != self.shape[each]), default=0)
+        last_cut = max(
+            (each for each in dimensions if local.shape[each] != self.shape[each]), default=0
+        )
         for each in range(last_cut):
             starts = np.add.outer(starts, np.arange(local.shape[each]) * strides[each]).ravel()
         return starts
@@ -105,5 +107,7 @@ def _local_part(name: str, tensor: Tensor, size: int) -> tuple[Tensor | None, tu
     local = tensor.detach().to_local()
     if local.numel() and local.shape != chunk.sizes:
         expected = f"{list(chunk.sizes)}, as its placements give"
-        raise InvalidArgument.of("push", f"the local shape of {name!r}", list(local.shape), expected)
+        raise InvalidArgument.of(
+            "push", f"the local shape of {name!r}", list(local.shape), expected
+        )
     return local, tuple(chunk.offsets)

@@ -1,17 +1,20 @@
 """What a `state_dict` may hold, and its tensors as bytes."""
 
+import time
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from ranklink.errors import InvalidArgument
+from ranklink._async.steps import poll, run
+from ranklink.errors import InvalidArgument, Timeout
 
 Tensor = Any
 Device = Any
 
 # Each piece has its own deadline, so that a large model is not taken for a frozen peer.
 PIECE_BYTES = 64 << 20
+_STREAM_SECONDS = 1800.0
 
 
 def checked(operation: str, state_dict: object) -> dict[str, Tensor]:
@@ -58,4 +61,6 @@ def await_streams(devices: Iterable[Device]) -> None:
     """Waits for the caller's queued work, since other threads have other current streams."""
     for device in set(devices):
         if device.type != "cpu":
-            torch.accelerator.current_stream(device).synchronize()
+            event = torch.accelerator.current_stream(device.index).record_event()
+            if not run(poll(event.query, time.monotonic() + _STREAM_SECONDS)):
+                raise Timeout(f"the work queued on {device} has not ended in {_STREAM_SECONDS:g} s")

@@ -127,7 +127,7 @@ class _Transport(rdt.TensorTransportManager):  # type: ignore[misc]
         return rdt.CommunicatorMetadata()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Tensor]) -> _Metadata:
-        metadata = _Metadata(tensor_meta=[(each.shape, each.dtype) for each in rdt_object])  # type: ignore[call-arg]
+        metadata = _Metadata(tensor_meta=[(each.shape, each.dtype) for each in rdt_object])
         if not rdt_object:
             return metadata
         _tensors.checked("ray", {str(number): each for number, each in enumerate(rdt_object)})
