@@ -1,7 +1,7 @@
 """A trainer pushes its weights to workers that keep serving. Start each by itself, in any order:
 
-    python push_weights.py train
-    python push_weights.py serve
+python push_weights.py train
+python push_weights.py serve
 """
 
 import sys
