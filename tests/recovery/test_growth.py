@@ -19,7 +19,7 @@ SPARE_OBJECTS, SPARE_BYTES = 500, 2 << 20
 
 @pytest.mark.timeout(1800)
 def test_rounds_of_kill_and_replace(start_nodes, launch, flags, repeats):
-    # The daemons' bounded records of past events fill during the long run's warm-up.
+    # Bounded records, as of ended calls, fill during the long run's warm-up.
     warm, last = repeats((2, 8), (300, 1300))
 
     def rank(group):

@@ -42,6 +42,11 @@ _CONFIG = H2Configuration(
 logging.getLogger("hpack").setLevel(logging.INFO)
 
 
+class _Http(H2Connection):
+    # h2 remembers ended calls to ignore their late frames. Its 65,536 would take over 10 MiB.
+    MAX_CLOSED_STREAMS = 1024
+
+
 class Status(IntEnum):
     """The gRPC codes that the client acts on when no Fault comes with them."""
 
@@ -164,7 +169,7 @@ class _Connection:
         self._sending: deque[Call] = deque()
         self._unwritten = bytearray()
         self._is_blocked = False
-        self._http = H2Connection(_CONFIG)
+        self._http = _Http(_CONFIG)
         self._http.local_settings = Settings(True, {SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW})
         self._http.initiate_connection()
         self._http.increment_flow_control_window(_WINDOW)
