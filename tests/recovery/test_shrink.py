@@ -5,8 +5,10 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import ranklink
@@ -157,6 +159,7 @@ def test_a_frozen_rank_is_excluded_and_fenced(launch, flags, transport):
             for remote in remotes:
                 channel.put(np.zeros(8, np.int64), remote)
         total(group)
+        flags.meet("reduced", group.rank, range(3))
         if group.rank == 2:
             os.kill(os.getpid(), signal.SIGSTOP)
             for remote in remotes:
@@ -167,10 +170,12 @@ def test_a_frozen_rank_is_excluded_and_fenced(launch, flags, transport):
                     call()
             flags.set("tried")
             return None
+        flags.wait("frozen")
         with raises(ranklink.Timeout, cause="frozen", ranks=[2]):
             group.barrier(timeout=0.5)
         with raises(ranklink.Timeout, cause="frozen", ranks=[2]) as caught:
             group.shrink(timeout=0.3)
+        flags.meet("gave up", group.rank, (0, 1))
         new = group.shrink(exclude=caught.error.ranks)
         assert (new.lost, total(new)) == ([2], 2)
         flags.set(f"shrunk-{new.rank}")
@@ -183,6 +188,8 @@ def test_a_frozen_rank_is_excluded_and_fenced(launch, flags, transport):
         return total(new)
 
     job = launch.start(rank, 3, RANKLINK_TRANSPORT=transport)
+    eventually(lambda: psutil.Process(job.ranks[2].pid).status() == psutil.STATUS_STOPPED)
+    flags.set("frozen")
     job.wait_for(flags, *each("shrunk", (0, 1)))
     os.kill(job.ranks[2].pid, signal.SIGCONT)
     assert job.results() == [2, 2, None]
@@ -191,6 +198,9 @@ def test_a_frozen_rank_is_excluded_and_fenced(launch, flags, transport):
 @pytest.mark.parametrize("kind", ["register", "allocate"])
 def test_a_rank_that_froze_in_the_middle_of_a_put_is_fenced(launch, flags, kind):
     nbytes = 32 << 20
+
+    def interrupt(_excluded):
+        raise KeyboardInterrupt
 
     def rank(group):
         memory = np.zeros(nbytes, np.uint8) if kind == "register" else nbytes
@@ -206,6 +216,12 @@ def test_a_rank_that_froze_in_the_middle_of_a_put_is_fenced(launch, flags, kind)
         inbox = region.array(np.uint8)
         eventually(lambda: inbox[-1])
         flags.meet("freeze", 0, (0, "test"))
+        # Ctrl-C comes between the decision and the fence.
+        with (
+            mock.patch.object(group._member.dead_peers, "fence", interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            group.shrink(exclude=[1])
         group.shrink(exclude=[1])
         inbox[:] = 0
         flags.set("shrunk")
@@ -215,6 +231,7 @@ def test_a_rank_that_froze_in_the_middle_of_a_put_is_fenced(launch, flags, kind)
     job = launch.start(rank, 2)
     job.wait_for(flags, "freeze-0")
     os.kill(job.ranks[1].pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(job.ranks[1].pid).status() == psutil.STATUS_STOPPED)
     flags.set("freeze-test")
     job.wait_for(flags, "shrunk")
     os.kill(job.ranks[1].pid, signal.SIGCONT)

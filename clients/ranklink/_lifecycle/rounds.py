@@ -36,6 +36,7 @@ class Rounds:
     _dead_peers: DeadPeers
     _dropped: list[End] = field(default_factory=list)
     """Default channels that the daemon may still have."""
+    _unfenced: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._resumes_left = _RESUMES if self._job.decision.replaced else 0
@@ -60,6 +61,8 @@ class Rounds:
             request = VoteRequest(proposal=proposal, exclude=exclude, absent=absent)
             yield from self._vote(request, deadline)
         yield from self.resume(deadline)
+        # The call that got the decision may have been interrupted.
+        yield from self._fence()
 
     def resume(self, deadline: float) -> Steps[None]:
         """Waits until default channels may be made again."""
@@ -86,9 +89,13 @@ class Rounds:
         )
         with runtime.lock:
             runtime.check(request.proposal)
-        if excluded := set(response.decision.excluded):
-            yield from self._dead_peers.fence(excluded)
+        yield from self._fence()
         return response.decision
+
+    def _fence(self) -> Steps[None]:
+        if excluded := self._unfenced.copy():
+            yield from self._dead_peers.fence(excluded)
+            self._unfenced -= excluded
 
     def _adopt(self, response: VoteResponse) -> None:
         """It runs on the background thread, between the daemon's packets."""
@@ -102,6 +109,8 @@ class Rounds:
                 error = job.blame(PeerLost, Cause.EXCLUDED, rank, "has been excluded from the job")
                 self._dead_peers.on_rank_gone(rank, error)
             job.adopt(decision, response.roster if decision.replaced else job.roster)
+            self._unfenced.update(decision.excluded)
+            self._unfenced.difference_update(decision.replaced)
             self._reconnect(decision)
             for each in response.departures:
                 self._dead_peers.on_rank_gone(each.rank, Error.from_fault(each.fault))

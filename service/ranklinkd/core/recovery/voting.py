@@ -17,7 +17,7 @@ from ranklinkd.core.recovery import quorum
 from ranklinkd.core.state.rounds import Round, Voter
 from ranklinkd.core.state.tables import Generation, Lease
 from ranklinkd.core.wording import name_ranks
-from ranklinkd.core.work import Steps
+from ranklinkd.core.work import Steps, chunks
 
 # How long a call that has timed out waits for the coordinator to say who holds it up.
 _ANSWER_SECONDS = 0.4
@@ -123,8 +123,9 @@ class Voting:
         }
 
         def reply() -> Steps[None]:
-            for call, outcome in outcomes.items():
-                self._context.reply(call, outcome)
+            for calls in chunks(list(outcomes)):
+                for call in calls:
+                    self._context.reply(call, outcomes[call])
                 yield
 
         # The ranks are first told of any departures that are still in the job's queue.

@@ -10,7 +10,7 @@ from ranklink.v1 import job_pb2
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.records import events
 from ranklinkd.core.records.values import HostAddress, Placement
-from ranklinkd.core.work import Steps
+from ranklinkd.core.work import Steps, finish
 from ranklinkd.edges.api import requests, responses
 from ranklinkd.edges.api.rank_tables import RankTables
 from ranklinkd.edges.api.service import Service
@@ -19,6 +19,7 @@ from ranklinkd.edges.network.roots import Roots
 from ranklinkd.edges.ranks.attach import Attach
 from ranklinkd.edges.rpc.calls import Call, Calls
 from ranklinkd.topology import RankTable
+from ranklinkd.wire import codec
 
 
 class _TableInfo(NamedTuple):
@@ -90,6 +91,9 @@ class JobService(Service):
 
     async def Vote(self, request: job_pb2.VoteRequest, call: Call) -> list[bytes]:
         voted = await self._runner.start_call(requests.vote(request))
+        if not voted.roster and codec.is_short(voted):
+            # A whole job waits for this, and the scheduler would pause between its answers.
+            return finish(responses.voted(voted))
         # The job's ranks share a queue, so that only the first encodes the roster.
         return await self._runner.scheduler.start(
             call.user, voted.decision.id, responses.voted(voted)
