@@ -7,6 +7,7 @@ from itertools import count
 
 from ranklink.errors import Cause, Error, InvalidArgument
 from ranklinkd.core.context import Context, Timer
+from ranklinkd.core.diagnosis.subjects import find_subject
 from ranklinkd.core.diagnosis.wait_graph import STALL_SECONDS, Finding, WaitGraph
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import Joiner, Joining
@@ -108,19 +109,7 @@ class Diagnoser:
             return self._jobs.lease(command.lease).generation
         if command.wait:
             raise InvalidArgument("diagnose: wait is set; expected a lease with it")
-        viewer, jobs = command.viewer, self._jobs
-        subjects: list[tuple[str, Generation | Joiner]] = [
-            (generation.roster.job, generation)
-            for generation in (*jobs.ended.values(), *jobs.running.values())
-            if viewer.sees(generation.uids, generation.id)
-        ]
-        joiners = (each for each in self._joining.joiners.values() if not each.request.replace)
-        subjects += [(each.job.name, each) for each in joiners if viewer.sees(each.uids)]
-        if subject := dict(subjects).get(command.job):
-            return subject
-        names = ", ".join(map(repr, list(dict(subjects))[-8:])) or "there is none"
-        expected = f"a job on this node that this user may see ({names})"
-        raise InvalidArgument.of("diagnose", "job", command.job, expected)
+        return find_subject("diagnose", command.job, command.viewer, self._jobs, self._joining)
 
     def on_link_up(self, node: str) -> None:
         for query in self._queries.values():

@@ -1,0 +1,25 @@
+"""Finds the job that a caller names, among those that it may see."""
+
+from ranklink.errors import InvalidArgument
+from ranklinkd.core.membership.jobs import Jobs
+from ranklinkd.core.membership.joining import Joiner, Joining
+from ranklinkd.core.records.values import Viewer
+from ranklinkd.core.state.tables import Generation
+
+
+def find_subject(
+    operation: str, job: str, viewer: Viewer, jobs: Jobs, joining: Joining
+) -> Generation | Joiner:
+    """The job's newest generation or, if one is still forming, a rank that is joining it."""
+    subjects: list[tuple[str, Generation | Joiner]] = [
+        (generation.roster.job, generation)
+        for generation in (*jobs.ended.values(), *jobs.running.values())
+        if viewer.sees(generation.uids, generation.id)
+    ]
+    joiners = (each for each in joining.joiners.values() if not each.request.replace)
+    subjects += [(each.job.name, each) for each in joiners if viewer.sees(each.uids)]
+    if subject := dict(subjects).get(job):
+        return subject
+    names = ", ".join(map(repr, list(dict(subjects))[-8:])) or "there is none"
+    expected = f"a job on this node that this user may see ({names})"
+    raise InvalidArgument.of(operation, "job", job, expected)
