@@ -2,14 +2,11 @@
 
 import asyncio
 import errno
-import os
 import secrets
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, closing, suppress
-from hashlib import sha256
-from pathlib import Path
+from contextlib import AsyncExitStack, closing
 from random import SystemRandom
 
 import structlog
@@ -25,7 +22,7 @@ from ranklinkd.edges.api.server import serve_api
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.channels.connector import Connector
 from ranklinkd.edges.channels.redialler import Redialler
-from ranklinkd.edges.host import run_dir
+from ranklinkd.edges.host import naming, run_dir
 from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.monitoring.health import Health
 from ranklinkd.edges.monitoring.health_port import serve_health
@@ -53,7 +50,6 @@ from ranklinkd.reloading import Reloader
 from ranklinkd.settings import Settings
 from ranklinkd.wire import rosters
 
-_MACHINE_ID = Path("/etc/machine-id")
 _IDLE_CHECKS = 10
 _log = structlog.get_logger()
 
@@ -70,6 +66,7 @@ async def run(
         paths = stack.enter_context(run_dir.own(settings.run_dir))
         listeners = [stack.enter_context(listener) for listener in _listen(settings)]
         served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
+        naming.keep_default_name(settings.run_dir, settings.addresses)
         identity = Identity(node_name(settings), boot=secrets.token_hex(8), keys=keys)
         config = Config(
             identity.node,
@@ -169,15 +166,7 @@ def _reload(reloader: Reloader, health: Health, systemd: Systemd, metrics: Metri
 
 
 def node_name(settings: Settings) -> str:
-    """The same after a restart, and different for two daemons on one machine."""
-    if settings.node_name:
-        return settings.node_name
-    machine = b""
-    with suppress(OSError):
-        machine = _MACHINE_ID.read_bytes()
-    host = os.fsencode(socket.gethostname()).decode(errors="replace")
-    identity = repr((machine, str(settings.run_dir.resolve()), settings.addresses))
-    return f"{host}-{sha256(identity.encode()).hexdigest()[:6]}"
+    return settings.node_name or naming.default_name(settings.run_dir, settings.addresses)
 
 
 def _listen(settings: Settings) -> Iterator[socket.socket]:

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import subprocess
+import tempfile
 from importlib import import_module
 from pathlib import Path
 
@@ -46,8 +47,13 @@ _FIRST, _SECOND = bytes(range(32)).hex(), bytes(range(32, 64)).hex()
 
 
 def breaks(protos):
-    command = ["buf", "breaking", protos, "--against", SOURCE / "protos"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    with tempfile.TemporaryDirectory() as directory:
+        released = shutil.copytree(SOURCE / "protos", Path(directory, "protos"))
+        # The release had no go_package. Adding it here makes any later change to it a break.
+        for proto in released.glob("ranklink/v1/*.proto"):
+            proto.write_text(f'{proto.read_text()}option go_package = "ranklink/v1;ranklinkv1";\n')
+        command = ["buf", "breaking", protos, "--against", released]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     return done.returncode, done.stdout + done.stderr
 
 
@@ -99,6 +105,11 @@ def test_its_sample_and_a_rotation_s_key_file_give_the_same_node_and_keys(files)
     # Running ranks refuse a daemon that comes back under another name.
     assert new["node"] == old["node"]
     assert new["keys"] == old["keys"] == [_SECOND, _FIRST]
+
+
+def test_a_node_that_sets_listen_keeps_its_name(scratch):
+    old, new = settings(f"--run-dir={scratch}", "--listen=127.0.0.2:17000", "--listen=::1")
+    assert new["node"] == old["node"]
 
 
 def test_every_public_module_keeps_its_import_path():

@@ -45,9 +45,29 @@ def test_stale_sockets_are_no_obstacle_and_the_node_keeps_its_name(make_daemon):
         "attach.sock",
         "goodbyes",
         "lock",
+        "name-seed",
     }
     assert daemon.start().status()["node"] == name
     assert make_daemon().start().status()["node"] != name
+
+
+def test_a_job_outlives_a_restart_that_changes_listen(make_daemon, launch, flags):
+    daemon = make_daemon().start()
+    name = daemon.status()["node"]
+
+    def rank(group):
+        flags.set(f"joined-{group.rank}")
+        flags.wait("restarted")
+        return group.create_channel(1 - group.rank, "after").transport
+
+    job = launch.start(rank, on=[daemon])
+    job.wait_for(flags, "joined-0", "joined-1")
+    daemon.stop()
+    daemon.command[-1] = "--listen=127.0.0.2:0"
+    assert name in ranklinkd(*daemon.command[3:], "--check").stdout
+    assert daemon.start().status()["node"] == name
+    flags.set("restarted")
+    assert job.results() == ["shm", "shm"]
 
 
 def test_a_misspelt_key_is_an_error_and_check_starts_nothing(scratch):

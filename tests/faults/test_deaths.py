@@ -201,7 +201,7 @@ def test_kills_during_set_up_leave_nothing_behind(make_daemon, launch, flags, re
         eventually(lambda: not daemon.held())
     assert {*Path("/dev/shm").iterdir()} <= files
     kept = {path.name for path in daemon.run_dir.iterdir()}
-    assert kept == {"api.sock", "attach.sock", "goodbyes", "lock"}
+    assert kept == {"api.sock", "attach.sock", "goodbyes", "lock", "name-seed"}
     # A rank that began to leave with no daemon has written one, which is kept for ten minutes.
     for goodbye in (daemon.run_dir / "goodbyes").iterdir():
         assert Fault.FromString(goodbye.read_bytes()).cause in ("died", "daemon_down", "link_down")

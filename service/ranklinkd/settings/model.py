@@ -80,7 +80,7 @@ class Settings(BaseSettings):
         None,
         "This node's name in errors, logs and listings: 1 to 128 printable characters, unique in "
         "the cluster. It must not change across a restart under running jobs.",
-        "the host name, and a hash of the machine id, `run_dir` and `listen`",
+        "the host name, and a hash that `run_dir` keeps when `listen` changes",
     )
     port_range: Annotated[
         tuple[int, int], NoDecode, _parsed_by(values.port_range), Flag("LOW-HIGH")

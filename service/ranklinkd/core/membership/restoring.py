@@ -175,7 +175,7 @@ def _check_roster(command: Restore, here: str) -> Steps[int]:
     if (node := roster.sites[own].node) != here:
         raise StaleHandle(
             f"restore: the rank joined on node {node}, and this daemon is node {here}; "
-            "restart it with the same --node-name, --run-dir and --listen as before"
+            "restart it with the same --node-name, --run-dir and host name as before"
         )
     return local_ranks
 
