@@ -2,7 +2,8 @@
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ libibverbs-dev make
 COPY . /src
-RUN python -m venv /opt/ranklink && /opt/ranklink/bin/pip install --no-cache-dir /src
+RUN python /src/deploy/constraints.py >/constraints.txt && python -m venv /opt/ranklink \
+    && /opt/ranklink/bin/pip install --no-cache-dir --constraint /constraints.txt /src
 
 FROM python:3.11-slim-bookworm
 # These libraries are loaded only on a host with an RDMA device.

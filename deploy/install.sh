@@ -85,13 +85,15 @@ build_wheel() {
 install_release() {
   local version digest
   version=$(basename "$wheel" | cut -d- -f2)
-  digest=$({ cat "$wheel" && "$python" -V && echo "$python"; } | sha256sum)
+  "$python" -I "$here/constraints.py" >"$work/constraints.txt" ||
+    fail "cannot read uv.lock; run install.sh from a whole checkout"
+  digest=$({ cat "$wheel" "$work/constraints.txt" && "$python" -V && echo "$python"; } | sha256sum)
   release=$prefix/releases/$version-${digest::8}
   [[ ! -e $release/complete ]] || return 0
   echo "installing $release"
   "$python" -Im venv --clear "$release"
-  "$release/bin/pip" install --quiet "$wheel" ||
-    fail "pip could not install $wheel; the service is as it was"
+  "$release/bin/pip" install --quiet --constraint "$work/constraints.txt" "$wheel" ||
+    fail "pip could not install $wheel with the versions in uv.lock; the service is as it was"
   touch "$release/complete"
 }
 
@@ -129,29 +131,50 @@ install_settings() {
   fi
 }
 
+# Takes a release, its unit file, and start or restart.
+switch_to() {
+  install -m 644 "$2" "$unit" &&
+    ln -sfn "$1" "$prefix/current" &&
+    systemctl daemon-reload &&
+    systemctl enable --quiet ranklinkd &&
+    systemctl "$3" ranklinkd
+}
+
 start_service() {
-  local previous action=start
+  local action=start
   previous=$(readlink "$prefix/current" || true)
   if [[ $previous != "$release" ]] || ! cmp -s "$here/ranklinkd.service" "$unit"; then
     action=restart
   fi
+  [[ ! -e $unit ]] || cp "$unit" "$work/previous.service"
   systemd-sysusers --inline 'u ranklink - "ranklink daemon"'
-  install -m 644 "$here/ranklinkd.service" "$unit"
-  ln -sfn "$release" "$prefix/current"
   ln -sf "$prefix"/current/bin/{ranklink,ranklinkd} /usr/local/bin/
-  systemctl daemon-reload
-  systemctl enable --quiet ranklinkd
-  if ! systemctl "$action" ranklinkd; then
-    journalctl --unit ranklinkd --lines 10 --no-pager >&2
-    fail "ranklinkd did not start; correct the fault above, and run this again"
+  switch_to "$release" "$here/ranklinkd.service" "$action" && return
+  journalctl --unit ranklinkd --lines 10 --no-pager >&2
+  if [[ $action == restart && -n $previous && -e $work/previous.service ]]; then
+    switch_to "$previous" "$work/previous.service" restart ||
+      fail "neither ${release##*/} nor ${previous##*/} starts; correct the fault above"
+    fail "ranklinkd ${release##*/} did not start, so ${previous##*/} is running again"
   fi
-  if [[ $previous != "$release" ]]; then
-    # The previous release stays: commands may still be running from it.
-    for old in "$prefix"/releases/*; do
-      [[ $old == "$release" || $old == "$previous" ]] || rm -rf "$old"
-    done
-  fi
-  echo "ranklinkd ${release##*/} is running; check this node with: ranklink doctor"
+  fail "ranklinkd did not start; correct the fault above, and run this again"
+}
+
+# A rank maps its release's compiled module, and a command has the release's path as an argument.
+is_in_use() {
+  grep -qsFf - /proc/[0-9]*/{maps,cmdline} <<<"$1/"
+}
+
+# The previous release stays, to go back to.
+remove_old_releases() {
+  local old
+  for old in "$prefix"/releases/*; do
+    [[ $old != "$release" && $old != "$previous" ]] || continue
+    if is_in_use "$(realpath "$old")" || is_in_use "$old"; then
+      echo "keeping ${old##*/}, which a process still uses"
+    else
+      rm -rf "$old"
+    fi
+  done
 }
 
 read_arguments "$@"
@@ -166,3 +189,5 @@ install_release
 check_rdma
 install_settings
 start_service
+[[ $previous == "$release" ]] || remove_old_releases
+echo "ranklinkd ${release##*/} is running; check this node with: ranklink doctor"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -69,13 +70,14 @@ def test_from_nothing_to_two_nodes_and_on():
         cable(a, b)
         mistakes_install_nothing(a, wheel)
         install_both(a, b, wheel)
+        the_versions_are_the_locked_ones(a)
         the_unit_is_sound(a)
         both_nodes_check_out(a, b)
         the_unit_lets_a_child_parse_a_table(a)
         run_dir = a.path("/run/ranklink").stat().st_ino
         job = Job([a, b])
         job.works("at first")
-        for step in (install_again, reload, restart, watchdog, upgrade):
+        for step in (install_again, reload, restart, watchdog, upgrade, restrict):
             step(a, wheel)
             job.works(f"after {step.__name__}")
         rotate_the_key([a, b], job)
@@ -132,7 +134,17 @@ def install_both(a, b, wheel):
         assert "Permission denied" in host.run(*AS_USER, "cat", KEY, succeeds=False)
 
 
+def the_versions_are_the_locked_ones(host):
+    packages = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
+    locked = {f"{each['name'].replace('-', '_')}-{each['version']}" for each in packages}
+    release = host.path(host.path("/opt/ranklink/current").readlink())
+    installed = {path.stem.lower() for path in release.glob("lib/*/site-packages/*.dist-info")}
+    assert {name.partition("-")[0] for name in installed - locked} <= {"pip", "setuptools"}
+    assert len(installed & locked) > 10
+
+
 def the_unit_is_sound(host):
+    assert host.show("OOMScoreAdjust") == "-900"
     assert host.run("systemd-analyze", "verify", "--recursive-errors=no", "ranklinkd.service") == ""
     unit = "/etc/systemd/system/ranklinkd.service"
     host.run("systemd-analyze", "security", "--offline=true", "--threshold=25", unit)
@@ -176,6 +188,8 @@ def reload(host, wheel):
     host.path(CONFIG).write_text('log_level = "loud"\n')
     host.run("systemctl", "reload", "ranklinkd", succeeds=False)
     eventually(lambda: "'loud'" in host.journal())
+    # The daemon has tried too, or its metric and the alert would never show the failure.
+    eventually(lambda: "reload failed" in host.journal())
     assert "the service is as it was" in install(host, wheel, succeeds=False)
     host.path(CONFIG).write_text(f'{good}log_level = "debug"\n')
     host.path(CONFIG).chmod(0o600)
@@ -191,6 +205,9 @@ def restart(host, _wheel):
     host.run("systemctl", "stop", "ranklinkd")
     assert host.show("Result") == "success"
     assert host.path("/run/ranklink").is_dir()
+    alone = {"RANK": 0, "WORLD_SIZE": 1, "RANKLINK_TIMEOUT": 0.1, "succeeds": False}
+    advice = host.run(PYTHON, "-c", "import ranklink; ranklink.init()", **alone)
+    assert "`systemctl start ranklinkd`" in advice
     host.run("systemctl", "start", "ranklinkd")
     # No wait: systemd has heard that the daemon is ready.
     assert host.path("/run/ranklink/api.sock").is_socket()
@@ -226,6 +243,37 @@ def upgrade(host, wheel):
     assert host.show("MainPID") != pid
     assert host.path(f"/proc/{host.show('MainPID')}/cmdline").read_text().startswith(str(new))
     assert host.path(old).is_dir()
+    a_release_that_does_not_start_is_rolled_back(host, wheel, old, new)
+    only_unused_releases_are_removed(host, newer, old)
+
+
+def a_release_that_does_not_start_is_rolled_back(host, wheel, broken, working):
+    host.path(broken / "bin/ranklinkd").write_text('#!/bin/sh\necho "$@" | grep -q -e --check\n')
+    unit = host.path("/etc/systemd/system/ranklinkd.service")
+    unit.write_text(its_unit := f"{unit.read_text()}# of the working release\n")
+    assert f"{working.name} is running again" in install(host, wheel, succeeds=False)
+    assert host.path("/opt/ranklink/current").readlink() == working
+    assert (host.show("ActiveState"), unit.read_text()) == ("active", its_unit)
+
+
+def only_unused_releases_are_removed(host, wheel, used_by_ranks):
+    releases = host.path("/opt/ranklink/releases")
+    for name in ("unused", "previous"):
+        (releases / name).mkdir()
+    host.run("ln", "-sfn", "/opt/ranklink/releases/previous", "/opt/ranklink/current")
+    before = {path.name for path in releases.iterdir()}
+    assert f"keeping {used_by_ranks.name}" in install(host, wheel)
+    assert {path.name for path in releases.iterdir()} == before - {"unused"}
+
+
+def restrict(host, _wheel):
+    host.run("systemd-sysusers", "--inline", "g trainers 4321")
+    drop_in = host.path("/run/systemd/system/ranklinkd.service.d/group.conf")
+    drop_in.write_text("[Service]\nGroup=trainers\nRuntimeDirectoryMode=0750\n")
+    host.run("systemctl", "daemon-reload")
+    for action in ("restart", "reload"):
+        host.run("systemctl", action, "ranklinkd")
+        assert host.run("stat", "--format=%a %G", "/run/ranklink") == "750 trainers"
 
 
 def rotate_the_key(hosts, job):

@@ -40,7 +40,9 @@ def build_wheel():
             run(SYSTEM_PYTHON, "-m", "venv", venv)
             quick = os.environ | UNOPTIMISED
             pip = [*_WITHOUT_VERBS, venv / "bin/pip"]
-            run(*pip, "wheel", "--wheel-dir", built, f"git+{ROOT.as_uri()}", env=quick)
+            locked = Path(directory, "constraints.txt")
+            locked.write_text(run(SYSTEM_PYTHON, ROOT / "deploy/constraints.py"))
+            run(*pip, "wheel", "-c", locked, "-w", built, f"git+{ROOT.as_uri()}", env=quick)
             built.rename(wheels)
     (wheel,) = wheels.glob("ranklink-*.whl")
     return wheel

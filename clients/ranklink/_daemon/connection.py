@@ -183,9 +183,7 @@ def connect(
             if is_served(run_dir):
                 continue
         if time.monotonic() >= deadline:
-            raise daemon_down(
-                run_dir, f"is not running; start it with `ranklinkd --run-dir {run_dir.path}`"
-            )
+            raise daemon_down(run_dir, f"is not running; start it with `{run_dir.start_command}`")
         yield from pause(_RETRY_PAUSE)
     return daemon
 

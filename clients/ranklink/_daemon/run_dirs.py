@@ -5,6 +5,7 @@ import socket
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from shlex import quote
 from typing import NamedTuple
 
 from ranklink._base.checks import PathLike
@@ -27,6 +28,13 @@ class RunDir(NamedTuple):
     @property
     def attach(self) -> Path:
         return self.path / "attach.sock"
+
+    @property
+    def start_command(self) -> str:
+        """A daemon started by hand in the service's directory would keep the service out."""
+        if os.path.realpath(self.path) == str(SYSTEM_RUN_DIR):
+            return "systemctl start ranklinkd"
+        return f"ranklinkd --run-dir {quote(str(self.path))}"
 
 
 def find(given: PathLike | None) -> RunDir:

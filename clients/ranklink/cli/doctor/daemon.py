@@ -4,7 +4,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from importlib.metadata import version
-from shlex import quote
 
 from ranklink._async.steps import run
 from ranklink._daemon import run_dirs
@@ -81,12 +80,8 @@ def _absent(run_dir: RunDir) -> Finding:
     if run_dir.is_private:
         text += "; a job will start a private one, which serves this node alone"
         return warning("daemon.private", text, "for jobs on several nodes, install ranklinkd")
-    start = (
-        "systemctl start ranklinkd"
-        if run_dir.path == run_dirs.SYSTEM_RUN_DIR
-        else f"ranklinkd --run-dir {quote(str(run_dir.path))}"
-    )
-    return fault("daemon.down", text, f"run `{start}`, or name its directory with --run-dir")
+    fix = f"run `{run_dir.start_command}`, or name its directory with --run-dir"
+    return fault("daemon.down", text, fix)
 
 
 def _failure(error: Error) -> Finding:
