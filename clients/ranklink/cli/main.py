@@ -11,7 +11,7 @@ from typing import Any
 
 from ranklink import console
 from ranklink._channels import drivers
-from ranklink.cli import keygen, sizes
+from ranklink.cli import completion, keygen, sizes
 from ranklink.cli.bench import command as bench
 from ranklink.cli.bench import settings as bench_settings
 from ranklink.cli.doctor import command as doctor
@@ -131,6 +131,10 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = add("keygen", keygen)
     flag("file", type=Path, metavar="FILE", help="the file to create, with mode 0600")
+
+    flag = add("completion", completion)
+    flag("shell", type=str.lower, choices=completion.SHELLS, help="the shell")
+    commands.choices["completion"].set_defaults(parser=parser)
     return parser
 
 
