@@ -1,5 +1,5 @@
 # Prometheus alert rules for ranklinkd. docs/guides/monitoring.md explains each.
-# They expect a scrape job named "ranklink".
+# They expect a scrape job named "ranklink", which runs every 15 s.
 groups:
   - name: ranklink
     rules:
@@ -11,13 +11,32 @@ groups:
           summary: The daemon does not answer, so no job can start on this node.
           action: See `systemctl status ranklinkd` and its log.
 
+      - alert: RanklinkAbsent
+        expr: absent(up{job="ranklink"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus has no daemon to scrape, so no other alert can fire.
+          action: Check that the scrape job is named ranklink, or that the PodMonitor is selected.
+
+      # Service discovery drops a pod that is gone, so its `up` never becomes 0.
+      - alert: RanklinkVanished
+        expr: >-
+          group by (job, instance) (count_over_time(up{job="ranklink"}[1h]))
+          unless on (job, instance) up
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A daemon that was scraped in the last hour is no longer a target.
+          action: If the node still exists, find out why it has no ranklinkd pod or no scrape entry.
+
+      # systemd or the kubelet restarts an unhealthy daemon within 30 s, so one scrape must do.
       - alert: RanklinkUnhealthy
-        expr: ranklink_healthy == 0
-        for: 1m
+        expr: min_over_time(ranklink_healthy[5m]) == 0
         labels: {severity: critical}
         annotations:
           summary: A part of the daemon has died.
-          action: Run `ranklink health` for the reason, then restart the daemon. Jobs keep running.
+          action: Its log's "unhealthy" line has the reason. Restart it if nothing has. Jobs keep running.
 
       - alert: RanklinkRestarting
         expr: changes(ranklink_process_start_time_seconds[15m]) >= 3
@@ -26,9 +45,10 @@ groups:
           summary: The daemon keeps restarting.
           action: Look in its log for the error before each start.
 
+      # A link is down only while a job needs it, and a join gives up after 2 minutes.
       - alert: RanklinkLinkDown
         expr: ranklink_links{state="down"} > 0
-        for: 5m
+        for: 1m
         labels: {severity: warning}
         annotations:
           summary: A job needs a node that this daemon cannot link to.
@@ -66,13 +86,14 @@ groups:
           summary: The daemon runs late, which slows set-up and the reports of failures.
           action: Give it more CPU, or find the job that floods it with `ranklink events`.
 
+      # A user is refused at half of the limit, or at max_descriptors_per_user.
       - alert: RanklinkDescriptorsLow
-        expr: ranklink_process_open_fds / ranklink_process_max_fds > 0.8
+        expr: ranklink_process_open_fds / clamp_max(ranklink_process_max_fds / 2, 65536) > 0.8
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The daemon has used over 80% of its descriptors.
-          action: Raise LimitNOFILE in its unit.
+          summary: The daemon has used over 80% of the descriptors that one user may take by default.
+          action: Raise LimitNOFILE in its unit, or max_descriptors_per_user and this rule's 65536.
 
       - alert: RanklinkRejectingConnections
         expr: rate(ranklink_rejected_connections_total[5m]) > 1

@@ -18,10 +18,34 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: up{instance="bad", job="ranklink"}
+        values: 1 stale
+      - series: up{instance="good", job="ranklink"}
+        values: 1x10 stale
+    alert_rule_test:
+      - alertname: RanklinkVanished
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {instance: bad, job: ranklink, severity: warning}
+            exp_annotations:
+              summary: A daemon that was scraped in the last hour is no longer a target.
+              action: If the node still exists, find out why it has no ranklinkd pod or no scrape entry.
+      - alertname: RanklinkAbsent
+        eval_time: 8m
+      - alertname: RanklinkAbsent
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: ranklink, severity: critical}
+            exp_annotations:
+              summary: Prometheus has no daemon to scrape, so no other alert can fire.
+              action: Check that the scrape job is named ranklink, or that the PodMonitor is selected.
+
+  - interval: 1m
+    input_series:
       - series: ranklink_healthy{instance="bad"}
-        values: 1 0x20
+        values: 1 1 0 1x20
       - series: ranklink_healthy{instance="good"}
-        values: 1 0 1x20
+        values: 1x20
     alert_rule_test:
       - alertname: RanklinkUnhealthy
         eval_time: 5m
@@ -29,7 +53,7 @@ tests:
           - exp_labels: {instance: bad, severity: critical}
             exp_annotations:
               summary: A part of the daemon has died.
-              action: Run `ranklink health` for the reason, then restart the daemon. Jobs keep running.
+              action: Its log's "unhealthy" line has the reason. Restart it if nothing has. Jobs keep running.
 
   - interval: 1m
     input_series:
@@ -100,7 +124,7 @@ tests:
       - series: ranklink_process_open_fds{instance="bad"}
         values: 900x20
       - series: ranklink_process_open_fds{instance="good"}
-        values: 700x20
+        values: 400x20
       - series: ranklink_process_max_fds{instance="bad"}
         values: 1024x20
       - series: ranklink_process_max_fds{instance="good"}
@@ -111,8 +135,8 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
-              summary: The daemon has used over 80% of its descriptors.
-              action: Raise LimitNOFILE in its unit.
+              summary: The daemon has used over 80% of the descriptors that one user may take by default.
+              action: Raise LimitNOFILE in its unit, or max_descriptors_per_user and this rule's 65536.
 
   - interval: 1m
     input_series:

@@ -45,9 +45,12 @@ class Health:
     @property
     def problems(self) -> list[str]:
         """Empty when healthy. Anyone may read these, so they never quote a user's data."""
-        return (
-            self._faults + [_HUNG] * self._is_hung + ["the daemon is stopping"] * self.is_stopping
-        )
+        return self.faults + ["the daemon is stopping"] * self.is_stopping
+
+    @property
+    def faults(self) -> list[str]:
+        """The problems other than a stop."""
+        return self._faults + [_HUNG] * self._is_hung
 
     @property
     def unready_reasons(self) -> list[str]:

@@ -97,6 +97,8 @@ class Metrics:
             buckets=_LAG_BUCKETS,
             registry=self._registry,
         )
+        # The standard names, and those that the first release served.
+        ProcessCollector(registry=self._registry)
         ProcessCollector(namespace="ranklink", registry=self._registry)
         self._registry.register(self)
         runner.on(Announce, self._on_announce)
@@ -168,7 +170,7 @@ class Metrics:
             "build_info", "Always 1. The label has the daemon's version.", "version", {_VERSION: 1}
         )
         yield _single(
-            "healthy", "1 while the daemon is healthy, else 0.", not self._health.problems
+            "healthy", "0 while a part of the daemon has failed, else 1.", not self._health.faults
         )
         yield _single(
             "last_reload_successful",

@@ -144,4 +144,11 @@ def test_alerts_and_docs_name_what_is_served(metered):
             labels = set(re.findall(r'(\w+)="(.*?)"', selector))
             assert any(s.name == name and labels <= s.labels.items() for s in samples), rule
     served = re.findall(r"# TYPE (\w+)", probes.get("/metrics")[1])
-    assert set(served) == set(re.findall(r"`(ranklink_\w+)`", manual))
+    assert set(served) == set(re.findall(r"`((?:ranklink|process)_\w+)`", manual))
+
+
+def test_the_process_metrics_have_their_standard_names_too(metered):
+    values = {sample.name: sample.value for sample in metered[1].samples()}
+    for name in ("process_start_time_seconds", "process_max_fds"):
+        assert values[name] == values[f"ranklink_{name}"] > 0
+    assert values["process_resident_memory_bytes"] > 0
