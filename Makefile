@@ -6,18 +6,19 @@ BIN := .venv/bin
 WORKERS ?= 3
 OLDEST_PYTHON := 3.11
 NEWEST_PYTHON := 3.15
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bin:$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(CURDIR)/.tools/grpcurl/bin:$(CURDIR)/.tools/helm/bin:$(PATH)
 # Tests start thousands of interpreters, each of which would otherwise compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 PROTOS := $(shell find protos -name '*.proto' | sort)
 NATIVE := $(shell find clients/native tests/devices tests/native tests/rdma tests/toy -name '*.cpp' -o -name '*.h')
 SYSTEM_TOOLS := .tools/openmpi/bin/mpiexec .tools/mpich/bin/mpiexec .tools/slurm/usr/bin/srun \
-	.tools/grpcurl/bin/grpcurl .tools/bin/promtool
+	.tools/grpcurl/bin/grpcurl .tools/bin/promtool .tools/bin/prometheus .tools/helm/bin/helm \
+	build/go/example
 
 .PHONY: install torch sanitized wheel demo test test-unit test-processes test-all beside-rdma \
 	test-torch test-devices test-frameworks test-system test-rdma test-sanitized soak bench lint format generate clean
-.PHONY: docs release test-compat test-native fuzz soak-scenarios soak-devices soak-chaos soak-rdma
+.PHONY: docs manifests release test-compat test-native fuzz soak-scenarios soak-devices soak-chaos soak-rdma
 .PHONY: git-wheel test-wheel install-lowest install-newest test-lowest test-newest soak-versions
 
 $(UV):
@@ -239,12 +240,12 @@ torch: install .tools/torch/bin/torchrun
 
 # PyTorch's wheel lacks most of its tests. Debian 13's source package has those of 2.6, and keeps
 # that version.
+TRIXIE := [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main
 TRIXIE_APT = apt-get -qq -o Dir::Etc::SourceList=$$PWD/sources.list -o Dir::Etc::SourceParts=/dev/null \
 	-o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD -o APT::Sandbox::User=$$(id -un)
 .tools/torch-tests: tests/library/torch/suite/to_cpu.sed
 	rm -rf $@ $@.new && mkdir -p $@.new/lists
-	cd $@.new && echo 'deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]' \
-		'http://deb.debian.org/debian trixie main' >sources.list \
+	cd $@.new && echo 'deb-src $(TRIXIE)' >sources.list \
 		&& $(TRIXIE_APT) update && $(TRIXIE_APT) source --download-only pytorch \
 		&& tar -xf pytorch_2.6.0*.orig.tar.xz --strip=2 --wildcards '*/test/distributed'
 	sed -i -f $< $@.new/distributed/_composable/fsdp/*.py $@.new/distributed/test_*functional*.py
@@ -271,11 +272,40 @@ TRIXIE_APT = apt-get -qq -o Dir::Etc::SourceList=$$PWD/sources.list -o Dir::Etc:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/grpcurl --channel conda-forge grpcurl
 
 # Installing Debian's package would start a Prometheus server.
-.tools/bin/promtool:
+.tools/bin/promtool .tools/bin/prometheus &:
 	mkdir -p .tools/bin .tools/prometheus
 	cd .tools/prometheus && apt-get download -qq prometheus
-	dpkg-deb --fsys-tarfile .tools/prometheus/*.deb | tar -xC .tools/bin --strip=3 ./usr/bin/promtool
+	dpkg-deb --fsys-tarfile .tools/prometheus/*.deb \
+		| tar -xC .tools/bin --strip=3 ./usr/bin/promtool ./usr/bin/prometheus
 	rm -r .tools/prometheus
+
+.tools/helm/bin/helm:
+	$(CONDA_CREATE) $(CURDIR)/.tools/helm kubernetes-helm
+
+manifests: .tools/helm/bin/helm
+	for name in daemonset example-job namespace; do helm template ranklink deploy/helm/ranklink \
+		--namespace ranklink --set createNamespace=true,exampleJob=true \
+		--show-only templates/$$name.yaml >deploy/kubernetes/$$name.yaml || exit; done
+
+# Go and the example's modules come from Debian 13, whose gRPC is recent enough.
+GO := $(CURDIR)/.tools/go/usr
+GO_PACKAGES := golang-1.24-go golang-1.24-src protoc-gen-go protoc-gen-go-grpc \
+	$(patsubst %,golang-%-dev,google-grpc google-protobuf google-genproto github-golang-protobuf-1-5 \
+	golang-x-net golang-x-sys golang-x-text)
+.tools/go:
+	rm -rf $@.new && mkdir -p $@.new/lists
+	cd $@.new && echo 'deb $(TRIXIE)' >sources.list && $(TRIXIE_APT) update \
+		&& $(TRIXIE_APT) download $(GO_PACKAGES) \
+		&& for package in *.deb; do dpkg-deb -x $$package . && rm $$package || exit; done
+	mv $@.new $@
+
+# Optimising would take most of the build's time.
+build/go/example: clients/examples/go/main.go $(PROTOS) | .tools/go .tools/protoc/bin/python
+	rm -rf $(@D)/src && mkdir -p $(@D)/src
+	PATH=$(GO)/bin:$$PATH $(PROTOC) --go_out=$(@D)/src --go-grpc_out=$(@D)/src protos/ranklink/v1/*.proto
+	GO111MODULE=off CGO_ENABLED=0 GOPATH=$(CURDIR)/$(@D):$(GO)/share/gocode GOCACHE=$(CURDIR)/$(@D)/cache \
+		$(GO)/lib/go-1.24/bin/go build -tags grpcnotrace -gcflags='all=-N -l -dwarf=false' \
+		-ldflags=-w -o $@ $<
 
 SANITIZED_PYTHON := $(CURDIR)/build/sanitized/venv/bin/sanitized-python
 RUNTIMES = $(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))

@@ -49,3 +49,5 @@ if(RANKLINK_SANITIZE)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION ranklink)
+# For clients in other languages.
+install(DIRECTORY ../../protos/ranklink DESTINATION ranklink/protos)

@@ -1,9 +1,27 @@
+---
+# Source: ranklink/templates/daemonset.yaml
+# Outside kube-system, GKE admits this priority class only where a quota covers it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: ranklinkd
+  namespace: "ranklink"
+spec:
+  hard:
+    pods: 1G
+  scopeSelector:
+    matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values: ["system-node-critical"]
+---
+# Source: ranklink/templates/daemonset.yaml
 # One ranklinkd on every node. It needs the Secret ranklink-key: see docs/guides/launchers.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: ranklinkd
-  namespace: ranklink
+  namespace: "ranklink"
 spec:
   selector:
     matchLabels:
@@ -28,7 +46,7 @@ spec:
       # A Service named ranklinkd would set RANKLINKD_PORT and more, which the daemon refuses.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       terminationGracePeriodSeconds: 15
       nodeSelector:
         kubernetes.io/os: linux
@@ -36,12 +54,12 @@ spec:
         - operator: Exists
       containers:
         - name: ranklinkd
-          image: ranklink:0.1.0
+          image: "ranklink:0.1.0"
           args:
             - --key-file=/etc/ranklink/cluster.key
             # The node's name must stay the same when the pod is replaced.
             - --node-name=$(NODE_NAME)
-            # On an IPv6 cluster, write [::]:16598.
+            # On an IPv6 cluster, write [::] for the address.
             - --metrics=0.0.0.0:16598
           env:
             - name: NODE_NAME
@@ -72,13 +90,12 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
+          # For RDMA, add limits that ask your device plugin for /dev/infiniband, such as
+          # rdma/YOUR_RESOURCE: 1. A hostPath does not grant access.
           resources:
             requests:
               cpu: 100m
               memory: 128Mi
-            # For RDMA, ask your device plugin for /dev/infiniband. A hostPath does not grant access.
-            # limits:
-            #   rdma/YOUR_RESOURCE: 1
           securityContext:
             # Root owns the key and the run directory. It needs no capability to use them.
             runAsUser: 0
@@ -101,6 +118,6 @@ spec:
             type: DirectoryOrCreate
         - name: key
           secret:
-            secretName: ranklink-key
+            secretName: "ranklink-key"
             # 0400. The daemon refuses the default, 0644, and the 0440 that an fsGroup would make.
             defaultMode: 256

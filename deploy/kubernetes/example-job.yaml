@@ -1,9 +1,11 @@
+---
+# Source: ranklink/templates/example-job.yaml
 # Two ranks, one to a pod, run the demo. It needs the Secret demo-job: see docs/guides/launchers.md.
 apiVersion: v1
 kind: Service
 metadata:
   name: demo
-  namespace: ranklink
+  namespace: "ranklink"
 spec:
   # Headless: it only gives rank 0's pod the name demo-0.demo.
   clusterIP: None
@@ -11,11 +13,12 @@ spec:
   selector:
     batch.kubernetes.io/job-name: demo
 ---
+# Source: ranklink/templates/example-job.yaml
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: demo
-  namespace: ranklink
+  namespace: "ranklink"
 spec:
   completionMode: Indexed
   completions: 2
@@ -33,7 +36,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: rank
-          image: ranklink:0.1.0
+          image: "ranklink:0.1.0"
           command: [python, /opt/ranklink/examples/demo.py]
           env:
             - name: RANK
@@ -74,3 +77,4 @@ spec:
           hostPath:
             path: /run/ranklink
             type: Directory
+

@@ -34,6 +34,14 @@ def test_auditwheel_finds_nothing_needed_beyond_an_old_glibc(wheel):
     assert not report["external_libs"]
 
 
+def test_it_has_the_protos_for_clients_in_other_languages(wheel):
+    protos = list(ROOT.glob("protos/ranklink/v1/*.proto"))
+    assert protos
+    with zipfile.ZipFile(wheel) as archive:
+        for proto in protos:
+            assert archive.read(f"ranklink/{proto.relative_to(ROOT)}") == proto.read_bytes()
+
+
 def test_the_module_looks_for_no_library_in_the_checkout(wheel, scratch):
     with zipfile.ZipFile(wheel) as archive:
         modules = [archive.extract(n, scratch) for n in archive.namelist() if n.endswith(".so")]

@@ -64,3 +64,16 @@ def test_join_create_update_list_and_destroy(grpcurl):
     assert '"reason": "STALE"' in refusal
     assert calls("JobService/Renew", a) == [{"lease_ttl": 60}]
     assert calls("JobService/Leave", a, b) == [{}, {}]
+
+
+def test_the_health_service_lists_every_service(grpcurl):
+    names = ["", *(f"ranklink.v1.{name}Service" for name in ("Job", "Channel", "Topology", "Node"))]
+    listing = json.loads(output(grpcurl("grpc.health.v1.Health/List")))
+    assert listing == {"statuses": {name: {"status": "SERVING"} for name in names}}
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_both_versions_of_reflection_answer_and_describe_themselves(grpcurl, version):
+    service = f"grpc.reflection.{version}.ServerReflection"
+    answer = output(grpcurl(f"{service}/ServerReflectionInfo", request={"list_services": "*"}))
+    assert {"name": service} in json.loads(answer)["list_services_response"]["service"]

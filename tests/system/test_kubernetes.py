@@ -27,7 +27,7 @@ FETCH += "[c.request('GET', p) or print(c.getresponse().status) or c.close() for
 
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
 def test_the_manifests_meet_the_schemas(version):
-    assert sorted(BY_KIND) == ["DaemonSet", "Job", "Namespace", "Service"]
+    assert sorted(BY_KIND) == ["DaemonSet", "Job", "Namespace", "ResourceQuota", "Service"]
     for manifest in MANIFESTS:
         assert kubernetes_validate.validate(manifest, version, strict=True) == version
     misspelt = BY_KIND["Job"] | {"spec": {"template": {"spec": JOB_POD | {"hostPid": True}}}}

@@ -1,6 +1,7 @@
 """grpc.health.v1, for api.sock and for a TCP port that serves nothing else."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -62,6 +63,14 @@ class _HealthService:
         context.set_trailing_metadata(trailers)
         return answer
 
+    async def list_all(self, _: object, context: Context) -> bytes:
+        """A HealthListResponse, which the oldest grpcio-health-checking that we take lacks."""
+        await self._request(context)
+        return b"".join(
+            _field(1, _field(1, name.encode()) + _field(2, self._answer(name).SerializeToString()))
+            for name in ("", *SERVICES)
+        )
+
     async def watch(self, _: object, context: Context) -> AsyncIterator[HealthCheckResponse]:
         request, last = await self._request(context), None
         while True:
@@ -73,10 +82,16 @@ class _HealthService:
             await changed.wait()
 
 
+def _field(number: int, value: bytes) -> bytes:
+    """A length-delimited protobuf field of under 128 bytes."""
+    return bytes([number << 3 | 2, len(value)]) + value
+
+
 def add_health(server: grpc.aio.Server, health: Health) -> None:
     service = _HealthService(health)
     codecs = None, HealthCheckResponse.SerializeToString
-    methods: dict[str, grpc.RpcMethodHandler[bytes, HealthCheckResponse]] = {
+    methods: dict[str, grpc.RpcMethodHandler[bytes, Any]] = {
+        "List": grpc.stream_unary_rpc_method_handler(service.list_all),
         "Check": grpc.stream_unary_rpc_method_handler(service.check, *codecs),
         "Watch": grpc.stream_stream_rpc_method_handler(service.watch, *codecs),
     }

@@ -1,0 +1,123 @@
+{{- if hasPrefix "system-" .Values.priorityClassName }}
+# Outside kube-system, GKE admits this priority class only where a quota covers it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: ranklinkd
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  hard:
+    pods: 1G
+  scopeSelector:
+    matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values: [{{ .Values.priorityClassName | quote }}]
+---
+{{- end }}
+# One ranklinkd on every node. It needs the Secret {{ .Values.keySecret }}: see docs/guides/launchers.md.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: ranklinkd
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: ranklinkd
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A second daemon on a node would find the port and the run directory taken.
+      maxSurge: 0
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: ranklinkd
+    spec:
+      # The sockets that ranks are given use the node's NICs, and outlive this pod.
+      hostNetwork: true
+      # A job's root may be a name that only the cluster's DNS knows.
+      dnsPolicy: ClusterFirstWithHostNet
+      # The daemon watches ranks' processes.
+      hostPID: true
+      # A Service named ranklinkd would set RANKLINKD_PORT and more, which the daemon refuses.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      terminationGracePeriodSeconds: 15
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: ranklinkd
+          image: {{ include "ranklink.image" . }}
+          args:
+            - --key-file=/etc/ranklink/cluster.key
+            # The node's name must stay the same when the pod is replaced.
+            - --node-name=$(NODE_NAME)
+            # On an IPv6 cluster, write [::] for the address.
+            - --metrics={{ .Values.metrics.address }}:{{ .Values.metrics.port }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          ports:
+            - name: peers
+              containerPort: 16600
+            - name: metrics
+              containerPort: {{ .Values.metrics.port }}
+          startupProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: metrics
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          # For RDMA, add limits that ask your device plugin for /dev/infiniband, such as
+          # rdma/YOUR_RESOURCE: 1. A hostPath does not grant access.
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            # Root owns the key and the run directory. It needs no capability to use them.
+            runAsUser: 0
+            capabilities:
+              drop: [ALL]
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - name: run
+              mountPath: /run/ranklink
+            - name: key
+              mountPath: /etc/ranklink
+              readOnly: true
+      volumes:
+        - name: run
+          hostPath:
+            path: /run/ranklink
+            type: DirectoryOrCreate
+        - name: key
+          secret:
+            secretName: {{ .Values.keySecret | quote }}
+            # 0400. The daemon refuses the default, 0644, and the 0440 that an fsGroup would make.
+            defaultMode: 256
