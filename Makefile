@@ -405,6 +405,7 @@ bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexe
 	python -m tests.bench.reset_to_resume
 	$(ALONE) python -m tests.bench.kill_to_shrunk
 	python -m tests.bench.daemon_footprint
+	python -m tests.bench.stall_watch
 	python -m tests.bench.rails
 	python -m tests.bench.staging
 	python -m tests.bench.big_table

@@ -18,6 +18,7 @@ from ranklinkd.core.node import Node
 from ranklinkd.core.records.events import NicsChanged
 from ranklinkd.core.records.values import Address
 from ranklinkd.edges.api import connection_quota
+from ranklinkd.edges.api.node_summary import NodeSummaries
 from ranklinkd.edges.api.server import serve_api
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.channels.connector import Connector
@@ -38,6 +39,7 @@ from ranklinkd.edges.network.peer_links import PeerLinks
 from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.network.roots import Roots
 from ranklinkd.edges.network.unauthenticated import Unauthenticated
+from ranklinkd.edges.ranks import progress
 from ranklinkd.edges.ranks.attach import Attach
 from ranklinkd.edges.ranks.goodbyes import Goodbyes
 from ranklinkd.edges.ranks.liveness import Liveness
@@ -76,6 +78,7 @@ async def run(
             rosters.size,
             settings.limits,
             has_shm=descriptors.can_share_memory(),
+            stall_after=settings.stall_after,
         )
         runner = Runner(Node(config, SystemRandom()))
         nics = RdmaNics(served, NicFilter.parse_as_nccl(settings.rdma_devices or ""))
@@ -96,13 +99,15 @@ async def run(
         )
         connector = Connector(runner, tasks, policy)
         Redialler(runner, tasks, policy)
-        links = PeerLinks(runner, tasks, policy, unauthenticated)
+        summaries = NodeSummaries(runner, policy, health, nics)
+        links = PeerLinks(runner, tasks, policy, unauthenticated, summaries.summarize)
         tcp = TcpListeners(
             runner, tasks, policy, unauthenticated, links, connector.accept, listeners
         )
         stack.callback(tcp.close)
         attach = Attach(runner, paths.attach)
         stack.callback(attach.close)
+        progress.serve(runner, attach)
         goodbyes = Goodbyes(settings.run_dir)
         stack.callback(Liveness(runner, attach.activity, goodbyes).close)
         roots = Roots(runner.node.name, served, has_key=bool(keys))

@@ -1,17 +1,19 @@
 """The daemon's real core on a virtual clock, with stand-ins for its edges and the network."""
 
 import heapq
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from random import Random
 
 from ranklink.errors import Error, Timeout, Unavailable
-from ranklinkd.core.context import Config
+from ranklinkd.core.context import STALL_AFTER, Config
+from ranklinkd.core.diagnosis.stall_rules import idle_seconds
 from ranklinkd.core.node import Node
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.records import effects, events
-from ranklinkd.core.records.activity import Activity, Observation
+from ranklinkd.core.records.activity import Activity, Observation, Progress
 from ranklinkd.core.records.values import Address, Caller, ChannelSpec, Gid, Nic, PathData
 from ranklinkd.wire import rosters
 
@@ -74,10 +76,19 @@ class Process:
     is_alive: bool = True
     is_stopped: bool = False
     activity: Activity = field(default_factory=Activity)
+    page: object = None
+    """If set, it is called for the activity."""
     queues: dict = field(default_factory=dict)
     """By channel id, until it is ready: the addresses that queue pairs were made for."""
     refuses: set = field(default_factory=set)
     """The devices that it cannot open."""
+
+    def read(self):
+        return self.page() if self.page else self.activity
+
+    def progress(self):
+        activity = self.read()
+        return Progress(idle_seconds(activity), bool(activity.waits), False)
 
     def make_queues(self, channel_id, paths):
         assert channel_id not in self.queues
@@ -153,6 +164,7 @@ class Host:
         self.served = self.address
         self.taken_ports = set()
         self.nics = ()
+        self.announced, self.logged = deque(maxlen=256), deque(maxlen=256)
         self.processes = {}
         """By pid, whether they are attached or not."""
         self.start()
@@ -161,7 +173,14 @@ class Host:
         self.listeners = {self.address}
         self.calls, self.sessions, self.connections, self.watches = {}, {}, {}, {}
         self.boot = self.cluster.random.randbytes(4).hex()
-        config = Config(self.name, (self.served,), (PORT, PORT + 99), NODE_TIMEOUT, rosters.size)
+        config = Config(
+            self.name,
+            (self.served,),
+            (PORT, PORT + 99),
+            NODE_TIMEOUT,
+            rosters.size,
+            stall_after=self.cluster.stall_after,
+        )
         self.node = Node(config, Random(self.cluster.random.random()))
         self._tick_due = None
         self.set_nics(*self.nics)
@@ -236,8 +255,17 @@ class Host:
                 if connection := self.connections.get(number):
                     received = events.Received(connection.other.number, (message,))
                     cluster.transmit(connection, received, queue)
-            case effects.Announce():
-                pass
+            case effects.Announce(event):
+                self.announced.append(event)
+            case effects.Log():
+                self.logged.append(effect)
+            case effects.CheckProgress(generation, sessions):
+                seen = {
+                    r: self.sessions[s].progress()
+                    for r, s in sessions.items()
+                    if s in self.sessions
+                }
+                self.answer(events.ProgressChecked(generation, seen))
             case effects.Reply(number, outcome):
                 self.calls.pop(number).finish(outcome)
             case effects.SendNotice(session, notice, descriptors):
@@ -269,7 +297,7 @@ class Host:
                 del self.watches[events.ProcessEnded(generation, rank)]
             case effects.ObserveRanks(number, ranks):
                 seen = {rank: self.processes[pid] for rank, (pid, _) in ranks.items()}
-                observations = {r: Observation(p.is_stopped, p.activity) for r, p in seen.items()}
+                observations = {r: Observation(p.is_stopped, p.read()) for r, p in seen.items()}
                 self.answer(events.RanksObserved(number, observations))
             case effects.OpenListener(address) if address.port in self.taken_ports:
                 error = Unavailable(f"cannot listen on {address}")
@@ -336,7 +364,8 @@ class Host:
 
 
 class Cluster:
-    def __init__(self, size, seed=0, latency=0.01):
+    def __init__(self, size, seed=0, latency=0.01, stall_after=STALL_AFTER):
+        self.stall_after = stall_after
         self.random = Random(seed)
         self.latency = latency
         self.now = 0.0

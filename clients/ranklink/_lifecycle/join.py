@@ -8,7 +8,7 @@ from functools import partial
 from ranklink._async.background import Background
 from ranklink._async.steps import Steps
 from ranklink._channels import drivers
-from ranklink._config import table_files
+from ranklink._config import labels, table_files
 from ranklink._config.options import Options
 from ranklink._daemon import connection
 from ranklink._lifecycle import leave, shared_run_dir
@@ -75,7 +75,7 @@ def _call_join(
 ) -> Steps[Member]:
     """Calls again if the daemon restarts."""
     run_dir = yield from shared_run_dir.choose(options, background, deadline)
-    attach = drivers.advertise(options.drivers)
+    attach = drivers.advertise(options.drivers, labels.find())
     while True:
         daemon = yield from connection.connect(run_dir, deadline, background, attach)
         try:

@@ -10,6 +10,7 @@ from ranklink._base import faults
 from ranklink._channels import drivers
 from ranklink._channels.channel_table import ChannelTable
 from ranklink._channels.end import End
+from ranklink._config import labels
 from ranklink._config.options import Options
 from ranklink._daemon import connection
 from ranklink._daemon.session import Session
@@ -50,7 +51,8 @@ class Restorer:
         self._runtime.changes.announce()
 
     def _try(self, deadline: float) -> Steps[None]:
-        run_dir, attach = self._session.daemon.run_dir, drivers.advertise(self._options.drivers)
+        run_dir = self._session.daemon.run_dir
+        attach = drivers.advertise(self._options.drivers, labels.find())
         daemon = yield from connection.connect(run_dir, deadline, self._runtime.background, attach)
         try:
             daemon.show_page(self._runtime.worker.recorder)

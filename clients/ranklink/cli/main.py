@@ -73,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     flag("--restarts", type=int, default=0, metavar="N", help=text)
     flag("command", nargs=argparse.REMAINDER, help="the program and its arguments, after --")
 
-    add("status", status, *_REPORT, "--watch")
+    flag = add("status", status, *_REPORT, "--watch")
+    text = "show one row for each of these nodes instead: release, key, health, jobs and NICs"
+    flag("--peer", action="extend", nargs="+", metavar="HOST[:PORT]", help=text)
     add("channels", channels, *_REPORT, "--watch", "--job")
     add("nics", nics, *_REPORT)
 
@@ -100,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     flag = add("doctor", doctor, *_REPORT)
     text = "also have the local daemon dial the daemon at HOST[:PORT]; repeat it for several"
     flag("--peer", action="append", default=[], metavar="ADDR", help=text)
+    text = "also write what a bug report needs to FILE, as JSON, with no key or secret"
+    flag("--bundle", metavar="FILE", help=text)
 
     flag = add("why", why, *_REPORT)
     flag("job", metavar="JOB", help="the job's name")

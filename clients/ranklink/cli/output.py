@@ -3,7 +3,7 @@
 import json
 import pwd
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -97,8 +97,14 @@ def plain(message: Message) -> dict[str, Any]:
             return plain(value)
         return value.hex() if isinstance(value, bytes) else value
 
+    def convert_all(field: Any, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            inner = field.message_type.fields_by_name["value"]
+            return {key: convert(inner, values[key]) for key in sorted(values)}
+        return [convert(field, item) for item in values]
+
     return {
-        field.name: [convert(field, item) for item in getattr(message, field.name)]
+        field.name: convert_all(field, getattr(message, field.name))
         if is_repeated(field)
         else None
         if field.has_presence and not message.HasField(field.name)

@@ -137,6 +137,7 @@ class Activity(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     SILENT_PEERS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    QUIET_FIELD_NUMBER: _builtins.int
     operations: _builtins.int
     failures: _builtins.int
     bytes_out: _builtins.int
@@ -144,6 +145,8 @@ class Activity(_message.Message):
     bytes_in: _builtins.int
     collectives: _builtins.int
     """How many collectives it has entered."""
+    quiet: _builtins.float
+    """Seconds since it last moved a byte or got a new channel."""
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wait]: ...
     @_builtins.property
@@ -172,12 +175,15 @@ class Activity(_message.Message):
         history: _abc.Iterable[Global___Operation] | None = ...,
         silent_peers: _abc.Iterable[_builtins.int] | None = ...,
         running: _abc.Iterable[Global___Wait] | None = ...,
+        quiet: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_quiet", b"_quiet", "quiet", b"quiet"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "running", b"running", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quiet", b"_quiet", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "collectives", b"collectives", "failures", b"failures", "history", b"history", "operations", b"operations", "quiet", b"quiet", "running", b"running", "silent_peers", b"silent_peers", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__quiet: _TypeAlias = _typing.Literal["quiet"]  # noqa: Y015
+    _WhichOneofArgType__quiet: _TypeAlias = _typing.Literal["_quiet", b"_quiet"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quiet) -> _WhichOneofReturnType__quiet | None: ...
 
 Global___Activity: _TypeAlias = Activity  # noqa: Y015
 

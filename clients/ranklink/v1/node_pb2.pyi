@@ -93,6 +93,26 @@ class JobStatus(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
@@ -100,12 +120,16 @@ class JobStatus(_message.Message):
     UIDS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     generation: _builtins.str
     """Empty while it is forming."""
     world_size: _builtins.int
     nodes: _builtins.int
     """How many nodes it spans; 0 while it is forming."""
+    stalled: _builtins.bool
+    """Whether it has been reported as stalled, and has not gone on."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property
@@ -115,6 +139,10 @@ class JobStatus(_message.Message):
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Warnings: failed ranks, on any node, and nodes that are cut off."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What its first rank on this node said of itself, such as "slurm_job_id", "pod" and "user"."""
 
     def __init__(
         self,
@@ -126,10 +154,12 @@ class JobStatus(_message.Message):
         uids: _abc.Iterable[_builtins.int] | None = ...,
         nodes: _builtins.int = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        stalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "name", b"name", "nodes", b"nodes", "notes", b"notes", "ranks", b"ranks", "uids", b"uids", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "labels", b"labels", "name", b"name", "nodes", b"nodes", "notes", b"notes", "ranks", b"ranks", "stalled", b"stalled", "uids", b"uids", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -520,6 +550,7 @@ class Event(_message.Message):
     CHANNEL_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    CULPRITS_FIELD_NUMBER: _builtins.int
     time: _builtins.float
     """Seconds since the Unix epoch."""
     kind: _builtins.str
@@ -527,7 +558,7 @@ class Event(_message.Message):
     About one end of a channel: "channel_ready", "downgraded", "path_lost", "path_regained",
     "channel_failed", "memory_updated" or "channel_closed".
     About another node: "link_up", "link_down" or "node_lost".
-    About a job: "shrunk" or "recovered".
+    About a job: "stalled", "resumed", "shrunk" or "recovered".
     About an RDMA port: "nic_added", "nic_up", "nic_down", "nic_changed" or "nic_removed".
     """
     job: _builtins.str
@@ -538,6 +569,10 @@ class Event(_message.Message):
     cause: _builtins.str
     """The cause of a failure, or of the end of a rank or channel."""
     message: _builtins.str
+    @_builtins.property
+    def culprits(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Culprit]:
+        """For "stalled": up to 128, the most severe cause first."""
+
     def __init__(
         self,
         *,
@@ -549,10 +584,11 @@ class Event(_message.Message):
         channel: _builtins.str = ...,
         cause: _builtins.str = ...,
         message: _builtins.str = ...,
+        culprits: _abc.Iterable[_diagnosis_pb2.Culprit] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cause", b"cause", "channel", b"channel", "generation", b"generation", "job", b"job", "kind", b"kind", "message", b"message", "rank", b"rank", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "cause", b"cause", "channel", b"channel", "culprits", b"culprits", "generation", b"generation", "job", b"job", "kind", b"kind", "message", b"message", "rank", b"rank", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
@@ -697,8 +733,11 @@ class CheckPeersRequest(_message.Message):
 
     PEERS_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    SUMMARIES_FIELD_NUMBER: _builtins.int
     timeout: _builtins.float
     """How long to wait for them all: by default 5 s, and at most 30 s."""
+    summaries: _builtins.bool
+    """Whether to ask each peer for its summary too."""
     @_builtins.property
     def peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each is HOST[:PORT]; with no port, this daemon's own. A user may have 64 under way at once."""
@@ -708,10 +747,11 @@ class CheckPeersRequest(_message.Message):
         *,
         peers: _abc.Iterable[_builtins.str] | None = ...,
         timeout: _builtins.float | None = ...,
+        summaries: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "peers", b"peers", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "peers", b"peers", "summaries", b"summaries", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
     _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
@@ -732,6 +772,7 @@ class PeerCheck(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
     peer: _builtins.str
     """As it was in the request."""
     address: _builtins.str
@@ -751,6 +792,10 @@ class PeerCheck(_message.Message):
     """The peer's ranklink release, if it gave one."""
     round_trip: _builtins.float
     """In seconds: the mean of the handshake's two round trips, if it passed."""
+    @_builtins.property
+    def summary(self) -> Global___NodeSummary:
+        """If it was asked for, the handshake passed, and both daemons are newer than the first release."""
+
     def __init__(
         self,
         *,
@@ -761,14 +806,67 @@ class PeerCheck(_message.Message):
         node: _builtins.str = ...,
         version: _builtins.str = ...,
         round_trip: _builtins.float = ...,
+        summary: Global___NodeSummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "node", b"node", "outcome", b"outcome", "peer", b"peer", "round_trip", b"round_trip", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "node", b"node", "outcome", b"outcome", "peer", b"peer", "round_trip", b"round_trip", "summary", b"summary", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PeerCheck: _TypeAlias = PeerCheck  # noqa: Y015
+
+@_typing.final
+class NodeSummary(_message.Message):
+    """Another node's state, as far as the caller's uid may see it there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    NICS_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def key_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each key in its key file, starting with the one that it dials with. They are hashes."""
+
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why it is unhealthy. Empty if it is healthy."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobStatus]:
+        """Up to 32, stalled ones first, without their ranks and notes."""
+
+    @_builtins.property
+    def nics(self) -> _containers.RepeatedCompositeFieldContainer[Global___NicStatus]: ...
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]: ...
+    def __init__(
+        self,
+        *,
+        key_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+        totals: Global___Totals | None = ...,
+        jobs: _abc.Iterable[Global___JobStatus] | None = ...,
+        nics: _abc.Iterable[Global___NicStatus] | None = ...,
+        interfaces: _abc.Iterable[Global___Interface] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interfaces", b"interfaces", "jobs", b"jobs", "key_fingerprints", b"key_fingerprints", "nics", b"nics", "problems", b"problems", "totals", b"totals", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeSummary: _TypeAlias = NodeSummary  # noqa: Y015
 
 @_typing.final
 class CheckPeersResponse(_message.Message):

@@ -16,6 +16,7 @@ from ranklinkd.core.work import Steps, Work
 
 Action = Callable[[], None]
 
+STALL_AFTER = 10.0
 _TIMERS_PER_TICK = 32
 # The delay between slices of work. It is not 0, so that a simulated clock also lets events in.
 SLICE_PAUSE = 0.0001
@@ -33,6 +34,7 @@ class Config:
     limits: Limits = field(default_factory=Limits)
     has_shm: bool = True
     """False if the daemon may not make the memory for such a channel."""
+    stall_after: float = STALL_AFTER
 
 
 @dataclass(order=True, slots=True)

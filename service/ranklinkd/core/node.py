@@ -8,7 +8,9 @@ from ranklinkd.core.channels.commands import Channels
 from ranklinkd.core.channels.syncs import Syncs
 from ranklinkd.core.context import Config, Context
 from ranklinkd.core.diagnosis.diagnoser import Diagnoser
+from ranklinkd.core.diagnosis.failed_jobs import FailedJobs
 from ranklinkd.core.diagnosis.inspection import Inspection
+from ranklinkd.core.diagnosis.stalls import Stalls
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
@@ -45,6 +47,8 @@ class Node:
         jobs.departure_handlers.append(self._on_departure)
         self._inspection = Inspection(context, links, jobs, self._gathering)
         self._diagnoser = Diagnoser(context, links, jobs, self.joining)
+        self._stalls = Stalls(context, links, jobs, self._diagnoser)
+        FailedJobs(context, jobs, self._diagnoser)
         self._replacements = Replacements(context, links, jobs, self._gathering)
         self._rounds = rounds = Rounds(context, links, jobs, self._reconciler, self._diagnoser)
         self._restoring = Restoring(
@@ -124,6 +128,8 @@ class Node:
                 self._inspection.on_observed(event)
             case events.HostAnswered():
                 self._diagnoser.on_host_answered(event)
+            case events.ProgressChecked():
+                self._stalls.on_progress(event)
             case events.PathNoted():
                 if end := self._ready_end(event.session, event.channel_id):
                     self._pairing.on_path_noted(end, event)
@@ -224,6 +230,12 @@ class Node:
                 self._replacements.on_seek(node, message)
             case messages.Gone():
                 self._reconciler.on_gone(node, message)
+            case messages.Stuck():
+                self._stalls.on_stuck(node, message)
+            case messages.Verdict():
+                self._stalls.on_verdict(node, message)
+            case messages.Resumed():
+                self._stalls.on_resumed(node, message)
             case messages.Inspect():
                 self._inspection.on_inspect(node, message)
             case messages.Inspected():
@@ -259,11 +271,13 @@ class Node:
         self._reconciler.on_link_up(node)
         self._diagnoser.on_link_up(node)
         self._syncs.resend(node)
+        self._stalls.on_link_up(node)
 
     def on_link_down(self, node: str) -> None:
         self._forget_node(node)
         self.joining.on_link_down(node)
         self._reconciler.on_link_down(node)
+        self._stalls.on_link_down(node)
 
     def _forget_node(self, node: str) -> None:
         self._gathering.forget_node(node)

@@ -117,7 +117,7 @@ def _forming_job(name: str, size: int, joiners: list[Joiner]) -> JobStatus:
         for request in sorted((joiner.request for joiner in joiners), key=lambda r: r.rank)
     )
     uids = {uid for joiner in joiners for uid in joiner.uids}
-    return JobStatus(name, "", size, ranks, tuple(sorted(uids)))
+    return JobStatus(name, "", size, ranks, tuple(sorted(uids)), labels=joiners[0].labels)
 
 
 def _job(here: str, generation: Generation) -> Steps[JobStatus]:
@@ -146,6 +146,8 @@ def _job(here: str, generation: Generation) -> Steps[JobStatus]:
         uids=tuple(sorted(generation.uids)),
         nodes=len(generation.roster.sites),
         notes=_first(notes, len(notes), "failures"),
+        labels=generation.labels,
+        stalled=bool(generation.stall),
     )
 
 

@@ -38,13 +38,17 @@ class Framer:
 
     def open(self, frame: memoryview) -> Steps[Sequence[Envelope]]:
         """Raises ValueError, after which the link must close."""
+        return (yield from parse((yield from self.verify(frame))))
+
+    def verify(self, frame: memoryview) -> Steps[memoryview]:
+        """Returns the frame's body. Raises as `open` does."""
         mac, body = frame[:MAC_BYTES], frame[MAC_BYTES:]
         self._received += 1
         parts = (body[at : at + _HASHED_PER_STEP] for at in range(0, len(body), _HASHED_PER_STEP))
         expected = yield from _mac(self._receiving_key, self._received, parts)
         if not hmac.compare_digest(mac, expected):
             raise ValueError("a frame is not authentic")
-        return (yield from parse(body))
+        return body
 
 
 def parse(body: memoryview) -> Steps[Sequence[Envelope]]:

@@ -68,6 +68,7 @@ class Handshake:
         dialling: bool,
         expected: str | None = None,
         is_check: bool = False,
+        with_summary: bool = False,
     ) -> None:
         self._identity = identity
         self._dialling = dialling
@@ -82,6 +83,7 @@ class Handshake:
             release=RELEASE,
             is_check=is_check,
             takes_parts=True,
+            with_summary=with_summary,
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""

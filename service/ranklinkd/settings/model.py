@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ranklinkd.core.context import STALL_AFTER
 from ranklinkd.core.limits import WORLD_SIZE, Limits
 from ranklinkd.settings import values
 from ranklinkd.settings.values import DEFAULT_PORT, Address, Network
@@ -99,6 +100,11 @@ class Settings(BaseSettings):
         10.0,
         "A node that is cut off, or a data connection that has gone silent, is reported within "
         "this many seconds. At least 1.",
+    )
+    stall_after: Annotated[float, _parsed_by(values.stall_after), Flag("SECONDS")] = _setting(
+        STALL_AFTER,
+        "A job is reported as stalled once a rank has waited this many seconds with nothing "
+        "moving. At least 0.1.",
     )
     idle_exit: Annotated[float | None, _parsed_by(values.seconds), Flag("SECONDS")] = _setting(
         None, "The daemon exits after this many seconds with no client.", "never"

@@ -108,6 +108,12 @@ def node_timeout(value: object) -> float:
     return number
 
 
+def stall_after(value: object) -> float:
+    if (number := seconds(value)) < 0.1:
+        raise ValueError("expected 0.1 seconds or more, since ranks do not show shorter waits")
+    return number
+
+
 def switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word in ("true", "yes", "on", "1"):

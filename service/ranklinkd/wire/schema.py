@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ranklink.errors import Error
 from ranklink.v1.types_pb2 import Queues
-from ranklinkd.core.records import effects, messages
+from ranklinkd.core.records import effects, messages, reports
 from ranklinkd.core.records.values import PathData
 
 
@@ -71,6 +71,9 @@ FIELD_CONVERSIONS: dict[tuple[type, str], Conversion] = {
     (messages.Propose, "want_id"): _named("ask"),
     (messages.Offer, "want_id"): _named("ask"),
     (messages.Offer, "note"): _named("shortfall"),
+    (reports.JobStatus, "labels"): Conversion(
+        lambda labels: {"labels": dict(labels)}, lambda message: tuple(message.labels.items())
+    ),
     (messages.Answer, "path_data"): _QUEUES,
     (messages.Offer, "path_data"): _QUEUES,
     (effects.ChannelReady, "path_data"): _QUEUES,
@@ -98,6 +101,9 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Inspected: "inspected",
     messages.Propose: "propose",
     messages.Answer: "answer",
+    messages.Stuck: "stuck",
+    messages.Verdict: "verdict",
+    messages.Resumed: "resumed",
     messages.Poll: "poll",
     messages.Ballot: "ballot",
     messages.Awaited: "awaited",

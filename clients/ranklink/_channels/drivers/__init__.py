@@ -44,13 +44,13 @@ def load(required: str = "") -> dict[str, Driver]:
     return loaded
 
 
-def advertise(drivers: Mapping[str, Driver]) -> Attach:
+def advertise(drivers: Mapping[str, Driver], labels: Mapping[str, str]) -> Attach:
     """Tells the daemon which drivers answer MakeQueues. RDMA has a field of its own."""
     answering = [
         name for name, each in drivers.items() if each.prepares_paths and not each.obstacle
     ]
     others = [name for name in answering if name != Rdma.name]
-    return Attach(drives_rdma=Rdma.name in answering, transports=others, heals=True)
+    return Attach(drives_rdma=Rdma.name in answering, transports=others, heals=True, labels=labels)
 
 
 def transport_of(request: MakeQueues) -> str:

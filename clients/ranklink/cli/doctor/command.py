@@ -4,12 +4,13 @@ It exits with 1 for a fault, and with 0 if there are only warnings. Limits, RDMA
 checked for this shell, so run it as the job's user, where the job will run.
 """
 
+import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from ranklink.cli.doctor import ascend, daemon, limits, rdma, single_copy
+from ranklink.cli.doctor import ascend, bundle, daemon, limits, rdma, single_copy
 from ranklink.cli.doctor.finding import Finding, Severity
 from ranklink.cli.output import counted, print_json, printable
 
@@ -23,6 +24,9 @@ def main(arguments: Namespace) -> int:
     else:
         _print(findings)
         print(f"\n{counted(faults, 'fault')}, {counted(warnings, 'warning')}")
+    if arguments.bundle is not None:
+        bundle.write(arguments, findings)
+        print(f"wrote {printable(arguments.bundle)}", file=sys.stderr)
     return 1 if faults else 0
 
 

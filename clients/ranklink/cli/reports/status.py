@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ranklink._daemon import run_dirs
 from ranklink.cli.output import brief, counted, duration, printable, table, users
 from ranklink.cli.query import REPORT_SECONDS, ask
-from ranklink.cli.reports import watch
+from ranklink.cli.reports import nodes, watch
 from ranklink.cli.reports.health import problems
 from ranklink.endpoint import Endpoint
 from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
@@ -19,6 +19,8 @@ _MAX_LINKS_NAMED = 6
 
 
 def main(arguments: Namespace) -> int:
+    if arguments.peer:
+        return watch.show(arguments, nodes.report, nodes.lines)
     return watch.show(arguments, _status, _lines)
 
 
@@ -77,5 +79,10 @@ def _notes(job: JobStatus) -> Iterator[str]:
     name = brief(job.name)
     if not job.generation:
         yield f"{name}: forming; `ranklink why` names the ranks that it waits for"
+    if job.stalled:
+        yield f"{name}: stalled; `ranklink why` names the culprits"
+    # The table has the owner already.
+    if labels := [f"{key}={text}" for key, text in sorted(job.labels.items()) if key != "user"]:
+        yield f"{name}: {' '.join(labels)}"
     yield from (f"{name}: {note}" for note in job.notes)
     yield from (f"{name}, rank {rank.rank}: {note}" for rank in job.ranks for note in rank.notes)

@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from google.protobuf.message import Message
 
@@ -23,16 +23,20 @@ _WRAP_ON = "\x1b[?7h"
 
 def show(
     arguments: Namespace,
-    message: Callable[[Namespace], Message],
+    message: Callable[[Namespace], Message | dict[str, Any]],
     lines: Callable[[Namespace], list[str]],
 ) -> int:
+    def fields() -> dict[str, Any]:
+        report = message(arguments)
+        return plain(report) if isinstance(report, Message) else report
+
     if arguments.watch and arguments.json:
-        _repeat(lambda: [json.dumps(plain(message(arguments)))], _append, _warn, arguments.watch)
+        _repeat(lambda: [json.dumps(fields())], _append, _warn, arguments.watch)
     elif arguments.watch:
         draw = _redraw if sys.stdout.isatty() else _append_with_time
         _repeat(lambda: lines(arguments), draw, draw, arguments.watch)
     elif arguments.json:
-        print_json(plain(message(arguments)))
+        print_json(fields())
     else:
         _append(lines(arguments))
     return 0

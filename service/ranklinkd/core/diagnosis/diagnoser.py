@@ -1,6 +1,6 @@
 """Serves Diagnose: asks every node of a job what its ranks are doing, and answers in time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -33,10 +33,13 @@ _ASK_AGAIN_AFTER = 1.2 * STALL_SECONDS
 # How many ranks are listed in one step.
 _LISTED_PER_STEP = 4
 
+Examiner = Callable[[Diagnosis], Steps[None]]
+
 
 @dataclass(slots=True)
 class _Query:
-    call: int
+    call: int | Examiner
+    """Who gets the answer."""
     command: Diagnose
     subject: Generation | Joiner
     question: Inspect
@@ -50,6 +53,10 @@ class _Query:
     is_concluding: bool = False
     failure: Error | None = None
     """For a call that has timed out: its error, if the diagnosis finds no culprit."""
+    stalled_for: float | None = None
+    """Set to look only for waits that are this old, and not at what departed ranks have said."""
+    deadline: Timer | None = None
+    """For an examiner. A call's deadline is the context's."""
 
 
 class Diagnoser:
@@ -69,7 +76,24 @@ class Diagnoser:
             self.diagnose(call, Diagnose(Viewer(), lease.id, "", wait, False, _TIMEOUT), failure)
 
     def diagnose(self, call: int, command: Diagnose, failure: Error | None = None) -> None:
-        subject, number = self._subject(command), next(self._numbers)
+        self._start(call, command, self._subject(command), failure)
+
+    def examine(
+        self, generation: Generation, examiner: Examiner, stalled_for: float | None = None
+    ) -> None:
+        """Diagnoses a job for the daemon itself."""
+        command = Diagnose(Viewer(), "", "", None, False, _TIMEOUT)
+        self._start(examiner, command, generation, None, stalled_for)
+
+    def _start(
+        self,
+        call: int | Examiner,
+        command: Diagnose,
+        subject: Generation | Joiner,
+        failure: Error | None,
+        stalled_for: float | None = None,
+    ) -> None:
+        number = next(self._numbers)
         if isinstance(subject, Generation):
             question = Inspect(number, subject.id, "", command.history)
             concerned = _concerned(subject, command.wait)
@@ -81,9 +105,12 @@ class Diagnoser:
         ask_again_by = self._context.now + timeout - 2 * _ASK_AGAIN_AFTER
         query = _Query(call, command, subject, question, nodes, ask_again_by, failure=failure)
         self._queries[number] = query
-        self._context.defer(
-            call, timeout, partial(self._conclude, number), partial(self._forget, number)
-        )
+        conclude = partial(self._conclude, number)
+        if isinstance(call, int):
+            self._context.defer(call, timeout, conclude, partial(self._forget, number))
+        else:
+            query.stalled_for, query.ask_again_by = stalled_for, self._context.now
+            query.deadline = self._context.after(timeout, conclude)
         query.timer = self._context.after(
             timeout * _PROBE_AFTER, partial(self._probe, query, timeout * _PROBE_TIMEOUT)
         )
@@ -134,7 +161,9 @@ class Diagnoser:
             query.hosts_up.add(event.node)
 
     def _forget(self, number: int) -> None:
-        self._context.stop(self._queries.pop(number).timer)
+        query = self._queries.pop(number)
+        self._context.stop(query.timer)
+        self._context.stop(query.deadline)
 
     def _conclude(self, number: int) -> None:
         query = self._queries[number]
@@ -154,7 +183,7 @@ class Diagnoser:
                 yield
         if number not in self._queries:
             return
-        graph = WaitGraph(states, wait.seconds if wait else 0.0)
+        graph = WaitGraph(states, wait.seconds if wait else 0.0, query.stalled_for or STALL_SECONDS)
         lease = self._jobs.leases.get(query.command.lease)
         finding = yield from _find(graph, lease, wait)
         is_unsure = (
@@ -179,7 +208,7 @@ class Diagnoser:
                 self._context.emit(announce)
         else:
             shown = list(states)
-            if isinstance(subject, Generation):
+            if isinstance(subject, Generation) and not query.stalled_for:
                 culprits = yield from _add_blamed_by_departed(finding.culprits, subject)
                 finding = replace(finding, culprits=culprits)
         listed: list[RankState] = []
@@ -188,7 +217,10 @@ class Diagnoser:
             yield
         if number in self._queries:
             self._forget(number)
-            self._context.reply(query.call, _answer(query, finding, tuple(listed)))
+            if isinstance(query.call, int):
+                self._context.reply(query.call, _answer(query, finding, tuple(listed)))
+            else:
+                yield from query.call(_diagnosis(query, finding, tuple(listed)))
 
     def _without_a_root(self, joiner: Joiner) -> dict[int, RankState]:
         request, target = joiner.request, joiner.target
@@ -202,6 +234,10 @@ class Diagnoser:
 def _answer(query: _Query, finding: Finding, ranks: tuple[RankState, ...]) -> Diagnosis | Error:
     if query.failure:
         return finding.error or query.failure
+    return _diagnosis(query, finding, ranks)
+
+
+def _diagnosis(query: _Query, finding: Finding, ranks: tuple[RankState, ...]) -> Diagnosis:
     if isinstance(subject := query.subject, Generation):
         job, generation, size = subject.roster.job, subject.id, subject.size
     else:

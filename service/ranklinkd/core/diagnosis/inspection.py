@@ -72,6 +72,9 @@ class Inspection:
         if lease and (creates := self._creates(lease)):
             activity = activity or Activity()
             activity = replace(activity, waits=(*activity.waits, *creates))
+        if lease and activity and activity.quiet is not None:
+            quiet = min(activity.quiet, self._context.now - lease.last_ready_at)
+            activity = replace(activity, quiet=quiet)
         if seen and seen.is_stopped:
             return Cause.FROZEN, activity
         return RUNNING if lease else RECONNECTING, activity

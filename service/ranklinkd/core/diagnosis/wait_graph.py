@@ -41,6 +41,7 @@ _DESCRIPTIONS: dict[str, str] = {
     Cause.LEFT: "has left the job",
     Cause.NOT_CALLING: "is alive, but has not made the matching call",
 }
+CULPRIT_CAUSES = tuple(map(str, _DESCRIPTIONS))
 _COLLECTIVES = (
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather"),
     *("reduce_scatter", "gather", "scatter", "all_to_all"),

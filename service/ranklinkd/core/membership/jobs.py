@@ -52,6 +52,10 @@ class Jobs:
         """A lease that has ended stays here until its session does."""
         self.departure_handlers: list[Callable[[Generation], None]] = []
         """Called once this node's ranks have been told of a departure."""
+        self.gone_handlers: list[Callable[[Generation, int], None]] = []
+        """Called as soon as a rank's departure is recorded."""
+        self.lease_handlers: list[Callable[[Generation], object]] = []
+        """Called for each new lease."""
 
     def lease(self, lease_id: str) -> Lease:
         if lease := self.leases.get(lease_id):
@@ -179,6 +183,8 @@ class Jobs:
         self.leases[lease.id] = generation.leases[lease.rank] = lease
         if lease.caller:
             self._attach(lease, lease.caller)
+        for handler in self.lease_handlers:
+            handler(generation)
         self._context.emit(
             generation.announcement(how, lease.rank, f"one of {generation.size} ranks")
         )
@@ -192,6 +198,7 @@ class Jobs:
         lease.caller = caller
         self.by_session[caller.session] = lease
         lease.generation.uids |= {caller.uid}
+        lease.generation.labels = lease.generation.labels or caller.labels
         if gone := lease.generation.gone.copy():
             steps = self._send_departures(caller, lease.generation.roster, gone)
             self._context.work.add(lease.generation.id, steps)
@@ -312,6 +319,8 @@ class Jobs:
             self._links.send(node, gone)
         self._context.work.spend(len(recipients) * ITEMS_PER_STEP)
         self._end_if_empty(generation)
+        for handler in self.gone_handlers:
+            handler(generation, rank)
         # The survivors come first, since they may be waiting for this rank.
         leases = [*generation.leases.values(), *filter(None, [lease])]
         return self._close_channels(generation, leases, RankGone(rank, error, gone.ticket))

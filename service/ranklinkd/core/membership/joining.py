@@ -13,7 +13,7 @@ from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.events import Join
 from ranklinkd.core.records.messages import Enrol, Rejected, Withdraw
 from ranklinkd.core.records.reports import UserEvent
-from ranklinkd.core.records.values import Caller, JobKey, Placement, Target
+from ranklinkd.core.records.values import Caller, JobKey, Labels, Placement, Target
 
 # How long a join that has timed out waits for the root to say who is absent.
 _ROOT_ANSWER_SECONDS = 0.5
@@ -33,6 +33,10 @@ class Joiner:
     @property
     def target(self) -> Target:
         return Target(self.request.root)
+
+    @property
+    def labels(self) -> Labels:
+        return self.request.caller.labels if self.request.caller else ()
 
     @property
     def uids(self) -> frozenset[int]:

@@ -429,6 +429,7 @@ class Pairing:
     def _become_ready(self, end: End) -> None:
         end.state = State.READY
         end.lease.ready[end.id] = end
+        end.lease.last_ready_at = self._context.now
         descriptors, end.descriptors = end.descriptors, ()
         exchange, end.exchange = end.exchange, None
         if exchange:

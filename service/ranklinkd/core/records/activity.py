@@ -1,6 +1,7 @@
 """What ranks are doing. Each value mirrors a message of diagnosis.proto."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 RUNNING = "running"
 JOINING = "joining"
@@ -41,6 +42,7 @@ class Activity:
     history: tuple[Operation, ...] = ()
     silent_peers: tuple[int, ...] = ()
     running: tuple[Wait, ...] = ()
+    quiet: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,3 +71,13 @@ class Observation:
 
     is_stopped: bool
     activity: Activity | None
+
+
+class Progress(NamedTuple):
+    """The little of a page that tells whether its rank is moving."""
+
+    idle: float
+    """Seconds since it last moved a byte, started an operation or began to wait."""
+    is_waiting: bool
+    has_failed: bool
+    """Whether its last call has failed or timed out."""

@@ -169,6 +169,14 @@ class ObserveRanks:
 
 
 @dataclass(frozen=True, slots=True)
+class CheckProgress:
+    """Takes a quick look at the pages of these sessions, by rank. Answered by ProgressChecked."""
+
+    generation: str
+    sessions: dict[int, int]
+
+
+@dataclass(frozen=True, slots=True)
 class Announce:
     """An event for `ranklink events`. With no uids and no job, it is about the node."""
 
@@ -219,6 +227,7 @@ Effect = (
     | WatchProcess
     | UnwatchProcess
     | ObserveRanks
+    | CheckProgress
     | Announce
     | SendMessage
     | HangUp

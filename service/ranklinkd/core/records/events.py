@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ranklink.errors import Error
 from ranklinkd.core.limits import Limits
-from ranklinkd.core.records.activity import Activity, Observation, Wait
+from ranklinkd.core.records.activity import Activity, Observation, Progress, Wait
 from ranklinkd.core.records.messages import Message
 from ranklinkd.core.records.values import (
     Address,
@@ -230,6 +230,12 @@ class RanksObserved:
 
 
 @dataclass(frozen=True, slots=True)
+class ProgressChecked:
+    generation: str
+    ranks: dict[int, Progress]
+
+
+@dataclass(frozen=True, slots=True)
 class HostAnswered:
     """A node's host has answered, even if only to refuse."""
 
@@ -371,6 +377,7 @@ Event = (
     | PeerDied
     | RanksObserved
     | HostAnswered
+    | ProgressChecked
     | PathNoted
     | PathsPrepared
     | ChannelCut

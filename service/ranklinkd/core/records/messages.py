@@ -8,7 +8,7 @@ every message is safe to receive twice.
 from dataclasses import dataclass
 
 from ranklink.errors import Error
-from ranklinkd.core.records.activity import RankState
+from ranklinkd.core.records.activity import Culprit, RankState
 from ranklinkd.core.records.values import (
     ChannelKey,
     Decision,
@@ -117,6 +117,34 @@ class Inspect:
 class Inspected:
     number: int
     ranks: tuple[RankState, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stuck:
+    """To the job's reporter: a rank has waited for `seconds`, the sender's stall_after."""
+
+    generation: str
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """With no culprits the job has not stalled, and nobody need ask again for `seconds`."""
+
+    generation: str
+    id: str = ""
+    culprits: tuple[Culprit, ...] = ()
+    watched: int = 0
+    """A rank that has waited for `seconds`. The stall is over when it goes on."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """Ends the stall of the Verdict with this id."""
+
+    generation: str
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -307,7 +335,7 @@ class Redialled(AboutChannel):
 HealingMessage = Reask | Reoffer | Redialled
 JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop | HealingMessage
-JobMessage = Running | Missed | Gone | Inspect | Inspected
+JobMessage = Running | Missed | Gone | Stuck | Verdict | Resumed | Inspect | Inspected
 RoundMessage = Poll | Ballot | Awaited | Decided | Seek | Found
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | RoundMessage | ChannelMessage
 
@@ -320,6 +348,8 @@ def queue_of(message: Message) -> str:
         case Running() | Missed() | Gone() | Inspect():
             return message.generation
         case Poll() | Ballot() | Awaited() | Decided() | Seek() | Found():
+            return message.generation
+        case Stuck() | Verdict() | Resumed():
             return message.generation
         case Formed():
             return message.roster.generation

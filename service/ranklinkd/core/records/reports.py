@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ranklink.errors import Error
 from ranklinkd.core.records.activity import Culprit, RankState
-from ranklinkd.core.records.values import Decision, Endpoint, Path, Region, Roster
+from ranklinkd.core.records.values import Decision, Endpoint, Labels, Path, Region, Roster
 from ranklinkd.core.work import Steps
 
 
@@ -101,6 +101,8 @@ class JobStatus:
     uids: tuple[int, ...] = ()
     nodes: int = 0
     notes: tuple[str, ...] = ()
+    labels: Labels = ()
+    stalled: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,3 +158,4 @@ class UserEvent(NamedTuple):
     rank: int | None = None
     channel: str = ""
     cause: str = ""
+    culprits: tuple[Culprit, ...] = ()

@@ -229,6 +229,10 @@ class Region(NamedTuple):
     opaque: bytes = b""
 
 
+Labels = tuple[tuple[str, str], ...]
+"""Names and values, as a rank gives them."""
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """A process that has attached, as the kernel describes it."""
@@ -241,6 +245,7 @@ class Caller:
     """The transports for which it answers PreparePaths."""
     heals: bool = False
     """Whether it can take a channel that heals."""
+    labels: Labels = ()
 
 
 def user_of(caller: Caller | None) -> int | None:

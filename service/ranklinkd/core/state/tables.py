@@ -5,6 +5,7 @@ Generation > Lease > EndpointPair > End
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from ranklink.errors import Cause, Error, PeerLost
 from ranklinkd.core.context import Timer
 from ranklinkd.core.records.activity import Activity, Wait
 from ranklinkd.core.records.effects import Announce
-from ranklinkd.core.records.messages import Gone, Want
+from ranklinkd.core.records.messages import Gone, Verdict, Want
 from ranklinkd.core.records.reports import ChannelBrief, ChannelReport, UserEvent
 from ranklinkd.core.records.values import (
     Address,
@@ -25,6 +26,7 @@ from ranklinkd.core.records.values import (
     Endpoint,
     Engine,
     JobKey,
+    Labels,
     Path,
     Roster,
     Route,
@@ -219,6 +221,8 @@ class Lease:
     listening: set[Address] = field(default_factory=set)
     timed_out_create: tuple[Wait, float] | None = None
     """What the rank's last create waited for, and when it timed out, if it did."""
+    last_ready_at: float = -math.inf
+    """When a channel last became ready."""
     region_count: int = 0
     reserved: tuple[int, int] = (0, 0)
     """How many channels and regions it will hold after the command that is under way."""
@@ -293,6 +297,14 @@ class Returning:
     """The nodes whose messages for the rank had to be dropped."""
 
 
+@dataclass(frozen=True, slots=True)
+class Stall:
+    verdict: Verdict
+    reporter: str
+    since: float
+    """When this node heard of it."""
+
+
 @dataclass(eq=False, slots=True)
 class Generation:
     """One run of a job."""
@@ -315,6 +327,14 @@ class Generation:
     uids: frozenset[int] = frozenset()
     restored_bytes: Counter[int | None] = field(default_factory=Counter)
     """By user, the memory taken by the rosters that Restore calls have brought."""
+    labels: Labels = ()
+    stall: Stall | None = None
+    last_stall: str = ""
+    """The id of the last verdict that this node has announced."""
+    last_resumed: str = ""
+    """The id of the last verdict whose end it has announced."""
+    logged_failure: Error | None = None
+    """The failure for which this node last logged the job's diagnosis."""
     timer: Timer | None = None
     round: Round = field(default_factory=Round)
     absent: frozenset[int] = field(init=False)
@@ -381,6 +401,20 @@ class Generation:
     def coordinator(self) -> str:
         """The node of the lowest living rank, which decides the round. Empty if there is none."""
         return next((self.node_of(r) for r in range(self.size) if r not in self.gone), "")
+
+    @property
+    def reporter(self) -> str:
+        """The node that diagnoses the job when it stalls or fails."""
+        return self.coordinator if self.root in self.lost else self.root
+
+    def has_failed(self, rank: int) -> bool:
+        """Whether a rank that is gone went with an error, its own or another's."""
+        error = self.gone[rank]
+        return error.cause not in (Cause.LEFT, Cause.EXCLUDED) or error.ranks not in ([], [rank])
+
+    def failures(self) -> Iterator[Error]:
+        """Those that the job has not gone on from, in the order heard."""
+        return (e for r, e in self.gone.items() if r not in self.absent and self.has_failed(r))
 
     def departed(self) -> list[int]:
         """The ranks that have gone, and that the job has not yet decided to go on without."""

@@ -85,6 +85,7 @@ class Watcher:
             response.events.add(time=when, **codec.encode(event))
             self._seen += 1
             room -= len(event.message) + len(event.job) + len(event.channel)
+            room -= sum(len(culprit.detail) for culprit in event.culprits)
             if room <= 0:
                 break
             yield

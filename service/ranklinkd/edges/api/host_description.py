@@ -13,7 +13,7 @@ from ranklinkd.core.records.values import Address
 
 
 def describe(node: str, served: Sequence[Address], *, has_key: bool) -> DescribeHostResponse:
-    interfaces = _interfaces(served)
+    interfaces = interfaces_of(served)
     found = {address for interface in interfaces for address in interface.addresses}
     named = (host for host, _ in served if not ip_address(host).is_unspecified)
     outward = (
@@ -34,7 +34,7 @@ def describe(node: str, served: Sequence[Address], *, has_key: bool) -> Describe
     )
 
 
-def _interfaces(served: Sequence[Address]) -> list[Interface]:
+def interfaces_of(served: Sequence[Address]) -> list[Interface]:
     addresses = psutil.net_if_addrs()
     interfaces = []
     for name, stats in sorted(psutil.net_if_stats().items()):

@@ -98,7 +98,8 @@ class NodeService(Service):
         timeout = _CHECK_SECONDS
         if request.HasField("timeout"):
             timeout = min(requests.timeout("check", request), _MAX_CHECK_SECONDS)
-        checks = await self._checks.run(uid, request.peers, self._served()[0].port, timeout)
+        viewer = self._viewer(call, "") if request.summaries else None
+        checks = await self._checks.run(uid, request.peers, self._served()[0].port, timeout, viewer)
         return node_pb2.CheckPeersResponse(checks=checks)
 
     def _attached(self, operation: str, call: Call) -> Caller:

@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ranklink.errors import Cause, Timeout
+from ranklinkd.core.diagnosis.wait_graph import CULPRIT_CAUSES
 from ranklinkd.core.node import Node
 from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
@@ -212,6 +213,10 @@ def _table_metrics(node: Node, counts: _Counts) -> Iterator[Metric]:
     yield _gauge(
         "jobs", "Jobs with a rank on this node, by state: forming or running.", "state", jobs
     )
+    stalls = (each.stall for each in node.jobs.running.values())
+    causes = [it.verdict.culprits[0].cause for it in stalls if it and it.reporter == node.name]
+    text = "Jobs that have stalled, by the first culprit's cause. One node counts each job."
+    yield _gauge("stalled_jobs", text, "cause", {c: causes.count(c) for c in CULPRIT_CAUSES})
     ranks = {
         JOINING: len(joiners),
         RUNNING: len(node.jobs.leases),

@@ -1,4 +1,4 @@
-"""Tries the handshake with other daemons, for `ranklink doctor`, without involving the core."""
+"""Tries the handshake with other daemons, for `doctor` and `status`, without the core."""
 
 import asyncio
 import errno
@@ -10,8 +10,8 @@ from contextlib import closing
 from ranklink.errors import InvalidArgument, Unavailable
 from ranklink.v1.node_pb2 import PeerCheck
 from ranklinkd.addresses import parse_daemon
-from ranklinkd.core.records.values import Address
-from ranklinkd.edges.network import sockets
+from ranklinkd.core.records.values import Address, Viewer
+from ranklinkd.edges.network import sockets, summaries
 from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.network.stream import Stream
 from ranklinkd.peers import preamble
@@ -32,8 +32,9 @@ class PeerChecks:
         return bool(self._policy.identity.keys)
 
     async def run(
-        self, uid: int, peers: Sequence[str], own_port: int, timeout: float
+        self, uid: int, peers: Sequence[str], own_port: int, timeout: float, viewer: Viewer | None
     ) -> list[PeerCheck]:
+        """With a viewer, it also asks each peer for its summary."""
         if len(peers) > _MAX_PEERS:
             raise InvalidArgument.of("check", "len(peers)", len(peers), f"at most {_MAX_PEERS}")
         if self._in_flight[uid] + len(peers) > _MAX_PEERS:
@@ -47,13 +48,18 @@ class PeerChecks:
         self._in_flight += {uid: len(peers)}
         try:
             by_peer = await asyncio.gather(
-                *(self._peer(peer, host, port or own_port, deadline) for peer, host, port in wanted)
+                *(
+                    self._peer(peer, host, port or own_port, deadline, viewer)
+                    for peer, host, port in wanted
+                )
             )
         finally:
             self._in_flight -= {uid: len(peers)}
         return [check for checks in by_peer for check in checks]
 
-    async def _peer(self, peer: str, name: str, port: int, deadline: float) -> list[PeerCheck]:
+    async def _peer(
+        self, peer: str, name: str, port: int, deadline: float, viewer: Viewer | None
+    ) -> list[PeerCheck]:
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
                 hosts = await sockets.resolve(name)
@@ -61,12 +67,14 @@ class PeerChecks:
             detail = error.strerror or "the resolver does not answer"
             return [PeerCheck(peer=peer, outcome="unresolved", detail=detail)]
         addresses = [Address(host, port) for host in hosts[:_ADDRESSES_PER_NAME]]
-        checks = await asyncio.gather(*(self._address(each, deadline) for each in addresses))
+        checks = await asyncio.gather(
+            *(self._address(each, deadline, viewer) for each in addresses)
+        )
         for check, address in zip(checks, addresses, strict=True):
             check.peer, check.address = peer, str(address)
         return checks
 
-    async def _address(self, address: Address, deadline: float) -> PeerCheck:
+    async def _address(self, address: Address, deadline: float, viewer: Viewer | None) -> PeerCheck:
         if not self._policy.allows(address.host):
             return PeerCheck(outcome="not_allowed")
         try:
@@ -76,16 +84,19 @@ class PeerChecks:
         except OSError as error:
             return _connect_failure(error)
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
-            return await self._handshake(stream, deadline)
+            return await self._handshake(stream, deadline, viewer)
 
-    async def _handshake(self, stream: Stream, deadline: float) -> PeerCheck:
+    async def _handshake(self, stream: Stream, deadline: float, viewer: Viewer | None) -> PeerCheck:
         identity = self._policy.identity
-        handshake = Handshake(identity, dialling=True, is_check=True)
-        began = time.monotonic()
+        handshake = Handshake(identity, dialling=True, is_check=True, with_summary=bool(viewer))
+        began, summary = time.monotonic(), None
         try:
             stream.writer.write(preamble.pack(preamble.Purpose.CHECK))
             async with asyncio.timeout(deadline - began):
-                await stream.run_handshake(handshake)
+                framer = await stream.run_handshake(handshake)
+                round_trip = (time.monotonic() - began) / _ROUND_TRIPS
+                if viewer and handshake.peer.with_summary:
+                    summary = await summaries.ask(stream, framer, viewer)
         except Refused as refused:
             # Only this reason needs its message, which gives the two versions.
             detail = str(refused) if refused.reason is Reason.INCOMPATIBLE else ""
@@ -99,7 +110,8 @@ class PeerChecks:
         else:
             check = PeerCheck(
                 outcome="itself" if handshake.peer.boot == identity.boot else "ok",
-                round_trip=(time.monotonic() - began) / _ROUND_TRIPS,
+                round_trip=round_trip,
+                summary=summary,
             )
         check.node, check.version = handshake.peer.node, handshake.peer.release
         return check

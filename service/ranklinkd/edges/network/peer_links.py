@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 
 import structlog
@@ -12,7 +12,7 @@ from ranklinkd.core.records.effects import Dial, HangUp, ProbeHost, SendMessage
 from ranklinkd.core.records.events import DialFailed, HostAnswered, LinkDown, LinkUp
 from ranklinkd.core.records.values import Address, Target
 from ranklinkd.edges.host import interfaces
-from ranklinkd.edges.network import sockets
+from ranklinkd.edges.network import sockets, summaries
 from ranklinkd.edges.network.link_traffic import LinkTraffic
 from ranklinkd.edges.network.policy import Policy
 from ranklinkd.edges.network.stream import Stream
@@ -29,7 +29,12 @@ _log = structlog.get_logger()
 
 class PeerLinks:
     def __init__(
-        self, runner: Runner, tasks: Tasks, policy: Policy, unauthenticated: Unauthenticated
+        self,
+        runner: Runner,
+        tasks: Tasks,
+        policy: Policy,
+        unauthenticated: Unauthenticated,
+        summarize: summaries.Summarize,
     ) -> None:
         self._runner = runner
         self._tasks = tasks
@@ -37,6 +42,7 @@ class PeerLinks:
         self._unauthenticated = unauthenticated
         self._links: dict[int, LinkTraffic] = {}
         self._ids = count()
+        self._summarize = summarize
         runner.on(Dial, self._on_dial)
         runner.on(ProbeHost, self._on_probe)
         runner.on(SendMessage, self._on_send)
@@ -123,7 +129,9 @@ class PeerLinks:
 
     async def answer(self, connection: socket.socket, origin: str, *, is_check: bool) -> None:
         """Takes over a connection whose preamble asked for a link or a check."""
-        handshake = Handshake(self._policy.identity, dialling=False, is_check=is_check)
+        handshake = Handshake(
+            self._policy.identity, dialling=False, is_check=is_check, with_summary=is_check
+        )
         with closing(Stream(*await asyncio.open_connection(sock=connection))) as stream:
             try:
                 async with self._unauthenticated.wait(origin):
@@ -139,6 +147,11 @@ class PeerLinks:
             else:
                 if not is_check:
                     await self._serve(stream, framer, handshake, None)
+                elif handshake.peer.with_summary:
+                    # The dialler reports any failure to its user.
+                    with suppress(EOFError, OSError, ValueError):
+                        async with asyncio.timeout(self._runner.node.limits.handshake_timeout):
+                            await summaries.answer(stream, framer, self._summarize)
 
     async def _serve(
         self, stream: Stream, framer: Framer, handshake: Handshake, target: Target | None

@@ -46,6 +46,10 @@ class Stream:
                 raise
         return handshake.framer
 
+    async def wait_for_hang_up(self) -> None:
+        """Closing first could drop what is still buffered."""
+        await self._reader.read(1)
+
     def close(self) -> None:
         # A plain close would wait, without limit, for a stalled peer to take what is buffered.
         if self.writer.transport.get_write_buffer_size():

@@ -16,7 +16,7 @@ from ranklink.v1 import attach_pb2 as pb
 from ranklink.v1.types_pb2 import Fault
 from ranklinkd.core.limits import NOTE_CHARACTERS, over_quota
 from ranklinkd.core.records import effects
-from ranklinkd.core.records.activity import Activity
+from ranklinkd.core.records.activity import Activity, Progress
 from ranklinkd.core.records.events import (
     ChannelCut,
     Detached,
@@ -26,7 +26,7 @@ from ranklinkd.core.records.events import (
     PeerDied,
     Reconnect,
 )
-from ranklinkd.core.records.values import Caller
+from ranklinkd.core.records.values import Caller, Labels
 from ranklinkd.edges.channels import descriptors
 from ranklinkd.edges.network import sockets
 from ranklinkd.edges.ranks import descriptor_quota, packets
@@ -38,6 +38,7 @@ from ranklinkd.edges.runtime.runner import Runner
 VERSION = 1
 
 _NOTICES_PER_CHECK = 16
+_MAX_LABELS, _LABEL_CHARACTERS = 16, 256
 # A rank reliably reads a refusal only in answer to its first packet. So this many connections past
 # the quota may wait to send one.
 _WAITING_FOR_REFUSAL = 4
@@ -76,6 +77,10 @@ class Attach:
     def activity(self, number: int) -> Activity | None:
         session = self._sessions.get(number)
         return session.page.read() if session else None
+
+    def progress(self, number: int) -> Progress | None:
+        session = self._sessions.get(number)
+        return session.page.progress() if session else None
 
     def close(self) -> None:
         self._acceptor.close()
@@ -170,7 +175,10 @@ class Attach:
             self._refuse(session, Rejection.MALFORMED, error)
             return
         session.caller = replace(
-            session.caller, transports=packets.transports(packet.attach), heals=packet.attach.heals
+            session.caller,
+            transports=packets.transports(packet.attach),
+            heals=packet.attach.heals,
+            labels=_labels(packet.attach),
         )
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
@@ -212,3 +220,8 @@ class Attach:
             max(backlogs, key=backlogs.__getitem__).cut_off(
                 f"its user's {descriptor_quota.SETTING}"
             )
+
+
+def _labels(attach: pb.Attach) -> Labels:
+    kept = sorted(attach.labels.items())[:_MAX_LABELS]
+    return tuple((name[:_LABEL_CHARACTERS], text[:_LABEL_CHARACTERS]) for name, text in kept)

@@ -19,7 +19,7 @@ from ranklink._linux import F_GET_SEALS
 from ranklink.errors import Error
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
-from ranklinkd.core.records.activity import Activity, Operation, Wait
+from ranklinkd.core.records.activity import Activity, Operation, Progress, Wait
 from ranklinkd.edges.ranks.traffic import TRAFFIC, Counts
 
 SIZE = 8192
@@ -73,6 +73,9 @@ class Page:
     def read(self) -> Activity | None:
         return parse(self._copy(), time.monotonic())
 
+    def progress(self) -> Progress | None:
+        return progress(self._copy(), time.monotonic())
+
     def goodbye(self) -> Error | None:
         data = self._copy()
         listed = _page_waits(data) if len(data) == SIZE else PageWaits()
@@ -102,7 +105,28 @@ def parse(data: bytes, now: float) -> Activity | None:
     silent = tuple(listed.silent_peers[:_MAX_PEERS])
     running = tuple(map(sanitize, listed.running[:_MAX_WAITS]))
     counts = operations, failures, bytes_out, bytes_in, collectives
-    return Activity(*counts, waits, history, silent, running)
+    quiet = _seconds(now - max(moved) / 1e9)
+    return Activity(*counts, waits, history, silent, running, quiet)
+
+
+def progress(data: bytes, now: float) -> Progress | None:
+    if len(data) < SIZE:
+        return None
+    version, operations, *_ = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        return None
+    at = _HISTORY_AT + operations % _HISTORY_LENGTH * _ENTRY.size
+    _, started, *_, outcome = _ENTRY.unpack_from(data, at)
+    moved_at = max(started, *_MOVEMENT.unpack_from(data, _MOVEMENT_AT)) / 1e9
+    listed = _page_waits(data)
+    is_waiting = False
+    has_failed = outcome == _OUTCOMES.index("failed") or listed.HasField("goodbye")
+    for entry in listed.waits[:_MAX_WAITS]:
+        if entry.lapsed_at:
+            has_failed |= entry.operations == operations
+        else:
+            is_waiting, moved_at = True, max(moved_at, entry.since)
+    return Progress(_seconds(now - moved_at), is_waiting, has_failed)
 
 
 def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:

@@ -72,6 +72,7 @@ class Hello(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     IS_CHECK_FIELD_NUMBER: _builtins.int
     TAKES_PARTS_FIELD_NUMBER: _builtins.int
+    WITH_SUMMARY_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The newest and the oldest version of this protocol that the sender speaks."""
     oldest_version: _builtins.int
@@ -85,6 +86,8 @@ class Hello(_message.Message):
     """Whether this handshake is only a check. The proofs cover this, and not the preamble."""
     takes_parts: _builtins.bool
     """Whether the sender understands Part."""
+    with_summary: _builtins.bool
+    """In a check: whether the dialler will send a SummaryRequest, or the listener would answer one."""
     def __init__(
         self,
         *,
@@ -96,14 +99,40 @@ class Hello(_message.Message):
         release: _builtins.str = ...,
         is_check: _builtins.bool = ...,
         takes_parts: _builtins.bool = ...,
+        with_summary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version", "with_summary", b"with_summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class SummaryRequest(_message.Message):
+    """The one frame that may follow a check's handshake. The answer is a ranklink.v1.NodeSummary."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UID_FIELD_NUMBER: _builtins.int
+    SEES_ALL_FIELD_NUMBER: _builtins.int
+    uid: _builtins.int
+    """Whose jobs to list."""
+    sees_all: _builtins.bool
+    def __init__(
+        self,
+        *,
+        uid: _builtins.int = ...,
+        sees_all: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sees_all", b"sees_all", "uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummaryRequest: _TypeAlias = SummaryRequest  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):
@@ -163,6 +192,9 @@ class Envelope(_message.Message):
     REASK_FIELD_NUMBER: _builtins.int
     REOFFER_FIELD_NUMBER: _builtins.int
     REDIALLED_FIELD_NUMBER: _builtins.int
+    STUCK_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """Messages in the same queue are handled in order. Others may overtake them."""
@@ -226,6 +258,12 @@ class Envelope(_message.Message):
     def reoffer(self) -> Global___Reoffer: ...
     @_builtins.property
     def redialled(self) -> Global___Redialled: ...
+    @_builtins.property
+    def stuck(self) -> Global___Stuck: ...
+    @_builtins.property
+    def verdict(self) -> Global___Verdict: ...
+    @_builtins.property
+    def resumed(self) -> Global___Resumed: ...
     def __init__(
         self,
         *,
@@ -259,13 +297,16 @@ class Envelope(_message.Message):
         reask: Global___Reask | None = ...,
         reoffer: Global___Reoffer | None = ...,
         redialled: Global___Redialled | None = ...,
+        stuck: Global___Stuck | None = ...,
+        verdict: Global___Verdict | None = ...,
+        resumed: Global___Resumed | None = ...,
         queue: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "running", b"running", "seek", b"seek", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled", "stuck", "verdict", "resumed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -704,6 +745,88 @@ class Inspected(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Inspected: _TypeAlias = Inspected  # noqa: Y015
+
+@_typing.final
+class Stuck(_message.Message):
+    """A rank on the sender's node has stopped moving."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stuck: _TypeAlias = Stuck  # noqa: Y015
+
+@_typing.final
+class Verdict(_message.Message):
+    """Says whether a job has stalled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CULPRITS_FIELD_NUMBER: _builtins.int
+    WATCHED_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    id: _builtins.str
+    watched: _builtins.int
+    seconds: _builtins.float
+    @_builtins.property
+    def culprits(self) -> _containers.RepeatedCompositeFieldContainer[_diagnosis_pb2.Culprit]: ...
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        id: _builtins.str = ...,
+        culprits: _abc.Iterable[_diagnosis_pb2.Culprit] | None = ...,
+        watched: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["culprits", b"culprits", "generation", b"generation", "id", b"id", "seconds", b"seconds", "watched", b"watched"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
+class Resumed(_message.Message):
+    """A job that had stalled goes on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resumed: _TypeAlias = Resumed  # noqa: Y015
 
 @_typing.final
 class Gone(_message.Message):
