@@ -54,6 +54,14 @@ groups:
           summary: A job needs a node that this daemon cannot link to.
           action: Find the node with `ranklink status`, then run `ranklink doctor --peer ADDR`.
 
+      - alert: RanklinkJobStalled
+        expr: ranklink_stalled_jobs > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A job has stopped moving.
+          action: Read the culprits in this daemon's `job stalled` record, or run `ranklink why JOB`.
+
       - alert: RanklinkNodeLost
         expr: increase(ranklink_failures_total{kind="rank", cause="node_lost"}[10m]) > 0
         labels: {severity: warning}

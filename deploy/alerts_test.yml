@@ -199,3 +199,18 @@ tests:
             exp_annotations:
               summary: An RDMA port went down or vanished, even if it is back now.
               action: The log's "nic down" or "nic removed" line names it. See also the kernel's log.
+
+  - interval: 1m
+    input_series:
+      - series: ranklink_stalled_jobs{instance="bad", cause="frozen"}
+        values: 0 1x20
+      - series: ranklink_stalled_jobs{instance="good", cause="not_calling"}
+        values: 0 0 0 0 1 1 0x20
+    alert_rule_test:
+      - alertname: RanklinkJobStalled
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: bad, cause: frozen, severity: warning}
+            exp_annotations:
+              summary: A job has stopped moving.
+              action: Read the culprits in this daemon's `job stalled` record, or run `ranklink why JOB`.

@@ -128,6 +128,17 @@ def test_a_join_that_cannot_reach_its_root_until_it_times_out(make_daemon, key_f
     fires(well + waiting * 2 * MINUTE + well, "LinkDown")
 
 
+def test_a_job_that_stays_deadlocked(make_daemon, launch, fires):
+    probes = Probes()
+    daemon = make_daemon(*probes.flags, "--stall-after=0.3").start()
+    well = [parse(probes.get("/metrics")[1])] * 2 * MINUTE
+    launch.start(lambda group: group.recv(bytearray(1), 1 - group.rank), on=[daemon])
+    eventually(lambda: probes.value("stalled_jobs"))
+    stalled = [parse(probes.get("/metrics")[1])]
+    fires(well + stalled * MINUTE + well)
+    fires(well + stalled * 3 * MINUTE, "JobStalled")
+
+
 def test_descriptors_run_low_before_a_user_s_half_is_gone(node, fires):
     limit = int(node.probes.value("process_open_fds") / 0.48)
     resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE, (limit, limit))

@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--bundle", metavar="FILE", help=text)
 
     flag = add("why", why, *_REPORT)
-    flag("job", metavar="JOB", help="the job's name")
+    flag("job", metavar="JOB", help="the job's name, or a Slurm id: 4711, 4711.0 or 4700_11")
     flag("--history", action="store_true", help="also list each rank's last operations")
 
     add("events", events, *_REPORT, "--job")

@@ -25,6 +25,8 @@ def job(nodes, launch, flags):
     variables = {
         "SLURM_JOB_ID": 4711,
         "SLURM_STEP_ID": 2,
+        "SLURM_ARRAY_JOB_ID": 4700,
+        "SLURM_ARRAY_TASK_ID": 11,
         "KUBERNETES_SERVICE_HOST": "127.0.0.1",
         "HOSTNAME": " train-0\x1b[2J ",
         "LOGNAME": "ada",
@@ -57,6 +59,13 @@ def test_each_peer_gets_a_row(nodes, job, make_daemon, scratch):
     assert re.search(rf"node1 .* serving +\d+: .*{job.name}.* lo up\n", text)
     assert f"{address}: is reachable, but has a different cluster key" in text
     assert "pod=train-0\\x1b[2J" in cli("status", "--run-dir", nodes[0].run_dir).stdout
+
+
+def test_a_slurm_id_stands_for_its_job(nodes, job):
+    for slurm_id in ("4711", " 4711.2", "4700_11", "4700_11.2"):
+        assert nodes[1].report("why", slurm_id)["job"] == job.name
+    for other in ("471", "4711.3", ""):
+        assert cli("why", other, "--run-dir", nodes[1].run_dir).returncode == 2
 
 
 def test_a_bundle_has_the_state_and_no_credential(nodes, job, key_file, scratch):
