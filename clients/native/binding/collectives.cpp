@@ -62,7 +62,7 @@ Time deadline_of(const GroupHandle& self, const char* operation, nb::handle time
 }
 
 nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, CallOptions options,
-                 OperationKind kind, uint64_t collectives, uint64_t bytes) {
+                 OperationKind kind, uint64_t collectives, uint64_t bytes, Payload payload) {
   run.has_caller = !options.async;
   if (options.async) run.deadline = deadline_of(self, options.operation, options.timeout);
   wait_limit(options.operation, options.timeout);
@@ -70,10 +70,12 @@ nb::object start(GroupHandle& self, Sequencer::Run run, KeepAlive&& keep_alive, 
     return failed;
   }
   run.request = make_request(Op::kCollective, kAnySource);
+  run.request->context = self.sequencer->context();
   run.request->key = self.entered + 1;
   run.request->whole.local.size = bytes;
   if (!keep_alive.on_device.empty()) run.request->whole.local.location = Location::kDevice;
   self.entered += collectives;
+  self.runtime->recorder().add_collective_bytes(payload.out, payload.in);
   if (self.sequencer->context() == 0) self.runtime->recorder().show_collectives(self.entered);
   auto pending = Pending::start(self.runtime, self.sequencer, std::move(run), std::move(keep_alive),
                                 options, kind);
@@ -155,7 +157,11 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
   task.signature = Signature::of(operation, op, task.program->algorithm, root, task.dtype,
                                  is_all_to_all ? 0 : count);
 
+  const Payload payload{in.size() + (task.reads_output ? out.size() : 0),
+                        task.writes_output ? out.size() : 0};
   if (PlanHandle* plan = self.capturing) {
+    plan->payload.out += payload.out;
+    plan->payload.in += payload.in;
     plan->recording->tasks.push_back(std::move(task));
     plan->keep_alives.push_back(std::move(keep_alive));
     ++plan->collectives;
@@ -167,7 +173,7 @@ nb::object collective(GroupHandle& self, nb::handle output, nb::handle second, n
           : OperationKind(uint8_t(OperationKind::kAllReduce) + uint8_t(operation) - 1);
   const uint64_t bytes = std::max(out.size(), in.size());
   return start(self, {.task = std::move(task)}, std::move(keep_alive),
-               {prototype.name, timeout, is_true(async)}, kind, 1, bytes);
+               {prototype.name, timeout, is_true(async)}, kind, 1, bytes, payload);
 }
 
 nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb::handle async) {
@@ -177,7 +183,7 @@ nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb
     for (const Buffer& buffer : call.on_device) keep_alive.note(buffer);
   }
   return start(self, {.recording = plan.recording}, std::move(keep_alive),
-               {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0);
+               {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0, plan.payload);
 }
 
 template <size_t... index>

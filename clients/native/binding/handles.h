@@ -27,11 +27,18 @@ struct ProgramHandle {
   std::shared_ptr<const Program> program;
 };
 
+// The bytes that a rank gives to a collective, and gets from it.
+struct Payload {
+  uint64_t out = 0;
+  uint64_t in = 0;
+};
+
 struct PlanHandle {
   std::shared_ptr<Recording> recording = std::make_shared<Recording>();
   std::deque<KeepAlive> keep_alives;
   std::optional<PythonBuffer> scratch;
   uint64_t collectives = 0;
+  Payload payload;
 };
 
 struct GroupHandle {

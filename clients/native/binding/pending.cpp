@@ -14,13 +14,6 @@ constexpr uint64_t kWakeBytes = 64 << 10;
 // Up to this size a request starts with the GIL held, since releasing the GIL would cost more.
 constexpr uint64_t kKeepGilBytes = 16 << 10;
 
-uint64_t begin_record(Recorder& recorder, const Request& request) {
-  // A put's key is a token, which must not show in the daemon's reports.
-  const bool is_message = request.op == Op::kSend || request.op == Op::kRecv;
-  const uint64_t tag = is_message ? request.key : std::max(request.slot, 0);
-  return recorder.begin(static_cast<OperationKind>(request.op), request.peer, tag, request.size());
-}
-
 // A call that involves a device, from its start until it is posted and has assisted.
 class DeviceCall {
  public:
@@ -81,7 +74,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
         *runtime, *request, keep_alive, concerns_regions,
         !options.async && channel && channel->was_connected() && !channel->is_threaded());
   }
-  const uint64_t record = begin_record(runtime->recorder(), *request);
+  const uint64_t record = runtime->recorder().begin(static_cast<OperationKind>(request->op), *request);
   std::optional<GilRelease> released;
   if (request->size() > kKeepGilBytes || on_device) released.emplace();
   if (on_device) report_device_failure(worker, channel, *request);
@@ -95,6 +88,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   if (waits && !(channel && worker.poll_briefly(*channel, *request, started))) {
     if (!released) released.emplace();
     worker.wait(channel, *request, limit);
+    runtime->recorder().add_wait(started);
   } else if (options.async && channel && !request->done() &&
              (request->size() >= kWakeBytes || channel->is_threaded() || on_device)) {
     channel->hand_over();
@@ -120,7 +114,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
     on_device.emplace(*runtime, *request, keep_alive, concerns_regions, !options.async);
   }
   const uint64_t record =
-      runtime->recorder().begin(kind, kAnySource, request->key, request->size());
+      runtime->recorder().begin(kind, *request);
   const Time started = run.started = Clock::now();
   std::optional<GilRelease> released;
   if (run.recording || request->size() > kKeepGilBytes || on_device) released.emplace();
@@ -134,6 +128,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
       worker.hand_over();
     } else {
       worker.wait(sequencer.get(), *request, limit);
+      runtime->recorder().add_wait(started);
     }
   }
   worker.show_polling(false);
@@ -206,8 +201,11 @@ bool Pending::wait(nb::handle timeout) {
   const Duration limit = wait_limit("wait", timeout);
   if (request_->done()) return true;
   const GilRelease released;
-  return worker.wait(sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(),
+  const Time since = Clock::now();
+  const bool is_done = worker.wait(sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(),
                      *request_, limit);
+  runtime_->recorder().add_wait(since);
+  return is_done;
 }
 
 bool Pending::watch() {

@@ -1,15 +1,18 @@
 // The page in which a rank shows its daemon what it is doing. docs/wire.md gives the layout.
-// The GIL covers every call. The daemon expects torn reads, so these are plain stores.
+// The GIL covers every call but add_wait. The daemon expects torn reads, so these are plain stores.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
 
 #include "base/mapping.h"
+#include "base/timeline.h"
 #include "progress/transfer_times.h"
+#include "protocol/request.h"
 
 namespace ranklink {
 
@@ -33,18 +36,47 @@ class Recorder {
  public:
   static constexpr size_t kWaitsBytes = 4096;
 
-  Recorder() { page().version = 1; }
+  Recorder() {
+    page().version = 1;
+    page().timeline_version = 1;
+  }
 
   // Returns the operation's number.
   uint64_t begin(OperationKind kind, int peer, uint64_t tag, uint64_t bytes) {
     Page& page = this->page();
     if (kind == OperationKind::kSend || kind == OperationKind::kPut) page.bytes_out += bytes;
     if (kind == OperationKind::kRecv || kind == OperationKind::kGet) page.bytes_in += bytes;
-    if (kind >= OperationKind::kAllReduce) page.bytes_out += bytes;
     ++operations_;
     page.history[operations_ % kHistory] = {operations_, coarse_nanoseconds(), tag, bytes, peer,
                                             kind};
     return page.operations = operations_;
+  }
+
+  // As above. While the daemon reads the timeline, the request is also timed in that.
+  uint64_t begin(OperationKind kind, Request& request) {
+    const uint64_t number = begin(kind, request.peer, request.shown_tag(), request.size());
+    const uint64_t now = page().history[number % kHistory].nanoseconds;
+    if (const uint64_t readings = page().timeline.readings(); readings != readings_) [[unlikely]] {
+      readings_ = readings;
+      timed_until_ = now + kTimedNanoseconds;
+    }
+    if (now < timed_until_) [[unlikely]] {
+      request.time_in(&page().timeline, static_cast<uint8_t>(kind));
+    }
+    return number;
+  }
+
+  void add_collective_bytes(uint64_t out, uint64_t in) {
+    page().bytes_out += out;
+    page().bytes_in += in;
+  }
+
+  // Counts a wait that ends now. A time in which several threads waited counts once.
+  void add_wait(Time since) {
+    const Time now = Clock::now();
+    const Time from = std::max(since, waited_until_.exchange(now, std::memory_order_relaxed));
+    if (from >= now) return;
+    page().waited.fetch_add(std::chrono::nanoseconds(now - from).count(), std::memory_order_relaxed);
   }
 
   void end(uint64_t number, bool succeeded) {
@@ -66,6 +98,8 @@ class Recorder {
 
  private:
   static constexpr size_t kHistory = 64;
+  // How long after a reading requests are still timed.
+  static constexpr uint64_t kTimedNanoseconds = 2'000'000'000;
 
   enum class Outcome : uint8_t { kStarted, kOk, kFailed };
   struct Entry {
@@ -79,23 +113,29 @@ class Recorder {
   };
   struct Page {
     uint32_t version;
+    uint32_t timeline_version;
     uint64_t operations;
     uint64_t failures;
     uint64_t bytes_out;
     uint64_t bytes_in;
     uint64_t collectives;
+    std::atomic<uint64_t> waited;
     alignas(64) Entry history[kHistory];
     alignas(1024) TransferTimes transfer_times;
     alignas(4096) std::byte waits[kWaitsBytes];
+    Timeline timeline;
   };
   static_assert(sizeof(Entry) == 40 && offsetof(Page, transfer_times) == 3072 &&
-                sizeof(Page) == 8192);
+                offsetof(Page, timeline) == 8192);
 
   Page& page() { return *reinterpret_cast<Page*>(mapping_.data()); }
 
   Fd file_ = create_memfd("page-of-ranklink", sizeof(Page));
   Mapping mapping_{file_, sizeof(Page)};
   uint64_t operations_ = 0;
+  uint64_t readings_ = 0;
+  uint64_t timed_until_ = 0;
+  std::atomic<Time> waited_until_ = {};
 };
 
 }  // namespace ranklink

@@ -15,6 +15,8 @@ constexpr Duration kProbeAfter = 100ms;
 constexpr uint64_t kMaxMirrorBytes = 16 << 20;
 // Messages up to this size are eager, and so never go by a NIC.
 constexpr uint64_t kAlwaysMirroredBytes = 256 << 10;
+// The time of a smaller message says little about a link's bandwidth.
+constexpr uint64_t kTimedStepBytes = 32 << 10;
 
 }  // namespace
 
@@ -108,8 +110,14 @@ bool Sequencer::begin(const Task& task) {
 }
 
 bool Sequencer::is_stream_ready() {
-  DeviceWork& work = *runs_.front().request->after;
-  if (!has_ended(work)) return false;
+  Request& request = *runs_.front().request;
+  DeviceWork& work = *request.after;
+  if (!has_ended(work)) {
+    at_.has_awaited_stream = true;
+    return false;
+  }
+  // A rank comes to a collective when its device does, however early the call was made.
+  if (std::exchange(at_.has_awaited_stream, false)) request.span_start = Clock::now();
   if (work.failure()) stop({worker_.rank(), work.failure()});
   return !stop_reason_;
 }
@@ -202,6 +210,11 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
       device_steps_.start_reduction(task, request, target, left);
     } else {
       request->reduction = {task.kernel, left.host(), element_bytes(task.dtype)};
+    }
+  }
+  if (step.bytes >= kTimedStepBytes) {
+    if (Timeline* timeline = runs_.front().request->timeline) [[unlikely]] {
+      request->time_in(timeline, static_cast<uint8_t>(request->op));
     }
   }
   auto& known = default_channels_[step.peer];

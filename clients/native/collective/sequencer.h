@@ -83,6 +83,7 @@ class Sequencer final : public Activity,
     uint64_t repeat = 0;
     size_t step = 0;
     bool has_begun = false;
+    bool has_awaited_stream = false;
     bool has_begun_pass = false;  // Only for a task on a device.
   };
 

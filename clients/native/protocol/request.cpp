@@ -16,9 +16,17 @@ void Request::complete() {
     receive->partner = nullptr;
     receive->take_from(*this);
   }
+  if (timeline) [[unlikely]]
+    add_span();
   const uint32_t before = state_.fetch_or(kDone, std::memory_order_acq_rel);
   if (before & kSleeping) syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
   if (before & kWatched) mailbox_->post({id_});
+}
+
+void Request::add_span() const {
+  timeline->add({nanoseconds_of(span_start), nanoseconds_of(Clock::now()), context, shown_tag(),
+                 size(), peer, span_kind, failure.has_value(),
+                 op != Op::kCollective && is_collective(context)});
 }
 
 // A channel that breaks may find one request in several of its queues.

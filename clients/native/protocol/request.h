@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "base/failure.h"
 #include "base/mailbox.h"
 #include "base/pool.h"
+#include "base/timeline.h"
 #include "device/user.h"
 #include "transport/transport.h"
 
@@ -41,6 +43,10 @@ class Request {
   // What must end before the buffer is touched: the work on the caller's stream or, for a
   // substitute, the copy that fills it. It is null if there was none.
   DeviceWorkPtr after;
+  // If set, the request adds a span to it as it completes. The span has these fields too.
+  Timeline* timeline = nullptr;
+  Time span_start;
+  uint8_t span_kind = 0;
 
   // The channel's lock covers these.
   bool started = false;
@@ -62,6 +68,16 @@ class Request {
 
   const Buffer& buffer() const { return whole.local; }
   uint64_t size() const { return whole.local.size; }
+  // A put's key is a token, which must not show in the daemon's reports.
+  uint64_t shown_tag() const {
+    const bool has_tag = op == Op::kSend || op == Op::kRecv || op == Op::kCollective;
+    return has_tag ? key : std::max(slot, 0);
+  }
+  void time_in(Timeline* into, uint8_t kind) {
+    timeline = into;
+    span_start = Clock::now();
+    span_kind = kind;
+  }
   Direction direction() const { return op == Op::kPut ? Direction::kPut : Direction::kGet; }
   std::span<const Extent> extents() const {
     return batch.empty() ? std::span(&whole, 1) : std::span(batch);
@@ -100,6 +116,8 @@ class Request {
   static constexpr uint32_t kDone = 1;
   static constexpr uint32_t kSleeping = 2;
   static constexpr uint32_t kWatched = 4;
+
+  void add_span() const;
 
   Chunk storage_;  // A substitute's memory.
   std::atomic<uint32_t> state_ = 0;

@@ -18,7 +18,7 @@ from ranklink.cli.doctor import command as doctor
 from ranklink.cli.launch import run
 from ranklink.cli.offline import explain, table
 from ranklink.cli.output import printable
-from ranklink.cli.reports import channels, events, health, nics, status, why
+from ranklink.cli.reports import channels, events, health, nics, status, top, trace, why
 from ranklink.collectives.schedule import Operation
 from ranklink.errors import Error, InvalidArgument
 
@@ -108,6 +108,17 @@ def _parser() -> argparse.ArgumentParser:
     flag = add("why", why, *_REPORT)
     flag("job", metavar="JOB", help="the job's name, or a Slurm id: 4711, 4711.0 or 4700_11")
     flag("--history", action="store_true", help="also list each rank's last operations")
+
+    flag = add("top", top, *_REPORT)
+    flag("job", metavar="JOB", help="the job, as for `why`")
+    text = "the length of a sample, which should span six steps or more (default: 2)"
+    flag("--seconds", type=_seconds, default=2.0, metavar="S", help=text)
+
+    flag = add("trace", trace, *_REPORT)
+    flag("job", metavar="JOB", help="the job, as for `why`")
+    text = "how long to record (default: 2)"
+    flag("--seconds", type=_seconds, default=2.0, metavar="S", help=text)
+    flag("--output", type=Path, required=True, metavar="FILE", help="the file to write")
 
     add("events", events, *_REPORT, "--job")
 

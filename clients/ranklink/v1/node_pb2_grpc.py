@@ -3,6 +3,7 @@
 import grpc
 
 from ranklink.v1 import node_pb2 as ranklink_dot_v1_dot_node__pb2
+from ranklink.v1 import timeline_pb2 as ranklink_dot_v1_dot_timeline__pb2
 
 
 class NodeServiceStub(object):
@@ -24,6 +25,16 @@ class NodeServiceStub(object):
                 '/ranklink.v1.NodeService/Diagnose',
                 request_serializer=ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.SerializeToString,
                 response_deserializer=ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.FromString,
+                )
+        self.MeasureJob = channel.unary_unary(
+                '/ranklink.v1.NodeService/MeasureJob',
+                request_serializer=ranklink_dot_v1_dot_timeline__pb2.MeasureJobRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_timeline__pb2.MeasureJobResponse.FromString,
+                )
+        self.TraceJob = channel.unary_unary(
+                '/ranklink.v1.NodeService/TraceJob',
+                request_serializer=ranklink_dot_v1_dot_timeline__pb2.TraceJobRequest.SerializeToString,
+                response_deserializer=ranklink_dot_v1_dot_timeline__pb2.TraceJobResponse.FromString,
                 )
         self.WatchEvents = channel.unary_stream(
                 '/ranklink.v1.NodeService/WatchEvents',
@@ -58,6 +69,21 @@ class NodeServiceServicer(object):
     def Diagnose(self, request, context):
         """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
         answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MeasureJob(self, request, context):
+        """Watches a running job on all of its nodes for some seconds. Gives each rank's rates and
+        waits, the stragglers and the slow links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TraceJob(self, request, context):
+        """Watches a running job on all of its nodes for some seconds, and gives each rank's operations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,6 +125,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.Diagnose,
                     request_deserializer=ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.FromString,
                     response_serializer=ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.SerializeToString,
+            ),
+            'MeasureJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureJob,
+                    request_deserializer=ranklink_dot_v1_dot_timeline__pb2.MeasureJobRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_timeline__pb2.MeasureJobResponse.SerializeToString,
+            ),
+            'TraceJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.TraceJob,
+                    request_deserializer=ranklink_dot_v1_dot_timeline__pb2.TraceJobRequest.FromString,
+                    response_serializer=ranklink_dot_v1_dot_timeline__pb2.TraceJobResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -157,6 +193,40 @@ class NodeService(object):
         return grpc.experimental.unary_unary(request, target, '/ranklink.v1.NodeService/Diagnose',
             ranklink_dot_v1_dot_node__pb2.DiagnoseRequest.SerializeToString,
             ranklink_dot_v1_dot_node__pb2.DiagnoseResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MeasureJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ranklink.v1.NodeService/MeasureJob',
+            ranklink_dot_v1_dot_timeline__pb2.MeasureJobRequest.SerializeToString,
+            ranklink_dot_v1_dot_timeline__pb2.MeasureJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def TraceJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ranklink.v1.NodeService/TraceJob',
+            ranklink_dot_v1_dot_timeline__pb2.TraceJobRequest.SerializeToString,
+            ranklink_dot_v1_dot_timeline__pb2.TraceJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from ranklink.v1 import node_pb2 as _node_pb2
+from ranklink.v1 import timeline_pb2 as _timeline_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -42,6 +43,12 @@ class NodeServiceStub:
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
     answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
     """
+    MeasureJob: _grpc.UnaryUnaryMultiCallable[_timeline_pb2.MeasureJobRequest, _timeline_pb2.MeasureJobResponse]
+    """Watches a running job on all of its nodes for some seconds. Gives each rank's rates and
+    waits, the stragglers and the slow links.
+    """
+    TraceJob: _grpc.UnaryUnaryMultiCallable[_timeline_pb2.TraceJobRequest, _timeline_pb2.TraceJobResponse]
+    """Watches a running job on all of its nodes for some seconds, and gives each rank's operations."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_node_pb2.WatchEventsRequest, _node_pb2.WatchEventsResponse]
     """Streams what happens on this node from now on, to the jobs that the caller may see.
     Events that a slow reader would hold up are dropped, and counted.
@@ -68,6 +75,12 @@ class NodeServiceAsyncStub(NodeServiceStub):
     """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
     answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
     """
+    MeasureJob: _aio.UnaryUnaryMultiCallable[_timeline_pb2.MeasureJobRequest, _timeline_pb2.MeasureJobResponse]  # type: ignore[assignment]
+    """Watches a running job on all of its nodes for some seconds. Gives each rank's rates and
+    waits, the stragglers and the slow links.
+    """
+    TraceJob: _aio.UnaryUnaryMultiCallable[_timeline_pb2.TraceJobRequest, _timeline_pb2.TraceJobResponse]  # type: ignore[assignment]
+    """Watches a running job on all of its nodes for some seconds, and gives each rank's operations."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_node_pb2.WatchEventsRequest, _node_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams what happens on this node from now on, to the jobs that the caller may see.
     Events that a slow reader would hold up are dropped, and counted.
@@ -103,6 +116,24 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says who waits for whom in a job, and who is at fault. It asks each of the job's nodes, and
         answers within 1.5 s with what it has. A job that has ended is known for ten minutes.
         """
+
+    @_abc_1.abstractmethod
+    def MeasureJob(
+        self,
+        request: _timeline_pb2.MeasureJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_timeline_pb2.MeasureJobResponse, _abc.Awaitable[_timeline_pb2.MeasureJobResponse]]:
+        """Watches a running job on all of its nodes for some seconds. Gives each rank's rates and
+        waits, the stragglers and the slow links.
+        """
+
+    @_abc_1.abstractmethod
+    def TraceJob(
+        self,
+        request: _timeline_pb2.TraceJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_timeline_pb2.TraceJobResponse, _abc.Awaitable[_timeline_pb2.TraceJobResponse]]:
+        """Watches a running job on all of its nodes for some seconds, and gives each rank's operations."""
 
     @_abc_1.abstractmethod
     def WatchEvents(

@@ -28,6 +28,8 @@ from ranklinkd.core.recovery.replacements import Replacements
 from ranklinkd.core.recovery.rounds import Rounds
 from ranklinkd.core.routing import rdma_ports
 from ranklinkd.core.state.tables import End, Generation
+from ranklinkd.core.timelines.reader import Reader
+from ranklinkd.core.timelines.sampler import Sampler
 
 
 class Node:
@@ -49,6 +51,8 @@ class Node:
         self._diagnoser = Diagnoser(context, links, jobs, self.joining)
         self._stalls = Stalls(context, links, jobs, self._diagnoser)
         FailedJobs(context, jobs, self._diagnoser)
+        self._timelines = Reader(context, links, jobs)
+        self._sampler = Sampler(context, links, jobs, self.joining)
         self._replacements = Replacements(context, links, jobs, self._gathering)
         self._rounds = rounds = Rounds(context, links, jobs, self._reconciler, self._diagnoser)
         self._restoring = Restoring(
@@ -130,6 +134,8 @@ class Node:
                 self._diagnoser.on_host_answered(event)
             case events.ProgressChecked():
                 self._stalls.on_progress(event)
+            case events.PagesRead():
+                self._timelines.on_read(event)
             case events.PathNoted():
                 if end := self._ready_end(event.session, event.channel_id):
                     self._pairing.on_path_noted(end, event)
@@ -187,6 +193,8 @@ class Node:
                 self._restoring.restore(call, command)
             case events.Diagnose():
                 self._diagnoser.diagnose(call, command)
+            case events.SampleJob():
+                self._sampler.start(call, command)
             case events.Renew():
                 self._context.reply(call, jobs.renew(jobs.lease(command.lease)))
             case events.Leave():
@@ -240,6 +248,10 @@ class Node:
                 self._inspection.on_inspect(node, message)
             case messages.Inspected():
                 self._diagnoser.on_inspected(node, message)
+            case messages.ReadTimelines():
+                self._timelines.on_question(node, message)
+            case messages.TimelinesRead():
+                self._sampler.on_answer(node, message)
             case messages.Ping():
                 pass
             case _:

@@ -113,6 +113,8 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Reask: "reask",
     messages.Reoffer: "reoffer",
     messages.Redialled: "redialled",
+    messages.ReadTimelines: "read_timelines",
+    messages.TimelinesRead: "timelines_read",
 }
 """The field of peers.proto's Envelope that carries each message between daemons."""
 

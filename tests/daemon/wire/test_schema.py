@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from ranklink._protobuf import is_repeated
-from ranklink.v1 import attach_pb2, channel_pb2, job_pb2, node_pb2, types_pb2
-from ranklinkd.core.records import effects, events, messages, reports, values
+from ranklink.v1 import attach_pb2, channel_pb2, job_pb2, node_pb2, timeline_pb2, types_pb2
+from ranklinkd.core.records import effects, events, messages, reports, timelines, values
 from ranklinkd.core.work import finish
 from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.wire import codec, schema
@@ -26,6 +26,8 @@ ROOTS = {
     reports.Status: node_pb2.GetStatusResponse.DESCRIPTOR,
     reports.UserEvent: node_pb2.Event.DESCRIPTOR,
     reports.Voted: job_pb2.VoteResponse.DESCRIPTOR,
+    timelines.Measurement: timeline_pb2.MeasureJobResponse.DESCRIPTOR,
+    timelines.Trace: timeline_pb2.TraceJobResponse.DESCRIPTOR,
     values.Nic: node_pb2.NicStatus.DESCRIPTOR,
 }
 # GetStatus sends the age in its place.

@@ -6,6 +6,7 @@ from typing import Literal
 from ranklink.errors import Error
 from ranklinkd.core.records.messages import Message
 from ranklinkd.core.records.reports import ChannelReport, UserEvent
+from ranklinkd.core.records.timelines import Cursor
 from ranklinkd.core.records.values import Address, Member, Path, PathData, Region, Target
 
 
@@ -177,6 +178,15 @@ class CheckProgress:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadPages:
+    """Reads ranks' timelines. Both maps are by rank. Answered by PagesRead."""
+
+    number: int
+    sessions: dict[int, int]
+    cursors: dict[int, Cursor]
+
+
+@dataclass(frozen=True, slots=True)
 class Announce:
     """An event for `ranklink events`. With no uids and no job, it is about the node."""
 
@@ -228,6 +238,7 @@ Effect = (
     | UnwatchProcess
     | ObserveRanks
     | CheckProgress
+    | ReadPages
     | Announce
     | SendMessage
     | HangUp

@@ -6,6 +6,7 @@ from ranklink.errors import Error
 from ranklinkd.core.limits import Limits
 from ranklinkd.core.records.activity import Activity, Observation, Progress, Wait
 from ranklinkd.core.records.messages import Message
+from ranklinkd.core.records.timelines import Reading
 from ranklinkd.core.records.values import (
     Address,
     AddressFilter,
@@ -91,6 +92,16 @@ class Diagnose:
 
 
 @dataclass(frozen=True, slots=True)
+class SampleJob:
+    """Answered by a Trace, or else by the Measurement that is made from it."""
+
+    viewer: Viewer
+    job: str
+    seconds: float
+    is_trace: bool
+
+
+@dataclass(frozen=True, slots=True)
 class CastVote:
     lease: str
     round: int
@@ -163,6 +174,7 @@ Command = (
     Join
     | Restore
     | Diagnose
+    | SampleJob
     | CastVote
     | Renew
     | Leave
@@ -233,6 +245,13 @@ class RanksObserved:
 class ProgressChecked:
     generation: str
     ranks: dict[int, Progress]
+
+
+@dataclass(frozen=True, slots=True)
+class PagesRead:
+    number: int
+    clock: float
+    readings: tuple[Reading, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -376,6 +395,7 @@ Event = (
     | ProcessEnded
     | PeerDied
     | RanksObserved
+    | PagesRead
     | HostAnswered
     | ProgressChecked
     | PathNoted

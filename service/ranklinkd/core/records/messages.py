@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ranklink.errors import Error
 from ranklinkd.core.records.activity import Culprit, RankState
+from ranklinkd.core.records.timelines import Cursor, Reading
 from ranklinkd.core.records.values import (
     ChannelKey,
     Decision,
@@ -145,6 +146,23 @@ class Resumed:
 
     generation: str
     id: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReadTimelines:
+    """Asks for the counters of a node's ranks, and for the spans of those that have a cursor."""
+
+    number: int
+    generation: str
+    cursors: tuple[Cursor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TimelinesRead:
+    number: int
+    clock: float
+    """The sender's, as it read the pages."""
+    readings: tuple[Reading, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,7 +353,8 @@ class Redialled(AboutChannel):
 HealingMessage = Reask | Reoffer | Redialled
 JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop | HealingMessage
-JobMessage = Running | Missed | Gone | Stuck | Verdict | Resumed | Inspect | Inspected
+TimelineMessage = ReadTimelines | TimelinesRead
+JobMessage = Running | Missed | Gone | Stuck | Verdict | Resumed | Inspect | Inspected | TimelineMessage
 RoundMessage = Poll | Ballot | Awaited | Decided | Seek | Found
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | RoundMessage | ChannelMessage
 
@@ -353,6 +372,9 @@ def queue_of(message: Message) -> str:
             return message.generation
         case Formed():
             return message.roster.generation
+        case ReadTimelines() | TimelinesRead():
+            # Their round trip compares two clocks, so they must not wait behind the job.
+            return "timelines"
         case Inspected():
             # It can be large, and it must not wait behind the job that it describes.
             return "inspected"

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ranklink.errors import PermissionDenied
-from ranklink.v1 import node_pb2
+from ranklink.v1 import node_pb2, timeline_pb2
 from ranklinkd.core import views
 from ranklinkd.core.records import events
 from ranklinkd.core.records.values import Address, Caller, Viewer
+from ranklinkd.core.timelines import sampler
 from ranklinkd.edges.api import host_description, requests, responses
 from ranklinkd.edges.api.event_watchers import Watchers
 from ranklinkd.edges.api.service import Service
@@ -49,6 +50,25 @@ class NodeService(Service):
         return responses.charge(
             call, await call.run(codec.pack(node_pb2.DiagnoseResponse, diagnosis))
         )
+
+    async def MeasureJob(self, request: timeline_pb2.MeasureJobRequest, call: Call) -> list[bytes]:
+        return await self._sample(request, call, timeline_pb2.MeasureJobResponse)
+
+    async def TraceJob(self, request: timeline_pb2.TraceJobRequest, call: Call) -> list[bytes]:
+        return await self._sample(request, call, timeline_pb2.TraceJobResponse)
+
+    async def _sample(
+        self,
+        request: timeline_pb2.MeasureJobRequest | timeline_pb2.TraceJobRequest,
+        call: Call,
+        response: type[timeline_pb2.MeasureJobResponse | timeline_pb2.TraceJobResponse],
+    ) -> list[bytes]:
+        viewer = self._viewer(call, request.lease)
+        call.hold(sampler.MEMORY_BYTES)
+        is_trace = response is timeline_pb2.TraceJobResponse
+        command = events.SampleJob(viewer, request.job, request.seconds, is_trace)
+        sample = await self._runner.start_call(command)
+        return responses.charge(call, await call.run(codec.pack(response, sample)))
 
     async def WatchEvents(
         self,

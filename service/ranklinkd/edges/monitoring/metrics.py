@@ -19,11 +19,13 @@ from ranklinkd.core.records import events
 from ranklinkd.core.records.activity import JOINING, RECONNECTING, RUNNING
 from ranklinkd.core.records.effects import Announce
 from ranklinkd.core.records.reports import Created, Diagnosis, UserEvent
+from ranklinkd.core.records.timelines import Measurement
 from ranklinkd.core.state.tables import State
 from ranklinkd.core.transports.registry import DRIVERS
 from ranklinkd.core.views import count_channels
 from ranklinkd.edges.host.rdma_nics import RdmaNics
 from ranklinkd.edges.monitoring.health import Health
+from ranklinkd.edges.monitoring.measurements import Measurements
 from ranklinkd.edges.ranks.traffic import TRAFFIC
 from ranklinkd.edges.runtime.rejections import Rejection
 from ranklinkd.edges.runtime.runner import Runner
@@ -102,6 +104,8 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         ProcessCollector(namespace="ranklink", registry=self._registry)
         self._registry.register(self)
+        self._measurements = Measurements()
+        self._registry.register(self._measurements)
         runner.on(Announce, self._on_announce)
         nics.on_change(self._on_nics)
         runner.on_outcome = self._on_outcome
@@ -160,6 +164,8 @@ class Metrics:
                 (self._reused if reused else self._created).labels(transport).inc(count)
             if not all(reused for reused, _ in counts):
                 self._creates.observe(seconds)
+        elif isinstance(outcome, Measurement):
+            self._measurements.add(outcome)
         elif isinstance(command, events.Diagnose) and command.wait:
             fault = cast(Diagnosis, outcome).fault
             if isinstance(fault, Timeout):
@@ -194,8 +200,13 @@ class Metrics:
         yield _total("rejected_connections", text, "reason", rejected)
         traffic = TRAFFIC.total()
         moved = {"out": traffic.bytes_out, "in": traffic.bytes_in}
-        text = "Bytes of the sends and puts (out), and receives and gets (in), that ranks started."
+        text = (
+            "Bytes that ranks sent, put or gave to collectives (out), and that they received, got "
+            "or took from collectives (in). Each counts as its operation starts."
+        )
         yield _total("transfer_bytes", text, "direction", moved)
+        text = "Time that this node's ranks were blocked in transfers and collectives."
+        yield CounterMetricFamily("ranklink_wait_seconds", text, traffic.nanoseconds_waited / 1e9)
         text = "Transfers and other operations that ranks started."
         yield CounterMetricFamily("ranklink_operations", text, traffic.operations)
         text = "Operations that ranks started and that failed."

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from ranklinkd.core.records.events import (
     ChannelCut,
     Detached,
     LeaseAttached,
+    PagesRead,
     PathNoted,
     PathsPrepared,
     PeerDied,
@@ -61,6 +63,7 @@ class Attach:
         listener.listen(sockets.BACKLOG)
         self._acceptor = sockets.Acceptor(listener, self._on_connection)
         runner.on(effects.SendNotice, self._send_notice)
+        runner.on(effects.ReadPages, self._read_pages)
 
     @property
     def is_idle(self) -> bool:
@@ -81,6 +84,15 @@ class Attach:
     def progress(self, number: int) -> Progress | None:
         session = self._sessions.get(number)
         return session.page.progress() if session else None
+
+    def _read_pages(self, effect: effects.ReadPages) -> None:
+        clock = time.monotonic()
+        readings = (
+            session.page.read_timeline(rank, session.caller.pid, effect.cursors.get(rank))
+            for rank, number in effect.sessions.items()
+            if (session := self._sessions.get(number))
+        )
+        self._runner.submit(PagesRead(effect.number, clock, tuple(filter(None, readings))))
 
     def close(self) -> None:
         self._acceptor.close()

@@ -17,25 +17,24 @@ from google.protobuf.message import DecodeError
 
 from ranklink._linux import F_GET_SEALS
 from ranklink.errors import Error
+from ranklink.spans import OPERATIONS
 from ranklink.v1 import diagnosis_pb2
 from ranklink.v1.attach_pb2 import PageWaits
 from ranklinkd.core.records.activity import Activity, Operation, Progress, Wait
+from ranklinkd.core.records.timelines import Cursor, Reading
+from ranklinkd.edges.ranks import timeline
 from ranklinkd.edges.ranks.traffic import TRAFFIC, Counts
 
 SIZE = 8192
 
 _VERSION = 1
 _HEADER = struct.Struct("<I4x5Q")
+_COUNTS = struct.Struct("<I4x4Q8xQ")
 _HISTORY_AT, _HISTORY_LENGTH = 64, 64
 _ENTRY = struct.Struct("<4QiBB2x")
 _MOVEMENT_AT, _MOVEMENT = 3072, struct.Struct("<128Q")
 _WAITS_AT = 4096
 _WAITS_HEADER = struct.Struct("<II")
-_OPERATIONS = (
-    *("send", "recv", "put", "get", "notify", "wait", "barrier"),
-    *("create_channel", "update_mem", "destroy", "run", "all_reduce", "reduce", "broadcast"),
-    *("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"),
-)
 _OUTCOMES = ("started", "ok", "failed")
 _MAX_NAME_LENGTH, _MAX_DETAIL_LENGTH = 32, 600
 _MAX_WAITS, _MAX_PEERS = 32, 1024
@@ -61,12 +60,12 @@ class Page:
             o.number == 1 and o.seconds_ago < uptime for o in activity.history
         ):
             return Counts()
-        return Counts(activity.operations, activity.failures, activity.bytes_out, activity.bytes_in)
+        return self._counts() or Counts()
 
     def _counts(self) -> Counts | None:
         with suppress(OSError, struct.error):
             if self._file is not None:
-                version, *counts, _ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0))
+                version, *counts = _COUNTS.unpack(os.pread(self._file, _COUNTS.size, 0))
                 return Counts(*counts) if version == _VERSION else None
         return None
 
@@ -75,6 +74,9 @@ class Page:
 
     def progress(self) -> Progress | None:
         return progress(self._copy(), time.monotonic())
+
+    def read_timeline(self, rank: int, pid: int, cursor: Cursor | None) -> Reading | None:
+        return None if self._file is None else timeline.read(self._file, rank, pid, cursor)
 
     def goodbye(self) -> Error | None:
         data = self._copy()
@@ -134,9 +136,9 @@ def _history(data: bytes, operations: int, now: float) -> tuple[Operation, ...]:
     for expected in range(max(operations - _HISTORY_LENGTH, 0) + 1, operations + 1):
         at = _HISTORY_AT + expected % _HISTORY_LENGTH * _ENTRY.size
         number, nanoseconds, tag, nbytes, peer, kind, outcome = _ENTRY.unpack_from(data, at)
-        if number == expected and kind < len(_OPERATIONS) and outcome < len(_OUTCOMES):
+        if number == expected and kind < len(OPERATIONS) and outcome < len(_OUTCOMES):
             ago = _seconds(now - nanoseconds / 1e9)
-            name, result = _OPERATIONS[kind], _OUTCOMES[outcome]
+            name, result = OPERATIONS[kind], _OUTCOMES[outcome]
             history.append(Operation(number, name, max(peer, -1), tag, nbytes, result, ago))
     return tuple(history)
 

@@ -13,6 +13,7 @@ class Counts(NamedTuple):
     failures: int = 0
     bytes_out: int = 0
     bytes_in: int = 0
+    nanoseconds_waited: int = 0
 
 
 Reader = Callable[[], Counts | None]
