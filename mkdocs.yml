@@ -38,6 +38,7 @@ nav:
       - guides/pytorch.md
       - guides/frameworks.md
       - guides/failures.md
+      - guides/slow-jobs.md
       - guides/recovery.md
       - guides/weights.md
       - guides/launchers.md

@@ -183,7 +183,8 @@ nb::object replay(GroupHandle& self, nb::handle recorded, nb::handle timeout, nb
     for (const Buffer& buffer : call.on_device) keep_alive.note(buffer);
   }
   return start(self, {.recording = plan.recording}, std::move(keep_alive),
-               {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0, plan.payload);
+               {"run", timeout, is_true(async)}, OperationKind::kPlan, plan.collectives, 0,
+               plan.payload);
 }
 
 template <size_t... index>

@@ -74,7 +74,8 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
         *runtime, *request, keep_alive, concerns_regions,
         !options.async && channel && channel->was_connected() && !channel->is_threaded());
   }
-  const uint64_t record = runtime->recorder().begin(static_cast<OperationKind>(request->op), *request);
+  const uint64_t record =
+      runtime->recorder().begin(static_cast<OperationKind>(request->op), *request);
   std::optional<GilRelease> released;
   if (request->size() > kKeepGilBytes || on_device) released.emplace();
   if (on_device) report_device_failure(worker, channel, *request);
@@ -113,8 +114,7 @@ std::unique_ptr<Pending> Pending::start(const std::shared_ptr<Runtime>& runtime,
   if (runtime->devices().concern(keep_alive, concerns_regions)) [[unlikely]] {
     on_device.emplace(*runtime, *request, keep_alive, concerns_regions, !options.async);
   }
-  const uint64_t record =
-      runtime->recorder().begin(kind, *request);
+  const uint64_t record = runtime->recorder().begin(kind, *request);
   const Time started = run.started = Clock::now();
   std::optional<GilRelease> released;
   if (run.recording || request->size() > kKeepGilBytes || on_device) released.emplace();
@@ -202,8 +202,8 @@ bool Pending::wait(nb::handle timeout) {
   if (request_->done()) return true;
   const GilRelease released;
   const Time since = Clock::now();
-  const bool is_done = worker.wait(sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(),
-                     *request_, limit);
+  const bool is_done = worker.wait(
+      sequencer_ ? static_cast<Activity*>(sequencer_.get()) : channel_.get(), *request_, limit);
   runtime_->recorder().add_wait(since);
   return is_done;
 }

@@ -76,7 +76,8 @@ class Recorder {
     const Time now = Clock::now();
     const Time from = std::max(since, waited_until_.exchange(now, std::memory_order_relaxed));
     if (from >= now) return;
-    page().waited.fetch_add(std::chrono::nanoseconds(now - from).count(), std::memory_order_relaxed);
+    page().waited.fetch_add(std::chrono::nanoseconds(now - from).count(),
+                            std::memory_order_relaxed);
   }
 
   void end(uint64_t number, bool succeeded) {

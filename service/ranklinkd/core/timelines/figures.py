@@ -33,7 +33,9 @@ def measure(trace: Trace, tracks: Mapping[int, Track]) -> Steps[Measurement]:
         yield
     late = yield from lateness(spans)
     crowded = {n for n, shares in queued.items() if nlargest(2, [*shares, 0])[1] > _CROWDED_SHARE}
-    least_queued = min((it.cpu_wait_share for it in rates if it.cpu_wait_share is not None), default=0)
+    least_queued = min(
+        (it.cpu_wait_share for it in rates if it.cpu_wait_share is not None), default=0
+    )
     ranks, stragglers = [], []
     for figures in rates:
         if groups := late.get(figures.rank):

@@ -106,7 +106,9 @@ class Sampler:
                 source.question, source.asked_at = next(self._numbers), now
                 self._questions[source.question] = sample, node
                 cursors = tuple(_cursors(sample, node))
-                self._links.send(node, ReadTimelines(source.question, sample.generation.id, cursors))
+                self._links.send(
+                    node, ReadTimelines(source.question, sample.generation.id, cursors)
+                )
 
     def on_answer(self, node: str, message: TimelinesRead) -> None:
         sample, asked = self._questions.get(message.number, (None, None))
@@ -161,7 +163,9 @@ class Sampler:
 
 
 def _cursors(sample: _Sample, node: str) -> Iterator[Cursor]:
-    share = (_TRACED_SPANS if sample.command.is_trace else _MEASURED_SPANS) // sample.generation.size
+    share = (
+        _TRACED_SPANS if sample.command.is_trace else _MEASURED_SPANS
+    ) // sample.generation.size
     for rank in sample.generation.ranks_by_node.get(node, ()):
         if track := sample.tracks.get(rank):
             yield Cursor(rank, track.last.cursor, max(share - track.kept, 0))

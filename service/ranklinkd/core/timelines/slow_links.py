@@ -83,7 +83,9 @@ def _bursts(transfers: list[_Transfer]) -> Steps[list[_Transfer]]:
     for chunk in chunks(sorted(transfers)):
         for each in chunk:
             if bursts and each.start <= (last := bursts[-1]).end:
-                bursts[-1] = _Transfer(last.start, max(last.end, each.end), last.nbytes + each.nbytes)
+                bursts[-1] = _Transfer(
+                    last.start, max(last.end, each.end), last.nbytes + each.nbytes
+                )
             else:
                 bursts.append(each)
         yield
