@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 def parse(entries: bytes, origin: float) -> Iterator[Span]:
-    """Times are seconds from `origin`. A rank can write anything, so invalid entries are left out."""
+    """Times are seconds from `origin`. A rank can write anything, so bad entries are left out."""
     for _, start, end, context, tag, nbytes, peer, kind, failed, step in ENTRY.iter_unpack(entries):
         if kind < len(OPERATIONS) and start <= end:
             times = start / 1e9 - origin, end / 1e9 - origin

@@ -13,10 +13,11 @@ _sym_db = _symbol_database.Default()
 
 
 from ranklink.v1 import diagnosis_pb2 as ranklink_dot_v1_dot_diagnosis__pb2
+from ranklink.v1 import timeline_pb2 as ranklink_dot_v1_dot_timeline__pb2
 from ranklink.v1 import types_pb2 as ranklink_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ranklink/v1/node.proto\x12\x0branklink.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x17ranklink/v1/types.proto\"!\n\x10GetStatusRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"q\n\nRankStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x10\n\x08\x63hannels\x18\x04 \x01(\r\x12\r\n\x05notes\x18\x05 \x03(\t\x12\x10\n\x03\x61ge\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_age\"\x89\x02\n\tJobStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12&\n\x05ranks\x18\x04 \x03(\x0b\x32\x17.ranklink.v1.RankStatus\x12\x0c\n\x04uids\x18\x05 \x03(\r\x12\r\n\x05nodes\x18\x06 \x01(\r\x12\r\n\x05notes\x18\x07 \x03(\t\x12\x32\n\x06labels\x18\x1e \x03(\x0b\x32\".ranklink.v1.JobStatus.LabelsEntry\x12\x0f\n\x07stalled\x18\x1f \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0eListenerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x11\n\ton_demand\x18\x03 \x01(\x08\x12\x0f\n\x07holders\x18\x04 \x01(\r\"9\n\nLinkStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"G\n\tGidStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\xe9\x01\n\tNicStatus\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nlink_layer\x18\x04 \x01(\t\x12\x0b\n\x03mtu\x18\x05 \x01(\r\x12\r\n\x05speed\x18\x06 \x01(\r\x12\x16\n\tnuma_node\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03lid\x18\x08 \x01(\r\x12$\n\x04gids\x18\t \x03(\x0b\x32\x16.ranklink.v1.GidStatus\x12\x11\n\taddresses\x18\n \x03(\t\x12\x13\n\x0bmanager_lid\x18\x0b \x01(\rB\x0c\n\n_numa_node\";\n\x06Totals\x12\x0c\n\x04jobs\x18\x01 \x01(\r\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x14\n\x0c\x63hannel_ends\x18\x03 \x01(\r\"\xad\x02\n\x11GetStatusResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12#\n\x06totals\x18\x04 \x01(\x0b\x32\x13.ranklink.v1.Totals\x12$\n\x04jobs\x18\x05 \x03(\x0b\x32\x16.ranklink.v1.JobStatus\x12.\n\tlisteners\x18\x06 \x03(\x0b\x32\x1b.ranklink.v1.ListenerStatus\x12&\n\x05links\x18\x07 \x03(\x0b\x32\x17.ranklink.v1.LinkStatus\x12\x0e\n\x06uptime\x18\x08 \x01(\x01\x12$\n\x04nics\x18\t \x03(\x0b\x32\x16.ranklink.v1.NicStatus\x12\x13\n\x0bnic_absence\x18\n \x01(\t\"\x81\x01\n\x0f\x44iagnoseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x1f\n\x04wait\x18\x03 \x01(\x0b\x32\x11.ranklink.v1.Wait\x12\x0f\n\x07history\x18\x04 \x01(\x08\x12\x14\n\x07timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"\xde\x01\n\x10\x44iagnoseResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12&\n\x08\x63ulprits\x18\x04 \x03(\x0b\x32\x14.ranklink.v1.Culprit\x12\r\n\x05\x63ycle\x18\x05 \x03(\r\x12\x14\n\x0csilent_nodes\x18\x06 \x03(\t\x12%\n\x05ranks\x18\x07 \x03(\x0b\x32\x16.ranklink.v1.RankState\x12!\n\x05\x66\x61ult\x18\x08 \x01(\x0b\x32\x12.ranklink.v1.Fault\"0\n\x12WatchEventsRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\"\xb9\x01\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\t\x12\x11\n\x04rank\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x63hannel\x18\x06 \x01(\t\x12\r\n\x05\x63\x61use\x18\x07 \x01(\t\x12\x0f\n\x07message\x18\x08 \x01(\t\x12&\n\x08\x63ulprits\x18\x1e \x03(\x0b\x32\x14.ranklink.v1.CulpritB\x07\n\x05_rank\"J\n\x13WatchEventsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.ranklink.v1.Event\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\"\x15\n\x13\x44\x65scribeHostRequest\"T\n\tInterface\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02up\x18\x02 \x01(\x08\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\x0b\n\x03mtu\x18\x04 \x01(\r\x12\r\n\x05speed\x18\x05 \x01(\r\"\xa8\x01\n\x14\x44\x65scribeHostResponse\x12\x13\n\x0b\x64\x65scriptors\x18\x01 \x01(\x04\x12\x18\n\x10\x64\x65scriptor_limit\x18\x02 \x01(\x04\x12\x0f\n\x07has_key\x18\x03 \x01(\x08\x12*\n\ninterfaces\x18\x04 \x03(\x0b\x32\x16.ranklink.v1.Interface\x12\x16\n\x0elost_addresses\x18\x05 \x03(\t\x12\x0c\n\x04root\x18\x06 \x01(\t\"W\n\x11\x43heckPeersRequest\x12\r\n\x05peers\x18\x01 \x03(\t\x12\x14\n\x07timeout\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tsummaries\x18\x1e \x01(\x08\x42\n\n\x08_timeout\"\xa9\x01\n\tPeerCheck\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\t\x12\x12\n\nround_trip\x18\x07 \x01(\x01\x12)\n\x07summary\x18\x1e \x01(\x0b\x32\x18.ranklink.v1.NodeSummary\"\xe8\x01\n\x0bNodeSummary\x12\x18\n\x10key_fingerprints\x18\x01 \x03(\t\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12#\n\x06totals\x18\x04 \x01(\x0b\x32\x13.ranklink.v1.Totals\x12$\n\x04jobs\x18\x05 \x03(\x0b\x32\x16.ranklink.v1.JobStatus\x12$\n\x04nics\x18\x06 \x03(\x0b\x32\x16.ranklink.v1.NicStatus\x12*\n\ninterfaces\x18\x07 \x03(\x0b\x32\x16.ranklink.v1.Interface\"<\n\x12\x43heckPeersResponse\x12&\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x16.ranklink.v1.PeerCheck2\x9a\x03\n\x0bNodeService\x12J\n\tGetStatus\x12\x1d.ranklink.v1.GetStatusRequest\x1a\x1e.ranklink.v1.GetStatusResponse\x12G\n\x08\x44iagnose\x12\x1c.ranklink.v1.DiagnoseRequest\x1a\x1d.ranklink.v1.DiagnoseResponse\x12R\n\x0bWatchEvents\x12\x1f.ranklink.v1.WatchEventsRequest\x1a .ranklink.v1.WatchEventsResponse0\x01\x12S\n\x0c\x44\x65scribeHost\x12 .ranklink.v1.DescribeHostRequest\x1a!.ranklink.v1.DescribeHostResponse\x12M\n\nCheckPeers\x12\x1e.ranklink.v1.CheckPeersRequest\x1a\x1f.ranklink.v1.CheckPeersResponseB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16ranklink/v1/node.proto\x12\x0branklink.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x1aranklink/v1/timeline.proto\x1a\x17ranklink/v1/types.proto\"!\n\x10GetStatusRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"q\n\nRankStatus\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x10\n\x08\x63hannels\x18\x04 \x01(\r\x12\r\n\x05notes\x18\x05 \x03(\t\x12\x10\n\x03\x61ge\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_age\"\x89\x02\n\tJobStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12&\n\x05ranks\x18\x04 \x03(\x0b\x32\x17.ranklink.v1.RankStatus\x12\x0c\n\x04uids\x18\x05 \x03(\r\x12\r\n\x05nodes\x18\x06 \x01(\r\x12\r\n\x05notes\x18\x07 \x03(\t\x12\x32\n\x06labels\x18\x1e \x03(\x0b\x32\".ranklink.v1.JobStatus.LabelsEntry\x12\x0f\n\x07stalled\x18\x1f \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x0eListenerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x11\n\ton_demand\x18\x03 \x01(\x08\x12\x0f\n\x07holders\x18\x04 \x01(\r\"9\n\nLinkStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"G\n\tGidStatus\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\xe9\x01\n\tNicStatus\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nlink_layer\x18\x04 \x01(\t\x12\x0b\n\x03mtu\x18\x05 \x01(\r\x12\r\n\x05speed\x18\x06 \x01(\r\x12\x16\n\tnuma_node\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03lid\x18\x08 \x01(\r\x12$\n\x04gids\x18\t \x03(\x0b\x32\x16.ranklink.v1.GidStatus\x12\x11\n\taddresses\x18\n \x03(\t\x12\x13\n\x0bmanager_lid\x18\x0b \x01(\rB\x0c\n\n_numa_node\";\n\x06Totals\x12\x0c\n\x04jobs\x18\x01 \x01(\r\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x14\n\x0c\x63hannel_ends\x18\x03 \x01(\r\"\xad\x02\n\x11GetStatusResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12#\n\x06totals\x18\x04 \x01(\x0b\x32\x13.ranklink.v1.Totals\x12$\n\x04jobs\x18\x05 \x03(\x0b\x32\x16.ranklink.v1.JobStatus\x12.\n\tlisteners\x18\x06 \x03(\x0b\x32\x1b.ranklink.v1.ListenerStatus\x12&\n\x05links\x18\x07 \x03(\x0b\x32\x17.ranklink.v1.LinkStatus\x12\x0e\n\x06uptime\x18\x08 \x01(\x01\x12$\n\x04nics\x18\t \x03(\x0b\x32\x16.ranklink.v1.NicStatus\x12\x13\n\x0bnic_absence\x18\n \x01(\t\"\x81\x01\n\x0f\x44iagnoseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x1f\n\x04wait\x18\x03 \x01(\x0b\x32\x11.ranklink.v1.Wait\x12\x0f\n\x07history\x18\x04 \x01(\x08\x12\x14\n\x07timeout\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"\xde\x01\n\x10\x44iagnoseResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\t\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12&\n\x08\x63ulprits\x18\x04 \x03(\x0b\x32\x14.ranklink.v1.Culprit\x12\r\n\x05\x63ycle\x18\x05 \x03(\r\x12\x14\n\x0csilent_nodes\x18\x06 \x03(\t\x12%\n\x05ranks\x18\x07 \x03(\x0b\x32\x16.ranklink.v1.RankState\x12!\n\x05\x66\x61ult\x18\x08 \x01(\x0b\x32\x12.ranklink.v1.Fault\"0\n\x12WatchEventsRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\"\xb9\x01\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\t\x12\x11\n\x04rank\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x63hannel\x18\x06 \x01(\t\x12\r\n\x05\x63\x61use\x18\x07 \x01(\t\x12\x0f\n\x07message\x18\x08 \x01(\t\x12&\n\x08\x63ulprits\x18\x1e \x03(\x0b\x32\x14.ranklink.v1.CulpritB\x07\n\x05_rank\"J\n\x13WatchEventsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.ranklink.v1.Event\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\"\x15\n\x13\x44\x65scribeHostRequest\"T\n\tInterface\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02up\x18\x02 \x01(\x08\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\x0b\n\x03mtu\x18\x04 \x01(\r\x12\r\n\x05speed\x18\x05 \x01(\r\"\xa8\x01\n\x14\x44\x65scribeHostResponse\x12\x13\n\x0b\x64\x65scriptors\x18\x01 \x01(\x04\x12\x18\n\x10\x64\x65scriptor_limit\x18\x02 \x01(\x04\x12\x0f\n\x07has_key\x18\x03 \x01(\x08\x12*\n\ninterfaces\x18\x04 \x03(\x0b\x32\x16.ranklink.v1.Interface\x12\x16\n\x0elost_addresses\x18\x05 \x03(\t\x12\x0c\n\x04root\x18\x06 \x01(\t\"W\n\x11\x43heckPeersRequest\x12\r\n\x05peers\x18\x01 \x03(\t\x12\x14\n\x07timeout\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tsummaries\x18\x1e \x01(\x08\x42\n\n\x08_timeout\"\xa9\x01\n\tPeerCheck\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0f\n\x07version\x18\x06 \x01(\t\x12\x12\n\nround_trip\x18\x07 \x01(\x01\x12)\n\x07summary\x18\x1e \x01(\x0b\x32\x18.ranklink.v1.NodeSummary\"\xe8\x01\n\x0bNodeSummary\x12\x18\n\x10key_fingerprints\x18\x01 \x03(\t\x12\x10\n\x08problems\x18\x02 \x03(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12#\n\x06totals\x18\x04 \x01(\x0b\x32\x13.ranklink.v1.Totals\x12$\n\x04jobs\x18\x05 \x03(\x0b\x32\x16.ranklink.v1.JobStatus\x12$\n\x04nics\x18\x06 \x03(\x0b\x32\x16.ranklink.v1.NicStatus\x12*\n\ninterfaces\x18\x07 \x03(\x0b\x32\x16.ranklink.v1.Interface\"<\n\x12\x43heckPeersResponse\x12&\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x16.ranklink.v1.PeerCheck2\xb2\x04\n\x0bNodeService\x12J\n\tGetStatus\x12\x1d.ranklink.v1.GetStatusRequest\x1a\x1e.ranklink.v1.GetStatusResponse\x12G\n\x08\x44iagnose\x12\x1c.ranklink.v1.DiagnoseRequest\x1a\x1d.ranklink.v1.DiagnoseResponse\x12M\n\nMeasureJob\x12\x1e.ranklink.v1.MeasureJobRequest\x1a\x1f.ranklink.v1.MeasureJobResponse\x12G\n\x08TraceJob\x12\x1c.ranklink.v1.TraceJobRequest\x1a\x1d.ranklink.v1.TraceJobResponse\x12R\n\x0bWatchEvents\x12\x1f.ranklink.v1.WatchEventsRequest\x1a .ranklink.v1.WatchEventsResponse0\x01\x12S\n\x0c\x44\x65scribeHost\x12 .ranklink.v1.DescribeHostRequest\x1a!.ranklink.v1.DescribeHostResponse\x12M\n\nCheckPeers\x12\x1e.ranklink.v1.CheckPeersRequest\x1a\x1f.ranklink.v1.CheckPeersResponseB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,50 +27,50 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._serialized_options = b'Z\026ranklink/v1;ranklinkv1'
   _globals['_JOBSTATUS_LABELSENTRY']._options = None
   _globals['_JOBSTATUS_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSTATUSREQUEST']._serialized_start=93
-  _globals['_GETSTATUSREQUEST']._serialized_end=126
-  _globals['_RANKSTATUS']._serialized_start=128
-  _globals['_RANKSTATUS']._serialized_end=241
-  _globals['_JOBSTATUS']._serialized_start=244
-  _globals['_JOBSTATUS']._serialized_end=509
-  _globals['_JOBSTATUS_LABELSENTRY']._serialized_start=464
-  _globals['_JOBSTATUS_LABELSENTRY']._serialized_end=509
-  _globals['_LISTENERSTATUS']._serialized_start=511
-  _globals['_LISTENERSTATUS']._serialized_end=594
-  _globals['_LINKSTATUS']._serialized_start=596
-  _globals['_LINKSTATUS']._serialized_end=653
-  _globals['_GIDSTATUS']._serialized_start=655
-  _globals['_GIDSTATUS']._serialized_end=726
-  _globals['_NICSTATUS']._serialized_start=729
-  _globals['_NICSTATUS']._serialized_end=962
-  _globals['_TOTALS']._serialized_start=964
-  _globals['_TOTALS']._serialized_end=1023
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1026
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1327
-  _globals['_DIAGNOSEREQUEST']._serialized_start=1330
-  _globals['_DIAGNOSEREQUEST']._serialized_end=1459
-  _globals['_DIAGNOSERESPONSE']._serialized_start=1462
-  _globals['_DIAGNOSERESPONSE']._serialized_end=1684
-  _globals['_WATCHEVENTSREQUEST']._serialized_start=1686
-  _globals['_WATCHEVENTSREQUEST']._serialized_end=1734
-  _globals['_EVENT']._serialized_start=1737
-  _globals['_EVENT']._serialized_end=1922
-  _globals['_WATCHEVENTSRESPONSE']._serialized_start=1924
-  _globals['_WATCHEVENTSRESPONSE']._serialized_end=1998
-  _globals['_DESCRIBEHOSTREQUEST']._serialized_start=2000
-  _globals['_DESCRIBEHOSTREQUEST']._serialized_end=2021
-  _globals['_INTERFACE']._serialized_start=2023
-  _globals['_INTERFACE']._serialized_end=2107
-  _globals['_DESCRIBEHOSTRESPONSE']._serialized_start=2110
-  _globals['_DESCRIBEHOSTRESPONSE']._serialized_end=2278
-  _globals['_CHECKPEERSREQUEST']._serialized_start=2280
-  _globals['_CHECKPEERSREQUEST']._serialized_end=2367
-  _globals['_PEERCHECK']._serialized_start=2370
-  _globals['_PEERCHECK']._serialized_end=2539
-  _globals['_NODESUMMARY']._serialized_start=2542
-  _globals['_NODESUMMARY']._serialized_end=2774
-  _globals['_CHECKPEERSRESPONSE']._serialized_start=2776
-  _globals['_CHECKPEERSRESPONSE']._serialized_end=2836
-  _globals['_NODESERVICE']._serialized_start=2839
-  _globals['_NODESERVICE']._serialized_end=3249
+  _globals['_GETSTATUSREQUEST']._serialized_start=121
+  _globals['_GETSTATUSREQUEST']._serialized_end=154
+  _globals['_RANKSTATUS']._serialized_start=156
+  _globals['_RANKSTATUS']._serialized_end=269
+  _globals['_JOBSTATUS']._serialized_start=272
+  _globals['_JOBSTATUS']._serialized_end=537
+  _globals['_JOBSTATUS_LABELSENTRY']._serialized_start=492
+  _globals['_JOBSTATUS_LABELSENTRY']._serialized_end=537
+  _globals['_LISTENERSTATUS']._serialized_start=539
+  _globals['_LISTENERSTATUS']._serialized_end=622
+  _globals['_LINKSTATUS']._serialized_start=624
+  _globals['_LINKSTATUS']._serialized_end=681
+  _globals['_GIDSTATUS']._serialized_start=683
+  _globals['_GIDSTATUS']._serialized_end=754
+  _globals['_NICSTATUS']._serialized_start=757
+  _globals['_NICSTATUS']._serialized_end=990
+  _globals['_TOTALS']._serialized_start=992
+  _globals['_TOTALS']._serialized_end=1051
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1054
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1355
+  _globals['_DIAGNOSEREQUEST']._serialized_start=1358
+  _globals['_DIAGNOSEREQUEST']._serialized_end=1487
+  _globals['_DIAGNOSERESPONSE']._serialized_start=1490
+  _globals['_DIAGNOSERESPONSE']._serialized_end=1712
+  _globals['_WATCHEVENTSREQUEST']._serialized_start=1714
+  _globals['_WATCHEVENTSREQUEST']._serialized_end=1762
+  _globals['_EVENT']._serialized_start=1765
+  _globals['_EVENT']._serialized_end=1950
+  _globals['_WATCHEVENTSRESPONSE']._serialized_start=1952
+  _globals['_WATCHEVENTSRESPONSE']._serialized_end=2026
+  _globals['_DESCRIBEHOSTREQUEST']._serialized_start=2028
+  _globals['_DESCRIBEHOSTREQUEST']._serialized_end=2049
+  _globals['_INTERFACE']._serialized_start=2051
+  _globals['_INTERFACE']._serialized_end=2135
+  _globals['_DESCRIBEHOSTRESPONSE']._serialized_start=2138
+  _globals['_DESCRIBEHOSTRESPONSE']._serialized_end=2306
+  _globals['_CHECKPEERSREQUEST']._serialized_start=2308
+  _globals['_CHECKPEERSREQUEST']._serialized_end=2395
+  _globals['_PEERCHECK']._serialized_start=2398
+  _globals['_PEERCHECK']._serialized_end=2567
+  _globals['_NODESUMMARY']._serialized_start=2570
+  _globals['_NODESUMMARY']._serialized_end=2802
+  _globals['_CHECKPEERSRESPONSE']._serialized_start=2804
+  _globals['_CHECKPEERSRESPONSE']._serialized_end=2864
+  _globals['_NODESERVICE']._serialized_start=2867
+  _globals['_NODESERVICE']._serialized_end=3429
 # @@protoc_insertion_point(module_scope)

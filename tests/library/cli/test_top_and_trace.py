@@ -1,4 +1,4 @@
-"""`top` and `trace` on real jobs. tests/daemon/core/timelines decides the cases from made-up spans."""
+"""`top` and `trace` on real jobs. tests/daemon/core/timelines has the made-up cases."""
 
 import json
 import os

@@ -25,7 +25,7 @@ def test_top_names_the_straggler_of_a_ddp_job(start, daemon, flags):
         dist.destroy_process_group()
 
     with stepping(start(rank, on=[daemon]), flags, range(2)):
-        [name] = [job["name"] for job in daemon.status()["jobs"] if job["state"] == "running"]
+        [name] = [job["name"] for job in daemon.status()["jobs"] if job["generation"]]
         sample = daemon.report("top", name, "--seconds=1.5")
     assert named(sample) == [1], sample
     assert 3 < sample["stragglers"][0]["late_ms"] < 8

@@ -354,7 +354,9 @@ HealingMessage = Reask | Reoffer | Redialled
 JoinMessage = Enrol | Withdraw | Rejected | Formed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop | HealingMessage
 TimelineMessage = ReadTimelines | TimelinesRead
-JobMessage = Running | Missed | Gone | Stuck | Verdict | Resumed | Inspect | Inspected | TimelineMessage
+JobMessage = (
+    Running | Missed | Gone | Stuck | Verdict | Resumed | Inspect | Inspected | TimelineMessage
+)
 RoundMessage = Poll | Ballot | Awaited | Decided | Seek | Found
 Message = Ping | Sync | Synced | JoinMessage | JobMessage | RoundMessage | ChannelMessage
 

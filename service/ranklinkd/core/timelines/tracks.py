@@ -11,7 +11,7 @@ from ranklinkd.core.state.tables import Generation
 
 @dataclass(slots=True)
 class Clock:
-    """A node's clock, as the quickest round trip shows it. It was read at some time in that trip."""
+    """A node's clock, as the quickest round trip shows it. It was read during that trip."""
 
     offset: float = 0.0
     error: float = math.inf

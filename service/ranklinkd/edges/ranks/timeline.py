@@ -1,4 +1,4 @@
-"""Reads the timeline in a rank's page, which the rank may be writing. docs/wire.md has the layout."""
+"""Reads the timeline in a rank's page, while the rank writes it. docs/wire.md has the layout."""
 
 import os
 import struct

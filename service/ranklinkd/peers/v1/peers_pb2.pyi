@@ -192,6 +192,8 @@ class Envelope(_message.Message):
     REASK_FIELD_NUMBER: _builtins.int
     REOFFER_FIELD_NUMBER: _builtins.int
     REDIALLED_FIELD_NUMBER: _builtins.int
+    READ_TIMELINES_FIELD_NUMBER: _builtins.int
+    TIMELINES_READ_FIELD_NUMBER: _builtins.int
     STUCK_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
@@ -259,6 +261,10 @@ class Envelope(_message.Message):
     @_builtins.property
     def redialled(self) -> Global___Redialled: ...
     @_builtins.property
+    def read_timelines(self) -> Global___ReadTimelines: ...
+    @_builtins.property
+    def timelines_read(self) -> Global___TimelinesRead: ...
+    @_builtins.property
     def stuck(self) -> Global___Stuck: ...
     @_builtins.property
     def verdict(self) -> Global___Verdict: ...
@@ -297,16 +303,18 @@ class Envelope(_message.Message):
         reask: Global___Reask | None = ...,
         reoffer: Global___Reoffer | None = ...,
         redialled: Global___Redialled | None = ...,
+        read_timelines: Global___ReadTimelines | None = ...,
+        timelines_read: Global___TimelinesRead | None = ...,
         stuck: Global___Stuck | None = ...,
         verdict: Global___Verdict | None = ...,
         resumed: Global___Resumed | None = ...,
         queue: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled", "stuck", "verdict", "resumed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled", "read_timelines", "timelines_read", "stuck", "verdict", "resumed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -827,6 +835,138 @@ class Resumed(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Resumed: _TypeAlias = Resumed  # noqa: Y015
+
+@_typing.final
+class Cursor(_message.Message):
+    """The last span of a rank's timeline that has been read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    number: _builtins.int
+    limit: _builtins.int
+    """How many more spans are wanted."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        number: _builtins.int = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "number", b"number", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cursor: _TypeAlias = Cursor  # noqa: Y015
+
+@_typing.final
+class ReadTimelines(_message.Message):
+    """Asks for the counters of a node's ranks, and for their spans after these cursors."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    CURSORS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    generation: _builtins.str
+    @_builtins.property
+    def cursors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cursor]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        generation: _builtins.str = ...,
+        cursors: _abc.Iterable[Global___Cursor] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursors", b"cursors", "generation", b"generation", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadTimelines: _TypeAlias = ReadTimelines  # noqa: Y015
+
+@_typing.final
+class Reading(_message.Message):
+    """One rank's counters and new spans."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    OPERATIONS_FIELD_NUMBER: _builtins.int
+    BYTES_OUT_FIELD_NUMBER: _builtins.int
+    BYTES_IN_FIELD_NUMBER: _builtins.int
+    WAITED_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    CLOCK_OFFSET_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    pid: _builtins.int
+    operations: _builtins.int
+    bytes_out: _builtins.int
+    bytes_in: _builtins.int
+    waited: _builtins.float
+    queued: _builtins.float
+    clock_offset: _builtins.float
+    cursor: _builtins.int
+    spans: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        pid: _builtins.int = ...,
+        operations: _builtins.int = ...,
+        bytes_out: _builtins.int = ...,
+        bytes_in: _builtins.int = ...,
+        waited: _builtins.float = ...,
+        queued: _builtins.float = ...,
+        clock_offset: _builtins.float = ...,
+        cursor: _builtins.int = ...,
+        spans: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "clock_offset", b"clock_offset", "cursor", b"cursor", "operations", b"operations", "pid", b"pid", "queued", b"queued", "rank", b"rank", "spans", b"spans", "waited", b"waited"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reading: _TypeAlias = Reading  # noqa: Y015
+
+@_typing.final
+class TimelinesRead(_message.Message):
+    """Answers a ReadTimelines."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
+    READINGS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    clock: _builtins.float
+    @_builtins.property
+    def readings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        clock: _builtins.float = ...,
+        readings: _abc.Iterable[Global___Reading] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "number", b"number", "readings", b"readings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimelinesRead: _TypeAlias = TimelinesRead  # noqa: Y015
 
 @_typing.final
 class Gone(_message.Message):

@@ -14,7 +14,7 @@ SIZE = 4
 
 
 def sample(extra, *, collectives=1, slow=None, queued=(0,) * SIZE, one_node=False):
-    """40 steps of 50 ms and `extra(rank, step)`. Each rank has its own clock, and sends to the next."""
+    """40 steps of 50 ms and `extra(rank, step)`. Ranks have their own clocks, and form a ring."""
     entries, now = [b""] * SIZE, [0.0] * SIZE
 
     def add(rank, operation, start, end, number, peer=-1):
