@@ -368,7 +368,7 @@ soak: fuzz soak-scenarios soak-devices soak-chaos soak-rdma soak-versions test-t
 
 SOAKED := $(addprefix tests/,faults contract compat library/collectives library/torch/test_failures.py \
 	library/torch/test_differential.py \
-	daemon/edges/api/test_floods.py daemon/core/channels/test_channels.py system/test_failures.py \
+	daemon/edges/api/test_floods.py daemon/core/channels/test_channels.py system/test_failures.py system/test_encryption.py \
 	daemon/core/recovery recovery system/test_huge_transfers.py)
 soak-scenarios: torch release
 	pytest --soak -n $(WORKERS) -m 'not alone' $(SOAKED)
@@ -403,6 +403,7 @@ bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexe
 	ranklink run -n 3 -- python -m tests.bench.matching
 	python -m tests.bench.kill_to_error
 	python -m tests.bench.reset_to_resume
+	python -m tests.bench.encryption
 	$(ALONE) python -m tests.bench.kill_to_shrunk
 	python -m tests.bench.daemon_footprint
 	python -m tests.bench.stall_watch

@@ -128,6 +128,35 @@ class Transport:
 def open_tcp(rails: list[tuple[Descriptor, int]]) -> Transport:
     """Takes each path's socket and weight."""
 
+def openssl_version() -> str:
+    """Loads libssl, or raises Unavailable."""
+
+class TlsConnection:
+    """A channel's sockets, inside TLS. The handshake takes the place of the ready bytes."""
+
+    failure: str
+    """Why the handshake has failed."""
+
+    def __init__(
+        self, rails: list[tuple[Descriptor, int]], key: bytes, is_server: bool, /
+    ) -> None: ...
+    def fileno(self) -> int: ...
+    def receive_ready(self) -> bool | None:
+        """Goes on with the handshake. Whether it has passed; None until that is known."""
+    def take(self) -> Transport:
+        """The channel finishes the handshake, if need be."""
+
+class TlsCodec:
+    """One end of a TLS connection, with no I/O."""
+
+    is_established: bool
+
+    def __init__(self, key: bytes, is_server: bool) -> None: ...
+    def decrypt(self, ciphertext: bytes, /) -> bytes:
+        """Raises an Error if it was altered, after which the codec must not be used."""
+    def encrypt(self, plaintext: bytes, /) -> bytes:
+        """Until it is established, pass no bytes: the result is its part of the handshake."""
+
 def open_healing(connection: Transport, is_first: bool) -> Transport:
     """It reports a failed connection with every path lost, and a resumed stream with none."""
 

@@ -33,6 +33,8 @@ class BaseChannel:
         self.role = info.role
         """`server` at the lower rank, and `client` at the higher."""
         self.transport = info.transport
+        self.encrypted = info.encrypted
+        """Whether its bytes travel inside TLS. Shared memory never does."""
         self.engine = info.engine
         self.tag = info.tag
         self.reuse_index = info.reuse_index

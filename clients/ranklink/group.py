@@ -304,6 +304,7 @@ def init(
     transport: str | None = None,
     timeout: float | None = None,
     replace: bool | None = None,
+    encrypt: bool | None = None,
 ) -> Group:
     """Joins a job, and returns its group once every rank has joined.
 
@@ -329,6 +330,8 @@ def init(
             for transfers and collectives, and 120 for the rest.
         replace: Take a lost rank's number in a running job (`RANKLINK_REPLACE`, unless the
             process has joined a job before). It returns when the survivors have called `recover`.
+        encrypt: Encrypt the whole job's payloads between nodes. So does `RANKLINK_ENCRYPT`, another
+            rank or a daemon, even if this is false.
     """
     return group_of(run(join(options.resolve(**locals()))))
 

@@ -11,6 +11,7 @@ from random import SystemRandom
 
 import structlog
 
+from ranklink import tls
 from ranklink.errors import Unavailable
 from ranklink.nic_filter import NicFilter
 from ranklinkd.core.context import Config
@@ -69,7 +70,8 @@ async def run(
         listeners = [stack.enter_context(listener) for listener in _listen(settings)]
         served = tuple(Address(*listener.getsockname()[:2]) for listener in listeners)
         naming.keep_default_name(settings.run_dir, settings.addresses)
-        identity = Identity(node_name(settings), boot=secrets.token_hex(8), keys=keys)
+        encryption = {"encrypt": settings.encrypt, "can_encrypt": not tls.obstacle()}
+        identity = Identity(node_name(settings), secrets.token_hex(8), keys, **encryption)
         config = Config(
             identity.node,
             served,
@@ -79,6 +81,7 @@ async def run(
             settings.limits,
             has_shm=descriptors.can_share_memory(),
             stall_after=settings.stall_after,
+            **encryption,
         )
         runner = Runner(Node(config, SystemRandom()))
         nics = RdmaNics(served, NicFilter.parse_as_nccl(settings.rdma_devices or ""))

@@ -13,6 +13,7 @@ from pathlib import Path
 import structlog
 import uvloop
 
+from ranklink import tls
 from ranklink.console import prepare as prepare_console
 from ranklink.errors import Error, InvalidArgument, Unavailable
 from ranklinkd import daemon
@@ -28,6 +29,8 @@ def main() -> int:
     try:
         settings, check_only = load(sys.argv[1:])
         keys = keys_of(settings)
+        if settings.encrypt and (obstacle := tls.obstacle()):
+            raise Unavailable(f"encrypt is set, but {obstacle}")
         if check_only:
             print(f"the settings are valid; this node is {daemon.node_name(settings)}")
             return 0

@@ -11,6 +11,7 @@ PATHS = {
     "shm-ring": (False, {"RANKLINK_TRANSPORT": "shm", "TEST_FORBID_PTRACE": "1"}),
     "tcp": (True, {"RANKLINK_TRANSPORT": "tcp"}),
     "tcp-rails": (True, {"RANKLINK_TRANSPORT": "tcp"}),
+    "tcp-encrypted": (True, {"RANKLINK_TRANSPORT": "tcp", "RANKLINK_ENCRYPT": "1"}),
 }
 
 

@@ -27,14 +27,15 @@ from tests.tools.reference import check
 from tests.tools.resets import resetting
 
 
-@pytest.fixture(params=["one node", "two nodes", "rails"])
+@pytest.fixture(params=["one node", "two nodes", "rails", "encrypted rails"])
 def placed(request, scratch):
     if request.param == "one node":
         return {"RANKLINK_TRANSPORT": "tcp"}
     if request.param == "two nodes":
         return {"on": request.getfixturevalue("nodes")}
     table = write_table(scratch / "table.json", [loopback_rails(0), loopback_rails(1)])
-    return {"on": request.getfixturevalue("rail_nodes"), "RANK_TABLE_FILE": table}
+    options = {"RANK_TABLE_FILE": table, "RANKLINK_ENCRYPT": int("encrypted" in request.param)}
+    return {"on": request.getfixturevalue("rail_nodes"), **options}
 
 
 def test_everything_takes_effect_once_and_in_order(launch, placed, repeats):

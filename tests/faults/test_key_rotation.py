@@ -2,16 +2,19 @@
 
 import signal
 
+import pytest
+
 import ranklink
 from ranklink.cli.keygen import write_key
 from tests.tools.daemons import eventually, free_port
-from tests.tools.inside import exchange, raises
+from tests.tools.inside import connections, exchange, raises, reset
 from tests.tools.ranks import each
 
 STEPS = 6
 
 
-def test_the_key_changes_under_a_running_job(make_daemon, launch, flags, scratch):
+@pytest.mark.parametrize("encrypt", ["--no-encrypt", "--encrypt"])
+def test_the_key_changes_under_a_running_job(make_daemon, launch, flags, scratch, encrypt):
     def rank(group):
         first = group.create_channel(1 - group.rank, "first")
         for step in range(STEPS + 1):
@@ -19,7 +22,12 @@ def test_the_key_changes_under_a_running_job(make_daemon, launch, flags, scratch
             exchange(first)
             flags.set(f"done{step}-{group.rank}")
             flags.wait(f"go{step}")
-        return first.transport
+        # The channel heals with its own key, though the cluster key that gave it has gone.
+        if group.rank:
+            for connection in connections():
+                reset(connection)
+        exchange(first)
+        return first.transport, first.encrypted
 
     def left_behind():
         with raises(ranklink.PermissionDenied, "different cluster keys"):
@@ -33,7 +41,7 @@ def test_the_key_changes_under_a_running_job(make_daemon, launch, flags, scratch
         file.write_text(old)
     port = free_port()
     *nodes, stale = (
-        make_daemon(f"--key-file={file}", listen=[f"127.0.0.{n + 2}:{port}"]).start()
+        make_daemon(f"--key-file={file}", encrypt, listen=[f"127.0.0.{n + 2}:{port}"]).start()
         for n, file in enumerate(files[:3])
     )
     job = launch.start(rank, on=nodes)
@@ -47,7 +55,7 @@ def test_the_key_changes_under_a_running_job(make_daemon, launch, flags, scratch
         nodes[1 - n].start()
         flags.set(f"go{step}")
     flags.set(f"go{STEPS}")
-    assert job.results() == ["tcp", "tcp"]
+    assert job.results() == [("tcp", encrypt == "--encrypt")] * 2
     launch(left_behind, on=[nodes[1], stale], ranks=[1])
 
 

@@ -45,6 +45,15 @@ def test_rdma_is_the_default_only_between_nodes(launch):
     assert launch(rank, 4) == [(["shm", "rdma", "tcp"], "")] * 4
 
 
+def test_an_encrypted_job_takes_tcp_and_says_why(launch):
+    def rank(group):
+        return downgraded(group, "no encryption"), group.create_channel(
+            1 - group.rank, "any"
+        ).encrypted
+
+    assert launch(rank, RANKLINK_ENCRYPT=1) == [("tcp", True)] * 2
+
+
 def test_a_node_with_no_rdma_on_the_link_means_tcp_or_an_error(launch, over, lopsided_cable):
     def rank(group):
         return downgraded(group, "node1", lopsided_cable.addresses[1])

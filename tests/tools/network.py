@@ -3,7 +3,24 @@
 import json
 import secrets
 import subprocess
+import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+# The packets wait in the socket until standard input closes.
+_CAPTURE = """
+import socket, struct, sys
+ETH_P_ALL, SO_RCVBUFFORCE, SOL_PACKET, PACKET_STATISTICS = 3, 33, 263, 6
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20)
+tap.bind(("eth0", ETH_P_ALL))
+print("ready", flush=True)
+sys.stdin.read()
+count, missed = struct.unpack("II", tap.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8))
+for _ in range(count - missed):
+    sys.stdout.buffer.write(tap.recv(1 << 17))
+sys.exit(missed > 0)
+"""
 
 
 def ip(*arguments):
@@ -46,6 +63,23 @@ class Host:
     def drop_address(self, address):
         chain = f"chain source {{ type filter hook input priority 0; ip saddr {address} drop; }};"
         self._nft(f"table inet ranklink {{ {chain} }}")
+
+    def redirect(self, port, to_port):
+        """For connections from other hosts."""
+        rule = f"iifname eth0 tcp dport {port} redirect to :{to_port};"
+        chain = f"chain redirects {{ type nat hook prerouting priority -100; {rule} }};"
+        self._nft(f"table ip ranklink {{ {chain} }}")
+
+    @contextmanager
+    def capture(self):
+        """Yields a bytearray that has, afterwards, every packet that this host sent or got."""
+        packets = bytearray()
+        command = [*self.prefix, sys.executable, "-I", "-S", "-c", _CAPTURE]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdout.readline() == b"ready\n"
+            yield packets
+            packets += process.communicate(timeout=30)[0]
+        assert process.returncode == 0, "the capture has missed packets"
 
     def reset_connections(self):
         """All of this host's: the ranks', and the daemons' links."""

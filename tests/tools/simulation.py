@@ -347,9 +347,11 @@ class Host:
         mine.other, theirs.other = theirs, mine
         self.connections[mine.number], other.connections[theirs.number] = mine, theirs
         # The listener is sure of the link first, and its proof travels ahead of its messages.
-        up = events.LinkUp(mine.number, other.name, other.boot, self.address.host, target)
+        secret = f"the secret of link {mine.number}".encode()
+        up = events.LinkUp(mine.number, other.name, other.boot, self.address.host, target, secret)
         cluster.transmit(theirs, up)
-        other.submit(events.LinkUp(theirs.number, self.name, self.boot, other.address.host, None))
+        host = other.address.host
+        other.submit(events.LinkUp(theirs.number, self.name, self.boot, host, None, secret))
 
     def receive(self, connection, event):
         if self.connections.get(connection.number) is not connection:

@@ -75,6 +75,7 @@ class End:
         driver: Driver,
         opener: Opener,
         descriptors: list[_native.Descriptor],
+        key: bytes,
     ) -> None:
         self.info = info
         self.spec_key = spec_key(info)
@@ -96,6 +97,10 @@ class End:
         self._is_released = False
         self._opener: Opener | None = opener
         self._descriptors = descriptors
+        self._key = key
+        self._refusal: Error | None = None
+        self._tls: _native.TlsConnection | None = None
+        """Until an encrypted end opens, its first connection."""
         self._successor: _native.Transport | None = None
         """Until the end opens, any connection that has replaced its first."""
         self._initial: Sequence[types_pb2.Region] = ()
@@ -106,10 +111,14 @@ class End:
         self._keys: dict[Registration, bytes] = {}
 
     @property
-    def socket(self) -> _native.Descriptor | None:
+    def socket(self) -> _native.Descriptor | _native.TlsConnection | None:
         """For the ready byte. None once open, with no data path, or if descriptors ran out."""
         is_complete = len(self._descriptors) == self.driver.descriptor_count(self.info)
-        return self._descriptors[-1] if is_complete else None
+        return self._tls or (self._descriptors[-1] if is_complete else None)
+
+    @property
+    def socket_failure(self) -> str:
+        return self._tls.failure if self._tls else "its connection closed"
 
     @property
     def is_default(self) -> bool:
@@ -134,6 +143,23 @@ class End:
             not self.is_confirmed or self.native.failure() is not None
         )
 
+    def send_ready(self) -> None:
+        """An encrypted end begins its handshake instead, which shows as much."""
+        if not isinstance(socket := self.socket, _native.Descriptor):
+            return
+        if not self.info.encrypted:
+            socket.send_ready()
+            return
+        sockets, self._descriptors = self._descriptors, []
+        try:
+            self._tls = self.driver.encrypt(self.info, [*range(len(sockets))], sockets, self._key)
+        except Unavailable as error:
+            self.refuse(error)
+
+    def refuse(self, error: Error) -> None:
+        """Makes `open` raise."""
+        self._refusal = error
+
     def confirm(self) -> None:
         self.is_confirmed = True
 
@@ -144,14 +170,17 @@ class End:
         descriptors, self._descriptors = self._descriptors, []
         opener, self._opener = self._opener, None
         successor, self._successor = self._successor, None
+        tls, self._tls = self._tls, None
         if not info.data_path:
             message = f"rank {info.peer} had not attached to its daemon when it asked for it"
             failure = Unavailable(f"the channel has no data path: {message}", ranks=[info.peer])
             self.native.close(faults.pack(failure))
+        elif self._refusal:
+            raise self._refusal
         elif successor:
             self.native.connect(successor)
         elif is_complete and opener:
-            first = opener(descriptors)
+            first = tls.take() if tls else opener(descriptors)
             self.native.connect(_native.open_healing(first, is_first=True) if info.heals else first)
         else:
             raise Unavailable(
@@ -160,7 +189,11 @@ class End:
                 ranks=[info.rank],
             )
 
-    def reconnect(self, connection: _native.Transport) -> None:
+    def reconnect(self, paths: list[int], sockets: list[_native.Descriptor]) -> None:
+        if self.info.encrypted:
+            connection = self.driver.encrypt(self.info, paths, sockets, self._key).take()
+        else:
+            connection = self.driver.reconnect(self.info, paths, sockets)
         successor = _native.open_healing(connection, is_first=False)
         if self.is_open:
             self.native.reconnect(successor)
@@ -283,7 +316,7 @@ class End:
 
     def forget_all(self) -> None:
         """For when the transport has been released, or will never open."""
-        self._is_released, self._opener, self._successor = True, None, None
+        self._is_released, self._opener, self._successor, self._tls = True, None, None, None
         self.published.clear()
         self._descriptors.clear()
         self._keys.clear()

@@ -14,14 +14,21 @@ from ranklink._channels.end import End
 from ranklink._daemon.session import Session
 from ranklink._native import Descriptor
 from ranklink._state.runtime import Runtime
-from ranklink.errors import Error, StaleHandle
+from ranklink.errors import Error, StaleHandle, Unavailable
 from ranklink.v1.attach_pb2 import ChannelReady, FromRank, MakeQueues, QueuesMade
 
 
 class Handshakes:
     def __init__(
-        self, runtime: Runtime, session: Session, table: ChannelTable, loaded: Mapping[str, Driver]
+        self,
+        runtime: Runtime,
+        session: Session,
+        table: ChannelTable,
+        loaded: Mapping[str, Driver],
+        *,
+        must_encrypt: bool,
     ) -> None:
+        self._must_encrypt = must_encrypt
         self._runtime = runtime
         self._session = session
         self._table = table
@@ -59,7 +66,13 @@ class Handshakes:
         else:
             return None
         driver = self._drivers[info.transport]
-        end = End(info, native, driver, driver.connect(ready, prepared), descriptors)
+        end = End(info, native, driver, driver.connect(ready, prepared), descriptors, ready.key)
+        if self._must_encrypt and not (info.encrypted or driver.is_local):
+            message = (
+                f"channel {info.name!r} must be encrypted, but a daemon has offered it in clear "
+                "text; upgrade the daemons of both ranks"
+            )
+            end.refuse(Unavailable(message, ranks=[info.rank, info.peer]))
         if work := driver.connecting(prepared):
             self._connecting[end] = work
         self._table.add(end)
@@ -79,9 +92,8 @@ class Handshakes:
                 self._send_ready_byte(end)
 
     def _send_ready_byte(self, end: End) -> None:
-        if socket := end.socket:
-            socket.send_ready()
-        if not socket or socket.receive_ready():
+        end.send_ready()
+        if not (socket := end.socket) or socket.receive_ready():
             self._on_confirmed(end)
         else:
             self._unconfirmed[end] = socket.fileno()
@@ -102,7 +114,7 @@ class Handshakes:
         self._runtime.background.loop.remove_reader(self._unconfirmed[end])
         if not is_ready and end.info.heals and not is_last_try:
             # The peer may have had this end's byte, and be using the channel.
-            self.on_reset(end, "its connection closed")
+            self.on_reset(end, end.socket_failure)
             return
         del self._unconfirmed[end]
         if is_ready:

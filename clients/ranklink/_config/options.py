@@ -38,6 +38,7 @@ class Options:
     rank_table: Given | None
     run_dir: PathLike | None
     transport: str
+    encrypt: bool
     replace: bool | None
     is_restarted: bool
     """Whether the launcher has started this process as a replacement."""
@@ -65,6 +66,7 @@ def resolve(
     transport: str | None = None,
     timeout: float | None = None,
     replace: bool | None = None,
+    encrypt: bool | None = None,
 ) -> Options:
     given_rank = given("rank", rank, "RANK", "RANK_ID", parse=int)
     given_size = given("world_size", world_size, "WORLD_SIZE", parse=int)
@@ -84,6 +86,9 @@ def resolve(
         raise InvalidArgument.of("init", "world_size", None, expected)
     given_job = given_job or ("the job's name from the launcher", as_utf8(launch.job))
     transport = drivers.check_name("init", *given_transport) if given_transport else ""
+    # A program cannot turn off what its operator has asked for.
+    is_asked = encrypt is not None and checks.flag("init", "encrypt", encrypt)
+    encrypt = _switch("RANKLINK_ENCRYPT") or is_asked
     return Options(
         rank=checks.integer("init", *given_rank, 0, (size or MAX_RANKS) - 1) if given_rank else 0,
         world_size=size if size or given_table else 1,
@@ -93,8 +98,9 @@ def resolve(
         rank_table=given_table,
         run_dir=run_dir,
         transport=transport,
+        encrypt=encrypt,
         replace=None if replace is None else checks.flag("init", "replace", replace),
-        is_restarted=_is_restarted(),
+        is_restarted=_switch("RANKLINK_REPLACE"),
         setup_timeout=setup_timeout("init", timeout),
         transfer_timeout=_transfer_timeout(timeout),
         entry_log=_entry_log(),
@@ -104,12 +110,12 @@ def resolve(
         interfaces=_interfaces(),
         family=_family(),
         nccl_interfaces=_nccl_interfaces(),
-        drivers=drivers.load(transport),
+        drivers=drivers.load(transport, encrypt=encrypt),
     )
 
 
-def _is_restarted() -> bool:
-    named = first_set("RANKLINK_REPLACE")
+def _switch(name: str) -> bool:
+    named = first_set(name)
     return bool(named and checks.choice("init", *named, (*_YES, *_NO)) in _YES)
 
 

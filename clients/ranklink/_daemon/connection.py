@@ -75,6 +75,7 @@ class Daemon:
         self.run_dir = run_dir
         self.node = hello.node
         self.node_timeout = hello.node_timeout or _USUAL_NODE_TIMEOUT
+        self.can_encrypt = hello.can_encrypt
         self.socket = attached
         self._own_thread = None
         if background is None:

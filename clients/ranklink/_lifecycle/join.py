@@ -13,7 +13,7 @@ from ranklink._config.options import Options
 from ranklink._daemon import connection
 from ranklink._lifecycle import leave, shared_run_dir
 from ranklink._lifecycle.member import Member
-from ranklink.errors import Error
+from ranklink.errors import Error, Unavailable
 from ranklink.v1.job_pb2 import JoinRequest, JoinResponse
 
 # A replacement that is taken in just before its deadline still gets this long to meet the others.
@@ -42,6 +42,7 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
         family=options.family,
         nccl_interfaces=options.nccl_interfaces,
         replace=_replaces(options),
+        encrypt=options.encrypt,
         request_id=secrets.token_hex(16),
     )
     for driver in options.drivers.values():
@@ -56,6 +57,11 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
     background.call(member.dispatcher.start)
     leave.at_exit(member)
     try:
+        if options.encrypt and not member.job.roster.encrypted:
+            raise Unavailable(
+                f"init: encryption is asked for, but job {options.job!r} runs without it; "
+                "give a replacement the settings of the rank that it replaces"
+            )
         yield from member.rounds.resume(max(deadline, time.monotonic() + _RESUME_SECONDS))
     except (Error, KeyboardInterrupt, CancelledError) as error:
         yield from leave.leave(member, None, error)
@@ -79,6 +85,11 @@ def _call_join(
     while True:
         daemon = yield from connection.connect(run_dir, deadline, background, attach)
         try:
+            if options.encrypt and not daemon.can_encrypt:
+                raise Unavailable(
+                    f"init: encryption is asked for, but the daemon of node {daemon.node} is of an "
+                    "older release or lacks OpenSSL; upgrade it, or run `ranklink doctor`"
+                )
             joined = yield from daemon.call(request, JoinResponse, deadline)
             return Member(options, daemon, background, joined)
         except connection.Disconnected:

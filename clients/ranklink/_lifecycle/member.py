@@ -71,7 +71,13 @@ class Member:
             options.transport,
         )
         self.default_channels = DefaultChannels(job, runtime, channels, self.creator)
-        self.handshakes = handshakes = Handshakes(runtime, session, channels, options.drivers)
+        self.handshakes = handshakes = Handshakes(
+            runtime,
+            session,
+            channels,
+            options.drivers,
+            must_encrypt=joined.roster.encrypted or options.encrypt,
+        )
 
         processes = LocalProcesses(job)
         self.dead_peers = DeadPeers(job, runtime, session, channels, groups, handshakes, processes)

@@ -29,6 +29,7 @@ _ASK_AGAIN_SECONDS = 0.2
 _FIRST_PAUSE = 0.002
 # Enough for the daemons to make a connection, though some rails do not answer.
 _LAST_TRY_SECONDS = 1.0
+_PEER_HAS_ASKED = "the peer has lost its connection"
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Healer:
 
     def on_lost(self, end: End, reason: str, seconds_ago: float = 0.0) -> None:
         outage = self._outage_of(end, reason, seconds_ago)
+        if outage.reason == _PEER_HAS_ASKED:
+            outage.reason = reason
         if end not in self._asking and self._lacks_connection(end):
             self._asking.add(end)
             self._runtime.background.start(self._heal(end, outage))
@@ -80,10 +83,10 @@ class Healer:
             # The peer sees them close, and asks again.
             return
         self._silent.discard(end)
-        outage = self._outage_of(end, "the peer has lost its connection")
+        outage = self._outage_of(end, _PEER_HAS_ASKED)
         outage.lost_paths = _bits_without(paths, len(end.info.paths))
         end.driver.keep_alive(descriptors, self._session.daemon.node_timeout)
-        end.reconnect(end.driver.reconnect(end.info, paths, descriptors))
+        end.reconnect(paths, descriptors)
         self._handshakes.confirm_without_ready_byte(end)
 
     def on_resumed(self, end: End) -> None:

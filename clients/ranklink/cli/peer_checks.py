@@ -45,6 +45,10 @@ _FAULTS = {
         "is another daemon with this node's name",
         "give each its own node_name, and restart the one that changed",
     ),
+    "cannot_encrypt": (
+        "is reachable, but the link must be encrypted and cannot be",
+        "upgrade the older daemon, or install OpenSSL where it is missing",
+    ),
     "incompatible": ("is reachable, but cannot link to this node", "upgrade the older daemon"),
 }
 

@@ -16,7 +16,7 @@ from ranklink.v1 import diagnosis_pb2 as ranklink_dot_v1_dot_diagnosis__pb2
 from ranklink.v1 import types_pb2 as ranklink_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ranklink/v1/attach.proto\x12\x0branklink.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x17ranklink/v1/types.proto\"\xc1\x02\n\x08\x46romRank\x12%\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x13.ranklink.v1.AttachH\x00\x12*\n\tpath_note\x18\x02 \x01(\x0b\x32\x15.ranklink.v1.PathNoteH\x00\x12!\n\x04page\x18\x03 \x01(\x0b\x32\x11.ranklink.v1.PageH\x00\x12.\n\x0bqueues_made\x18\x04 \x01(\x0b\x32\x17.ranklink.v1.QueuesMadeH\x00\x12.\n\x0b\x63hannel_cut\x18\x05 \x01(\x0b\x32\x17.ranklink.v1.ChannelCutH\x00\x12*\n\tpeer_died\x18\x06 \x01(\x0b\x32\x15.ranklink.v1.PeerDiedH\x00\x12+\n\treconnect\x18\n \x01(\x0b\x32\x16.ranklink.v1.ReconnectH\x00\x42\x06\n\x04kind\"\xbf\x03\n\x06ToRank\x12)\n\x08\x61ttached\x18\x01 \x01(\x0b\x32\x15.ranklink.v1.AttachedH\x00\x12%\n\x07refused\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.FaultH\x00\x12\x32\n\rchannel_ready\x18\x03 \x01(\x0b\x32\x19.ranklink.v1.ChannelReadyH\x00\x12\x34\n\x0e\x63hannel_closed\x18\x04 \x01(\x0b\x32\x1a.ranklink.v1.ChannelClosedH\x00\x12\x34\n\x0ememory_changed\x18\x05 \x01(\x0b\x32\x1a.ranklink.v1.MemoryChangedH\x00\x12*\n\trank_gone\x18\x06 \x01(\x0b\x32\x15.ranklink.v1.RankGoneH\x00\x12.\n\x0bmake_queues\x18\x07 \x01(\x0b\x32\x17.ranklink.v1.MakeQueuesH\x00\x12.\n\x0b\x66ree_queues\x18\x08 \x01(\x0b\x32\x17.ranklink.v1.FreeQueuesH\x00\x12/\n\x0breconnected\x18\x0c \x01(\x0b\x32\x18.ranklink.v1.ReconnectedH\x00\x42\x06\n\x04kind\"\xc0\x01\n\x06\x41ttach\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x13\n\x0b\x64rives_rdma\x18\x03 \x01(\x08\x12\x12\n\ntransports\x18\x04 \x03(\t\x12\r\n\x05heals\x18\x05 \x01(\x08\x12/\n\x06labels\x18\x1e \x03(\x0b\x32\x1f.ranklink.v1.Attach.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x08\x41ttached\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x14\n\x0cnode_timeout\x18\x04 \x01(\x01\"@\n\x08PathNote\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\x12\n\nlost_paths\x18\x03 \x01(\r\"0\n\nChannelCut\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"/\n\tReconnect\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"@\n\x0bReconnected\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05paths\x18\x03 \x03(\r\"(\n\x08PeerDied\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"h\n\nMakeQueues\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12 \n\x05paths\x18\x02 \x03(\x0b\x32\x11.ranklink.v1.Path\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x11\n\tpeer_node\x18\x04 \x01(\t\"E\n\nQueuesMade\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12#\n\x06queues\x18\x02 \x03(\x0b\x32\x13.ranklink.v1.Queues\" \n\nFreeQueues\x12\x12\n\nchannel_id\x18\x01 \x01(\t\"\x06\n\x04Page\"\x90\x01\n\tPageWaits\x12$\n\x05waits\x18\x01 \x03(\x0b\x32\x15.ranklink.v1.PageWait\x12\x14\n\x0csilent_peers\x18\x02 \x03(\r\x12#\n\x07goodbye\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\x12\"\n\x07running\x18\x04 \x03(\x0b\x32\x11.ranklink.v1.Wait\"a\n\x08PageWait\x12\x1f\n\x04wait\x18\x01 \x01(\x0b\x32\x11.ranklink.v1.Wait\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x11\n\tlapsed_at\x18\x03 \x01(\x01\x12\x12\n\noperations\x18\x04 \x01(\x04\"Z\n\x0c\x43hannelReady\x12%\n\x07\x63hannel\x18\x01 \x01(\x0b\x32\x14.ranklink.v1.Channel\x12#\n\x06queues\x18\x02 \x03(\x0b\x32\x13.ranklink.v1.Queues\"F\n\rChannelClosed\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"U\n\rMemoryChanged\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06remove\x18\x02 \x03(\t\x12 \n\x03\x61\x64\x64\x18\x03 \x03(\x0b\x32\x13.ranklink.v1.Region\"K\n\x08RankGone\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\x12\x0e\n\x06ticket\x18\x03 \x01(\tB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ranklink/v1/attach.proto\x12\x0branklink.v1\x1a\x1branklink/v1/diagnosis.proto\x1a\x17ranklink/v1/types.proto\"\xc1\x02\n\x08\x46romRank\x12%\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x13.ranklink.v1.AttachH\x00\x12*\n\tpath_note\x18\x02 \x01(\x0b\x32\x15.ranklink.v1.PathNoteH\x00\x12!\n\x04page\x18\x03 \x01(\x0b\x32\x11.ranklink.v1.PageH\x00\x12.\n\x0bqueues_made\x18\x04 \x01(\x0b\x32\x17.ranklink.v1.QueuesMadeH\x00\x12.\n\x0b\x63hannel_cut\x18\x05 \x01(\x0b\x32\x17.ranklink.v1.ChannelCutH\x00\x12*\n\tpeer_died\x18\x06 \x01(\x0b\x32\x15.ranklink.v1.PeerDiedH\x00\x12+\n\treconnect\x18\n \x01(\x0b\x32\x16.ranklink.v1.ReconnectH\x00\x42\x06\n\x04kind\"\xbf\x03\n\x06ToRank\x12)\n\x08\x61ttached\x18\x01 \x01(\x0b\x32\x15.ranklink.v1.AttachedH\x00\x12%\n\x07refused\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.FaultH\x00\x12\x32\n\rchannel_ready\x18\x03 \x01(\x0b\x32\x19.ranklink.v1.ChannelReadyH\x00\x12\x34\n\x0e\x63hannel_closed\x18\x04 \x01(\x0b\x32\x1a.ranklink.v1.ChannelClosedH\x00\x12\x34\n\x0ememory_changed\x18\x05 \x01(\x0b\x32\x1a.ranklink.v1.MemoryChangedH\x00\x12*\n\trank_gone\x18\x06 \x01(\x0b\x32\x15.ranklink.v1.RankGoneH\x00\x12.\n\x0bmake_queues\x18\x07 \x01(\x0b\x32\x17.ranklink.v1.MakeQueuesH\x00\x12.\n\x0b\x66ree_queues\x18\x08 \x01(\x0b\x32\x17.ranklink.v1.FreeQueuesH\x00\x12/\n\x0breconnected\x18\x0c \x01(\x0b\x32\x18.ranklink.v1.ReconnectedH\x00\x42\x06\n\x04kind\"\xd5\x01\n\x06\x41ttach\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x13\n\x0b\x64rives_rdma\x18\x03 \x01(\x08\x12\x12\n\ntransports\x18\x04 \x03(\t\x12\r\n\x05heals\x18\x05 \x01(\x08\x12\x13\n\x0b\x63\x61n_encrypt\x18\x06 \x01(\x08\x12/\n\x06labels\x18\x1e \x03(\x0b\x32\x1f.ranklink.v1.Attach.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x08\x41ttached\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x14\n\x0cnode_timeout\x18\x04 \x01(\x01\x12\x13\n\x0b\x63\x61n_encrypt\x18\x05 \x01(\x08\"@\n\x08PathNote\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\x12\n\nlost_paths\x18\x03 \x01(\r\"0\n\nChannelCut\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"/\n\tReconnect\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"@\n\x0bReconnected\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05paths\x18\x03 \x03(\r\"(\n\x08PeerDied\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"h\n\nMakeQueues\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12 \n\x05paths\x18\x02 \x03(\x0b\x32\x11.ranklink.v1.Path\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x11\n\tpeer_node\x18\x04 \x01(\t\"E\n\nQueuesMade\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12#\n\x06queues\x18\x02 \x03(\x0b\x32\x13.ranklink.v1.Queues\" \n\nFreeQueues\x12\x12\n\nchannel_id\x18\x01 \x01(\t\"\x06\n\x04Page\"\x90\x01\n\tPageWaits\x12$\n\x05waits\x18\x01 \x03(\x0b\x32\x15.ranklink.v1.PageWait\x12\x14\n\x0csilent_peers\x18\x02 \x03(\r\x12#\n\x07goodbye\x18\x03 \x01(\x0b\x32\x12.ranklink.v1.Fault\x12\"\n\x07running\x18\x04 \x03(\x0b\x32\x11.ranklink.v1.Wait\"a\n\x08PageWait\x12\x1f\n\x04wait\x18\x01 \x01(\x0b\x32\x11.ranklink.v1.Wait\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x11\n\tlapsed_at\x18\x03 \x01(\x01\x12\x12\n\noperations\x18\x04 \x01(\x04\"g\n\x0c\x43hannelReady\x12%\n\x07\x63hannel\x18\x01 \x01(\x0b\x32\x14.ranklink.v1.Channel\x12#\n\x06queues\x18\x02 \x03(\x0b\x32\x13.ranklink.v1.Queues\x12\x0b\n\x03key\x18\x03 \x01(\x0c\"F\n\rChannelClosed\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"U\n\rMemoryChanged\x12\x12\n\nchannel_id\x18\x01 \x01(\t\x12\x0e\n\x06remove\x18\x02 \x03(\t\x12 \n\x03\x61\x64\x64\x18\x03 \x03(\x0b\x32\x13.ranklink.v1.Region\"K\n\x08RankGone\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\x12\x0e\n\x06ticket\x18\x03 \x01(\tB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,39 +31,39 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TORANK']._serialized_start=420
   _globals['_TORANK']._serialized_end=867
   _globals['_ATTACH']._serialized_start=870
-  _globals['_ATTACH']._serialized_end=1062
-  _globals['_ATTACH_LABELSENTRY']._serialized_start=1017
-  _globals['_ATTACH_LABELSENTRY']._serialized_end=1062
-  _globals['_ATTACHED']._serialized_start=1064
-  _globals['_ATTACHED']._serialized_end=1142
-  _globals['_PATHNOTE']._serialized_start=1144
-  _globals['_PATHNOTE']._serialized_end=1208
-  _globals['_CHANNELCUT']._serialized_start=1210
-  _globals['_CHANNELCUT']._serialized_end=1258
-  _globals['_RECONNECT']._serialized_start=1260
-  _globals['_RECONNECT']._serialized_end=1307
-  _globals['_RECONNECTED']._serialized_start=1309
-  _globals['_RECONNECTED']._serialized_end=1373
-  _globals['_PEERDIED']._serialized_start=1375
-  _globals['_PEERDIED']._serialized_end=1415
-  _globals['_MAKEQUEUES']._serialized_start=1417
-  _globals['_MAKEQUEUES']._serialized_end=1521
-  _globals['_QUEUESMADE']._serialized_start=1523
-  _globals['_QUEUESMADE']._serialized_end=1592
-  _globals['_FREEQUEUES']._serialized_start=1594
-  _globals['_FREEQUEUES']._serialized_end=1626
-  _globals['_PAGE']._serialized_start=1628
-  _globals['_PAGE']._serialized_end=1634
-  _globals['_PAGEWAITS']._serialized_start=1637
-  _globals['_PAGEWAITS']._serialized_end=1781
-  _globals['_PAGEWAIT']._serialized_start=1783
-  _globals['_PAGEWAIT']._serialized_end=1880
-  _globals['_CHANNELREADY']._serialized_start=1882
-  _globals['_CHANNELREADY']._serialized_end=1972
-  _globals['_CHANNELCLOSED']._serialized_start=1974
-  _globals['_CHANNELCLOSED']._serialized_end=2044
-  _globals['_MEMORYCHANGED']._serialized_start=2046
-  _globals['_MEMORYCHANGED']._serialized_end=2131
-  _globals['_RANKGONE']._serialized_start=2133
-  _globals['_RANKGONE']._serialized_end=2208
+  _globals['_ATTACH']._serialized_end=1083
+  _globals['_ATTACH_LABELSENTRY']._serialized_start=1038
+  _globals['_ATTACH_LABELSENTRY']._serialized_end=1083
+  _globals['_ATTACHED']._serialized_start=1085
+  _globals['_ATTACHED']._serialized_end=1184
+  _globals['_PATHNOTE']._serialized_start=1186
+  _globals['_PATHNOTE']._serialized_end=1250
+  _globals['_CHANNELCUT']._serialized_start=1252
+  _globals['_CHANNELCUT']._serialized_end=1300
+  _globals['_RECONNECT']._serialized_start=1302
+  _globals['_RECONNECT']._serialized_end=1349
+  _globals['_RECONNECTED']._serialized_start=1351
+  _globals['_RECONNECTED']._serialized_end=1415
+  _globals['_PEERDIED']._serialized_start=1417
+  _globals['_PEERDIED']._serialized_end=1457
+  _globals['_MAKEQUEUES']._serialized_start=1459
+  _globals['_MAKEQUEUES']._serialized_end=1563
+  _globals['_QUEUESMADE']._serialized_start=1565
+  _globals['_QUEUESMADE']._serialized_end=1634
+  _globals['_FREEQUEUES']._serialized_start=1636
+  _globals['_FREEQUEUES']._serialized_end=1668
+  _globals['_PAGE']._serialized_start=1670
+  _globals['_PAGE']._serialized_end=1676
+  _globals['_PAGEWAITS']._serialized_start=1679
+  _globals['_PAGEWAITS']._serialized_end=1823
+  _globals['_PAGEWAIT']._serialized_start=1825
+  _globals['_PAGEWAIT']._serialized_end=1922
+  _globals['_CHANNELREADY']._serialized_start=1924
+  _globals['_CHANNELREADY']._serialized_end=2027
+  _globals['_CHANNELCLOSED']._serialized_start=2029
+  _globals['_CHANNELCLOSED']._serialized_end=2099
+  _globals['_MEMORYCHANGED']._serialized_start=2101
+  _globals['_MEMORYCHANGED']._serialized_end=2186
+  _globals['_RANKGONE']._serialized_start=2188
+  _globals['_RANKGONE']._serialized_end=2263
 # @@protoc_insertion_point(module_scope)

@@ -159,6 +159,7 @@ class Attach(_message.Message):
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
     HEALS_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the rank speaks: 1."""
@@ -170,6 +171,8 @@ class Attach(_message.Message):
     """Whether the rank answers MakeQueues. If not, none of its channels is "rdma"."""
     heals: _builtins.bool
     """Whether the rank can take a "tcp" channel that heals."""
+    can_encrypt: _builtins.bool
+    """Whether the rank can take a "tcp" channel that is encrypted."""
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any other transports for which the rank answers MakeQueues."""
@@ -188,11 +191,12 @@ class Attach(_message.Message):
         drives_rdma: _builtins.bool = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
         heals: _builtins.bool = ...,
+        can_encrypt: _builtins.bool = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drives_rdma", b"drives_rdma", "heals", b"heals", "labels", b"labels", "lease", b"lease", "transports", b"transports", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_encrypt", b"can_encrypt", "drives_rdma", b"drives_rdma", "heals", b"heals", "labels", b"labels", "lease", b"lease", "transports", b"transports", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -208,6 +212,7 @@ class Attached(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     NODE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The version of this protocol that the daemon will speak."""
     token: _builtins.str
@@ -217,6 +222,8 @@ class Attached(_message.Message):
     node: _builtins.str
     node_timeout: _builtins.float
     """The daemon's node_timeout, in seconds. A rank gives up a connection that is silent this long."""
+    can_encrypt: _builtins.bool
+    """Whether the daemon can serve an encrypted job. If not, it may ignore JoinRequest.encrypt."""
     def __init__(
         self,
         *,
@@ -224,10 +231,11 @@ class Attached(_message.Message):
         token: _builtins.str = ...,
         node: _builtins.str = ...,
         node_timeout: _builtins.float = ...,
+        can_encrypt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "node_timeout", b"node_timeout", "token", b"token", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_encrypt", b"can_encrypt", "node", b"node", "node_timeout", b"node_timeout", "token", b"token", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,6 +568,9 @@ class ChannelReady(_message.Message):
 
     CHANNEL_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    """If the channel is encrypted: the pre-shared key of all its connections, 32 bytes."""
     @_builtins.property
     def channel(self) -> _types_pb2.Channel: ...
     @_builtins.property
@@ -571,10 +582,11 @@ class ChannelReady(_message.Message):
         *,
         channel: _types_pb2.Channel | None = ...,
         queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "queues", b"queues"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "key", b"key", "queues", b"queues"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from ranklink.v1 import types_pb2 as ranklink_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ranklink/v1/job.proto\x12\x0branklink.v1\x1a\x17ranklink/v1/types.proto\"\xe8\x02\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x0c\n\x04root\x18\x05 \x01(\t\x12\x12\n\nrank_table\x18\x06 \x01(\x0c\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tlease_ttl\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x14\n\x0chost_address\x18\r \x01(\t\x12\x12\n\ninterfaces\x18\x0b \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x0c \x01(\t\x12\x10\n\x08topology\x18\n \x01(\x0c\x12\x17\n\x0fnccl_interfaces\x18\x0e \x01(\t\x12&\n\x04rdma\x18\x0f \x01(\x0b\x32\x18.ranklink.v1.RdmaOptions\x12\x0f\n\x07replace\x18\x10 \x01(\x08\x42\n\n\x08_timeoutB\x0c\n\n_lease_ttl\"U\n\x0cJoinResponse\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x11\n\tlease_ttl\x18\x02 \x01(\x01\x12#\n\x06roster\x18\x03 \x01(\x0b\x32\x13.ranklink.v1.Roster\"<\n\tDeparture\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\xdc\x01\n\x0eRestoreRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12#\n\x06roster\x18\x02 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12&\n\x08\x63hannels\x18\x05 \x03(\x0b\x32\x14.ranklink.v1.Channel\x12*\n\ndepartures\x18\x06 \x03(\x0b\x32\x16.ranklink.v1.Departure\x12\x16\n\tlease_ttl\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_lease_ttl\"$\n\x0fRestoreResponse\x12\x11\n\tlease_ttl\x18\x01 \x01(\x01\"\xb0\x01\n\x0bVoteRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\x10\n\x08proposal\x18\x04 \x01(\t\x12\x0c\n\x04\x66lag\x18\x05 \x01(\x08\x12\x0f\n\x07\x65xclude\x18\x06 \x03(\r\x12\x0e\n\x06\x61\x62sent\x18\x07 \x03(\r\x12\x0e\n\x06\x62roken\x18\x08 \x03(\r\x12\x14\n\x07timeout\x18\t \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"\x88\x01\n\x0cVoteResponse\x12\'\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x15.ranklink.v1.Decision\x12#\n\x06roster\x18\x02 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12*\n\ndepartures\x18\x03 \x03(\x0b\x32\x16.ranklink.v1.Departure\"\x1d\n\x0cRenewRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\"\n\rRenewResponse\x12\x11\n\tlease_ttl\x18\x01 \x01(\x01\"@\n\x0cLeaveRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\x0f\n\rLeaveResponse2\xcc\x02\n\nJobService\x12;\n\x04Join\x12\x18.ranklink.v1.JoinRequest\x1a\x19.ranklink.v1.JoinResponse\x12\x44\n\x07Restore\x12\x1b.ranklink.v1.RestoreRequest\x1a\x1c.ranklink.v1.RestoreResponse\x12;\n\x04Vote\x12\x18.ranklink.v1.VoteRequest\x1a\x19.ranklink.v1.VoteResponse\x12>\n\x05Renew\x12\x19.ranklink.v1.RenewRequest\x1a\x1a.ranklink.v1.RenewResponse\x12>\n\x05Leave\x12\x19.ranklink.v1.LeaveRequest\x1a\x1a.ranklink.v1.LeaveResponseB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15ranklink/v1/job.proto\x12\x0branklink.v1\x1a\x17ranklink/v1/types.proto\"\xf9\x02\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x0c\n\x04root\x18\x05 \x01(\t\x12\x12\n\nrank_table\x18\x06 \x01(\x0c\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tlease_ttl\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x14\n\x0chost_address\x18\r \x01(\t\x12\x12\n\ninterfaces\x18\x0b \x01(\t\x12\x0e\n\x06\x66\x61mily\x18\x0c \x01(\t\x12\x10\n\x08topology\x18\n \x01(\x0c\x12\x17\n\x0fnccl_interfaces\x18\x0e \x01(\t\x12&\n\x04rdma\x18\x0f \x01(\x0b\x32\x18.ranklink.v1.RdmaOptions\x12\x0f\n\x07replace\x18\x10 \x01(\x08\x12\x0f\n\x07\x65ncrypt\x18\x11 \x01(\x08\x42\n\n\x08_timeoutB\x0c\n\n_lease_ttl\"U\n\x0cJoinResponse\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x11\n\tlease_ttl\x18\x02 \x01(\x01\x12#\n\x06roster\x18\x03 \x01(\x0b\x32\x13.ranklink.v1.Roster\"<\n\tDeparture\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\xdc\x01\n\x0eRestoreRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12#\n\x06roster\x18\x02 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12&\n\x08\x63hannels\x18\x05 \x03(\x0b\x32\x14.ranklink.v1.Channel\x12*\n\ndepartures\x18\x06 \x03(\x0b\x32\x16.ranklink.v1.Departure\x12\x16\n\tlease_ttl\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_lease_ttl\"$\n\x0fRestoreResponse\x12\x11\n\tlease_ttl\x18\x01 \x01(\x01\"\xb0\x01\n\x0bVoteRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\x10\n\x08proposal\x18\x04 \x01(\t\x12\x0c\n\x04\x66lag\x18\x05 \x01(\x08\x12\x0f\n\x07\x65xclude\x18\x06 \x03(\r\x12\x0e\n\x06\x61\x62sent\x18\x07 \x03(\r\x12\x0e\n\x06\x62roken\x18\x08 \x03(\r\x12\x14\n\x07timeout\x18\t \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"\x88\x01\n\x0cVoteResponse\x12\'\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x15.ranklink.v1.Decision\x12#\n\x06roster\x18\x02 \x01(\x0b\x32\x13.ranklink.v1.Roster\x12*\n\ndepartures\x18\x03 \x03(\x0b\x32\x16.ranklink.v1.Departure\"\x1d\n\x0cRenewRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\"\n\rRenewResponse\x12\x11\n\tlease_ttl\x18\x01 \x01(\x01\"@\n\x0cLeaveRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12!\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x12.ranklink.v1.Fault\"\x0f\n\rLeaveResponse2\xcc\x02\n\nJobService\x12;\n\x04Join\x12\x18.ranklink.v1.JoinRequest\x1a\x19.ranklink.v1.JoinResponse\x12\x44\n\x07Restore\x12\x1b.ranklink.v1.RestoreRequest\x1a\x1c.ranklink.v1.RestoreResponse\x12;\n\x04Vote\x12\x18.ranklink.v1.VoteRequest\x1a\x19.ranklink.v1.VoteResponse\x12>\n\x05Renew\x12\x19.ranklink.v1.RenewRequest\x1a\x1a.ranklink.v1.RenewResponse\x12>\n\x05Leave\x12\x19.ranklink.v1.LeaveRequest\x1a\x1a.ranklink.v1.LeaveResponseB\x18Z\x16ranklink/v1;ranklinkv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,27 +24,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026ranklink/v1;ranklinkv1'
   _globals['_JOINREQUEST']._serialized_start=64
-  _globals['_JOINREQUEST']._serialized_end=424
-  _globals['_JOINRESPONSE']._serialized_start=426
-  _globals['_JOINRESPONSE']._serialized_end=511
-  _globals['_DEPARTURE']._serialized_start=513
-  _globals['_DEPARTURE']._serialized_end=573
-  _globals['_RESTOREREQUEST']._serialized_start=576
-  _globals['_RESTOREREQUEST']._serialized_end=796
-  _globals['_RESTORERESPONSE']._serialized_start=798
-  _globals['_RESTORERESPONSE']._serialized_end=834
-  _globals['_VOTEREQUEST']._serialized_start=837
-  _globals['_VOTEREQUEST']._serialized_end=1013
-  _globals['_VOTERESPONSE']._serialized_start=1016
-  _globals['_VOTERESPONSE']._serialized_end=1152
-  _globals['_RENEWREQUEST']._serialized_start=1154
-  _globals['_RENEWREQUEST']._serialized_end=1183
-  _globals['_RENEWRESPONSE']._serialized_start=1185
-  _globals['_RENEWRESPONSE']._serialized_end=1219
-  _globals['_LEAVEREQUEST']._serialized_start=1221
-  _globals['_LEAVEREQUEST']._serialized_end=1285
-  _globals['_LEAVERESPONSE']._serialized_start=1287
-  _globals['_LEAVERESPONSE']._serialized_end=1302
-  _globals['_JOBSERVICE']._serialized_start=1305
-  _globals['_JOBSERVICE']._serialized_end=1637
+  _globals['_JOINREQUEST']._serialized_end=441
+  _globals['_JOINRESPONSE']._serialized_start=443
+  _globals['_JOINRESPONSE']._serialized_end=528
+  _globals['_DEPARTURE']._serialized_start=530
+  _globals['_DEPARTURE']._serialized_end=590
+  _globals['_RESTOREREQUEST']._serialized_start=593
+  _globals['_RESTOREREQUEST']._serialized_end=813
+  _globals['_RESTORERESPONSE']._serialized_start=815
+  _globals['_RESTORERESPONSE']._serialized_end=851
+  _globals['_VOTEREQUEST']._serialized_start=854
+  _globals['_VOTEREQUEST']._serialized_end=1030
+  _globals['_VOTERESPONSE']._serialized_start=1033
+  _globals['_VOTERESPONSE']._serialized_end=1169
+  _globals['_RENEWREQUEST']._serialized_start=1171
+  _globals['_RENEWREQUEST']._serialized_end=1200
+  _globals['_RENEWRESPONSE']._serialized_start=1202
+  _globals['_RENEWRESPONSE']._serialized_end=1236
+  _globals['_LEAVEREQUEST']._serialized_start=1238
+  _globals['_LEAVEREQUEST']._serialized_end=1302
+  _globals['_LEAVERESPONSE']._serialized_start=1304
+  _globals['_LEAVERESPONSE']._serialized_end=1319
+  _globals['_JOBSERVICE']._serialized_start=1322
+  _globals['_JOBSERVICE']._serialized_end=1654
 # @@protoc_insertion_point(module_scope)

@@ -41,6 +41,7 @@ class JoinRequest(_message.Message):
     NCCL_INTERFACES_FIELD_NUMBER: _builtins.int
     RDMA_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    ENCRYPT_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """1 to 255 bytes. A job is this name with its secret or, without one, with the caller's uid."""
     rank: _builtins.int
@@ -92,6 +93,10 @@ class JoinRequest(_message.Message):
     """Takes the place of a lost rank in a running job. The call returns when the survivors have
     decided on "recover". `root` may then name any node of the job.
     """
+    encrypt: _builtins.bool
+    """Encrypts the payloads of the whole job. Check that Roster.encrypted is set, since a daemon of the
+    first release ignores this.
+    """
     @_builtins.property
     def rdma(self) -> _types_pb2.RdmaOptions:
         """A rank that sets this, even empty, also checks the paths that are guesses."""
@@ -115,10 +120,11 @@ class JoinRequest(_message.Message):
         nccl_interfaces: _builtins.str = ...,
         rdma: _types_pb2.RdmaOptions | None = ...,
         replace: _builtins.bool = ...,
+        encrypt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "lease_ttl", b"lease_ttl", "rdma", b"rdma", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "nccl_interfaces", b"nccl_interfaces", "rank", b"rank", "rank_table", b"rank_table", "rdma", b"rdma", "replace", b"replace", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl", "_timeout", b"_timeout", "encrypt", b"encrypt", "family", b"family", "host_address", b"host_address", "interfaces", b"interfaces", "job", b"job", "lease_ttl", b"lease_ttl", "nccl_interfaces", b"nccl_interfaces", "rank", b"rank", "rank_table", b"rank_table", "rdma", b"rdma", "replace", b"replace", "request_id", b"request_id", "root", b"root", "secret", b"secret", "timeout", b"timeout", "topology", b"topology", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lease_ttl: _TypeAlias = _typing.Literal["lease_ttl"]  # noqa: Y015
     _WhichOneofArgType__lease_ttl: _TypeAlias = _typing.Literal["_lease_ttl", b"_lease_ttl"]  # noqa: Y015

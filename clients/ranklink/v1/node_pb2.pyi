@@ -122,6 +122,7 @@ class JobStatus(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     generation: _builtins.str
     """Empty while it is forming."""
@@ -130,6 +131,8 @@ class JobStatus(_message.Message):
     """How many nodes it spans; 0 while it is forming."""
     stalled: _builtins.bool
     """Whether it has been reported as stalled, and has not gone on."""
+    encrypted: _builtins.bool
+    """Whether its payloads between nodes are encrypted."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]: ...
     @_builtins.property
@@ -156,10 +159,11 @@ class JobStatus(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stalled: _builtins.bool = ...,
+        encrypted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "labels", b"labels", "name", b"name", "nodes", b"nodes", "notes", b"notes", "ranks", b"ranks", "stalled", b"stalled", "uids", b"uids", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encrypted", b"encrypted", "generation", b"generation", "labels", b"labels", "name", b"name", "nodes", b"nodes", "notes", b"notes", "ranks", b"ranks", "stalled", b"stalled", "uids", b"uids", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,21 +209,24 @@ class LinkStatus(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     state: _builtins.str
     """"up" or "down"."""
     detail: _builtins.str
     """Why it is down."""
+    encrypted: _builtins.bool
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         state: _builtins.str = ...,
         detail: _builtins.str = ...,
+        encrypted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "node", b"node", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "encrypted", b"encrypted", "node", b"node", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -368,6 +375,8 @@ class GetStatusResponse(_message.Message):
     UPTIME_FIELD_NUMBER: _builtins.int
     NICS_FIELD_NUMBER: _builtins.int
     NIC_ABSENCE_FIELD_NUMBER: _builtins.int
+    ENCRYPT_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """The ranklink release."""
@@ -377,6 +386,10 @@ class GetStatusResponse(_message.Message):
     """Seconds since the daemon started."""
     nic_absence: _builtins.str
     """Why `nics` is empty, if it is."""
+    encrypt: _builtins.bool
+    """The daemon's `encrypt` setting."""
+    can_encrypt: _builtins.bool
+    """Whether the daemon has OpenSSL, which it needs for encrypted jobs and links."""
     @_builtins.property
     def totals(self) -> Global___Totals: ...
     @_builtins.property
@@ -402,10 +415,12 @@ class GetStatusResponse(_message.Message):
         uptime: _builtins.float = ...,
         nics: _abc.Iterable[Global___NicStatus] | None = ...,
         nic_absence: _builtins.str = ...,
+        encrypt: _builtins.bool = ...,
+        can_encrypt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "links", b"links", "listeners", b"listeners", "nic_absence", b"nic_absence", "nics", b"nics", "node", b"node", "pid", b"pid", "totals", b"totals", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_encrypt", b"can_encrypt", "encrypt", b"encrypt", "jobs", b"jobs", "links", b"links", "listeners", b"listeners", "nic_absence", b"nic_absence", "nics", b"nics", "node", b"node", "pid", b"pid", "totals", b"totals", "uptime", b"uptime", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -774,6 +789,7 @@ class PeerCheck(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     peer: _builtins.str
     """As it was in the request."""
@@ -784,7 +800,8 @@ class PeerCheck(_message.Message):
     Nothing was dialled: "no_key" (here), "unresolved" or "not_allowed".
     No connection: "refused", "unreachable" (no route), "silent" or "no_descriptors".
     A connection but no handshake: "no_answer", "hung_up" or "not_ranklink".
-    The handshake failed: "peer_has_no_key", "key_differs", "same_name" or "incompatible".
+    The handshake failed: "peer_has_no_key", "key_differs", "same_name", "incompatible" or
+    "cannot_encrypt".
     """
     detail: _builtins.str
     """What the system or the peer said about a failure."""
@@ -794,6 +811,8 @@ class PeerCheck(_message.Message):
     """The peer's ranklink release, if it gave one."""
     round_trip: _builtins.float
     """In seconds: the mean of the handshake's two round trips, if it passed."""
+    encrypted: _builtins.bool
+    """Whether a link to that daemon is encrypted, if the handshake passed."""
     @_builtins.property
     def summary(self) -> Global___NodeSummary:
         """If it was asked for, the handshake passed, and both daemons are newer than the first release."""
@@ -808,11 +827,12 @@ class PeerCheck(_message.Message):
         node: _builtins.str = ...,
         version: _builtins.str = ...,
         round_trip: _builtins.float = ...,
+        encrypted: _builtins.bool = ...,
         summary: Global___NodeSummary | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "node", b"node", "outcome", b"outcome", "peer", b"peer", "round_trip", b"round_trip", "summary", b"summary", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "encrypted", b"encrypted", "node", b"node", "outcome", b"outcome", "peer", b"peer", "round_trip", b"round_trip", "summary", b"summary", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -504,6 +504,7 @@ class Channel(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     HEALS_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The same at both ends. A channel that is destroyed and created again gets a new one.
     Empty until both ends have asked.
@@ -535,6 +536,8 @@ class Channel(_message.Message):
     """Why this end takes a slower path than its transport offers; empty if it does not."""
     heals: _builtins.bool
     """Whether its stream is cut into records, and can go on over a new connection. Only for "tcp"."""
+    encrypted: _builtins.bool
+    """Whether its stream is inside TLS. Only for "tcp"."""
     @_builtins.property
     def local(self) -> Global___Endpoint: ...
     @_builtins.property
@@ -580,10 +583,11 @@ class Channel(_message.Message):
         note: _builtins.str = ...,
         paths: _abc.Iterable[Global___Path] | None = ...,
         heals: _builtins.bool = ...,
+        encrypted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["local", b"local", "remote", b"remote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "engine", b"engine", "generation", b"generation", "heals", b"heals", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "paths", b"paths", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["automatic", b"automatic", "data_path", b"data_path", "encrypted", b"encrypted", "engine", b"engine", "generation", b"generation", "heals", b"heals", "id", b"id", "job", b"job", "local", b"local", "local_regions", b"local_regions", "local_version", b"local_version", "name", b"name", "note", b"note", "paths", b"paths", "peer", b"peer", "rank", b"rank", "remote", b"remote", "remote_regions", b"remote_regions", "remote_version", b"remote_version", "reuse_index", b"reuse_index", "role", b"role", "state", b"state", "tag", b"tag", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,11 +605,16 @@ class Roster(_message.Message):
     SITES_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
+    ENCRYPTED_FIELD_NUMBER: _builtins.int
     generation: _builtins.str
     """A random id."""
     job: _builtins.str
     root: _builtins.str
     """The name of the node that gathered the members."""
+    encrypted: _builtins.bool
+    """Whether a rank or a daemon has asked for encryption. A rank must then refuse a channel with a data
+    path that is neither encrypted nor "shm".
+    """
     @_builtins.property
     def sites(self) -> _containers.RepeatedCompositeFieldContainer[Global___Site]: ...
     @_builtins.property
@@ -625,10 +634,11 @@ class Roster(_message.Message):
         sites: _abc.Iterable[Global___Site] | None = ...,
         members: _abc.Iterable[Global___Member] | None = ...,
         decision: Global___Decision | None = ...,
+        encrypted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "generation", b"generation", "job", b"job", "members", b"members", "root", b"root", "sites", b"sites"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "encrypted", b"encrypted", "generation", b"generation", "job", b"job", "members", b"members", "root", b"root", "sites", b"sites"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,6 +35,8 @@ class Config:
     has_shm: bool = True
     """False if the daemon may not make the memory for such a channel."""
     stall_after: float = STALL_AFTER
+    encrypt: bool = False
+    can_encrypt: bool = True
 
 
 @dataclass(order=True, slots=True)

@@ -35,7 +35,7 @@ from ranklinkd.core.timelines.sampler import Sampler
 class Node:
     def __init__(self, config: Config, random: Random) -> None:
         self.name = config.node
-        self.node_timeout = config.node_timeout
+        self.config = config
         self._context = context = Context(config, random)
         self.links = links = Links(context, self)
         self.listeners = listeners = Listeners(context)

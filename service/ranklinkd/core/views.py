@@ -104,9 +104,11 @@ def status(node: Node, viewer: Viewer) -> Steps[Status]:
         if viewer.sees(generation.uids, generation.id):
             jobs.append((yield from _job(node.name, generation)))
     jobs.sort(key=lambda job: (job.name, not job.generation))
+    encryption = node.config.encrypt, node.config.can_encrypt
     if viewer.uid is None and not viewer.sees_all:
-        return Status(node.name, totals, tuple(jobs), (), ())
-    return Status(node.name, totals, tuple(jobs), node.listeners.report(), node.links.report())
+        return Status(node.name, totals, tuple(jobs), (), (), *encryption)
+    network = node.listeners.report(), node.links.report()
+    return Status(node.name, totals, tuple(jobs), *network, *encryption)
 
 
 def _forming_job(name: str, size: int, joiners: list[Joiner]) -> JobStatus:
@@ -148,6 +150,7 @@ def _job(here: str, generation: Generation) -> Steps[JobStatus]:
         notes=_first(notes, len(notes), "failures"),
         labels=generation.labels,
         stalled=bool(generation.stall),
+        encrypted=generation.roster.encrypted,
     )
 
 

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 
 # An error travels in gRPC trailers, which clients cap at 8 KiB.
 MAX_RANKS = 128
+CANNOT_ENCRYPT = (
+    "cannot encrypt: its library or its daemon is of an older release, or lacks OpenSSL; "
+    "run `ranklink doctor` there"
+)
 _MAX_NAMED = 16
 
 

@@ -4,7 +4,8 @@
     listener           <- hello           <- proof
 
 A proof covers its sender's role and both hellos, with their node names and fresh nonces, so it
-is of no use on any other connection. The listener proves nothing to a stranger.
+is of no use on any other connection. The listener proves nothing to a stranger. If either hello
+asks for encryption, TLS follows. Nobody can strip that request, since the proofs cover it.
 """
 
 import hmac
@@ -16,7 +17,8 @@ from importlib.metadata import version
 
 from google.protobuf.message import DecodeError
 
-from ranklink.errors import Cause, Error, Mismatch, PermissionDenied, Timeout
+from ranklink.errors import Cause, Error, Mismatch, PermissionDenied, Timeout, Unavailable
+from ranklink.tls import TlsCodec
 from ranklinkd.peers.frames import Framer
 from ranklinkd.peers.v1.peers_pb2 import Greeting, Hello
 
@@ -35,6 +37,8 @@ class Identity:
     boot: str
     keys: tuple[bytes, ...] = field(repr=False)
     """The daemon dials with the first key, and answers with the key that the dialler proved."""
+    encrypt: bool = False
+    can_encrypt: bool = False
 
 
 class Reason(StrEnum):
@@ -45,6 +49,7 @@ class Reason(StrEnum):
     KEY = "key_differs"
     NAME = "same_name"
     INCOMPATIBLE = "incompatible"
+    ENCRYPTION = "cannot_encrypt"
 
 
 class Refused(Exception):
@@ -84,12 +89,27 @@ class Handshake:
             is_check=is_check,
             takes_parts=True,
             with_summary=with_summary,
+            can_encrypt=identity.can_encrypt,
+            encrypt=identity.encrypt,
         )
         self._hello = Greeting(hello=hello).SerializeToString()
         self._transcript = b""
         self.key = identity.keys[0] if identity.keys else b""
         self.peer = Hello()
         self.framer: Framer | None = None
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self._identity.encrypt or self.peer.encrypt
+
+    @property
+    def secret(self) -> bytes:
+        """For deriving channels' keys, once the handshake has passed."""
+        is_usable = self._identity.can_encrypt and self.peer.can_encrypt
+        return self._derive("channels", dialler=True) if is_usable else b""
+
+    def start_tls(self) -> TlsCodec:
+        return TlsCodec(self._derive("tls", dialler=True), is_server=not self._dialling)
 
     def start(self) -> bytes:
         return self._hello if self._dialling else b""
@@ -104,7 +124,8 @@ class Handshake:
         if kind == "refusal":
             text = "".join(filter(str.isprintable, greeting.refusal))
             reason = next((r for r in Reason if r == greeting.reason), Reason.INCOMPATIBLE)
-            raise Refused(PermissionDenied(f"it refused: {text}"), reason, has_reply=False)
+            error_type = Unavailable if reason is Reason.ENCRYPTION else PermissionDenied
+            raise Refused(error_type(f"it refused: {text}"), reason, has_reply=False)
         if kind == "hello" and not self._transcript:
             return self._on_hello(greeting.hello, data)
         if kind == "proof" and self._transcript:
@@ -132,6 +153,13 @@ class Handshake:
         if hello.node == me.node and hello.boot != me.boot:
             message = f"two daemons are named {me.node!r}; give each its own --node-name"
             raise Refused(PermissionDenied(message), Reason.NAME)
+        if self.is_encrypted and not (me.can_encrypt and hello.can_encrypt):
+            asking, unable = (me.node, hello.node) if me.encrypt else (hello.node, me.node)
+            message = (
+                f"node {asking!r} has encrypt = true, but node {unable!r} is of an older release "
+                "or lacks OpenSSL; upgrade it, or run `ranklink doctor` there"
+            )
+            raise Refused(Unavailable(message), Reason.ENCRYPTION)
         hellos = (self._hello, data) if self._dialling else (data, self._hello)
         self._transcript = b"".join(sha256(part).digest() for part in hellos)
         return self._proof() if self._dialling else self._hello

@@ -67,6 +67,14 @@ class Settings(BaseSettings):
         "none",
         reloads=True,
     )
+    encrypt: Annotated[
+        bool, _parsed_by(values.switch), Flag(action=argparse.BooleanOptionalAction)
+    ] = _setting(
+        False,
+        "Encrypts this daemon's links, and the payloads of every job that has a rank or its root "
+        "here. Such jobs take TCP between nodes, and not RDMA.",
+        "false",
+    )
     listen: Annotated[
         tuple[Address, ...], NoDecode, _parsed_by(values.listen), Flag("ADDR[:PORT]", "append")
     ] = _setting(

@@ -1,4 +1,4 @@
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import get_args, get_origin, get_type_hints
 
 import pytest
@@ -145,3 +145,30 @@ def test_kinds_and_fields_from_a_later_release_are_passed_over():
 def test_a_stray_preamble_is_refused(data):
     with pytest.raises(ValueError, match="not from a ranklink daemon"):
         preamble.unpack(data)
+
+
+@pytest.mark.parametrize("asking", [0, 1], ids=["dialler", "listener"])
+def test_a_request_for_encryption_cannot_be_stripped(asking):
+    def stripped(data):
+        greeting = Greeting.FromString(data)
+        if greeting.HasField("hello"):
+            greeting.hello.encrypt = False
+        return greeting.SerializeToString()
+
+    dialler, listener = (
+        Handshake(replace(each, encrypt=n == asking, can_encrypt=True), dialling=n == 0)
+        for n, each in enumerate((A, B))
+    )
+    proof = dialler.receive(stripped(listener.receive(stripped(dialler.start()))))
+    with pytest.raises(Refused):
+        listener.receive(proof)
+
+
+def test_each_link_has_a_secret_of_its_own():
+    secrets = set()
+    for _ in range(2):
+        dialler = Handshake(replace(A, can_encrypt=True), dialling=True)
+        shake(dialler, listener := Handshake(replace(B, can_encrypt=True), dialling=False))
+        assert dialler.secret == listener.secret
+        secrets.add(dialler.secret)
+    assert len(secrets - {b"", KEY}) == 2

@@ -1,18 +1,12 @@
-#include "transport/tcp/tcp.h"
+#include "binding/transports/tcp.h"
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/vector.h>
-
-#include "binding/transports/registry.h"
 #include "transport/tcp/healing.h"
 
 namespace ranklink {
 namespace {
 
-TransportFactory tcp_factory(std::vector<std::pair<Descriptor*, uint32_t>> weighted) {
-  std::vector<Rail> rails;
-  for (auto& [socket, weight] : weighted) rails.push_back({socket->take(), weight});
-  return TransportFactory([rails = std::move(rails)](const ChannelInfo&) mutable {
+TransportFactory tcp_factory(const WeightedSockets& sockets) {
+  return TransportFactory([rails = rails_of(sockets)](const ChannelInfo&) mutable {
     return open_rails(std::move(rails));
   });
 }

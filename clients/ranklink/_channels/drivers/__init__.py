@@ -6,6 +6,7 @@ The daemon chooses each channel's transport, and the channel then uses the drive
 
 from collections.abc import Mapping
 
+from ranklink import tls
 from ranklink._base import checks
 from ranklink._channels.drivers.ascend import Ascend
 from ranklink._channels.drivers.interface import Driver
@@ -36,9 +37,16 @@ def check_name(operation: str, parameter: str, value: object) -> str:
     return "" if value is None else checks.choice(operation, parameter, value, names())
 
 
-def load(required: str = "") -> dict[str, Driver]:
+def load(required: str = "", *, encrypt: bool = False) -> dict[str, Driver]:
     """One rank's drivers. Raises if a driver's settings are wrong, or `required` cannot work."""
     loaded = {name: driver() for name, driver in _registry.items()}
+    if encrypt and (obstacle := tls.obstacle()):
+        raise Unavailable(f"init: encryption is asked for, but {obstacle}")
+    if encrypt and required and not (loaded[required].encrypts or loaded[required].is_local):
+        raise Unavailable(
+            f"init: encryption is asked for, but the transport {required} has none; "
+            "leave the choice of transport to the daemon"
+        )
     if required and (obstacle := loaded[required].obstacle):
         raise Unavailable(f"init: the transport {required} cannot be used: {obstacle}")
     return loaded
@@ -50,7 +58,13 @@ def advertise(drivers: Mapping[str, Driver], labels: Mapping[str, str]) -> Attac
         name for name, each in drivers.items() if each.prepares_paths and not each.obstacle
     ]
     others = [name for name in answering if name != Rdma.name]
-    return Attach(drives_rdma=Rdma.name in answering, transports=others, heals=True, labels=labels)
+    return Attach(
+        drives_rdma=Rdma.name in answering,
+        transports=others,
+        heals=True,
+        can_encrypt=not tls.obstacle(),
+        labels=labels,
+    )
 
 
 def transport_of(request: MakeQueues) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, ClassVar, Protocol
 
-from ranklink._native import Descriptor, Transport
+from ranklink._native import Descriptor, TlsConnection, Transport
 from ranklink.errors import Unavailable
 from ranklink.v1.attach_pb2 import ChannelReady, MakeQueues
 from ranklink.v1.job_pb2 import JoinRequest
@@ -25,6 +25,10 @@ class Driver(Protocol):
     """Whether the ends exchange data about each path. On the wire, that data is `Queues`."""
     needs_region_keys: ClassVar[bool] = False
     """Whether a peer needs keys from the native `expose` to reach a region."""
+    is_local: ClassVar[bool] = False
+    """Whether its bytes stay in the node's memory, and so need no encryption."""
+    encrypts: ClassVar[bool] = False
+    """Whether it defines `encrypt`."""
     obstacle: str = ""
     """Why this process cannot use the transport at all, with the fix."""
 
@@ -52,6 +56,12 @@ class Driver(Protocol):
     def reconnect(self, channel: Channel, paths: list[int], sockets: list[Descriptor]) -> Transport:
         """For a channel that heals: opens its next connection, on the paths with these indexes."""
         raise Unavailable(f"the transport {self.name} does not heal")
+
+    def encrypt(
+        self, channel: Channel, paths: list[int], sockets: list[Descriptor], key: bytes
+    ) -> TlsConnection:
+        """For an encrypted channel: begins a connection, on the paths with these indexes."""
+        raise Unavailable(f"the transport {self.name} has no encryption")
 
     def keep_alive(self, descriptors: list[Descriptor], node_timeout: float) -> bool:
         """Makes a dead connection show in `Worker.silent_channels`. False if none ever will."""

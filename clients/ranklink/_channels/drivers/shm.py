@@ -8,6 +8,7 @@ from ranklink.v1.types_pb2 import Channel
 
 class Shm(Driver):
     name = "shm"
+    is_local = True
 
     def descriptor_count(self, channel: Channel) -> int:
         return 2

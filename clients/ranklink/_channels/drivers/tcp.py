@@ -16,6 +16,7 @@ _MAX_PROBES, _MAX_KEEPALIVE_SECONDS = 127, 32767
 
 class Tcp(Driver):
     name = "tcp"
+    encrypts = True
 
     def descriptor_count(self, channel: Channel) -> int:
         return len(channel.paths) or 1
@@ -27,11 +28,19 @@ class Tcp(Driver):
     def reconnect(
         self, channel: Channel, paths: list[int], sockets: list[_native.Descriptor]
     ) -> _native.Transport:
-        weights = [channel.paths[index].weight for index in paths]
-        return _native.open_tcp(list(zip(sockets, weights, strict=True)))
+        return _native.open_tcp(_rails(channel, paths, sockets))
+
+    def encrypt(
+        self, channel: Channel, paths: list[int], sockets: list[_native.Descriptor], key: bytes
+    ) -> _native.TlsConnection:
+        return _native.TlsConnection(_rails(channel, paths, sockets), key, channel.role == "server")
 
     def is_path_report(self, lost: int) -> bool:
         return True
+
+    @staticmethod
+    def display_name(channel: Channel) -> str:
+        return "tcp+tls" if channel.encrypted else "tcp"
 
     def on_paths_lost(self, channel: Channel, lost: int, reason: str) -> str:
         for index, path in enumerate(channel.paths):
@@ -58,3 +67,9 @@ class Tcp(Driver):
             finally:
                 connection.detach()
         return True
+
+
+def _rails(
+    channel: Channel, paths: list[int], sockets: list[_native.Descriptor]
+) -> list[tuple[_native.Descriptor, int]]:
+    return list(zip(sockets, (channel.paths[index].weight for index in paths), strict=True))

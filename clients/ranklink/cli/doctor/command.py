@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from ranklink.cli.doctor import ascend, bundle, daemon, limits, rdma, single_copy
+from ranklink.cli.doctor import ascend, bundle, daemon, encryption, limits, rdma, single_copy
 from ranklink.cli.doctor.finding import Finding, Severity
 from ranklink.cli.output import counted, print_json, printable
 
@@ -32,6 +32,7 @@ def main(arguments: Namespace) -> int:
 
 def _findings(arguments: Namespace) -> Iterator[Finding]:
     yield from daemon.check(arguments.run_dir, arguments.peer)
+    yield encryption.check_library()
     yield from rdma.check()
     yield from ascend.check()
     yield limits.own_descriptors()

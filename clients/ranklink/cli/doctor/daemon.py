@@ -9,7 +9,7 @@ from ranklink._async.steps import run
 from ranklink._daemon import run_dirs
 from ranklink._daemon.connection import Daemon, try_connect
 from ranklink._daemon.run_dirs import RunDir
-from ranklink.cli.doctor import limits, nics, peers, permissions, rdma
+from ranklink.cli.doctor import encryption, limits, nics, peers, permissions, rdma
 from ranklink.cli.doctor.finding import Finding, fault, ok, text_and_fix, warning
 from ranklink.cli.output import duration
 from ranklink.cli.query import call
@@ -67,6 +67,7 @@ def _check_running(daemon: Daemon, addresses: list[str]) -> Iterator[Finding]:
     yield limits.daemon_descriptors(host.descriptors, host.descriptor_limit)
     yield from nics.check(host)
     if host.has_key:
+        yield encryption.check_daemon(status)
         yield from rdma.check_daemon(status)
     for link in status.links:
         if link.state != "up":

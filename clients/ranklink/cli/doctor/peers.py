@@ -24,6 +24,7 @@ def _findings(result: PeerCheck, own_version: str) -> Iterator[Finding]:
         where = f"{result.peer} ({where})"
     if result.outcome == "ok":
         about = f"ranklinkd {result.version}, round trip {result.round_trip * 1000:.2f} ms"
+        about += ", encrypted" * result.encrypted
         yield ok("peer.ok", f"{where} is node {result.node}, and has this cluster's key: {about}")
         if result.version != own_version:
             text = f"node {result.node} runs {result.version}, and this node {own_version}"

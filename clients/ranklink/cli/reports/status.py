@@ -12,7 +12,13 @@ from ranklink.cli.query import REPORT_SECONDS, ask
 from ranklink.cli.reports import nodes, watch
 from ranklink.cli.reports.health import problems
 from ranklink.endpoint import Endpoint
-from ranklink.v1.node_pb2 import GetStatusRequest, GetStatusResponse, JobStatus, RankStatus
+from ranklink.v1.node_pb2 import (
+    GetStatusRequest,
+    GetStatusResponse,
+    JobStatus,
+    LinkStatus,
+    RankStatus,
+)
 
 _HEADER = ("JOB", "OWNER", "GENERATION", "NODES", "RANK", "PID", "STATE", "AGE", "CHANNELS")
 _MAX_LINKS_NAMED = 6
@@ -45,6 +51,8 @@ def _summary(status: GetStatusResponse, faults: list[str]) -> Iterator[tuple[str
     yield "health", f"NOT SERVING: {'; '.join(faults)}" if faults else "serving"
     listeners = (str(Endpoint(address=at.address, port=at.port)) for at in status.listeners)
     yield "listening", ", ".join(listeners)
+    if status.encrypt:
+        yield "encrypt", "every link, and every job"
     if status.nics:
         yield "rdma", ", ".join(f"{nic.device}:{nic.port} {nic.state}" for nic in status.nics)
     totals = status.totals
@@ -53,12 +61,16 @@ def _summary(status: GetStatusResponse, faults: list[str]) -> Iterator[tuple[str
     if (hidden := totals.jobs - len(status.jobs)) > 0:
         held += f" ({counted(hidden, 'job')} of other users not shown)"
     yield "holding", held
-    if up := [brief(link.node) for link in status.links if link.state == "up"]:
+    if up := [_link(link) for link in status.links if link.state == "up"]:
         more = ", ..." * (len(up) > _MAX_LINKS_NAMED)
         yield "links", f"{len(up)} up: {', '.join(up[:_MAX_LINKS_NAMED])}{more}"
     for link in status.links:
         if link.state != "up":
             yield "link", f"{link.node}: {link.state}: {link.detail}"
+
+
+def _link(link: LinkStatus) -> str:
+    return brief(link.node) + " (encrypted)" * link.encrypted
 
 
 def _row(job: JobStatus, rank: RankStatus) -> tuple[object, ...]:
@@ -81,6 +93,8 @@ def _notes(job: JobStatus) -> Iterator[str]:
         yield f"{name}: forming; `ranklink why` names the ranks that it waits for"
     if job.stalled:
         yield f"{name}: stalled; `ranklink why` names the culprits"
+    if job.encrypted:
+        yield f"{name}: encrypted between nodes"
     # The table has the owner already.
     if labels := [f"{key}={text}" for key, text in sorted(job.labels.items()) if key != "user"]:
         yield f"{name}: {' '.join(labels)}"

@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
+from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout, Unavailable
 from ranklinkd.core.context import Context, Timer
 from ranklinkd.core.limits import ROSTER_BYTES
 from ranklinkd.core.network.links import Links
@@ -13,7 +13,7 @@ from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.activity import JOINING, RankState
 from ranklinkd.core.records.messages import Enrol, Formed, Rejected, Withdraw
 from ranklinkd.core.records.values import Interface, JobKey, Member, Roster, Site
-from ranklinkd.core.wording import MAX_RANKS, name_ranks
+from ranklinkd.core.wording import CANNOT_ENCRYPT, MAX_RANKS, name_ranks
 
 # How long a second process with the same rank waits: enough to notice that the first has died.
 _DUPLICATE_SECONDS = 2.0
@@ -213,9 +213,9 @@ class Gathering:
             root=here,
             sites=tuple(sites.values()),
             members=_members(entries, {node: number for number, node in enumerate(sites)}),
+            encrypted=self._context.config.encrypt or any(e.enrol.encrypt for e in entries),
         )
-        if len(sites) > 1 and (size := self._context.config.roster_size(roster)) > ROSTER_BYTES:
-            error = _too_large(roster, size)
+        if len(sites) > 1 and (error := self._obstacle(roster, entries)):
             for entry in entries:
                 self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
             return None
@@ -223,6 +223,13 @@ class Gathering:
         for node in sorted(sites.keys() - {here}):
             self._links.send(node, formed)
         return formed
+
+    def _obstacle(self, roster: Roster, entries: list[_Entry]) -> Error | None:
+        """Why the job cannot span its nodes, if it cannot."""
+        if roster.encrypted and (unable := [e for e in entries if not e.enrol.can_encrypt]):
+            return _cannot_encrypt(roster, unable)
+        size = self._context.config.roster_size(roster)
+        return _too_large(roster, size) if size > ROSTER_BYTES else None
 
 
 def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]:
@@ -250,6 +257,16 @@ def member_of(enrol: Enrol, site: int, interfaces: tuple[Interface, ...]) -> Mem
     hosts = placement.hosts, placement.host_port
     note, pod, rdma = placement.note, placement.pod, placement.rdma
     return Member(site, *process, interfaces, *hosts, note, pod=pod, rdma=rdma)
+
+
+def _cannot_encrypt(roster: Roster, unable: list[_Entry]) -> Error:
+    first = unable[0]
+    return Unavailable(
+        f"join: job {roster.job!r} must be encrypted, but rank {first.enrol.rank} on node "
+        f"{first.node} {CANNOT_ENCRYPT}",
+        ranks=[entry.enrol.rank for entry in unable[:MAX_RANKS]],
+        node=first.node,
+    )
 
 
 def _too_large(roster: Roster, size: int) -> Error:

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from hashlib import sha256
 
-from ranklink.errors import Cause, Error, InvalidArgument, PermissionDenied, StaleHandle, Timeout
+from ranklink.errors import (
+    Cause,
+    Error,
+    InvalidArgument,
+    PermissionDenied,
+    StaleHandle,
+    Timeout,
+    Unavailable,
+)
 from ranklinkd.core import limits
 from ranklinkd.core.context import Context
 from ranklinkd.core.membership.addresses import choose_addresses
@@ -14,6 +22,7 @@ from ranklinkd.core.records.events import Join
 from ranklinkd.core.records.messages import Enrol, Rejected, Withdraw
 from ranklinkd.core.records.reports import UserEvent
 from ranklinkd.core.records.values import Caller, JobKey, Labels, Placement, Target
+from ranklinkd.core.wording import CANNOT_ENCRYPT
 
 # How long a join that has timed out waits for the root to say who is absent.
 _ROOT_ANSWER_SECONDS = 0.5
@@ -57,6 +66,8 @@ class Joining:
 
     def join(self, call: int, request: Join) -> None:
         _check(request)
+        if request.encrypt and not self._context.config.can_encrypt:
+            raise Unavailable(f"join: node {self._context.node} {CANNOT_ENCRYPT}")
         self._listeners.refresh(request.interfaces)
         job = job_key("join", request.job, request.secret, request.caller)
         unique = repr((job, request.rank, request.request_id or self._context.new_id()))
@@ -92,7 +103,12 @@ class Joining:
         return joiner
 
     def _enrol(self, joiner: Joiner, root: str) -> None:
-        joiner.root, request = root, joiner.request
+        request, config = joiner.request, self._context.config
+        if request.encrypt and root != config.node and not self._links.secret(root):
+            problem = f"the job must be encrypted, but its root, node {root}, {CANNOT_ENCRYPT}"
+            self._fail(joiner, Unavailable(f"join: {problem}", node=root))
+            return
+        joiner.root = root
         site = self._listeners.site(*filter(None, [self._links.local_host(root)]))
         enrol = Enrol(
             ticket=joiner.ticket,
@@ -107,6 +123,8 @@ class Joining:
             placement=joiner.placement,
             rdma=site.rdma,
             replace=request.replace,
+            can_encrypt=config.can_encrypt and (not request.caller or request.caller.can_encrypt),
+            encrypt=request.encrypt or config.encrypt,
         )
         self._links.send(root, enrol)
 
@@ -179,7 +197,7 @@ class Joining:
                 self._fail(joiner, error.reworded(f"join: {error}"))
 
     def resend(self, node: str) -> None:
-        for joiner in self.joiners.values():
+        for joiner in list(self.joiners.values()):
             if joiner.root == node:
                 self._enrol(joiner, node)
 

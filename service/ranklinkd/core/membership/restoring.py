@@ -101,7 +101,7 @@ class Restoring:
         route = Route(held.paths if heals else (Path(held.local, held.remote),))
         end = End(lease, key, None, route, State.READY, id=held.id, transport=held.transport)
         end.data_path, end.paths, end.note = held.data_path, held.paths, held.note
-        end.is_claimed, end.heals = True, heals
+        end.is_claimed, end.heals, end.is_encrypted = True, heals, held.encrypted
         end.local.follow(held.local_version, held.spec.memory)
         end.remote.update(1, held.remote_regions)
         self._context.work.spend(len(held.spec.memory) + len(held.remote_regions))

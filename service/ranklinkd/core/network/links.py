@@ -42,6 +42,8 @@ class _Link:
     boot: str
     dialler: str
     local_host: str
+    secret: bytes = field(repr=False)
+    encrypted: bool
     heartbeat: Heartbeat = field(init=False)
 
 
@@ -71,6 +73,11 @@ class Links:
         """The address of this machine that the route to a linked node uses."""
         link = self._links.get(node)
         return link.local_host if link else None
+
+    def secret(self, node: str) -> bytes:
+        """What only this node and a linked one know. Empty unless both can encrypt."""
+        link = self._links.get(node)
+        return link.secret if link else b""
 
     def connection(self, node: str) -> int | None:
         """Changes whenever messages to the node may have been lost."""
@@ -114,7 +121,8 @@ class Links:
 
     def on_up(self, event: LinkUp) -> None:
         dialler = self._context.node if event.target else event.node
-        link = _Link(event.node, event.connection, event.boot, dialler, event.local_host)
+        ends = event.node, event.connection, event.boot, dialler, event.local_host
+        link = _Link(*ends, event.secret, event.encrypted)
         if event.target:
             self._end_attempt(event.target)
         if event.node != self._context.node and self._supersedes(link):
@@ -191,6 +199,9 @@ class Links:
             if target.node not in self._links
         }
         return (
-            *(LinkStatus(node, "up", "") for node in sorted(self._links)),
+            *(
+                LinkStatus(node, "up", "", self._links[node].encrypted)
+                for node in sorted(self._links)
+            ),
             *(LinkStatus(node, "down", why) for node, why in sorted(down.items())),
         )

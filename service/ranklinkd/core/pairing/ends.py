@@ -22,6 +22,7 @@ from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.network.rank_ports import RankPorts
 from ranklinkd.core.pairing import tickets
 from ranklinkd.core.pairing.connections import Connections
+from ranklinkd.core.pairing.encryption import Encryption, key_digest
 from ranklinkd.core.pairing.healing import Healing
 from ranklinkd.core.records.effects import (
     ChannelClosed,
@@ -73,6 +74,7 @@ class Pairing:
         self._links = links
         self._listeners = listeners
         self._connections = Connections(context, listeners)
+        self._encryption = Encryption(context, links)
         self.healing = Healing(context, links, listeners)
         self._rank_ports = RankPorts(context, listeners)
         self._preparing: dict[tuple[Lease, str], End] = {}
@@ -152,9 +154,7 @@ class Pairing:
         self._context.work.spend(len(end.local.regions))
         if end.state is State.WAITING:
             if end.is_announced and (end.key.automatic or not end.is_server):
-                request = end.want_id, end.requested_transport, lease.caller is not None
-                rest = end.local.snapshot(), end.names_endpoints, lease.transports
-                self._send(end, Want(end.key, lease.rank, *request, *rest, heals=lease.heals))
+                self._send(end, self._want(end))
         elif exchange := end.open_exchange:
             if end.is_server:
                 proposal = exchange.paths, exchange.driver.name
@@ -164,10 +164,28 @@ class Pairing:
         elif end.state is State.CONNECTING and end.is_server and end.transport:
             data = (end.exchange and end.exchange.mine) or ()
             offer = end.transport, end.ticket, end.paths, data, end.transport_note, end.heals
-            self._send(end, Offer(end.key, lease.rank, end.want_id, end.id, *offer))
+            self._send(
+                end, Offer(end.key, lease.rank, end.want_id, end.id, *offer, key_digest(end))
+            )
         else:
             self._send(end, Hold(*_sender(end), end.id, end.local.version, end.local.snapshot()))
             self.healing.resend(end)
+
+    def _want(self, end: End) -> Want:
+        lease = end.lease
+        return Want(
+            end.key,
+            lease.rank,
+            end.want_id,
+            end.requested_transport,
+            attached=lease.caller is not None,
+            regions=end.local.snapshot(),
+            names_endpoints=end.names_endpoints,
+            transports=lease.transports,
+            heals=lease.heals,
+            can_encrypt=self._encryption.is_possible(lease),
+            encrypt=self._encryption.is_required(lease),
+        )
 
     def forget_wants(self, lease: Lease, is_from: Callable[[int], bool]) -> Steps[None]:
         """Forgets the Wants that some peers have sent so far. One that is sent again stays."""
@@ -316,8 +334,10 @@ class Pairing:
         end.state, end.id, end.transport = State.CONNECTING, message.id, message.transport
         try:
             driver = driver_of(message.transport)
+            if isinstance(message, Offer):
+                self._encryption.check_offer(end, message, driver)
         except Unavailable as error:
-            self.fail(end, error)
+            self.fail(end, error.with_traceback(None))
             return
         paths = tuple(map(Path.reversed, message.paths))
         if isinstance(message, Propose):
@@ -328,7 +348,13 @@ class Pairing:
         end.heals = message.heals and end.lease.heals and bool(paths)
         if end.exchange:
             paths = end.exchange.finish_at_client(paths, message.path_data)
-        if end.data_path:
+        if message.key_digest:
+            self._encryption.derive_key(end, message.ticket)
+        if key_digest(end) != message.key_digest:
+            self._send_drop(end, None)
+            self._reset(end)
+            self._announce(end)
+        elif end.data_path:
             end.paths = paths
             self._connections.connect(end, driver, message.ticket)
         else:
@@ -363,6 +389,8 @@ class Pairing:
         """At the server end, once both ranks have asked."""
         try:
             choice = choose(self._describe(end, want))
+            if choice.is_encrypted:
+                self._encryption.check_ranks(end, want)
         except (Mismatch, Unavailable) as error:
             self.fail(end, error.with_traceback(None))
             return
@@ -391,6 +419,7 @@ class Pairing:
             has_data_path=want.attached and lease.caller is not None,
             can_share_memory=self._context.config.has_shm,
             rank_transports=(lease.transports, want.transports),
+            must_encrypt=want.encrypt or self._encryption.is_required(lease),
         )
 
     def _follow(self, end: End, choice: Choice) -> None:
@@ -404,6 +433,8 @@ class Pairing:
             if end.data_path:
                 end.paths = choice.paths
                 self._connections.expect(end, driver)
+            if choice.is_encrypted:
+                self._encryption.derive_key(end, end.ticket)
         self.resend(end)
 
     def _start_exchange(
@@ -432,10 +463,11 @@ class Pairing:
         end.lease.last_ready_at = self._context.now
         descriptors, end.descriptors = end.descriptors, ()
         exchange, end.exchange = end.exchange, None
+        secret, end.secret = end.secret, b""
         if exchange:
             self._rank_ports.hold(end, end.paths)
         if end.lease.caller:
-            ready = ChannelReady(end.report(), (exchange and exchange.theirs) or ())
+            ready = ChannelReady(end.report(), (exchange and exchange.theirs) or (), secret)
             self._context.emit(SendNotice(end.lease.caller.session, ready, descriptors))
         self._report(end, "channel_ready", f"{end.transport} to rank {end.peer}")
         if end.note:
@@ -450,6 +482,7 @@ class Pairing:
         self._stop_connecting(end)
         end.state, end.id, end.want_id, end.transport = State.WAITING, "", "", None
         end.is_announced = end.is_confirmed = end.data_path = end.heals = False
+        end.is_encrypted = False
         end.remote, end.paths, end.note, end.transport_note = Published(), (), "", ""
 
     def _close(self, end: End, error: Error, *, quietly: bool = False) -> None:
@@ -474,6 +507,7 @@ class Pairing:
         self._connections.release(end)
         self.healing.release(end)
         self._rank_ports.hold(end, ())
+        end.secret = b""
         if end.exchange:
             end.exchange = None
             self._preparing.pop((end.lease, end.id), None)

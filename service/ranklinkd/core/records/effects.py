@@ -1,6 +1,6 @@
 """Effects: what the core asks the edges to do, in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ranklink.errors import Error
@@ -22,6 +22,7 @@ class ChannelReady:
     channel: ChannelReport
     path_data: tuple[PathData, ...] = ()
     """The peer's, for each path that the ranks have prepared."""
+    key: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True, slots=True)

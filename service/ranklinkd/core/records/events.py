@@ -48,6 +48,7 @@ class Join:
     replace: bool = False
     address_filter: AddressFilter = field(default_factory=AddressFilter)
     rdma: RdmaOptions | None = None
+    encrypt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ class HeldChannel:
     note: str
     paths: tuple[Path, ...] = ()
     heals: bool = False
+    encrypted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,6 +308,9 @@ class LinkUp:
     boot: str
     local_host: str
     target: Target | None
+    secret: bytes = field(default=b"", repr=False)
+    """Only the link's two daemons know it. Empty unless both can encrypt."""
+    encrypted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

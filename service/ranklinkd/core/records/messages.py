@@ -59,6 +59,9 @@ class Enrol:
     placement: Placement
     rdma: tuple[RdmaAddress, ...] = ()
     replace: bool = False
+    can_encrypt: bool = False
+    encrypt: bool = False
+    """Whether the rank or its daemon asks for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +252,9 @@ class Want(AboutChannel):
     """The transports whose paths the rank can prepare."""
     heals: bool = False
     """Whether the rank can take a channel that heals."""
+    can_encrypt: bool = False
+    encrypt: bool = False
+    """Whether the job or the sender requires it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -292,6 +298,8 @@ class Offer(AboutChannel):
     note: str = ""
     """Why the channel is slower than the nodes' hardware allows."""
     heals: bool = False
+    key_digest: bytes = b""
+    """For an encrypted channel, a hash of the key that each daemon derives."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,7 @@ class ChannelReport(NamedTuple):
     note: str
     paths: tuple[Path, ...]
     heals: bool
+    encrypted: bool
 
 
 class ChannelBrief(NamedTuple):
@@ -103,6 +104,7 @@ class JobStatus:
     notes: tuple[str, ...] = ()
     labels: Labels = ()
     stalled: bool = False
+    encrypted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,7 @@ class LinkStatus:
     node: str
     state: str
     detail: str
+    encrypted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +137,8 @@ class Status:
     jobs: tuple[JobStatus, ...]
     listeners: tuple[ListenerStatus, ...]
     links: tuple[LinkStatus, ...]
+    encrypt: bool
+    can_encrypt: bool
 
 
 @dataclass(frozen=True, slots=True)

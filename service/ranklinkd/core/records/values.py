@@ -246,6 +246,7 @@ class Caller:
     heals: bool = False
     """Whether it can take a channel that heals."""
     labels: Labels = ()
+    can_encrypt: bool = False
 
 
 def user_of(caller: Caller | None) -> int | None:
@@ -309,6 +310,7 @@ class Roster:
     sites: tuple[Site, ...]
     members: tuple[Member, ...]
     decision: Decision = Decision()
+    encrypted: bool = False
 
     def site_of(self, rank: int) -> Site:
         return self.sites[self.members[rank].site]

@@ -107,6 +107,11 @@ class End:
     """At a server end, whether both ranks can take a channel that heals."""
     heals: bool = False
 
+    # Set by pairing/encryption.py.
+    is_encrypted: bool = False
+    secret: bytes = field(default=b"", repr=False)
+    """Its key, until the rank is given that."""
+
     # Set by pairing/connections.py.
     ticket: bytes = b""
     rails: tuple[int, ...] = ()
@@ -183,6 +188,7 @@ class End:
             note=self.note,
             paths=self.paths,
             heals=self.heals,
+            encrypted=self.is_encrypted,
         )
 
 

@@ -21,6 +21,10 @@ class Choice(NamedTuple):
     remarks: tuple[str, ...] = ()
 
     @property
+    def is_encrypted(self) -> bool:
+        return self.pair.must_encrypt and self.pair.has_data_path and self.driver.encrypts
+
+    @property
     def note(self) -> str:
         """Why the channel is slower than the nodes' hardware allows. Empty if it is not."""
         notes = [f"{self.driver.label}, not {self.rejected}"] if self.rejected else []
@@ -72,6 +76,9 @@ def _first_usable(pair: Pair, drivers: Iterable[Driver], rejected: str) -> Choic
 
 def _propose(pair: Pair, driver: Driver) -> Proposal:
     proposal = driver.propose(pair)
+    is_clear = not (driver.encrypts or driver.shares_memory)
+    if pair.must_encrypt and is_clear and (proposal.is_usable or pair.requested):
+        return Proposal(False, gaps=("it has no encryption, which this job requires",))
     if proposal.is_usable and driver.exchanges:
         ranks = zip((pair.key.lower, pair.key.higher), pair.rank_transports, strict=True)
         unable = [rank for rank, transports in ranks if driver.name not in transports]

@@ -23,6 +23,7 @@ class Pair(NamedTuple):
     can_share_memory: bool
     rank_transports: tuple[tuple[str, ...], tuple[str, ...]]
     """The transports whose paths the lower rank can prepare, and those that the higher can."""
+    must_encrypt: bool = False
 
 
 class Proposal(NamedTuple):
@@ -59,6 +60,8 @@ class Driver(ABC):
     """Whether each rank opens a listener for its paths, on ports that its daemon plans."""
     heals = False
     """Whether a channel can go on over new connections, one for each of its paths."""
+    encrypts = False
+    """Whether the ranks can put TLS round all that it carries."""
 
     @abstractmethod
     def propose(self, pair: Pair) -> Proposal:

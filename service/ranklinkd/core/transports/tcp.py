@@ -8,6 +8,7 @@ class Tcp(Driver):
     label = "TCP"
     priority = 100
     heals = True
+    encrypts = True
 
     def propose(self, pair: Pair) -> Proposal:
         return Proposal(True, pair.route.paths)

@@ -60,6 +60,7 @@ class JobService(Service):
             request_id=request.request_id,
             placement=info.placement,
             replace=request.replace,
+            encrypt=request.encrypt,
             address_filter=requests.address_filter(request),
             rdma=requests.rdma_options(request),
         )

@@ -199,6 +199,7 @@ def _held_channel(given: types_pb2.Channel) -> Steps[HeldChannel]:
         note=given.note[:NOTE_CHARACTERS],
         paths=tuple(held_paths),
         heals=heals,
+        encrypted=given.encrypted,
     )
 
 

@@ -98,8 +98,9 @@ class PeerChecks:
                 if viewer and handshake.peer.with_summary:
                     summary = await summaries.ask(stream, framer, viewer)
         except Refused as refused:
-            # Only this reason needs its message, which gives the two versions.
-            detail = str(refused) if refused.reason is Reason.INCOMPATIBLE else ""
+            # Only these need their message, which says what each node has.
+            is_detailed = refused.reason in (Reason.INCOMPATIBLE, Reason.ENCRYPTION)
+            detail = str(refused) if is_detailed else ""
             check = PeerCheck(outcome=refused.reason, detail=detail)
         except TimeoutError:
             check = PeerCheck(outcome="no_answer")
@@ -112,6 +113,7 @@ class PeerChecks:
                 outcome="itself" if handshake.peer.boot == identity.boot else "ok",
                 round_trip=round_trip,
                 summary=summary,
+                encrypted=handshake.is_encrypted,
             )
         check.node, check.version = handshake.peer.node, handshake.peer.release
         return check

@@ -191,12 +191,17 @@ class Attach:
             transports=packets.transports(packet.attach),
             heals=packet.attach.heals,
             labels=_labels(packet.attach),
+            can_encrypt=packet.attach.can_encrypt,
         )
         session.token = secrets.token_hex(16)
         self._by_token[session.token] = session
-        node = self._runner.node
+        config = self._runner.node.config
         attached = pb.Attached(
-            version=VERSION, token=session.token, node=node.name, node_timeout=node.node_timeout
+            version=VERSION,
+            token=session.token,
+            node=config.node,
+            node_timeout=config.node_timeout,
+            can_encrypt=config.can_encrypt,
         )
         session.send(pb.ToRank(attached=attached))
         if packet.attach.lease and session.caller.session in self._sessions:

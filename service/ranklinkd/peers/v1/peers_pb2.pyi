@@ -72,6 +72,8 @@ class Hello(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     IS_CHECK_FIELD_NUMBER: _builtins.int
     TAKES_PARTS_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
+    ENCRYPT_FIELD_NUMBER: _builtins.int
     WITH_SUMMARY_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The newest and the oldest version of this protocol that the sender speaks."""
@@ -86,6 +88,9 @@ class Hello(_message.Message):
     """Whether this handshake is only a check. The proofs cover this, and not the preamble."""
     takes_parts: _builtins.bool
     """Whether the sender understands Part."""
+    can_encrypt: _builtins.bool
+    """If either hello has `encrypt`, both need `can_encrypt`, and TLS follows the proofs."""
+    encrypt: _builtins.bool
     with_summary: _builtins.bool
     """In a check: whether the dialler will send a SummaryRequest, or the listener would answer one."""
     def __init__(
@@ -99,11 +104,13 @@ class Hello(_message.Message):
         release: _builtins.str = ...,
         is_check: _builtins.bool = ...,
         takes_parts: _builtins.bool = ...,
+        can_encrypt: _builtins.bool = ...,
+        encrypt: _builtins.bool = ...,
         with_summary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version", "with_summary", b"with_summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "can_encrypt", b"can_encrypt", "encrypt", b"encrypt", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version", "with_summary", b"with_summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -531,6 +538,8 @@ class Enrol(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     RDMA_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
+    ENCRYPT_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     rank: _builtins.int
     world_size: _builtins.int
@@ -538,6 +547,8 @@ class Enrol(_message.Message):
     pid: _builtins.int
     started: _builtins.int
     replace: _builtins.bool
+    can_encrypt: _builtins.bool
+    encrypt: _builtins.bool
     @_builtins.property
     def job(self) -> Global___JobKey: ...
     @_builtins.property
@@ -563,10 +574,12 @@ class Enrol(_message.Message):
         placement: Global___Placement | None = ...,
         rdma: _abc.Iterable[_types_pb2.RdmaAddress] | None = ...,
         replace: _builtins.bool = ...,
+        can_encrypt: _builtins.bool = ...,
+        encrypt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "rdma", b"rdma", "replace", b"replace", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_encrypt", b"can_encrypt", "encrypt", b"encrypt", "endpoints", b"endpoints", "job", b"job", "pid", b"pid", "placement", b"placement", "rank", b"rank", "rdma", b"rdma", "replace", b"replace", "started", b"started", "subnets", b"subnets", "table", b"table", "ticket", b"ticket", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1264,6 +1277,8 @@ class Want(_message.Message):
     DRIVES_RDMA_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
     HEALS_FIELD_NUMBER: _builtins.int
+    CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
+    ENCRYPT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     transport: _builtins.str
@@ -1271,6 +1286,8 @@ class Want(_message.Message):
     names_endpoints: _builtins.bool
     drives_rdma: _builtins.bool
     heals: _builtins.bool
+    can_encrypt: _builtins.bool
+    encrypt: _builtins.bool
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -1290,10 +1307,12 @@ class Want(_message.Message):
         drives_rdma: _builtins.bool = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
         heals: _builtins.bool = ...,
+        can_encrypt: _builtins.bool = ...,
+        encrypt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "key", b"key", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "drives_rdma", b"drives_rdma", "heals", b"heals", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transport", b"_transport", "ask", b"ask", "attached", b"attached", "can_encrypt", b"can_encrypt", "drives_rdma", b"drives_rdma", "encrypt", b"encrypt", "heals", b"heals", "key", b"key", "names_endpoints", b"names_endpoints", "rank", b"rank", "regions", b"regions", "transport", b"transport", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
@@ -1417,6 +1436,7 @@ class Offer(_message.Message):
     QUEUES_FIELD_NUMBER: _builtins.int
     SHORTFALL_FIELD_NUMBER: _builtins.int
     HEALS_FIELD_NUMBER: _builtins.int
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     ask: _builtins.str
     id: _builtins.str
@@ -1424,6 +1444,7 @@ class Offer(_message.Message):
     ticket: _builtins.bytes
     shortfall: _builtins.str
     heals: _builtins.bool
+    key_digest: _builtins.bytes
     @_builtins.property
     def key(self) -> Global___ChannelKey: ...
     @_builtins.property
@@ -1443,10 +1464,11 @@ class Offer(_message.Message):
         queues: _abc.Iterable[_types_pb2.Queues] | None = ...,
         shortfall: _builtins.str = ...,
         heals: _builtins.bool = ...,
+        key_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "heals", b"heals", "id", b"id", "key", b"key", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "heals", b"heals", "id", b"id", "key", b"key", "key_digest", b"key_digest", "paths", b"paths", "queues", b"queues", "rank", b"rank", "shortfall", b"shortfall", "ticket", b"ticket", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
