@@ -143,6 +143,8 @@ class TlsConnection:
     def fileno(self) -> int: ...
     def receive_ready(self) -> bool | None:
         """Goes on with the handshake. Whether it has passed; None until that is known."""
+    def awaits_rest(self) -> bool:
+        """Whether the peer has sent a part of its handshake, and not the rest."""
     def take(self) -> Transport:
         """The channel finishes the handshake, if need be."""
 

@@ -97,6 +97,17 @@ def test_a_channel_heals_when_its_last_bytes_vanish(hosts, launch, orders, flags
     assert faults == [fault]
 
 
+def test_a_handshake_that_loses_bytes_is_tried_again(hosts, launch, orders):
+    def rank(group):
+        exchange(channel := group.create_channel(1 - group.rank, "t"))
+        return channel._end.connection
+
+    with relaying(hosts[0].host, orders) as faults:
+        give_orders(orders, "data", "drop end", "once 1")
+        assert all(launch(rank, on=hosts))
+    assert faults == ["drop end"]
+
+
 def test_a_put_that_is_always_altered_fails_and_leaves_no_wrong_byte(hosts, launch, orders, flags):
     def rank(group):
         inbox, data = np.zeros(4 << 20, np.uint8), pattern(4 << 20)
@@ -126,7 +137,8 @@ def test_an_altered_link_is_made_again(hosts, launch, orders):
                 give_orders(orders, "link", FAULTS[number], "once 1")
             exchange(group.create_channel(1 - group.rank, f"t{number}"))
 
-    with relaying(hosts[0].host, orders) as faults:
+    # Either daemon may dial the next link.
+    with relaying(hosts[0].host, orders) as faults, relaying(hosts[1].host, orders) as others:
         launch(rank, on=hosts)
-    assert faults == list(FAULTS)
+    assert {*faults, *others} == set(FAULTS)
     assert "altered on the way" in hosts[0].log() + hosts[1].log()

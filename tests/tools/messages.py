@@ -26,6 +26,8 @@ def messages_of(kind):
 
 
 def _values(field):
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return st.dictionaries(*map(_values, field.message_type.fields), max_size=3)
     if field.message_type:
         one = messages_of(GetMessageClass(field.message_type))
     elif field.type == Field.TYPE_BYTES:

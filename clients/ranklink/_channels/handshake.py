@@ -5,6 +5,7 @@ All of it runs on the background thread.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from weakref import ref
 
 from ranklink._base import faults
 from ranklink._channels import drivers
@@ -12,10 +13,13 @@ from ranklink._channels.channel_table import ChannelTable
 from ranklink._channels.drivers.interface import Driver
 from ranklink._channels.end import End
 from ranklink._daemon.session import Session
-from ranklink._native import Descriptor
+from ranklink._native import Descriptor, TlsConnection
 from ranklink._state.runtime import Runtime
 from ranklink.errors import Error, StaleHandle, Unavailable
 from ranklink.v1.attach_pb2 import ChannelReady, FromRank, MakeQueues, QueuesMade
+
+# Of node_timeout.
+_HANDSHAKE_SHARE = 0.3
 
 
 class Handshakes:
@@ -98,6 +102,17 @@ class Handshakes:
         else:
             self._unconfirmed[end] = socket.fileno()
             self._runtime.background.loop.add_reader(socket.fileno(), self._on_readable, end)
+            if end.info.encrypted:
+                seconds = _HANDSHAKE_SHARE * self._session.daemon.node_timeout
+                self._runtime.background.loop.call_later(seconds, self._on_overdue, ref(end))
+
+    def _on_overdue(self, reference: ref[End]) -> None:
+        """A handshake that has lost bytes on the way neither ends nor fails."""
+        with self._runtime.changing():
+            end = reference()
+            socket = end.socket if end and end in self._unconfirmed else None
+            if end and isinstance(socket, TlsConnection) and socket.awaits_rest():
+                self.on_reset(end, "its TLS handshake has stopped half-way")
 
     def _on_readable(self, end: End) -> None:
         with self._runtime.changing():

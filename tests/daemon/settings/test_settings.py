@@ -74,11 +74,13 @@ def test_defaults():
     assert loaded.model_dump() == {
         "run_dir": Path("/run/ranklink"),
         "key_file": None,
+        "encrypt": False,
         "listen": (),
         "node_name": None,
         "port_range": (16600, 19999),
         "rdma_devices": None,
         "node_timeout": 10,
+        "stall_after": 10,
         "idle_exit": None,
         "detach": False,
         "log_level": "info",

@@ -31,7 +31,7 @@ def test_a_transport_is_accepted_once_it_is_registered(monkeypatch):
 
 def test_the_daemon_is_told_which_drivers_answer_make_queues():
     drivers.register(Pigeon)
-    attach = drivers.advertise(drivers.load())
+    attach = drivers.advertise(drivers.load(), {})
     assert (attach.drives_rdma, attach.transports) == (True, ["pigeon"])
     orders = MakeQueues(), MakeQueues(transport="pigeon")
     assert [drivers.transport_of(order) for order in orders] == ["rdma", "pigeon"]

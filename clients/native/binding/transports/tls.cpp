@@ -27,6 +27,8 @@ class TlsConnection {
   int fd() const { return fd_; }
   const std::string& failure() const { return failure_; }
 
+  bool awaits_rest() { return stream().awaits_rest(); }
+
   std::optional<bool> receive_ready() {
     try {
       do {
@@ -112,6 +114,7 @@ const TransportBinding kTls([](nb::module_& module) {
       .def(nb::init<const WeightedSockets&, const nb::bytes&, bool>())
       .def("fileno", &TlsConnection::fd)
       .def_prop_ro("failure", &TlsConnection::failure)
+      .def("awaits_rest", &TlsConnection::awaits_rest)
       .def("receive_ready", &TlsConnection::receive_ready)
       .def("take", &TlsConnection::take);
   nb::class_<TlsCodec>(module, "TlsCodec")

@@ -37,6 +37,10 @@ bool TlsStream::shake_hands() {
   });
 }
 
+bool TlsStream::awaits_rest() const {
+  return session_.is_established() ? session_.is_in_record() : has_heard_peer_;
+}
+
 size_t TlsStream::write(std::span<const Buffer> pieces) {
   if (failure_ || !session_.is_established() || (is_blocked_ && !flush())) return 0;
   size_t total = 0;
@@ -101,7 +105,7 @@ bool TlsStream::fetch() {
   const size_t got = connection_->read(sink, room.size);
   session_.on_received(got);
   is_emptied_ = got > 0 && got < room.size;
-  has_fetched_ |= got > 0;
+  if (got > 0) has_fetched_ = has_heard_peer_ = true;
   return got > 0;
 }
 
@@ -121,7 +125,7 @@ Silence TlsStream::silence() {
   if (failure_) return {};
   mark_end_of_burst();
   const Time now = Clock::now();
-  if (std::exchange(has_fetched_, false) || !session_.is_in_record()) moved_at_ = now;
+  if (std::exchange(has_fetched_, false) || !awaits_rest()) moved_at_ = now;
   const Silence beneath = connection_->silence();
   return beneath.unanswered > 0 || moved_at_ == now ? beneath : Silence{now - moved_at_, 1};
 }

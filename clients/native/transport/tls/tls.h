@@ -16,6 +16,8 @@ class TlsStream final : public Transport {
 
   // Whether the handshake is over. Throws as read() does.
   bool shake_hands();
+  // Whether the peer has sent only a part of its handshake, or of a record.
+  bool awaits_rest() const;
 
   size_t write(std::span<const Buffer> pieces) override;
   size_t read(Sink& sink, size_t size) override;
@@ -43,6 +45,7 @@ class TlsStream final : public Transport {
   std::unique_ptr<Transport> connection_;
   TlsSession session_;
   std::optional<Failure> failure_;
+  bool has_heard_peer_ = false;
   bool is_blocked_ = false;  // The connection has not taken all of the ciphertext.
   bool is_emptied_ = false;  // The last read of the connection was short.
 
