@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -34,6 +35,12 @@ void reserve(const Fd& file, size_t size) {
     if (is_limited) why.text += "; raise the limit on file size (`ulimit -f`)";
     throw why;
   }
+}
+
+uint64_t largest_file() {
+  rlimit limit;
+  getrlimit(RLIMIT_FSIZE, &limit);
+  return limit.rlim_cur;
 }
 
 Fd create_memfd(const char* name, size_t size) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 #include "base/fd.h"
@@ -28,6 +29,9 @@ class Mapping {
 // Allocates the file's first `size` bytes now. That charges them to this process instead of the
 // file's maker, and turns a shortage into an error instead of a later SIGBUS.
 void reserve(const Fd& file, size_t size);
+
+// The limit on file size, which covers memfds.
+uint64_t largest_file();
 
 // A sealed, reserved memfd.
 Fd create_memfd(const char* name, size_t size);

@@ -38,7 +38,7 @@ class Recorder {
 
   Recorder() {
     page().version = 1;
-    page().timeline_version = 1;
+    page().timeline_version = has_timeline_;
   }
 
   // Returns the operation's number.
@@ -56,6 +56,7 @@ class Recorder {
   uint64_t begin(OperationKind kind, Request& request) {
     const uint64_t number = begin(kind, request.peer, request.shown_tag(), request.size());
     const uint64_t now = page().history[number % kHistory].nanoseconds;
+    if (!has_timeline_) return number;
     if (const uint64_t readings = page().timeline.readings(); readings != readings_) [[unlikely]] {
       readings_ = readings;
       timed_until_ = now + kTimedNanoseconds;
@@ -131,8 +132,11 @@ class Recorder {
 
   Page& page() { return *reinterpret_cast<Page*>(mapping_.data()); }
 
-  Fd file_ = create_memfd("page-of-ranklink", sizeof(Page));
-  Mapping mapping_{file_, sizeof(Page)};
+  // A rank with a low `ulimit -f` does without it.
+  const bool has_timeline_ = largest_file() >= sizeof(Page);
+  const size_t size_ = has_timeline_ ? sizeof(Page) : offsetof(Page, timeline);
+  Fd file_ = create_memfd("page-of-ranklink", size_);
+  Mapping mapping_{file_, size_};
   uint64_t operations_ = 0;
   uint64_t readings_ = 0;
   uint64_t timed_until_ = 0;
