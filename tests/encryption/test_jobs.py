@@ -170,3 +170,40 @@ def test_a_rank_without_openssl_fails_the_job_at_every_rank(launch, nodes, scrat
     lacking = {"prefix": ["env"], "LD_LIBRARY_PATH": scratch}
     second = launch.start(rank, ranks=[1], on=nodes, job=first.name, **lacking)
     assert first.results() + second.results() == [None, None]
+
+
+@pytest.fixture
+def without_tls13(scratch):
+    """The variables of a host whose OpenSSL loads, but may not speak TLS 1.3."""
+    sections = "openssl_conf = a", "[a]", "ssl_conf = b", "[b]", "system_default = c", "[c]"
+    (scratch / "openssl.cnf").write_text("\n".join([*sections, "MaxProtocol = TLSv1.2\n"]))
+    return {"OPENSSL_CONF": str(scratch / "openssl.cnf")}
+
+
+def test_a_daemon_whose_openssl_forbids_tls13_says_so_and_stays_healthy(
+    make_daemon, key_file, without_tls13
+):
+    port, key = free_port(), f"--key-file={key_file}"
+    prefix = ["env", *map("=".join, without_tls13.items())]
+    unable = make_daemon(key, listen=[f"127.0.0.2:{port}"], prefix=prefix).start()
+    asking = make_daemon(key, "--encrypt", listen=[f"127.0.0.3:{port}"]).start()
+    command = "doctor", "--peer", unable.address, "--run-dir", asking.run_dir
+    findings = cli(*command, prefix=prefix).stdout
+    assert all(part in findings for part in ("peer.cannot_encrypt", "openssl.missing", ".cnf"))
+    assert unable.report("health")["healthy"]
+
+
+def test_a_rank_whose_openssl_forbids_tls13_fails_at_init(launch, nodes, without_tls13):
+    def rank():
+        if os.environ["RANK"] == "1":
+            with raises(ranklink.Unavailable, "must be encrypted", "openssl.cnf"):
+                ranklink.init()
+            return
+        with raises(ranklink.Error, "openssl.cnf"), ranklink.init(encrypt=True) as group:
+            group.barrier()
+
+    first = launch.start(rank, ranks=[0], on=nodes)
+    second = launch.start(
+        rank, ranks=[1], on=nodes, job=first.name, prefix=["env"], **without_tls13
+    )
+    assert first.results() + second.results() == [None, None]

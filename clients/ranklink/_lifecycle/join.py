@@ -5,6 +5,7 @@ import time
 from asyncio import CancelledError
 from functools import partial
 
+from ranklink import tls
 from ranklink._async.background import Background
 from ranklink._async.steps import Steps
 from ranklink._channels import drivers
@@ -15,6 +16,7 @@ from ranklink._lifecycle import leave, shared_run_dir
 from ranklink._lifecycle.member import Member
 from ranklink.errors import Error, Unavailable
 from ranklink.v1.job_pb2 import JoinRequest, JoinResponse
+from ranklink.v1.types_pb2 import Roster
 
 # A replacement that is taken in just before its deadline still gets this long to meet the others.
 _RESUME_SECONDS = 5.0
@@ -57,16 +59,22 @@ def _join(options: Options, deadline: float, rank_table: bytes) -> Steps[Member]
     background.call(member.dispatcher.start)
     leave.at_exit(member)
     try:
-        if options.encrypt and not member.job.roster.encrypted:
-            raise Unavailable(
-                f"init: encryption is asked for, but job {options.job!r} runs without it; "
-                "give a replacement the settings of the rank that it replaces"
-            )
+        _check_encryption(options, member.job.roster)
         yield from member.rounds.resume(max(deadline, time.monotonic() + _RESUME_SECONDS))
     except (Error, KeyboardInterrupt, CancelledError) as error:
         yield from leave.leave(member, None, error)
         raise
     return member
+
+
+def _check_encryption(options: Options, roster: Roster) -> None:
+    if options.encrypt and not roster.encrypted:
+        raise Unavailable(
+            f"init: encryption is asked for, but job {options.job!r} runs without it; "
+            "give a replacement the settings of the rank that it replaces"
+        )
+    if roster.encrypted and len(roster.sites) > 1 and (obstacle := tls.obstacle()):
+        raise Unavailable(f"init: job {options.job!r} must be encrypted, but {obstacle}")
 
 
 def _replaces(options: Options) -> bool:

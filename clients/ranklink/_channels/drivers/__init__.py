@@ -62,7 +62,7 @@ def advertise(drivers: Mapping[str, Driver], labels: Mapping[str, str]) -> Attac
         drives_rdma=Rdma.name in answering,
         transports=others,
         heals=True,
-        can_encrypt=not tls.obstacle(),
+        can_encrypt=tls.is_installed(),
         labels=labels,
     )
 
