@@ -46,6 +46,7 @@ class Receiver:
         secret: str | None = None,
         run_dir: PathLike | None = None,
         transport: str | None = None,
+        encrypt: bool = False,
         patience: float = PATIENCE,
     ) -> None:
         self._layout = Layout(_tensors.checked("Receiver", state_dict))
@@ -56,6 +57,7 @@ class Receiver:
             secret=secret,
             run_dir=run_dir,
             transport=transport,
+            encrypt=encrypt,
             patience=patience,
         )
         self._versions = Versions()

@@ -17,6 +17,7 @@ from ranklink._async.steps import Steps, run
 from ranklink._base import checks
 from ranklink._base.checks import PathLike
 from ranklink._config import options
+from ranklink._lifecycle import leave
 from ranklink._lifecycle.join import join
 from ranklink._lifecycle.member import Member
 from ranklink.errors import Cause, Error, InvalidArgument, StaleHandle
@@ -30,6 +31,13 @@ PATIENCE = 30.0
 LISTEN_SECONDS = 3600.0
 RETRY_SECONDS = 0.5
 _MAX_NAME_LENGTH = 200
+_JOB_PREFIX = "weights/"
+
+
+def _is_in_encrypted_job() -> bool:
+    """Another sender's or receiver's connections do not count."""
+    rosters = (member.job.roster for member in leave.members())
+    return any(each.encrypted and not each.job.startswith(_JOB_PREFIX) for each in rosters)
 
 
 class Rendezvous:
@@ -44,6 +52,7 @@ class Rendezvous:
         secret: str | None,
         run_dir: PathLike | None = None,
         transport: str | None = None,
+        encrypt: bool = False,
         patience: float = PATIENCE,
     ) -> None:
         self.name = checks.text(operation, "name", name, _MAX_NAME_LENGTH)
@@ -58,6 +67,7 @@ class Rendezvous:
             secret=secret,
             run_dir=run_dir,
             transport=transport,
+            encrypt=checks.flag(operation, "encrypt", encrypt) or _is_in_encrypted_job(),
             timeout=patience,
             replace=False,
         )
@@ -89,7 +99,7 @@ class Rendezvous:
         return thread
 
     def join(self, purpose: str, rank: int, size: int, seconds: float) -> Connection:
-        job = f"weights/{self.name}/{purpose}"
+        job = f"{_JOB_PREFIX}{self.name}/{purpose}"
         chosen = replace(self._options, job=job, rank=rank, world_size=size)
         member = run(self._until_closed(join(chosen, time.monotonic() + seconds)))
         connection = Connection(group_of(member))

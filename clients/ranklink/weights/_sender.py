@@ -55,6 +55,7 @@ class Sender:
         secret: As in `init`.
         run_dir: As in `init`.
         transport: As in `init`.
+        encrypt: As in `init`. It is also on if this process is in an encrypted job.
         patience: The seconds for which a worker may keep a push waiting, before it is dropped.
     """
 
@@ -68,6 +69,7 @@ class Sender:
         secret: str | None = None,
         run_dir: PathLike | None = None,
         transport: str | None = None,
+        encrypt: bool = False,
         patience: float = PATIENCE,
     ) -> None:
         self._size = checks.integer("Sender", "size", size, 1, MAX_RANKS - 1)
@@ -79,6 +81,7 @@ class Sender:
             secret=secret,
             run_dir=run_dir,
             transport=transport,
+            encrypt=encrypt,
             patience=patience,
         )
         self._version = -1
