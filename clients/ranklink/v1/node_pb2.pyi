@@ -439,8 +439,8 @@ class DiagnoseRequest(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     job: _builtins.str
-    """The newest generation of that name which the caller may see or, with none, of that Slurm job
-    id: JOB or ARRAY_TASK, each with an optional .STEP.
+    """The newest generation of that name which the caller may see or, with none, a job of that Slurm
+    job id: JOB or ARRAY_TASK, each with an optional .STEP. The oldest that runs is preferred.
     """
     history: _builtins.bool
     """Whether to list each rank's last 64 operations."""

@@ -28,6 +28,7 @@ class MeasureJobRequest(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     job: _builtins.str
+    """A name or a Slurm job id, as in DiagnoseRequest."""
     seconds: _builtins.float
     """How long to watch: above 0, and at most 600."""
     lease: _builtins.str
@@ -234,6 +235,7 @@ class TraceJobRequest(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     job: _builtins.str
+    """A name or a Slurm job id, as in DiagnoseRequest."""
     seconds: _builtins.float
     """How long to record: above 0, and at most 600."""
     lease: _builtins.str

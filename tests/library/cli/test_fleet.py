@@ -6,8 +6,10 @@ import stat
 
 import pytest
 
+import ranklink
 from ranklink.cli.keygen import write_key
-from tests.tools.daemons import cli, free_port
+from tests.tools.daemons import cli, eventually, free_port
+from tests.tools.patience import PATIENCE
 from tests.tools.ranks import each
 
 SECRET = "correct horse"
@@ -66,6 +68,24 @@ def test_a_slurm_id_stands_for_its_job(nodes, job):
         assert nodes[1].report("why", slurm_id)["job"] == job.name
     for other in ("471", "4711.3", ""):
         assert cli("why", other, "--run-dir", nodes[1].run_dir).returncode == 2
+
+
+def test_a_slurm_id_stands_for_the_trainer_and_not_its_side_jobs(daemon, launch, flags, scratch):
+    """A sender of weights has a job for each worker, and always one that is forming."""
+
+    def rank(group):
+        with ranklink.init(job=f"{group.name}/side"):
+            flags.set("ready")
+            ranklink.init(job=f"{group.name}/forming", world_size=2, timeout=PATIENCE)
+
+    job = launch.start(rank, 1, on=[daemon], SLURM_JOB_ID=815)
+    job.wait_for(flags, "ready")
+    eventually(lambda: f"{job.name}/forming" in [each["name"] for each in daemon.status()["jobs"]])
+    brief = "--seconds=0.05"
+    for command in (["why"], ["top", brief], ["trace", brief, "--output", scratch / "trace"]):
+        assert daemon.report(*command, "815")["job"] == job.name
+    job.ranks[0].kill()
+    assert job.results() == ["killed"]
 
 
 def test_a_bundle_has_the_state_and_no_credential(nodes, job, key_file, scratch):

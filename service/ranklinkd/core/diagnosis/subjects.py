@@ -12,7 +12,8 @@ def find_subject(
 ) -> Generation | Joiner:
     """The job's newest generation or, if one is still forming, a rank that is joining it.
 
-    `job` is a name or, failing that, a Slurm job id.
+    `job` is a name or, failing that, a Slurm job id. That stands for the oldest of its jobs that
+    has not ended, since a trainer starts others on the side, as for weight sync.
     """
     subjects: list[tuple[str, Generation | Joiner]] = [
         (generation.roster.job, generation)
@@ -23,9 +24,10 @@ def find_subject(
     subjects += [(each.job.name, each) for each in joiners if viewer.sees(each.uids)]
     if subject := dict(subjects).get(job):
         return subject
-    for _, subject in reversed(subjects):
-        if job.strip() in _slurm_ids(subject.labels):
-            return subject
+    matches = [each for _, each in subjects if job.strip() in _slurm_ids(each.labels)]
+    if matches:
+        current = (each for each in matches if isinstance(each, Joiner) or each.id in jobs.running)
+        return next(current, matches[-1])
     names = ", ".join(map(repr, list(dict(subjects))[-8:])) or "there is none"
     expected = f"a job on this node that this user may see ({names})"
     raise InvalidArgument.of(operation, "job", job, expected)
