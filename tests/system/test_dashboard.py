@@ -45,6 +45,12 @@ def prometheus(directory, target):
             server.kill()
 
 
+def test_stalls_and_the_figures_of_top_are_shown():
+    queries = " ".join(each["expr"] for panel in DASHBOARD["panels"] for each in panel["targets"])
+    for name in ("stalled_jobs", "wait_seconds", "stragglers", "slow_links", "straggler_late"):
+        assert f"ranklink_{name}" in queries
+
+
 def test_every_query_has_an_answer_with_the_labels_of_its_legend(
     make_daemon, launch, flags, scratch
 ):

@@ -78,7 +78,7 @@ class Metrics:
         )
         self._failovers = Counter(
             "ranklink_failovers",
-            "Times that a channel end lost an RDMA path and went on without it.",
+            "Times that a channel end lost a path or a TCP connection, and went on.",
             registry=self._registry,
         )
         self._reloads = self._counter(
