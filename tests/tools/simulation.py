@@ -69,6 +69,8 @@ class Process:
     host: "Host"
     caller: Caller
     channels: dict = field(default_factory=dict)
+    keys: dict = field(default_factory=dict)
+    """By channel id, also of the channels that have closed."""
     remote: dict = field(default_factory=dict)
     gone: dict = field(default_factory=dict)
     tickets: dict = field(default_factory=dict)
@@ -119,10 +121,10 @@ class Process:
                 self.make_queues(channel_id, paths)
             case effects.FreePaths(channel_id):
                 del self.queues[channel_id]
-            case effects.ChannelReady(channel, queues):
+            case effects.ChannelReady(channel, queues, key):
                 assert channel.id not in self.channels
                 self.connect_queues(channel, queues)
-                self.channels[channel.id] = channel
+                self.channels[channel.id], self.keys[channel.id] = channel, key
                 self.remote[channel.id] = {r.name: r for r in channel.remote_regions}
             case effects.MemoryChanged(channel_id, remove, add):
                 regions = self.remote[channel_id]
@@ -202,7 +204,8 @@ class Host:
     def attach(self, uid=1000, process=None, transports=("rdma",)):
         session = next(self.cluster.ids)
         process = process or Process(self, Caller(session, uid, 100 + session, 1))
-        process.caller = Caller(session, process.caller.uid, process.caller.pid, 1, transports)
+        uid, pid = process.caller.uid, process.caller.pid
+        process.caller = Caller(session, uid, pid, 1, transports, can_encrypt=True)
         process.queues.clear()
         self.sessions[session] = self.processes[process.caller.pid] = process
         return process
@@ -398,6 +401,17 @@ class Cluster:
                 for event in held:
                     host.receive(connection, event)
 
+    def reset(self, connection):
+        """A link breaks, and what was on its way is lost. One that is not up yet is spared."""
+        ends = connection, connection.other
+        if all(
+            end.host.node and end.host.node.links.connection(end.other.host.name) == end.number
+            for end in ends
+        ):
+            for end in ends:
+                del end.host.connections[end.number]
+                end.host.submit(events.LinkDown(end.number))
+
     def at(self, time, action):
         heapq.heappush(self._agenda, (max(time, self.now), next(self.ids), action))
 
@@ -500,6 +514,5 @@ class Rank:
             end.peer, end.tag, end.reuse_index, end.engine, memory, automatic=end.automatic
         )
         remote = tuple(self.process.remote[end.id].values())
-        return events.HeldChannel(
-            end.id, spec, end.transport, end.local, end.remote, 0, remote, True, "", end.paths
-        )
+        ends = end.id, spec, end.transport, end.local, end.remote
+        return events.HeldChannel(*ends, 0, remote, True, "", end.paths, encrypted=end.encrypted)

@@ -66,7 +66,11 @@ class Storm:
             return
         if not rank.host.is_attached(rank.process):
             rank.host.attach(process=rank.process)
-        self.cluster.join(rank.process, rank.rank, len(self.ranks), then=joined, request_id="id")
+        options = {"request_id": "id", "encrypt": self.asks_for_encryption(rank)}
+        self.cluster.join(rank.process, rank.rank, len(self.ranks), then=joined, **options)
+
+    def asks_for_encryption(self, rank):
+        return False
 
     def restart(self):
         host = self.random.choice([self.cluster.hosts[0], *(rank.host for rank in self.busy)])
