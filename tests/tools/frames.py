@@ -5,8 +5,9 @@ from ranklinkd.core.work import finish
 from ranklinkd.peers import frames
 
 
-def pack(framer, *messages):
-    body = [piece for each in messages for piece in finish(frames.encode(each, queue_of(each)))]
+def pack(framer, *messages, compress=True):
+    encoded = (frames.encode(each, queue_of(each), compress=compress) for each in messages)
+    body = [piece for steps in encoded for piece in finish(steps)]
     return b"".join(finish(framer.seal(body)))
 
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from random import Random
@@ -166,6 +166,7 @@ class Host:
         self.served = self.address
         self.taken_ports = set()
         self.nics = ()
+        self.relays = True
         self.announced, self.logged = deque(maxlen=256), deque(maxlen=256)
         self.processes = {}
         """By pid, whether they are attached or not."""
@@ -352,9 +353,10 @@ class Host:
         # The listener is sure of the link first, and its proof travels ahead of its messages.
         secret = f"the secret of link {mine.number}".encode()
         up = events.LinkUp(mine.number, other.name, other.boot, self.address.host, target, secret)
-        cluster.transmit(theirs, up)
+        cluster.transmit(theirs, replace(up, relays=other.relays))
         host = other.address.host
-        other.submit(events.LinkUp(theirs.number, self.name, self.boot, host, None, secret))
+        up = events.LinkUp(theirs.number, self.name, self.boot, host, None, secret)
+        other.submit(replace(up, relays=self.relays))
 
     def receive(self, connection, event):
         if self.connections.get(connection.number) is not connection:

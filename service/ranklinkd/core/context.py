@@ -29,8 +29,8 @@ class Config:
     """The daemon's own listeners, as bound."""
     port_range: tuple[int, int]
     node_timeout: float
-    roster_size: Callable[[Roster], int]
-    """Measures a roster's bytes on the wire, whose format the core does not know."""
+    roster_size: Callable[[Roster], Steps[tuple[int, int]]]
+    """Measures a roster's bytes, plain and compressed. The core knows neither format."""
     limits: Limits = field(default_factory=Limits)
     has_shm: bool = True
     """False if the daemon may not make the memory for such a channel."""

@@ -16,8 +16,9 @@ REGION_NAME_BYTES = 254
 OPAQUE_BYTES = 256
 REGIONS_PER_END = 1 << 16
 NOTE_CHARACTERS = 512
-# A roster must fit in one frame of a link, with room for other messages.
-ROSTER_BYTES = 63 << 20
+ROSTER_BYTES = 1 << 30
+# A roster as a link carries it must fit in one frame, with room for other messages.
+ROSTER_LINK_BYTES = 63 << 20
 # What max_bytes_per_user counts for a region, a rank or any other item, besides its text.
 ITEM_BYTES = 256
 

@@ -17,6 +17,7 @@ from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import Joining
 from ranklinkd.core.membership.quotas import Quotas
 from ranklinkd.core.membership.reconciliation import Reconciler
+from ranklinkd.core.membership.relaying import Relaying
 from ranklinkd.core.membership.restoring import Restoring
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
@@ -30,6 +31,7 @@ from ranklinkd.core.routing import rdma_ports
 from ranklinkd.core.state.tables import End, Generation
 from ranklinkd.core.timelines.reader import Reader
 from ranklinkd.core.timelines.sampler import Sampler
+from ranklinkd.core.work import Steps
 
 
 class Node:
@@ -40,11 +42,12 @@ class Node:
         self.links = links = Links(context, self)
         self.listeners = listeners = Listeners(context)
         self.joining = Joining(context, links, listeners)
-        self._gathering = Gathering(context, links, listeners)
+        self._gathering = Gathering(context, links, listeners, self._on_gathered)
         self._syncs = Syncs(context, links)
         self._pairing = Pairing(context, links, listeners)
         self.jobs = jobs = Jobs(context, links, listeners, self.joining, self._pairing)
         self._reconciler = Reconciler(context, links, jobs, self._pairing)
+        self._relaying = Relaying(context, links, self._reconciler)
         self._quotas = quotas = Quotas(context, jobs, self.joining, listeners)
         jobs.departure_handlers.append(self._on_departure)
         self._inspection = Inspection(context, links, jobs, self._gathering)
@@ -75,6 +78,11 @@ class Node:
     @property
     def limits(self) -> Limits:
         return self._context.limits
+
+    @property
+    def ranks_gathered(self) -> int:
+        """As a root, of the jobs that are forming."""
+        return self._gathering.rank_count
 
     def expects(self, ticket: bytes) -> bool:
         return self._pairing.expects(ticket)
@@ -222,6 +230,9 @@ class Node:
                 self._reconciler.on_formed(node, message)
                 self._gathering.on_formed(message)
                 self._rounds.on_formed(node, message)
+                self._relaying.on_formed(node, message)
+            case messages.Relayed():
+                self._relaying.on_relayed(node, message)
             case messages.Running():
                 self._reconciler.on_running(node, message)
                 self._rounds.on_running(node, message)
@@ -263,8 +274,12 @@ class Node:
         elif enrol.replace:
             self._replacements.enrol(node, enrol)
             self._rounds.on_replacement(enrol.job)
-        elif formed := self._gathering.enrol(node, enrol):
-            self.jobs.on_formed(formed)
+        else:
+            self._gathering.enrol(node, enrol)
+
+    def _on_gathered(self, formed: messages.Formed) -> Steps[None]:
+        self.jobs.on_formed(formed)
+        return self._relaying.start(formed)
 
     def _on_departure(self, generation: Generation) -> None:
         for node, enrol in self._gathering.release(generation.id, generation.gone):
@@ -280,6 +295,8 @@ class Node:
     def on_link_up(self, node: str) -> None:
         self._forget_node(node)
         self.joining.resend(node)
+        # First, or the node would ask for the roster that is about to come.
+        self._relaying.on_link_up(node)
         self._reconciler.on_link_up(node)
         self._diagnoser.on_link_up(node)
         self._syncs.resend(node)
@@ -290,6 +307,7 @@ class Node:
         self.joining.on_link_down(node)
         self._reconciler.on_link_down(node)
         self._stalls.on_link_down(node)
+        self._relaying.on_link_down(node)
 
     def _forget_node(self, node: str) -> None:
         self._gathering.forget_node(node)
@@ -306,3 +324,4 @@ class Node:
 
     def on_dial_failed(self, target: Target, error: Error) -> None:
         self.joining.on_dial_failed(target, error)
+        self._relaying.on_dial_failed(target)

@@ -7,13 +7,14 @@ from hashlib import sha256
 from google.protobuf.message import DecodeError
 
 from ranklinkd.core.records.messages import Formed, Message
-from ranklinkd.core.work import Steps
+from ranklinkd.core.records.values import Roster
+from ranklinkd.core.work import Steps, chunks
 from ranklinkd.peers.v1 import peers_pb2
 from ranklinkd.peers.v1.peers_pb2 import Batch, Envelope, Part
 from ranklinkd.wire import codec, pieces, rosters
 from ranklinkd.wire.schema import ENVELOPE_FIELDS
 
-# The regions of one channel end take up to 35 MB, and a roster up to limits.ROSTER_BYTES.
+# The regions of one channel end take up to 35 MB, and a roster up to limits.ROSTER_LINK_BYTES.
 MAX_FRAME_BYTES = 64 << 20
 MAC_BYTES = sha256().digest_size
 
@@ -69,12 +70,10 @@ def in_parts(encoded: list[bytes], queue: str) -> Iterator[list[bytes]]:
             yield [Batch(messages=[envelope]).SerializeToString()]
 
 
-def encode(message: Message, queue: str) -> Steps[list[bytes]]:
+def encode(message: Message, queue: str, *, compress: bool) -> Steps[list[bytes]]:
     """Encodes a Batch with one message. Protobuf reads concatenated batches as one batch."""
     if isinstance(message, Formed):
-        roster = yield from rosters.pack(message.roster)
-        packed = pieces.enclose(peers_pb2.Formed.ROSTER_FIELD_NUMBER, roster)
-        packed.append(peers_pb2.Formed(owner=message.owner).SerializeToString())
+        packed = yield from _encode_formed(message, compress=compress)
     elif codec.is_short(message):
         batch = Batch()
         batch.messages.add(queue=queue, **{_FIELDS[type(message)].name: codec.encode(message)})
@@ -92,10 +91,33 @@ def decode(envelope: Envelope, *, is_large: bool) -> Steps[Message | None]:
     if (name := envelope.WhichOneof("kind") or "") not in _KINDS:
         return None
     kind, given = _KINDS[name], getattr(envelope, name)
-    message = (yield from codec.unpack(kind, given)) if is_large else codec.decode(kind, given)
-    if isinstance(message, Formed):
-        rosters.remember(message.roster, [given.roster.SerializeToString()])
-    return message
+    if kind is Formed:
+        return (yield from _decode_formed(given))
+    return (yield from codec.unpack(kind, given)) if is_large else codec.decode(kind, given)
+
+
+def _encode_formed(formed: Formed, *, compress: bool) -> Steps[list[bytes]]:
+    kind = peers_pb2.Formed
+    head = kind(owner=formed.owner, branch=formed.branch, relay_to=formed.relay_to)
+    packed = [head.SerializeToString()]
+    if not compress:
+        plain = yield from rosters.pack(formed.roster)
+        return packed + pieces.enclose(kind.ROSTER_FIELD_NUMBER, plain)
+    for blocks in chunks((yield from rosters.compress(formed.roster))):
+        for block in blocks:
+            # Not copied, so that all links share the blocks.
+            packed += pieces.enclose(kind.COMPRESSED_ROSTER_FIELD_NUMBER, [block])
+        yield
+    return packed
+
+
+def _decode_formed(given: peers_pb2.Formed) -> Steps[Formed]:
+    if given.compressed_roster:
+        roster = yield from rosters.inflate(given.compressed_roster)
+    else:
+        roster = yield from codec.unpack(Roster, given.roster)
+        rosters.remember(roster, [given.roster.SerializeToString()])
+    return Formed(roster, given.owner, given.branch, tuple(given.relay_to[:]))
 
 
 def _mac(key: bytes, number: int, body: Iterable[bytes | memoryview]) -> Steps[bytes]:

@@ -88,6 +88,7 @@ class Handshake:
             release=RELEASE,
             is_check=is_check,
             takes_parts=True,
+            relays=True,
             with_summary=with_summary,
             can_encrypt=identity.can_encrypt,
             encrypt=identity.encrypt,

@@ -88,6 +88,7 @@ ENVELOPE_FIELDS: dict[type[messages.Message], str] = {
     messages.Withdraw: "withdraw",
     messages.Rejected: "rejected",
     messages.Formed: "formed",
+    messages.Relayed: "relayed",
     messages.Missed: "missed",
     messages.Gone: "gone",
     messages.Want: "want",

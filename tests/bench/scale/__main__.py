@@ -7,7 +7,16 @@ import argparse
 import subprocess
 import sys
 
-PARTS = ("set_up", "channels", "books", "isolation", "many_nodes", "simulated", "roster", "waiting")
+PARTS = (
+    "set_up",
+    "channels",
+    "books",
+    "isolation",
+    "many_nodes",
+    "simulated",
+    "largest",
+    "waiting",
+)
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"one of {', '.join(PARTS)}")

@@ -1,19 +1,20 @@
-"""The root's side of joining: gathers a job's ranks, then tells each node where the others are."""
+"""The root's side of joining: gathers a job's ranks until it has them all."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout, Unavailable
+from ranklink.errors import Cause, Error, InvalidArgument, Mismatch, Timeout
 from ranklinkd.core.context import Context, Timer
-from ranklinkd.core.limits import ROSTER_BYTES
+from ranklinkd.core.membership.forming import RosterMaker
 from ranklinkd.core.network.links import Links
 from ranklinkd.core.network.listeners import Listeners
 from ranklinkd.core.records.activity import JOINING, RankState
 from ranklinkd.core.records.messages import Enrol, Formed, Rejected, Withdraw
-from ranklinkd.core.records.values import Interface, JobKey, Member, Roster, Site
-from ranklinkd.core.wording import CANNOT_ENCRYPT, MAX_RANKS, name_ranks
+from ranklinkd.core.records.values import JobKey
+from ranklinkd.core.wording import MAX_RANKS, name_ranks
+from ranklinkd.core.work import Steps, chunks
 
 # How long a second process with the same rank waits: enough to notice that the first has died.
 _DUPLICATE_SECONDS = 2.0
@@ -23,6 +24,7 @@ _DUPLICATE_SECONDS = 2.0
 class _Entry:
     node: str
     enrol: Enrol
+    forming: "_Forming"
     timer: Timer | None = None
 
 
@@ -44,21 +46,36 @@ class _Latecomer:
 
 
 class Gathering:
-    def __init__(self, context: Context, links: Links, listeners: Listeners) -> None:
+    def __init__(
+        self,
+        context: Context,
+        links: Links,
+        listeners: Listeners,
+        on_formed: Callable[[Formed], Steps[None]],
+    ) -> None:
         self._context = context
         self._links = links
-        self._listeners = listeners
+        self._maker = RosterMaker(context, links, listeners)
+        self._on_formed = on_formed
         self._forming: dict[JobKey, _Forming] = {}
-        self._entries: dict[str, _Entry] = {}
+        self._shards: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)
         self._by_node: dict[str, dict[_Entry, None]] = {}
         self._latecomers: dict[str, _Latecomer] = {}
 
-    def enrol(self, node: str, enrol: Enrol) -> Formed | None:
-        """Returns the generation if this rank completes it."""
-        if enrol.ticket in self._entries or enrol.ticket in self._latecomers:
-            return None
+    @property
+    def rank_count(self) -> int:
+        return sum(map(len, self._shards.values()))
+
+    def _entries(self, ticket: str) -> dict[str, _Entry]:
+        """The table for a ticket. One table of a million would stall the daemon as it grew."""
+        return self._shards[ticket[:1]]
+
+    def enrol(self, node: str, enrol: Enrol) -> None:
+        entries = self._entries(enrol.ticket)
+        if enrol.ticket in entries or enrol.ticket in self._latecomers:
+            return
         forming = self._forming.setdefault(enrol.job, _Forming())
-        entry = self._entries[enrol.ticket] = _Entry(node, enrol)
+        entry = entries[enrol.ticket] = _Entry(node, enrol, forming)
         self._by_node.setdefault(node, {})[entry] = None
         first = next(iter(forming.holders.values()), entry)
         if mismatch := _mismatch(first, entry):
@@ -73,8 +90,7 @@ class Gathering:
         else:
             forming.holders[enrol.rank] = entry
             if len(forming.holders) == enrol.world_size:
-                return self._form(forming, enrol.job)
-        return None
+                self._close(forming, enrol.job)
 
     def is_forming(self, job: JobKey) -> bool:
         return job in self._forming
@@ -94,7 +110,7 @@ class Gathering:
         if message.timed_out and message.ticket in self._latecomers:
             self._reject_duplicate(self._latecomers[message.ticket].entry)
         self._forget_latecomer(message.ticket)
-        entry = self._entries.get(message.ticket)
+        entry = self._open_entry(message.ticket)
         if entry is None:
             return
         if not message.timed_out:
@@ -117,16 +133,16 @@ class Gathering:
     def on_formed(self, formed: Formed) -> None:
         """A root that has restarted may be gathering ranks whose generation had formed already."""
         nodes = set()
-        for member in formed.roster.members if self._entries else ():
-            if entry := self._entries.get(member.ticket):
+        for member in formed.roster.members if self._forming else ():
+            if entry := self._open_entry(member.ticket):
                 self._remove(entry)
                 nodes.add(entry.node)
         for node in sorted(nodes):
-            self._links.send(node, formed)
+            self._links.send(node, Formed(formed.roster, formed.owner))
 
     def rank_states(self, ticket: str) -> tuple[RankState, ...]:
         """Which ranks have and have not arrived, in the job that a ticket is joining."""
-        entry = self._entries.get(ticket)
+        entry = self._open_entry(ticket)
         if entry is None:
             return ()
         forming = self._forming[entry.enrol.job]
@@ -139,7 +155,8 @@ class Gathering:
     def forget_node(self, node: str) -> None:
         """Drops the node's joins. Its ranks that still wait will enrol again."""
         for entry in list(self._by_node.get(node, ())):
-            self._remove(entry)
+            if self._open_entry(entry.enrol.ticket):
+                self._remove(entry)
         for ticket in [t for t, each in self._latecomers.items() if each.entry.node == node]:
             self._forget_latecomer(ticket)
 
@@ -147,13 +164,16 @@ class Gathering:
         if latecomer := self._latecomers.pop(ticket, None):
             self._context.stop(latecomer.entry.timer)
 
-    def _remove(self, entry: _Entry) -> None:
-        enrol = entry.enrol
-        forming = self._forming[enrol.job]
-        del self._entries[enrol.ticket], self._by_node[entry.node][entry]
+    def _unlist(self, entry: _Entry) -> None:
+        ticket = entry.enrol.ticket
+        del self._entries(ticket)[ticket], self._by_node[entry.node][entry]
         if not self._by_node[entry.node]:
             del self._by_node[entry.node]
         self._context.stop(entry.timer)
+
+    def _remove(self, entry: _Entry) -> None:
+        enrol, forming = entry.enrol, entry.forming
+        self._unlist(entry)
         if entry in forming.duplicates:
             forming.duplicates.remove(entry)
         elif successor := next((r for r in forming.duplicates if r.enrol.rank == enrol.rank), None):
@@ -187,7 +207,7 @@ class Gathering:
         )
         self._links.send(duplicate.node, Rejected(enrol.ticket, error))
 
-    def _form(self, forming: _Forming, job: JobKey) -> Formed | None:
+    def _close(self, forming: _Forming, job: JobKey) -> None:
         generation = self._context.new_id()
         for duplicate in list(forming.duplicates):
             # Its timer runs on, since the holder's death may not have been reported yet.
@@ -195,86 +215,28 @@ class Gathering:
             self._remove(duplicate)
             duplicate.timer, holder = timer, forming.holders[duplicate.enrol.rank]
             self._latecomers[duplicate.enrol.ticket] = _Latecomer(duplicate, holder, generation)
-        entries = [entry for _, entry in sorted(forming.holders.items())]
-        for entry in entries:
-            self._remove(entry)
-        here = self._context.node
-        enrols = {entry.node: entry.enrol for entry in entries}
-        root_addresses = {node: self._links.local_host(node) or "" for node in enrols}
-        sites = {
-            node: Site(node, e.endpoints, e.subnets, root_addresses[node], e.rdma)
-            for node, e in enrols.items()
-        }
-        # Only now is it known which addresses the other nodes reach this one at.
-        sites[here] = self._listeners.site(*dict.fromkeys(filter(None, root_addresses.values())))
-        roster = Roster(
-            generation=generation,
-            job=job.name,
-            root=here,
-            sites=tuple(sites.values()),
-            members=_members(entries, {node: number for number, node in enumerate(sites)}),
-            encrypted=self._context.config.encrypt or any(e.enrol.encrypt for e in entries),
-        )
-        if len(sites) > 1 and (error := self._obstacle(roster, entries)):
-            for entry in entries:
-                self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
-            return None
-        formed = Formed(roster, job.owner)
-        for node in sorted(sites.keys() - {here}):
-            self._links.send(node, formed)
-        return formed
+        del self._forming[job]
+        self._context.work.add(generation, self._form(generation, job, forming.holders))
 
-    def _obstacle(self, roster: Roster, entries: list[_Entry]) -> Error | None:
-        """Why the job cannot span its nodes, if it cannot."""
-        if roster.encrypted and (unable := [e for e in entries if not e.enrol.can_encrypt]):
-            return _cannot_encrypt(roster, unable)
-        size = self._context.config.roster_size(roster)
-        return _too_large(roster, size) if size > ROSTER_BYTES else None
+    def _form(self, generation: str, job: JobKey, holders: dict[int, _Entry]) -> Steps[None]:
+        error = None
+        try:
+            roster = yield from self._maker.make(generation, job.name, holders)
+        except Error as refusal:
+            error = refusal.with_traceback(None)
+        else:
+            yield from self._on_formed(Formed(roster, job.owner))
+        for ranks in chunks(range(len(holders))):
+            for entry in map(holders.pop, ranks):
+                self._unlist(entry)
+                if error:
+                    self._links.send(entry.node, Rejected(entry.enrol.ticket, error))
+            yield
 
-
-def _members(entries: list[_Entry], sites: dict[str, int]) -> tuple[Member, ...]:
-    nodes: dict[tuple[int, str], set[str]] = defaultdict(set)
-    for entry in entries:
-        for each in entry.enrol.placement.interfaces:
-            nodes[each.layer, each.network].add(entry.node)
-
-    def member(node: str, enrol: Enrol) -> Member:
-        placement = enrol.placement
-        # Most of a large table is each server's internal cabling, which no daemon uses.
-        useful = tuple(
-            each
-            for each in placement.interfaces
-            if not each.is_absent or len(nodes[each.layer, each.network]) > 1
-        )
-        # One interface is kept, to show that the rank has a table.
-        return member_of(enrol, sites[node], useful or placement.interfaces[:1])
-
-    return tuple(member(entry.node, entry.enrol) for entry in entries)
-
-
-def member_of(enrol: Enrol, site: int, interfaces: tuple[Interface, ...]) -> Member:
-    placement, process = enrol.placement, (enrol.pid, enrol.ticket, enrol.started)
-    hosts = placement.hosts, placement.host_port
-    note, pod, rdma = placement.note, placement.pod, placement.rdma
-    return Member(site, *process, interfaces, *hosts, note, pod=pod, rdma=rdma)
-
-
-def _cannot_encrypt(roster: Roster, unable: list[_Entry]) -> Error:
-    first = unable[0]
-    return Unavailable(
-        f"join: job {roster.job!r} must be encrypted, but rank {first.enrol.rank} on node "
-        f"{first.node} {CANNOT_ENCRYPT}",
-        ranks=[entry.enrol.rank for entry in unable[:MAX_RANKS]],
-        node=first.node,
-    )
-
-
-def _too_large(roster: Roster, size: int) -> Error:
-    return InvalidArgument(
-        f"join: the roster of job {roster.job!r} takes {size} bytes for {len(roster.members)} "
-        f"ranks; expected at most {ROSTER_BYTES}: use fewer ranks, or a rank table with fewer "
-        "addresses that lead to other nodes"
-    )
+    def _open_entry(self, ticket: str) -> _Entry | None:
+        """None once its job is complete. It stays listed a while, so that a repeat is ignored."""
+        entry = self._entries(ticket).get(ticket)
+        return entry if entry and self._forming.get(entry.enrol.job) is entry.forming else None
 
 
 def _absent(forming: _Forming, world_size: int) -> list[int]:

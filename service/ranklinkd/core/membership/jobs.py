@@ -130,13 +130,13 @@ class Jobs:
     def _link_to_root(self, generation: Generation) -> None:
         """Or, at the root, to every node."""
         nodes = generation.targets if generation.root == self._context.node else [generation.root]
-        if new := [generation.targets[node] for node in sorted(set(nodes) - generation.contacts)]:
-            generation.contacts.update(nodes)
-            self._context.work.add(generation.id, self._dial(new))
+        if new := [node for node in nodes if node not in generation.contacts]:
+            generation.contacts.update(new)
+            self._context.work.add(generation.id, self._dial(generation.targets, new))
 
-    def _dial(self, targets: list[Target]) -> Steps[None]:
-        for target in targets:
-            self._links.dial(target)
+    def _dial(self, targets: dict[str, Target], nodes: list[str]) -> Steps[None]:
+        for node in nodes:
+            self._links.dial(targets[node])
             yield
 
     def keep_link(self, generation: Generation, node: str) -> None:

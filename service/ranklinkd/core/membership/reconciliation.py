@@ -32,9 +32,16 @@ class Reconciler:
         self._asked.discard((node, formed.roster.generation))
         is_new = self._jobs.known(formed.roster.generation) is None
         generation = self._jobs.on_formed(formed)
-        # A roster that is not from its root means a restart, which lost the other nodes' state.
+        # A roster that is not from its root was relayed, and news may have overtaken it. Or it
+        # follows a restart, which lost the other nodes' state.
         if is_new and node != generation.root:
             self.catch_up(generation)
+
+    def send_roster(self, node: str, formed: Formed) -> None:
+        """With the departures, which the node has ignored if they came first."""
+        self._links.send(node, formed)
+        if generation := self._jobs.known(formed.roster.generation):
+            self._resend_gone(generation, node)
 
     def catch_up(self, generation: Generation) -> None:
         """Tells the generation's nodes that this one has it, so that they resend departures."""
@@ -98,8 +105,7 @@ class Reconciler:
         if generation is None or node not in generation.targets:
             return
         if message.rank is None:
-            self._links.send(node, Formed(generation.roster, generation.owner))
-            self._resend_gone(generation, node)
+            self.send_roster(node, Formed(generation.roster, generation.owner))
         if message.rank is None or message.rank in generation.ranks_by_node[node]:
             self._resend(generation, node, self._ends(generation, node, message.rank))
 

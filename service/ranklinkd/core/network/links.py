@@ -44,6 +44,7 @@ class _Link:
     local_host: str
     secret: bytes = field(repr=False)
     encrypted: bool
+    relays: bool
     heartbeat: Heartbeat = field(init=False)
 
 
@@ -66,6 +67,10 @@ class Links:
         self._silent_since: dict[str, float] = {}
         self.to_self: deque[Message] = deque()
 
+    @property
+    def count(self) -> int:
+        return len(self._links)
+
     def is_up(self, node: str) -> bool:
         return node == self._context.node or node in self._links
 
@@ -78,6 +83,11 @@ class Links:
         """What only this node and a linked one know. Empty unless both can encrypt."""
         link = self._links.get(node)
         return link.secret if link else b""
+
+    def lacks_relaying(self, node: str) -> bool:
+        """Whether a linked node is of a release that takes only plain rosters, and relays none."""
+        link = self._links.get(node)
+        return bool(link and not link.relays)
 
     def connection(self, node: str) -> int | None:
         """Changes whenever messages to the node may have been lost."""
@@ -122,7 +132,7 @@ class Links:
     def on_up(self, event: LinkUp) -> None:
         dialler = self._context.node if event.target else event.node
         ends = event.node, event.connection, event.boot, dialler, event.local_host
-        link = _Link(*ends, event.secret, event.encrypted)
+        link = _Link(*ends, event.secret, event.encrypted, event.relays)
         if event.target:
             self._end_attempt(event.target)
         if event.node != self._context.node and self._supersedes(link):

@@ -311,6 +311,8 @@ class LinkUp:
     secret: bytes = field(default=b"", repr=False)
     """Only the link's two daemons know it. Empty unless both can encrypt."""
     encrypted: bool = False
+    relays: bool = False
+    """Whether the other node takes compressed rosters, and passes them on."""
 
 
 @dataclass(frozen=True, slots=True)

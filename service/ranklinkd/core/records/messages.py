@@ -80,10 +80,23 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class Formed:
-    """From the root, in answer to Missed, or to a node that lacks a decision's roster."""
+    """From the root or a relay, in answer to Missed, or to a node that lacks a decision."""
 
     roster: Roster
     owner: str
+    branch: int = 0
+    """Unless it is 0, the sender waits for a Relayed with this number."""
+    relay_to: tuple[int, ...] = ()
+    """The sites that the receiver must pass the roster on to."""
+
+
+@dataclass(frozen=True, slots=True)
+class Relayed:
+    """The sender has the roster, and so have the sites of its branch, but for these."""
+
+    generation: str
+    branch: int
+    unreached: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -359,7 +372,7 @@ class Redialled(AboutChannel):
 
 
 HealingMessage = Reask | Reoffer | Redialled
-JoinMessage = Enrol | Withdraw | Rejected | Formed
+JoinMessage = Enrol | Withdraw | Rejected | Formed | Relayed
 ChannelMessage = Want | Unwant | Propose | Answer | Offer | Hold | Publish | Drop | HealingMessage
 TimelineMessage = ReadTimelines | TimelinesRead
 JobMessage = (
@@ -374,7 +387,7 @@ def queue_of(message: Message) -> str:
     match message:
         case AboutChannel():
             return message.key.generation
-        case Running() | Missed() | Gone() | Inspect():
+        case Running() | Missed() | Gone() | Inspect() | Relayed():
             return message.generation
         case Poll() | Ballot() | Awaited() | Decided() | Seek() | Found():
             return message.generation

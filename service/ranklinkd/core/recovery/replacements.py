@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ranklink.errors import Cause, Error, Mismatch, StaleHandle, Timeout
 from ranklinkd.core.context import Context
-from ranklinkd.core.membership.gathering import Gathering, member_of
+from ranklinkd.core.membership.forming import member_of
+from ranklinkd.core.membership.gathering import Gathering
 from ranklinkd.core.membership.jobs import Jobs
 from ranklinkd.core.membership.joining import job_key
 from ranklinkd.core.network.links import Links

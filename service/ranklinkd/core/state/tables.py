@@ -35,8 +35,10 @@ from ranklinkd.core.records.values import (
 )
 from ranklinkd.core.routing.routes import Routes
 from ranklinkd.core.state.regions import Published
+from ranklinkd.core.state.roster_index import index
 from ranklinkd.core.state.rounds import Round
 from ranklinkd.core.transports.exchange import Exchange
+from ranklinkd.core.work import finish
 
 
 class State(StrEnum):
@@ -367,15 +369,8 @@ class Generation:
             self.gone[rank] = self.blame(PeerLost, Cause.LEFT, rank, "is no longer in the job")
 
     def _index_members(self) -> None:
-        sites = self.roster.sites
         self.routes = Routes(self.roster)
-        self.targets = {
-            site.node: Target(tuple(e.socket_address for e in site.endpoints), site.node)
-            for site in sites
-        }
-        self.ranks_by_node = {site.node: [] for site in sites}
-        for rank, member in enumerate(self.roster.members):
-            self.ranks_by_node[sites[member.site].node].append(rank)
+        self.targets, self.ranks_by_node = finish(index(self.roster))
 
     @property
     def id(self) -> str:

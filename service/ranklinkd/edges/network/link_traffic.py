@@ -11,6 +11,7 @@ import structlog
 from ranklinkd.core.records import messages
 from ranklinkd.core.records.events import Congested, Received
 from ranklinkd.core.records.messages import Message
+from ranklinkd.core.state.roster_index import index
 from ranklinkd.core.work import Steps, chunks
 from ranklinkd.edges.network.stream import Stream
 from ranklinkd.edges.runtime.runner import Runner
@@ -51,6 +52,7 @@ class LinkTraffic:
         self.stream = stream
         self.key = handshake.key
         self._takes_parts = handshake.peer.takes_parts
+        self._takes_compressed = handshake.peer.relays
         self._parts: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._runner = runner
         self._number = number
@@ -114,7 +116,7 @@ class LinkTraffic:
         """Encodes the outbox's messages. Each step yields bytes that are ready to send, or None."""
         while outbox.waiting:
             message = outbox.waiting[0]
-            encoded = yield from frames.encode(message, queue)
+            encoded = yield from frames.encode(message, queue, compress=self._takes_compressed)
             if (size := pieces.size(encoded)) > MAX_FRAME_BYTES - MAC_BYTES - _BATCH_BYTES:
                 # The peer would close the link, which other jobs share.
                 _log.warning("a message is too large", kind=type(message).__name__, size=size)
@@ -172,6 +174,9 @@ class LinkTraffic:
                     decoded += yield from self._add_part(envelope)
                 else:
                     decoded.append((yield from frames.decode(envelope, is_large=is_large)))
+            for message in decoded:
+                if isinstance(message, messages.Formed):
+                    yield from index(message.roster)
             self._runner.submit(Received(self._number, tuple(filter(None, decoded))))
 
     def _add_part(self, envelope: Envelope) -> Steps[list[Message | None]]:

@@ -162,8 +162,8 @@ class PeerLinks:
             # A reload removed the key during the handshake.
             link.stream.close()
         local_host = link.stream.writer.get_extra_info("sockname")[0].partition("%")[0]
-        encryption = handshake.secret, handshake.is_encrypted
-        self._runner.submit(LinkUp(number, peer.node, peer.boot, local_host, target, *encryption))
+        traits = handshake.secret, handshake.is_encrypted, peer.relays
+        self._runner.submit(LinkUp(number, peer.node, peer.boot, local_host, target, *traits))
         writing = self._tasks.spawn(link.write())
         try:
             await link.read()

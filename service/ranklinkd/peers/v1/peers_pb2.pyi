@@ -75,6 +75,7 @@ class Hello(_message.Message):
     CAN_ENCRYPT_FIELD_NUMBER: _builtins.int
     ENCRYPT_FIELD_NUMBER: _builtins.int
     WITH_SUMMARY_FIELD_NUMBER: _builtins.int
+    RELAYS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """The newest and the oldest version of this protocol that the sender speaks."""
     oldest_version: _builtins.int
@@ -93,6 +94,8 @@ class Hello(_message.Message):
     encrypt: _builtins.bool
     with_summary: _builtins.bool
     """In a check: whether the dialler will send a SummaryRequest, or the listener would answer one."""
+    relays: _builtins.bool
+    """Whether the sender understands the fields of Formed from 80 on."""
     def __init__(
         self,
         *,
@@ -107,10 +110,11 @@ class Hello(_message.Message):
         can_encrypt: _builtins.bool = ...,
         encrypt: _builtins.bool = ...,
         with_summary: _builtins.bool = ...,
+        relays: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "can_encrypt", b"can_encrypt", "encrypt", b"encrypt", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "release", b"release", "takes_parts", b"takes_parts", "version", b"version", "with_summary", b"with_summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "can_encrypt", b"can_encrypt", "encrypt", b"encrypt", "is_check", b"is_check", "node", b"node", "nonce", b"nonce", "oldest_version", b"oldest_version", "relays", b"relays", "release", b"release", "takes_parts", b"takes_parts", "version", b"version", "with_summary", b"with_summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -204,6 +208,7 @@ class Envelope(_message.Message):
     STUCK_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    RELAYED_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """Messages in the same queue are handled in order. Others may overtake them."""
@@ -277,6 +282,8 @@ class Envelope(_message.Message):
     def verdict(self) -> Global___Verdict: ...
     @_builtins.property
     def resumed(self) -> Global___Resumed: ...
+    @_builtins.property
+    def relayed(self) -> Global___Relayed: ...
     def __init__(
         self,
         *,
@@ -315,13 +322,14 @@ class Envelope(_message.Message):
         stuck: Global___Stuck | None = ...,
         verdict: Global___Verdict | None = ...,
         resumed: Global___Resumed | None = ...,
+        relayed: Global___Relayed | None = ...,
         queue: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "relayed", b"relayed", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "awaited", b"awaited", "ballot", b"ballot", "decided", b"decided", "drop", b"drop", "enrol", b"enrol", "formed", b"formed", "found", b"found", "gone", b"gone", "hold", b"hold", "inspect", b"inspect", "inspected", b"inspected", "kind", b"kind", "missed", b"missed", "offer", b"offer", "part", b"part", "ping", b"ping", "poll", b"poll", "propose", b"propose", "publish", b"publish", "queue", b"queue", "read_timelines", b"read_timelines", "reask", b"reask", "redialled", b"redialled", "rejected", b"rejected", "relayed", b"relayed", "reoffer", b"reoffer", "resumed", b"resumed", "running", b"running", "seek", b"seek", "stuck", b"stuck", "sync", b"sync", "synced", b"synced", "timelines_read", b"timelines_read", "unwant", b"unwant", "verdict", b"verdict", "want", b"want", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled", "read_timelines", "timelines_read", "stuck", "verdict", "resumed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["ping", "sync", "synced", "enrol", "withdraw", "rejected", "formed", "missed", "gone", "want", "unwant", "offer", "hold", "publish", "drop", "running", "inspect", "inspected", "propose", "answer", "part", "poll", "ballot", "decided", "seek", "found", "awaited", "reask", "reoffer", "redialled", "read_timelines", "timelines_read", "stuck", "verdict", "resumed", "relayed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -642,22 +650,68 @@ class Formed(_message.Message):
 
     ROSTER_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    COMPRESSED_ROSTER_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    RELAY_TO_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
+    branch: _builtins.int
+    """Unless it is 0, the sender waits for a Relayed with this number."""
     @_builtins.property
     def roster(self) -> _types_pb2.Roster: ...
+    @_builtins.property
+    def compressed_roster(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In place of `roster`: the pieces of one zlib stream, which holds it serialized."""
+
+    @_builtins.property
+    def relay_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The nodes that the receiver passes the roster on to, as indexes into its sites."""
+
     def __init__(
         self,
         *,
         roster: _types_pb2.Roster | None = ...,
         owner: _builtins.str = ...,
+        compressed_roster: _abc.Iterable[_builtins.bytes] | None = ...,
+        branch: _builtins.int = ...,
+        relay_to: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["roster", b"roster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "roster", b"roster"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "compressed_roster", b"compressed_roster", "owner", b"owner", "relay_to", b"relay_to", "roster", b"roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Formed: _TypeAlias = Formed  # noqa: Y015
+
+@_typing.final
+class Relayed(_message.Message):
+    """Answers a Formed that has a branch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    UNREACHED_FIELD_NUMBER: _builtins.int
+    generation: _builtins.str
+    branch: _builtins.int
+    @_builtins.property
+    def unreached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of `relay_to` that the root must serve itself."""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.str = ...,
+        branch: _builtins.int = ...,
+        unreached: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "generation", b"generation", "unreached", b"unreached"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Relayed: _TypeAlias = Relayed  # noqa: Y015
 
 @_typing.final
 class Missed(_message.Message):
