@@ -84,9 +84,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_NAMES, *_MODULES})
 
 
-@atexit.register
 def _leave_all() -> None:
-    """Registered on import, so that the program's own exit handlers can still use its groups."""
     if leave := sys.modules.get("ranklink._lifecycle.leave"):
         leave.leave_all()
 
@@ -102,6 +100,11 @@ def _is_imported_for_a_submodule() -> bool:
 
 
 _moved.install()
+# The earliest handler runs last, so that the program's own can still use its groups.
+if _torch_entry := sys.modules.get("_ranklink_torch"):
+    _torch_entry.after_stop.append(_leave_all)
+else:
+    atexit.register(_leave_all)
 # A launcher that imports ranklink and then forks must not leave each rank to load the library.
 if not _is_imported_for_a_submodule():
     import_module("ranklink.aio")

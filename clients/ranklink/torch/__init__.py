@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ranklink import _torch_entry
+import _ranklink_torch
+from _ranklink_torch import BACKEND
 from ranklink._lifecycle import leave, process_exit
-from ranklink._torch_entry import BACKEND
 from ranklink.errors import InvalidArgument
 from ranklink.group import Group
 from ranklink.torch import _errors, _patches
@@ -101,5 +101,5 @@ def _stop() -> None:
         futures.join_all()
 
 
-_torch_entry.register()
+_ranklink_torch.register()
 _patches.apply()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchft.process_group import ProcessGroupWrapper
 
-from ranklink._torch_entry import BACKEND
+from _ranklink_torch import BACKEND
 from ranklink.torch import _errors
 from ranklink.torch._groups import joining
 from ranklink.torch._groups.other_backends import OtherBackends

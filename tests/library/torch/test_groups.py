@@ -172,7 +172,7 @@ def test_destroy_returns_while_a_send_waits_for_its_receive(start, flags):
 _WITH_NO_IMPORT = """
 import atexit, sys, torch, torch.distributed as dist
 atexit.register(lambda: print(dist.all_reduce(value) or "at exit"))
-assert not {"ranklink.torch", "ranklink._native"} & sys.modules.keys()
+assert "ranklink" not in sys.modules
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 expected = "gloo" if torch.__version__ >= "2.7" else "undefined"
 assert dist.group.WORLD.name() == expected, "being installed has changed another back end's group"
@@ -181,6 +181,11 @@ dist.init_process_group("ranklink", store=dist.HashStore(), rank=0, world_size=1
 dist.all_reduce(value := torch.ones(1))
 print(dist.group.WORLD.name(), value.item())
 """
+
+
+def test_importing_ranklink_after_torch_leaves_init_nothing_to_load():
+    code = "import sys, torch, ranklink; sys.exit('ranklink.group' not in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 def test_the_back_end_needs_no_import(daemon):

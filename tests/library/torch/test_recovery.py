@@ -61,9 +61,11 @@ def test_a_replacement_for_rank_0_on_another_node(launch, nodes):
     def rank():
         import torch.distributed as dist
 
+        import _ranklink_torch
+
         is_new = "RANKLINK_REPLACE" in os.environ
         # The fork server has imported PyTorch without the variables.
-        dist.init_process_group = ranklink._torch_entry._without_store(dist.init_process_group)
+        dist.init_process_group = _ranklink_torch._without_store(dist.init_process_group)
         if is_new:
             secret = os.environ.pop("RANKLINK_TORCH_SECRET")
             with raises(ranklink.InvalidArgument, "RANKLINK_TORCH_SECRET"):

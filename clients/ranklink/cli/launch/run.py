@@ -11,10 +11,10 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from _ranklink_torch import SECRET_VARIABLE
 from ranklink._async.steps import Steps, run
 from ranklink._base import checks
 from ranklink._config import options, table_files
-from ranklink._torch_entry import SECRET_VARIABLE
 from ranklink.cli.launch.launcher import launch
 from ranklink.cli.query import ask_about_table
 from ranklink.errors import Cause, Error, InvalidArgument

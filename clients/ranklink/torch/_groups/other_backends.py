@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import torch
 import torch.distributed as dist
 
-from ranklink._torch_entry import BACKEND
+from _ranklink_torch import BACKEND
 
 _c10d = dist.distributed_c10d
 

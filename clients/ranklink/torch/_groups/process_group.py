@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from _ranklink_torch import BACKEND
 from ranklink._base import faults
-from ranklink._torch_entry import BACKEND
 from ranklink.group import Group
 from ranklink.torch import _errors
 from ranklink.torch._calls import dispatcher

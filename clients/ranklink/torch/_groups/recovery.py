@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import torch
 import torch.distributed as dist
 
+from _ranklink_torch import SECRET_VARIABLE
 from ranklink._base.environment import variable
 from ranklink._config import options
-from ranklink._torch_entry import SECRET_VARIABLE
 from ranklink.errors import InvalidArgument, PeerLost, Unavailable
 from ranklink.group import Group
 from ranklink.torch._groups import joining

@@ -1,19 +1,23 @@
 """Registers the back end's name with PyTorch, which calls this through an entry point.
 
-It can run inside every `import torch`, so it imports the back end only when a group is made.
+It can run inside every `import torch`, so it imports the back end only when a group is made. It
+lies outside the package, so that a later `import ranklink` still loads the whole library.
 """
 
 import atexit
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
 BACKEND = "ranklink"
 SECRET_VARIABLE = "RANKLINK_TORCH_SECRET"
+
+after_stop: list[Callable[[], None]] = []
+"""Exit handlers that run once the back end has stopped."""
 
 
 class _HiddenPlugins(dict[str, object]):
@@ -59,8 +63,6 @@ def register() -> None:
     dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])
     # Passing the accelerator above would make ours its default back end, in place of its own.
     dist.Backend.backend_capability[BACKEND] = _DeviceTypes()
-    # Registered this early so that the program's own exit handlers can still use its groups.
-    atexit.register(_stop)
     if len(dist.Backend._plugins) == 1:
         dist.Backend._plugins = _HiddenPlugins(dist.Backend._plugins[BACKEND.upper()])
     if os.environ.get(SECRET_VARIABLE) or os.environ.get("RANKLINK_REPLACE"):
@@ -81,9 +83,15 @@ def _without_store(original: Any) -> Any:
     return init
 
 
+@atexit.register
 def _stop() -> None:
-    if backend := sys.modules.get("ranklink.torch"):
-        backend._stop()
+    """Registered this early so that the program's own exit handlers can still use its groups."""
+    try:
+        if backend := sys.modules.get("ranklink.torch"):
+            backend._stop()
+    finally:
+        for handler in after_stop:
+            handler()
 
 
 def _create(options: Any, _backend_options: object) -> object:
