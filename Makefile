@@ -392,7 +392,7 @@ soak-versions: install-lowest install-newest
 
 # The peers bind every address, so they run in a network namespace that has only loopback.
 ALONE = XDG_RUNTIME_DIR=$$(mktemp -d) unshare --net --map-root-user sh -c 'ip link set lo up && "$$@"' sh
-bench: torch $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
+bench: torch release $(DEVICE_BUILDS) .tools/openmpi/bin/mpiexec .tools/peers/bin/mpiexec
 	$(ALONE) python -m tests.bench.side_by_side
 	$(ALONE) python -m tests.bench.limits
 	$(ALONE) python -m tests.bench.torch_against_gloo

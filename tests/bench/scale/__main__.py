@@ -10,6 +10,7 @@ import sys
 PARTS = (
     "set_up",
     "channels",
+    "against_release",
     "books",
     "isolation",
     "many_nodes",

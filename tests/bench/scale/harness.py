@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ PATIENCE = 100
 
 
 @contextmanager
-def daemons(count, *flags, first_flags=()):
+def daemons(count, *flags, first_flags=(), python=sys.executable):
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rl", dir="/tmp")))
         write_key(directory / "key")
@@ -24,6 +25,7 @@ def daemons(count, *flags, first_flags=()):
             settings = f"--key-file={directory / 'key'}", f"--node-name=node{n}", *flags
             settings += first_flags if n == 0 else ()
             daemon = Daemon(directory / f"node{n}", *settings, listen=[f"127.0.0.{n + 2}:{port}"])
+            daemon.command[0] = python
             started.append(daemon.start(wait=False))
             stack.callback(daemon.stop)
         yield [daemon.wait_ready() for daemon in started]

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import operator
+import random
 import re
 import statistics
 import subprocess
@@ -15,13 +17,20 @@ from ranklink.cli.output import print_table
 from tests.bench.side_by_side.cells import every_cell
 from tests.bench.side_by_side.teams import LIBRARIES, TOOLS, Team, takes_part
 
-BATCH_SECONDS = 0.025
-# The worst cell, and the geometric mean.
-TARGETS = {
-    "shm point-to-point": (1.1, 0.8),
-    "tcp point-to-point": (1.15, 0.9),
-    "shm all_reduce": (1.15, 0.75),
-    "tcp all_reduce": (1.2, 0.9),
+BATCH_SECONDS = 0.004
+WORST_TARGET = 1.2
+# For each summary: its cells, and the target for their geometric mean over Open MPI's.
+SUMMARIES = {
+    "shm point-to-point and all_reduce": ("shm (ping-pong|put|all_reduce)", 0.6),
+    **{
+        f"{transport} collectives, {ranks} ranks": (
+            f"{transport} (?!ping|put).*, {ranks} ranks",
+            0.7,
+        )
+        for transport in ("shm", "tcp")
+        for ranks in (2, 4, 8)
+    },
+    "tcp point-to-point": ("tcp (ping-pong|put)", None),
 }
 
 
@@ -43,12 +52,16 @@ def measure(cell, teams, rounds):
     ratios = [ours / theirs for ours, theirs in zip(times["ranklink"], times[fastest], strict=True)]
     return {
         "cell": str(cell),
-        "family": cell.family,
+        "fields": cell,
         "microseconds": times,
         "medians": medians,
         "fastest_peer": fastest,
         "ratios": ratios,
         "ratio": statistics.median(ratios),
+        "over": {
+            name: statistics.median(map(operator.truediv, times["ranklink"], each))
+            for name, each in times.items()
+        },
     }
 
 
@@ -84,22 +97,35 @@ def report(results):
             for result in results
         ),
     )
-    for family, (worst, mean) in TARGETS.items():
-        if ratios := [result["ratio"] for result in results if result["family"] == family]:
-            print(
-                f"{family}: worst cell {max(ratios):.2f} (target {worst}), "
-                f"geometric mean {statistics.geometric_mean(ratios):.2f} (target {mean})"
-            )
+    print()
+    print_table(
+        ("geometric mean, worst", "cells", "Open MPI", "MPICH", "the fastest", "targets"),
+        filter(None, (summary(name, *each, results) for name, each in SUMMARIES.items())),
+    )
+
+
+def summary(name, cells, target, results):
+    def figures(ratios):
+        return f"{statistics.geometric_mean(ratios):.2f}, {max(ratios):.2f}" if ratios else ""
+
+    chosen = [result for result in results if re.match(cells, result["cell"])]
+    over = [[r["over"][mpi] for r in chosen if mpi in r["over"]] for mpi in ("Open MPI", "MPICH")]
+    columns = map(figures, (*over, [result["ratio"] for result in chosen]))
+    return chosen and (name, len(chosen), *columns, f"{target or '-'}, {WORST_TARGET}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cells whose names match this pattern")
     parser.add_argument("--without", action="append", default=[], choices=LIBRARIES[1:])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--sizes", type=int, default=6, help="how many to draw for each work")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000))
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
-    cells = [cell for cell in every_cell() if re.search(arguments.only, str(cell))]
+    print(f"the sizes are those of --seed={arguments.seed}")
+    drawn = every_cell(random.Random(arguments.seed), arguments.sizes)
+    cells = [cell for cell in drawn if re.search(arguments.only, str(cell))]
     libraries = [name for name in LIBRARIES if name not in arguments.without]
     with tempfile.TemporaryDirectory() as directory:
         results = run(cells, libraries, arguments.rounds, directory)

@@ -9,11 +9,13 @@ import statistics
 import sys
 import time
 from contextlib import contextmanager, suppress
+from itertools import cycle, islice
 from multiprocessing.connection import Client
+from operator import itemgetter
 
 import numpy as np
 
-from tests.bench.side_by_side.cells import BLOCKS
+from tests.bench.side_by_side.cells import BLOCKS, COLLECTIVES, IN_PLACE
 
 BATCHES = 3
 
@@ -31,15 +33,16 @@ def filled(values):
 
 @contextmanager
 def ping_pong(library, cell):
+    """Between the ranks of each pair, all at once."""
     data, inbox = filled(pattern(library.rank, cell.nbytes)), np.full(cell.nbytes, 0, np.uint8)
     yield library.ping_pong(data, inbox), 2
-    assert np.array_equal(inbox, pattern(1 - library.rank, cell.nbytes))
+    assert np.array_equal(inbox, pattern(library.rank ^ 1, cell.nbytes))
 
 
 @contextmanager
 def put(library, cell):
-    """Rank 0 writes to rank 1. A scatter goes to every other block, in a random order."""
-    blocks = BLOCKS if cell.work == "scatter" else 1
+    """Rank 0 writes to rank 1. A batch goes to every other block, in a random order."""
+    blocks = BLOCKS if cell.work == "put_batch" else 1
     order = np.random.default_rng(0).permutation(blocks)
     stride = cell.nbytes * (2 if blocks > 1 else 1)
     data = filled(pattern(0, blocks * cell.nbytes))
@@ -51,18 +54,37 @@ def put(library, cell):
 
 
 @contextmanager
-def all_reduce(library, cell):
-    buffer = np.full(cell.nbytes // 4, 0, np.float32)
-    run = library.all_reduce(buffer)
-    yield run, 1
-    # Sums that are repeated in place would overflow, so only this last one has real data.
-    buffer[:] = values = pattern(0, buffer.size)
-    buffer *= library.rank + 1
-    run(1)
-    assert np.array_equal(buffer, values * np.float32(sum(range(library.size + 1))))
+def collective(library, cell):
+    """The root moves on with each call."""
+    rank, size, work = library.rank, library.size, cell.work
+    whole = np.full(cell.nbytes // 4, 0, np.float32)
+    part = np.full(whole.size // (1 if work == "all_to_all" else size), 0, np.float32)
+    out, data = (part, whole) if work in ("reduce_scatter", "scatter") else (whole, part)
+    run = library.collective(work, out, data)
+    yield lambda repeats: run(islice(cycle(range(size)), repeats)), 1
+    # Sums that are repeated in place would overflow, so only this last call has real data.
+    given, root = out if work in IN_PLACE else data, size - 1
+    given[:] = pattern(rank, given.size)
+    run([root])
+    if work != "barrier" and (rank == root or work not in ("reduce", "gather")):
+        inputs = [pattern(each, given.size).astype(np.float32) for each in range(size)]
+        assert np.array_equal(out, expected(work, inputs, rank, root)), cell
 
 
-WORK = {"ping-pong": ping_pong, "put": put, "scatter": put, "all_reduce": all_reduce}
+def expected(work, inputs, rank, root):
+    match work:
+        case "all_reduce" | "reduce":
+            return sum(inputs)
+        case "broadcast":
+            return inputs[root]
+        case "all_gather" | "gather":
+            return np.concatenate(inputs)
+    blocks = [np.split(each, len(inputs))[rank] for each in inputs]
+    return {"reduce_scatter": sum, "scatter": itemgetter(root)}.get(work, np.concatenate)(blocks)
+
+
+WORK = {"ping-pong": ping_pong, "put": put, "put_batch": put}
+WORK |= dict.fromkeys(COLLECTIVES, collective)
 
 
 def seconds(library, run, repeats):

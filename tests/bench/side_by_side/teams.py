@@ -41,7 +41,7 @@ def takes_part(library, cell):
     is_put = bool(cell.memory)
     match library:
         case "Gloo":
-            return cell.transport == "tcp" and not is_put
+            return cell.transport == "tcp" and cell.work in ("ping-pong", "all_reduce")
         case "NIXL":
             return cell.memory == "registered"
         case "MPICH":

@@ -12,20 +12,21 @@ class Library:
         self.barrier, self.close = dist.barrier, dist.destroy_process_group
 
     def ping_pong(self, data, inbox):
-        data, inbox, peer = torch.from_numpy(data), torch.from_numpy(inbox), 1 - self.rank
+        data, inbox, peer = torch.from_numpy(data), torch.from_numpy(inbox), self.rank ^ 1
 
         def run(repeats):
             for _ in range(repeats):
-                dist.send(data, peer) if peer else dist.recv(inbox, peer)
-                dist.recv(inbox, peer) if peer else dist.send(data, peer)
+                dist.send(data, peer) if peer % 2 else dist.recv(inbox, peer)
+                dist.recv(inbox, peer) if peer % 2 else dist.send(data, peer)
 
         return run
 
-    def all_reduce(self, buffer):
-        tensor = torch.from_numpy(buffer)
+    def collective(self, work, out, data):
+        assert work == "all_reduce"
+        tensor = torch.from_numpy(out)
 
-        def run(repeats):
-            for _ in range(repeats):
+        def run(roots):
+            for _ in roots:
                 dist.all_reduce(tensor)
 
         return run

@@ -10,10 +10,10 @@ class Library:
     rank, size, barrier, close = WORLD.rank, WORLD.size, WORLD.Barrier, staticmethod(MPI.Finalize)
 
     def ping_pong(self, data, inbox):
-        send, recv, peer = WORLD.Send, WORLD.Recv, 1 - self.rank
+        send, recv, peer = WORLD.Send, WORLD.Recv, self.rank ^ 1
 
         def run(repeats):
-            if peer:
+            if peer % 2:
                 for _ in range(repeats):
                     send(data, peer)
                     recv(inbox, peer)
@@ -51,11 +51,25 @@ class Library:
         window.Free()
         blocks.Free()
 
-    def all_reduce(self, buffer):
-        all_reduce, in_place = WORLD.Allreduce, MPI.IN_PLACE
+    def collective(self, work, out, data):
+        def of(root):
+            own = (MPI.IN_PLACE, out) if root == self.rank else (out, None)
+            return {
+                "barrier": (WORLD.Barrier,),
+                "all_reduce": (WORLD.Allreduce, MPI.IN_PLACE, out),
+                "reduce": (WORLD.Reduce, *own, MPI.SUM, root),
+                "broadcast": (WORLD.Bcast, out, root),
+                "all_gather": (WORLD.Allgather, data, out),
+                "reduce_scatter": (WORLD.Reduce_scatter_block, data, out),
+                "gather": (WORLD.Gather, data, out, root),
+                "scatter": (WORLD.Scatter, data, out, root),
+                "all_to_all": (WORLD.Alltoall, data, out),
+            }[work]
 
-        def run(repeats):
-            for _ in range(repeats):
-                all_reduce(in_place, buffer)
+        call, calls = of(0)[0], [of(root)[1:] for root in range(self.size)]
+
+        def run(roots):
+            for root in roots:
+                call(*calls[root])
 
         return run

@@ -3,6 +3,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import ranklink
+from tests.bench.side_by_side.cells import IN_PLACE, ROOTED
 
 
 class Library:
@@ -12,10 +13,10 @@ class Library:
         self.barrier, self.close = self.group.barrier, self.group.close
 
     def ping_pong(self, data, inbox):
-        send, recv, peer = self.group.send, self.group.recv, 1 - self.rank
+        send, recv, peer = self.group.send, self.group.recv, self.rank ^ 1
 
         def run(repeats):
-            if peer:
+            if peer % 2:
                 for _ in range(repeats):
                     send(data, peer)
                     recv(inbox, peer)
@@ -52,11 +53,13 @@ class Library:
             yield target.array(), run
             group.barrier()
 
-    def all_reduce(self, buffer):
-        all_reduce = self.group.all_reduce
+    def collective(self, work, out, data):
+        buffers = () if work == "barrier" else (out,) if work in IN_PLACE else (out, data)
+        call = getattr(self.group, work)
+        calls = [(*buffers, root) if work in ROOTED else buffers for root in range(self.size)]
 
-        def run(repeats):
-            for _ in range(repeats):
-                all_reduce(buffer)
+        def run(roots):
+            for root in roots:
+                call(*calls[root])
 
         return run
