@@ -398,11 +398,22 @@ class Copier:
     def stop(self) -> None:
         """Fails later copies, and lets go of the stager and the pool."""
 
+MAX_SEGMENT_MEMBERS: int
+SLOT_BYTES: int
+SLOT_HEADER_BYTES: int
+
 class Program:
     """One rank's schedule for a collective, compiled to tables of steps."""
 
     def __init__(
-        self, passes: list[tuple[Any, int, int]], scratch_bytes: int, algorithm: int
+        self,
+        passes: list[tuple[Any, int, int]],
+        shortcut: list[tuple[Any, int, int]],
+        in_segment: list[tuple[Any, int, int]],
+        variant: int,
+        scratch_bytes: int,
+        algorithm: int,
+        has_even_splits: bool,
     ) -> None:
         """Each pass is a table of steps, its repeats and its stride. They are trusted."""
 
@@ -465,6 +476,8 @@ class Group:
     def replay(
         self, recording: Recording, timeout: float | None, async_op: bool
     ) -> Pending | None: ...
+    @property
+    def uses_segment(self) -> bool: ...
     def is_busy(self) -> bool: ...
     def status(self) -> tuple[int, _Signature, float, list[int], _StopReason | None, bool]:
         """The running collective's number, signature, start, awaited ranks and reason to stop.

@@ -17,7 +17,8 @@ def start_mixed(make_daemon, key_file, scratch):
 
     def start(ranks, daemons):
         port, key = free_port(), f"--key-file={key_file}"
-        nodes = [make_daemon(key, listen=[f"127.0.0.{host}:{port}"]) for host in (2, 3)]
+        hosts = range(2, 2 + len(daemons))
+        nodes = [make_daemon(key, listen=[f"127.0.0.{host}:{port}"]) for host in hosts]
         for node, age in zip(nodes, daemons, strict=True):
             node.command[0] = PYTHONS[age]
             node.start(wait=False)

@@ -22,7 +22,7 @@ class Job:
             variables = {
                 "RANK": str(rank),
                 "WORLD_SIZE": "4",
-                "RANKLINK_RUN_DIR": str(nodes[rank // 2].run_dir),
+                "RANKLINK_RUN_DIR": str(nodes[rank * len(nodes) // 4].run_dir),
                 "RANKLINK_ROOT": nodes[0].address,
                 "RANKLINK_TIMEOUT": str(JOB_PATIENCE / 2),
                 "OPENBLAS_NUM_THREADS": "1",

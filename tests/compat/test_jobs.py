@@ -23,6 +23,12 @@ def test_a_job_runs_to_its_end(start_mixed, ranks, daemons):
     assert job.finish() == ["shm tcp"] * 4
 
 
+def test_a_node_with_ranks_of_both_releases_does_without_a_segment(start_mixed):
+    job, _ = start_mixed(["new", "new", "old", "new"], ["new"])
+    job.wait_for_rounds(3)
+    assert job.finish() == ["shm shm"] * 4
+
+
 @pytest.mark.parametrize("victim", [0, 1], ids=MIXED[:2])
 def test_both_releases_name_a_rank_that_dies(start_mixed, victim):
     job, _ = start_mixed(MIXED, ["old", "new"])

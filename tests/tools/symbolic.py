@@ -23,10 +23,12 @@ from ranklink.collectives.schedule import (
 class Value:
     """`ranks` has a bit for each rank whose element at `position` is in it."""
 
-    __slots__ = ("is_divided", "position", "ranks")
+    __slots__ = ("is_divided", "order", "position", "ranks")
 
-    def __init__(self, ranks, position, is_divided=False):
+    def __init__(self, ranks, position, is_divided=False, order=None):
         self.ranks, self.position, self.is_divided = ranks, position, is_divided
+        self.order = order or ranks
+        """A hash of the tree, which is the same in every machine."""
 
 
 class Machine:
@@ -58,6 +60,9 @@ class Machine:
             results = {tuple(self._output(rank)) for rank in range(self.size)}
             assert len(results) == 1, "the ranks reduce in different orders"
         return self
+
+    def orders(self):
+        return [[value.order for value in self._output(rank)] for rank in range(self.size)]
 
     def _lengths_at(self, rank):
         """Of the input and the output."""
@@ -147,11 +152,13 @@ class Machine:
         assert not left.ranks & right.ranks, "a contribution arrives twice"
         assert not left.is_divided
         assert not right.is_divided
-        return self._made.setdefault((left, right), Value(left.ranks | right.ranks, left.position))
+        order = hash((left.order, right.order))
+        value = Value(left.ranks | right.ranks, left.position, order=order)
+        return self._made.setdefault((left, right), value)
 
     def _divide(self, value):
         assert not value.is_divided
-        return self._made.setdefault(value, Value(value.ranks, value.position, True))
+        return self._made.setdefault(value, Value(value.ranks, value.position, True, value.order))
 
     def _output(self, rank):
         cells = self._cells(rank, Pointer(Area.OUTPUT, 0), self._lengths[rank][1], 0)

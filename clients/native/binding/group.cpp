@@ -18,10 +18,9 @@ struct Row {
 };
 
 // Each pass is a table of steps, how often to run it, and how far to move on each time.
-void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
-                  uint16_t algorithm) {
-  auto program = std::make_shared<Program>(Program{{}, scratch_bytes, algorithm});
-  for (const nb::handle entry : passes) {
+std::vector<Pass> passes_of(nb::handle entries) {
+  std::vector<Pass> passes;
+  for (const nb::handle entry : entries) {
     const PythonBuffer table(entry[0], Access::kRead, {"Program", "steps"});
     Pass pass{{}, nb::cast<uint64_t>(entry[1]), nb::cast<uint64_t>(entry[2])};
     for (const Row& row :
@@ -32,8 +31,17 @@ void make_program(ProgramHandle* self, nb::list passes, uint64_t scratch_bytes,
       pass.steps.push_back({Step::Kind(row.kind), Step::After(row.after), int(row.peer),
                             uint64_t(row.bytes), at(0), at(1), at(2)});
     }
-    program->passes.push_back(std::move(pass));
+    passes.push_back(std::move(pass));
   }
+  return passes;
+}
+
+void make_program(ProgramHandle* self, nb::list passes, nb::list shortcut, nb::list in_segment,
+                  uint64_t variant, uint64_t scratch_bytes, uint16_t algorithm,
+                  bool has_even_splits) {
+  auto program = std::make_shared<Program>(
+      Program{passes_of(passes), scratch_bytes, algorithm, passes_of(shortcut), has_even_splits});
+  if (in_segment.size() > 0) program->in_segment = {passes_of(in_segment), variant};
   new (self) ProgramHandle{std::move(program)};
 }
 
@@ -74,9 +82,11 @@ std::vector<int> peers(const PlanHandle& plan) {
   std::set<int> peers;
   for (const Task& task : plan.recording->tasks) {
     if (!task.program) continue;
-    for (const Pass& pass : task.program->passes) {
-      for (const Step& step : pass.steps) {
-        if (step.kind <= Step::Kind::kReduce) peers.insert(step.peer);
+    for (const auto* passes : {&task.program->passes, &task.program->shortcut}) {
+      for (const Pass& pass : *passes) {
+        for (const Step& step : pass.steps) {
+          if (step.kind <= Step::Kind::kReduce) peers.insert(step.peer);
+        }
       }
     }
   }
@@ -137,7 +147,12 @@ nb::object GroupHandle::fail_if_closed(const char* operation, int peer, uint64_t
 }
 
 void bind_group(nb::module_& module) {
-  nb::class_<ProgramHandle>(module, "Program").def("__init__", &make_program);
+  module.attr("MAX_SEGMENT_MEMBERS") = GroupSegment::kMaxMembers;
+  module.attr("SLOT_BYTES") = GroupSegment::kSlotBytes;
+  module.attr("SLOT_HEADER_BYTES") = GroupSegment::kHeaderBytes;
+  nb::class_<ProgramHandle>(module, "Program")
+      .def("__init__", &make_program, "passes"_a, "shortcut"_a, "in_segment"_a, "variant"_a,
+           "scratch_bytes"_a, "algorithm"_a, "has_even_splits"_a);
   nb::class_<PlanHandle>(module, "Recording")
       .def(nb::init<>())
       .def_prop_ro("scratch_bytes", &scratch_bytes)
@@ -156,6 +171,9 @@ void bind_group(nb::module_& module) {
       .def(
           "capture", [](GroupHandle& self, PlanHandle* plan) { self.capturing = plan; },
           "recording"_a.none())
+      .def_prop_ro(
+          "uses_segment",
+          [](GroupHandle& self) { return without_gil([&] { return self.get().uses_segment(); }); })
       .def("is_busy", forwarded<GroupHandle>(&Sequencer::is_busy))
       .def("status", &status_of)
       .def("fail_unstarted", with_fault<GroupHandle>(&Sequencer::fail_unstarted))

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "collective/kernels.h"
@@ -11,7 +12,8 @@
 
 namespace ranklink {
 
-enum class Area : uint8_t { kInput, kOutput, kScratch };
+// The last two are a group's segment: the slots of the round that has met, and those of the next.
+enum class Area : uint8_t { kInput, kOutput, kScratch, kSlots, kNextSlots };
 
 struct AreaOffset {
   Area area;
@@ -26,6 +28,8 @@ struct Step {
     kCopy,     // target = left
     kCombine,  // target = left ⊕ right
     kDivide,   // target, if the operation is an average
+    kArrive,   // In a segment: shows the others that this member's slot is filled.
+    kAwait,    // In a segment: waits until all have arrived.
   };
   // Which earlier steps must have ended before this one starts.
   enum class After : uint8_t { kNothing, kReceives, kEverything };
@@ -47,9 +51,21 @@ struct Pass {
 };
 
 struct Program {
+  // The same collective, for members that share a segment. They use it only if all have one, with
+  // the same variant.
+  struct InSegment {
+    std::vector<Pass> passes;
+    uint64_t variant;
+  };
+
   std::vector<Pass> passes;
   uint64_t scratch_bytes;
   uint16_t algorithm;
+  // Unless it is empty, it replaces `passes` in a group whose members all have shortcuts.
+  std::vector<Pass> shortcut;
+  // For an all-to-all. If all have even splits, each has seen any mismatch before the last pass.
+  bool has_even_splits;
+  std::optional<InSegment> in_segment;
 };
 
 // A signature carries these numbers.
@@ -73,6 +89,8 @@ struct Signature {
   uint64_t tag = 0;
   // dtype (16), count (48)
   uint64_t detail = 0;
+
+  bool operator==(const Signature&) const = default;
 
   static Signature of(Operation operation, ReduceOp op, uint16_t algorithm, int root,
                       uint16_t dtype, uint64_t count) {

@@ -11,6 +11,9 @@ namespace {
 // each rank sends its signature to the next in a Probe, and some pair of neighbours must differ.
 constexpr Duration kProbeAfter = 100ms;
 
+// The next round of a collective tends to follow at once.
+constexpr Duration kSegmentLinger = 100us;
+
 // A larger window would take too much of the pinned pool.
 constexpr uint64_t kMaxMirrorBytes = 16 << 20;
 // Messages up to this size are eager, and so never go by a NIC.
@@ -46,6 +49,11 @@ bool Sequencer::is_busy() {
   return runs_without_caller_ > 0;
 }
 
+bool Sequencer::uses_segment() {
+  std::lock_guard lock(mutex_);
+  return segment_.is_in_use();
+}
+
 // Returns whether any step started or ended.
 bool Sequencer::advance() {
   has_moved_ = false;
@@ -73,14 +81,38 @@ bool Sequencer::run_task(const Task& task) {
   }
   if (!at_.has_begun && !begin(task)) return false;
   if (runs_.front().request->after && !is_stream_ready()) return false;
-  const auto& passes = task.program->passes;
+  if (at_.is_in_segment) {
+    if (const auto is_done = run_in_segment(task)) return *is_done;
+  }
+  const Program& program = *task.program;
+  const auto& passes =
+      takes_shortcuts_ && !program.shortcut.empty() ? program.shortcut : program.passes;
   for (; at_.pass < passes.size(); ++at_.pass, at_.repeat = 0) {
+    if (program.has_even_splits && at_.pass + 1 == passes.size()) {
+      if (!have_completed(receives_)) return false;
+      if (common_flags_ & Frame::kEvenSplits) break;
+    }
     if (task.has_device && !run_device_pass(task, passes[at_.pass])) return false;
     for (; at_.repeat < passes[at_.pass].repeats; ++at_.repeat, at_.step = 0) {
       if (!run_pass(task, passes[at_.pass])) return false;
     }
   }
-  return have_completed(receives_) && have_completed(sends_);
+  if (!have_completed(receives_) || !have_completed(sends_)) return false;
+  // Every member has now heard from all the others, so they all decide alike.
+  if (task.kind == Task::Kind::kCollective) takes_shortcuts_ = common_flags_ & Frame::kShortcuts;
+  return true;
+}
+
+// Empty if the collective must go by messages after all.
+std::optional<bool> Sequencer::run_in_segment(const Task& task) {
+  using enum GroupSegment::Result;
+  const auto result = segment_.run(task, signature_, has_moved_);
+  if (result == kMismatch) {
+    stop({.peer = segment_.disagreement().peer, .theirs = segment_.disagreement().theirs});
+  }
+  if (result != kNeedsMessages) return result == kDone;
+  at_.is_in_segment = false;
+  return std::nullopt;
 }
 
 bool Sequencer::begin(const Task& task) {
@@ -91,6 +123,8 @@ bool Sequencer::begin(const Task& task) {
       stop({.failure = member_lost_});
       return false;
     }
+    at_.is_in_segment = segment_.begin(number_);
+    common_flags_ = Frame::kShortcuts | (task.program->has_even_splits ? Frame::kEvenSplits : 0);
   }
   const Run& run = runs_.front();
   // The kernels run on the host, and so have no use for scratch memory on a device.
@@ -202,6 +236,7 @@ void Sequencer::start(const Task& task, const Pass& pass, const Step& step) {
   request->key = signature_.tag;
   request->detail = signature_.detail;
   request->dtype = task.dtype;
+  if (task.kind == Task::Kind::kCollective) request->flags = common_flags_;
   request->whole = {at(is_send ? step.left : step.target)};
   if (task.has_device) request->use = RemoteAccess::Use::kDeviceMessage;
   if (step.kind == Step::Kind::kReduce) {
@@ -238,6 +273,7 @@ void Sequencer::collect(std::vector<Posted>& posted) {
   std::erase_if(posted, [&](const Posted& each) {
     if (!each.request->done()) return false;
     if (each.request->failure) stop({each.channel->peer(), each.request->failure});
+    if (&posted == &receives_) common_flags_ &= each.request->flags;
     return has_moved_ = true;
   });
 }
@@ -252,6 +288,7 @@ bool Sequencer::drive(Time now) {
   caller_seen_.store(now, std::memory_order_relaxed);
   std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return false;
+  segment_.disarm();
   bool moved = false;
   const Channel* driven = nullptr;
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
@@ -263,6 +300,8 @@ bool Sequencer::drive(Time now) {
   }
   return advance() || moved;
 }
+
+bool Sequencer::awaits_other_cores() const { return segment_.awaits_other_cores(); }
 
 bool Sequencer::assist(Time) {
   std::unique_lock lock(mutex_, std::try_to_lock);
@@ -278,6 +317,7 @@ void Sequencer::hand_over() {
   caller_seen_.store({}, std::memory_order_relaxed);
   std::lock_guard lock(mutex_);
   advance();
+  arm_segment();
   if (!runs_.empty() && !std::exchange(is_polled_, true)) worker_.add_polled(shared_from_this());
 }
 
@@ -287,13 +327,23 @@ NextPoll Sequencer::poll_in_background(Time now) {
   }
   std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return NextPoll::kAfterYield;
+  segment_.disarm();
   const bool moved = advance();
   if (!runs_.empty()) {
     check_stall(now);
-    return moved ? NextPoll::kAtOnce : NextPoll::kOccasionally;
+    if (moved) moved_in_background_at_ = now;
+    if (moved) return NextPoll::kAtOnce;
+    const bool lingers = segment_.is_waiting() && now - moved_in_background_at_ < kSegmentLinger;
+    if (lingers) return NextPoll::kAfterYield;
+    arm_segment();
+    return NextPoll::kOccasionally;
   }
   if (std::exchange(is_polled_, false)) worker_.remove_polled(*this);
   return NextPoll::kNever;
+}
+
+void Sequencer::arm_segment() {
+  while (segment_.is_waiting() && !stop_reason_ && !segment_.arm()) advance();
 }
 
 void Sequencer::check_stall(Time now) {
@@ -306,6 +356,11 @@ void Sequencer::check_stall(Time now) {
   Matcher& matcher = worker_.group_matcher();
   if (const auto seal = matcher.failure_up_to(collectives_of(context_), number_))
     return stop({.failure = seal});
+  for (const int peer : segment_.awaited()) {
+    const auto seal = matcher.seal_of(peer, collectives_of(context_));
+    // The peer may have arrived, and then closed, since it was listed.
+    if (seal && std::ranges::count(segment_.awaited(), peer)) return stop({peer, seal});
+  }
   if (now - watched_since_ < kProbeAfter) return;
   if (std::exchange(probed_number_, number_) != number_) {
     const int next = ranks_[(rank_ + 1) % ranks_.size()];
@@ -328,7 +383,7 @@ Sequencer::Status Sequencer::status() {
   Status status{number_,
                 signature_,
                 runs_.empty() ? Time{} : runs_.front().started,
-                {},
+                segment_.awaited(),
                 failure_ ? std::nullopt : stop_reason_,
                 !runs_.empty() && runs_.front().request->awaits_stream()};
   for (const auto* posted : {&receives_, &sends_, &in_background_}) {
@@ -352,6 +407,7 @@ void Sequencer::abort(const Failure& why) {
   if (is_subgroup(context_)) worker_.group_matcher().close(collectives_of(context_), why);
   close_context(collectives_of(context_), {why, /*breaks=*/true, number});
   cancel_steps(why);
+  segment_.close();
   mirror_.reset();
   device_steps_.clear();
   for (const Run& run : std::exchange(runs_, {})) run.request->fail(why);

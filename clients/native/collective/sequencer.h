@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "collective/device_steps.h"
+#include "collective/group_segment.h"
 #include "collective/pass_mirror.h"
 #include "collective/program.h"
 #include "progress/activity.h"
@@ -54,6 +55,7 @@ class Sequencer final : public Activity,
   void post(Run run);
   // Whether an asynchronous call is unfinished.
   bool is_busy();
+  bool uses_segment();
   Status status();
   // A member has gone, so a collective that has not started can never end.
   void fail_unstarted(const Failure& why);
@@ -65,6 +67,7 @@ class Sequencer final : public Activity,
 
   bool drive(Time now) override;
   bool assist(Time now) override;
+  bool awaits_other_cores() const override;
   void hand_over() override;
   NextPoll poll_in_background(Time now) override;
 
@@ -83,6 +86,7 @@ class Sequencer final : public Activity,
     uint64_t repeat = 0;
     size_t step = 0;
     bool has_begun = false;
+    bool is_in_segment = false;
     bool has_awaited_stream = false;
     bool has_begun_pass = false;  // Only for a task on a device.
   };
@@ -91,6 +95,7 @@ class Sequencer final : public Activity,
   bool advance();
   bool run_task(const Task& task);
   bool begin(const Task& task);
+  std::optional<bool> run_in_segment(const Task& task);
   bool run_pass(const Task& task, const Pass& pass);
   bool is_stream_ready();
   bool run_device_pass(const Task& task, const Pass& pass);
@@ -103,6 +108,7 @@ class Sequencer final : public Activity,
     if (!posted.empty()) collect(posted);
     return posted.empty() && !stop_reason_;
   }
+  void arm_segment();
   void check_stall(Time now);
   void stop(StopReason stop_reason);
   void close_context(uint64_t context, const Seal& seal);
@@ -123,6 +129,9 @@ class Sequencer final : public Activity,
   Position at_;
   uint64_t number_ = 0;
   Signature signature_;
+  // This rank's, less those that a message of this collective has lacked.
+  uint8_t common_flags_ = 0;
+  bool takes_shortcuts_ = false;
   std::vector<Posted> sends_;
   std::vector<Posted> receives_;
   std::vector<Posted> in_background_;
@@ -130,6 +139,8 @@ class Sequencer final : public Activity,
   Buffer scratch_ = {};
   std::optional<PassMirror> mirror_;
   DeviceSteps device_steps_{*this};
+  GroupSegment segment_{worker_, ranks_, rank_, context_};
+  Time moved_in_background_at_;
   bool has_moved_ = false;
   bool is_polled_ = false;
 

@@ -20,6 +20,8 @@ class Activity {
   virtual bool drive(Time now) = 0;
   // A poll by a caller that waits on another activity.
   virtual bool assist(Time now) = 0;
+  // Whether all that it waits for are known to run on other cores, so that a yield would not help.
+  virtual bool awaits_other_cores() const { return false; }
   // A caller stops polling, and the progress thread must take over without delay.
   virtual void hand_over() = 0;
   // A poll by the progress thread.

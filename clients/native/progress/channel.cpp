@@ -187,6 +187,15 @@ void Channel::close_context(uint64_t context, const Seal& seal) {
   start_work();
 }
 
+bool Channel::with_direct(const std::function<void(DirectAccess&)>& use) {
+  std::lock_guard lock(lock_);
+  if (!transport_ || !transport_->direct()) return false;
+  catching([&] { use(*transport_->direct()); });
+  // That may have taken a wake-up out of the transport.
+  if (transport_ && !transport_->is_armed()) start_polling();
+  return true;
+}
+
 void Channel::grant(uint64_t token, const Region& region) {
   std::lock_guard lock(lock_);
   protocol_.local_memory().grant(token, region);

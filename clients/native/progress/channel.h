@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -61,6 +62,9 @@ class Channel final : public Activity,
   // Undoes a receive or wait that has succeeded.
   void give_back(const Request& request);
   void close_context(uint64_t context, const Seal& seal);
+
+  // Calls `use` with the transport's DirectAccess, and returns whether it has one.
+  bool with_direct(const std::function<void(DirectAccess&)>& use);
 
   void grant(uint64_t token, const Region& region);
   bool revoke(uint64_t token);

@@ -66,6 +66,12 @@ std::shared_ptr<Channel> Worker::default_channel(int peer) {
   return channel;
 }
 
+std::shared_ptr<Channel> Worker::find_default_channel(int peer) {
+  std::lock_guard lock(mutex_);
+  const auto found = default_channels_.find(peer);
+  return found == default_channels_.end() ? nullptr : found->second;
+}
+
 void Worker::close_default_channels(const Failure& why) {
   std::unique_lock lock(mutex_);
   if (!default_channels_closed_) default_channels_closed_ = why;
@@ -133,7 +139,7 @@ bool Worker::poll_briefly(Activity& own, Request& request, Time since) {
     for (int polls = 0; polls < kPollsPerClock; ++polls) {
       const bool moved = own.drive(now);
       if (request.done()) return true;
-      if (!moved && is_oversubscribed()) return false;
+      if (!moved && must_yield(&own)) return false;
     }
   }
   return false;
@@ -163,7 +169,7 @@ bool Worker::spin(Activity* own, Request& request, Time now, Time deadline) {
   for (bool moved = false;;) {
     const bool is_due = now - looked_at > kAssistInterval;
     if (is_due) looked_at = now;
-    if (!moved && (is_due || is_oversubscribed())) now = yield(now);
+    if (!moved && (is_due || must_yield(own))) now = yield(now);
     show_polling(true);
     moved = own && own->drive(now);
     if (request.done()) return true;

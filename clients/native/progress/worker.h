@@ -40,6 +40,8 @@ class Worker {
   // All default channels share the group matcher, so that a receive can take a message from any
   // source.
   std::shared_ptr<Channel> default_channel(int peer);
+  // Null if default_channel() has not been called for that peer.
+  std::shared_ptr<Channel> find_default_channel(int peer);
   // Also closes the default channels that are made later.
   void close_default_channels(const Failure& why);
   bool are_default_channels_closed();
@@ -83,6 +85,9 @@ class Worker {
   void refresh(PolledList& list);
   bool spin(Activity* own, Request& request, Time now, Time deadline);
   bool is_oversubscribed() const { return oversubscription_.load(std::memory_order_relaxed) > 0; }
+  bool must_yield(const Activity* own) const {
+    return is_oversubscribed() && !(own && own->awaits_other_cores());
+  }
   Time yield(Time since);
   void run();
   void dispatch_events(int timeout_ms);

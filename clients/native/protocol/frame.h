@@ -35,6 +35,10 @@ struct Frame {
   static constexpr uint8_t kNotifies = 2;  // A Put that raises slot `arg` once it is in place.
   static constexpr uint8_t kBreaks = 4;    // A Seal whose sender has given up its own offers too.
   static constexpr uint8_t kRefuses = 8;   // A Hello from an end that handles kBreaks and kRefuse.
+  // A collective's Message or Offer has each of these only if it holds for the sender, and was in
+  // all that the sender has received in this collective.
+  static constexpr uint8_t kShortcuts = 16;
+  static constexpr uint8_t kEvenSplits = 32;
 
   Kind kind;
   uint8_t flags;

@@ -137,6 +137,7 @@ void Matcher::fail_receives(int source, uint64_t context, const Failure& why) {
 
 void Matcher::seal(int source, uint64_t context, const Failure& why) {
   std::lock_guard lock(mutex_);
+  seal_count_.fetch_add(1, std::memory_order_release);
   fail_receives(source, context, why);
   if (context == kEveryContext) {
     seals_.try_emplace(source, why);
@@ -146,6 +147,12 @@ void Matcher::seal(int source, uint64_t context, const Failure& why) {
     state.seals.try_emplace(source, why);
     seal_any_if_alone(context, state);
   }
+}
+
+std::optional<Failure> Matcher::seal_of(int source, uint64_t context) {
+  std::lock_guard lock(mutex_);
+  const Failure* seal = find_seal(source, context);
+  return seal ? std::optional(*seal) : std::nullopt;
 }
 
 void Matcher::unseal(int source) {

@@ -21,6 +21,7 @@ struct Message {
   pool::String bytes;  // Its payload or, for an offer, a NIC's keys to it.
   // If set, this receive has the message's bytes, is still reading them, or has failed to.
   RequestPtr substitute;
+  uint8_t flags = 0;  // Those of its frame.
 };
 
 // Pairs receives with messages, in order for each source, context and tag. No call scans receives
@@ -50,6 +51,9 @@ class Matcher {
   // No more messages will come from `source`, which may be kAnySource. Those that are held can
   // still be received.
   void seal(int source, uint64_t context, const Failure& why);
+  std::optional<Failure> seal_of(int source, uint64_t context);
+  // It rises with each seal, so that a caller need seldom ask.
+  uint64_t seal_count() const { return seal_count_.load(std::memory_order_acquire); }
   // Undoes a seal of every context, since `source` has a new channel.
   void unseal(int source);
   // Removes and returns the messages held from `source`.
@@ -68,8 +72,7 @@ class Matcher {
   void forget(uint64_t context);
 
   // Peers' Seals say that a group's collectives have failed from `number` on, and a Probe says
-  // which
-  // collective the previous rank is stalled in. Only a stalled collective looks these up.
+  // which collective the previous rank is stalled in. Only a stalled collective looks these up.
   void record_failure(uint64_t context, uint64_t number, const Failure& why);
   std::optional<Failure> failure_up_to(uint64_t context, uint64_t number);
   void record_probe(Key probe);
@@ -113,6 +116,7 @@ class Matcher {
   // index, so it is built when the first is posted.
   pool::Map<std::pair<Key, uint64_t>, Queues::iterator> heads_;
   bool serves_any_source_ = false;
+  std::atomic<uint64_t> seal_count_ = 0;
   std::map<int, Failure> seals_;  // For every context.
   std::map<uint64_t, Context> contexts_;
 };

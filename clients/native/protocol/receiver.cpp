@@ -1,6 +1,7 @@
 #include "protocol/receiver.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/dtype.h"
 
@@ -37,6 +38,7 @@ void Receiver::begin_message(const Frame& frame) {
     return;
   }
   if (reading_->buffer().is_on_device()) return inbound_.read_as_text();
+  reading_->flags = frame.flags;
   inbound_.read_into(reading_->sink_at(0));
 }
 
@@ -46,7 +48,8 @@ void Receiver::end_message(const Frame& frame) {
     return return_credit(frame.payload);
   }
   if (std::exchange(is_dropping_, false)) return;
-  Message message{.source = state_.peer, .dtype = frame.dtype, .size = frame.payload};
+  Message message{
+      .source = state_.peer, .dtype = frame.dtype, .size = frame.payload, .flags = frame.flags};
   message.bytes = inbound_.take_text();
   if (reading_) return deliver(std::exchange(reading_, nullptr), message);
   // A receive may have been posted while the payload was being read.
@@ -56,6 +59,7 @@ void Receiver::end_message(const Frame& frame) {
 void Receiver::on_offer(const Frame& frame) {
   require(++offers_ <= kMaxOffers, "too many messages are on offer");
   Message message{state_.peer, frame.dtype, frame.value, /*offered=*/true, frame.seq};
+  message.flags = frame.flags;
   const pool::String& payload = inbound_.text();
   OfferBody body = {};
   require(payload.size() >= sizeof body.address, "an offer has no address");
@@ -72,6 +76,7 @@ void Receiver::match(Matcher::Key key, Message& message) {
 
 void Receiver::deliver(const RequestPtr& receive, Message& message) {
   const bool is_on_device = receive->buffer().is_on_device();
+  receive->flags = message.flags;
   if (!agree(*receive, message.size, message.dtype)) [[unlikely]] {
     fail_mismatch(receive, message);
   } else if (is_on_device && must_park(*receive, message)) {
@@ -96,7 +101,7 @@ void Receiver::deliver(const RequestPtr& receive, Message& message) {
   } else if (state_.failure) {
     receive->fail(*state_.failure);
   } else if (state_.direct() && !is_on_device && message.address != 0) {
-    pulls_.push_back({receive, message.seq, message.address});
+    start_pull_or_accept(receive, message);
   } else if (!remote_memory_.start_receive(receive, message.seq, message.bytes)) {
     accept(receive, message.seq);
   }
@@ -157,11 +162,23 @@ void Receiver::return_credit(uint64_t size) {
   credit_used_ -= std::exchange(credit_to_return_, 0);
 }
 
+void Receiver::start_pull_or_accept(const RequestPtr& receive, const Message& message) {
+  const PullChoice::Kind kind{static_cast<int>(std::bit_width(message.size)),
+                              is_collective(receive->context), receive->reduction.kernel != nullptr,
+                              sender_.has_offers()};
+  // Frames would have to wait for a peer that is not polling.
+  if (state_.direct()->is_peer_polling() && !pull_choice_.begin(kind, message.seq, Clock::now())) {
+    return accept(receive, message.seq);
+  }
+  pulls_.push_back({receive, message.seq, message.address});
+}
+
 void Receiver::pull() {
   Pull& pull = pulls_.front();
   if (!pull_piece(pull)) {
     accept(pull.receive, pull.offer, pull.done);
   } else if (pull.done == pull.receive->size()) {
+    pull_choice_.end(pull.offer, pull.done, Clock::now());
     finish_copy(pull.receive, pull.offer);
   } else {
     return;
@@ -184,7 +201,7 @@ bool Receiver::pull_piece(Pull& pull) {
   const Buffer into =
       is_staged ? host_buffer(staging.data(), std::min(left, kReduceBytes))
                 : receive.buffer().slice(pull.done, std::min(left, DirectAccess::kMaxBytes));
-  if (state_.direct()->pull(into, pull.address + pull.done, receive.size()) != Outcome::kCopied) {
+  if (state_.direct()->pull(into, pull.address + pull.done) != Outcome::kCopied) {
     return false;
   }
   if (is_staged) receive.sink_at(pull.done).take(into);
@@ -220,6 +237,7 @@ void Receiver::end_data(const Frame& frame) {
   const RequestPtr receive = std::exchange(reading_, nullptr);
   if (!receive->received.at_end(receive->extents())) return;
   accepted_.erase(frame.seq);
+  if (state_.direct()) pull_choice_.end(frame.seq, receive->size(), Clock::now());
   Uploads::complete(*receive);
 }
 

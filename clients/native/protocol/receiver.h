@@ -3,6 +3,7 @@
 #pragma once
 
 #include "protocol/matcher.h"
+#include "protocol/pull_choice.h"
 #include "protocol/sender.h"
 #include "protocol/uploads.h"
 
@@ -78,6 +79,7 @@ class Receiver {
   void match(Matcher::Key key, Message& message);
   void fail_mismatch(const RequestPtr& receive, const Message& message);
   void return_credit(uint64_t size);
+  void start_pull_or_accept(const RequestPtr& receive, const Message& message);
   bool pull_piece(Pull& pull);
   RequestPtr replace(const RequestPtr& receive);
   void restore(const Request& receive, RequestPtr substitute);
@@ -99,6 +101,7 @@ class Receiver {
   uint64_t credit_to_return_ = 0;
   uint64_t offers_ = 0;
   pool::Deque<Pull> pulls_;
+  PullChoice pull_choice_;
   pool::Map<uint64_t, RequestPtr> accepted_;  // By the Offer's sequence number.
   SealedContexts seals_;
   std::vector<Parked> parked_;

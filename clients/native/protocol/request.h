@@ -35,6 +35,7 @@ class Request {
   uint64_t detail = 0;  // The second half of a collective's signature.
   int slot = kNoSlot;
   uint16_t dtype = 0;
+  uint8_t flags = 0;          // Those of a message's frame. A receive gets them when it is matched.
   Extent whole = {};          // For a batch or a collective, only the size and location are set.
   std::vector<Extent> batch;  // Replaces `whole` unless it is empty.
   Reduction reduction;

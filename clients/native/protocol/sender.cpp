@@ -89,7 +89,7 @@ void Sender::await_answer(const RequestPtr& request) {
 
 Sender::Progress Sender::start_send(const RequestPtr& send) {
   const uint64_t size = send->size();
-  Frame frame{.dtype = send->dtype, .seq = next_seq_, .key = send->key};
+  Frame frame{.flags = send->flags, .dtype = send->dtype, .seq = next_seq_, .key = send->key};
   frame.set_context(send->context);
   if (size <= state_.transport->eager_limit() && eager_cost(size) <= credit_) {
     credit_ -= eager_cost(size);

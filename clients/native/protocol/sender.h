@@ -50,6 +50,7 @@ class Sender {
   void end_reply(const Frame& frame);
 
   bool has_queued() const { return !queued_.empty(); }
+  bool has_offers() const { return offers_ > 0; }
   bool is_copying() const { return is_copying_; }
   // Cancelled offers do not count, since a peer of the first release may never answer them.
   bool is_busy() const {

@@ -1,5 +1,5 @@
 // A flag in shared memory that tells peers on this node whether a thread of this rank is polling,
-// with a core to itself. If so, sending it frames is quicker than a direct copy by system call.
+// with a core to itself. If so, sending it frames may be quicker than a direct copy by system call.
 #pragma once
 
 #include <atomic>

@@ -11,6 +11,7 @@
 
 #include "base/buffer.h"
 #include "base/clock.h"
+#include "base/mapping.h"
 #include "transport/sink.h"
 
 namespace ranklink {
@@ -83,7 +84,15 @@ class DirectAccess {
   virtual Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
                        uint64_t total) = 0;
   // Reads from a send buffer that the peer has offered.
-  virtual Outcome pull(Buffer into, uint64_t address, uint64_t total) = 0;
+  virtual Outcome pull(Buffer into, uint64_t address) = 0;
+  // Whether one of the peer's callers is waiting, on a core of its own.
+  virtual bool is_peer_polling() const = 0;
+
+  // Offers the peer the memory of the group with this context. The offer may get lost.
+  virtual void share(uint64_t context, const Fd& file, size_t size) = 0;
+  virtual std::optional<Mapping> take_shared(uint64_t context) = 0;
+  // Makes the peer's progress thread poll.
+  virtual void wake() = 0;
 };
 
 // Optional: a NIC copies to and from the peer's memory, asynchronously. Here too the channel falls

@@ -12,7 +12,7 @@ from ranklink._base import checks, faults
 from ranklink._diagnosis import signatures
 from ranklink._diagnosis.page import shown_peers
 from ranklink._lifecycle.member import Member
-from ranklink.collectives import preferences, program, scheduler, selection
+from ranklink.collectives import in_segment, preferences, program, scheduler, selection, shortcuts
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.preferences import Preference
 from ranklink.collectives.schedule import Call, Operation
@@ -25,6 +25,8 @@ _GRACE_SECONDS = 0.5
 _SHOW_SECONDS = 0.1
 _MAX_PROGRAMS = 256
 _MAX_NAME_LENGTH = 255
+# A segment needs a channel between every two members. A larger group gets one once it has those.
+_MAX_CONNECTED_FOR_SEGMENT = 8
 
 
 class Communicator:
@@ -109,6 +111,11 @@ class Communicator:
         members = (self.member.job.roster.members[rank] for rank in self.ranks)
         return Layout((member.pod, member.site) for member in members)
 
+    @property
+    def _may_share_memory(self) -> bool:
+        options = self.member.options
+        return not options.transport or options.drivers[options.transport].is_local
+
     def compile(
         self,
         name: str,
@@ -143,10 +150,16 @@ class Communicator:
     def _load_program(self, call: Call, preference: Preference) -> _native.Program:
         choice = selection.select(call, self.layout, preference).choice
         schedule = scheduler.schedule(call, self.layout, choice, self.rank)
+        shortcut = shortcuts.schedule(call, self.layout, choice, self.rank, schedule)
         # A stalled collective sends its signature to the next rank, to detect a mismatch.
-        peers = schedule.peers | {(self.rank + 1) % len(self.ranks)}
+        peers = schedule.peers | (shortcut or schedule).peers | {(self.rank + 1) % len(self.ranks)}
+        shared = None
+        if self._may_share_memory:
+            shared = in_segment.schedule(call, self.layout, choice, self.rank)
+        if shared and len(self.ranks) <= _MAX_CONNECTED_FOR_SEGMENT:
+            peers = set(range(len(self.ranks)))
         self.member.default_channels.ensure(self.ranks[peer] for peer in peers - {self.rank})
-        return program.load(schedule, choice, call.itemsize, self.ranks)
+        return program.load(call, choice, self.ranks, schedule, shortcut, shared)
 
     def describe(self, operation: str, number: int) -> Wait:
         """The daemon counts only the first group's collectives. For others it follows `peers`."""

@@ -78,6 +78,11 @@ def moves_whole(call: Call, algorithm: Algorithm, members: int) -> bool:
     return is_direct or members <= 2 or call.nbytes <= thresholds.TREE_ROOTED
 
 
+def grain_of(call: Call) -> int:
+    """The elements to whose multiples slices are cut."""
+    return max(_LINE_BYTES // call.itemsize, 1)
+
+
 def is_one_shot(call: Call, algorithm: Algorithm, members: int) -> bool:
     sent = call.nbytes * (members - 1)
     is_small = members <= thresholds.ONE_SHOT_MEMBERS and sent <= thresholds.ONE_SHOT
@@ -109,7 +114,7 @@ class Composer:
             indexes = range(self._smallest_group)
         elif not self._choice.is_ahc and moves_whole(call, algorithm, len(node)):
             indexes = [_child_with(node, call.root) or 0]
-        return ownership.share_out(pieces, indexes, max(_LINE_BYTES // call.itemsize, 1))
+        return ownership.share_out(pieces, indexes, grain_of(call))
 
     def exchanges(self) -> list[Exchange]:
         heights = range(len(self._algorithms))

@@ -68,7 +68,7 @@ def _mesh(size: int, member: int) -> list[Turn]:
     return [Turn([(o, [o]) for o in others], [(o, [member]) for o in reversed(others)])]
 
 
-def _distances(size: int) -> list[int]:
+def distances(size: int) -> list[int]:
     return [1 << k for k in range((size - 1).bit_length())]
 
 
@@ -83,7 +83,7 @@ def _strided(size: int, member: int, *, sign: int) -> list[Turn]:
             [((member + sign * d) % size, _spaced(size, member + sign * d, d, sign))],
             [((member - sign * d) % size, _spaced(size, member, d, sign))],
         )
-        for d in _distances(size)
+        for d in distances(size)
     ]
 
 
@@ -93,7 +93,7 @@ def _bruck(size: int, member: int) -> list[Turn]:
 
     return [
         Turn([((member + d) % size, run(member, d))], [((member - d) % size, run(member - d, d))])
-        for d in _distances(size)
+        for d in distances(size)
     ]
 
 
@@ -110,7 +110,7 @@ def _halving_owners(size: int) -> list[int]:
 def _halving(size: int, member: int) -> list[Turn]:
     edges = [*_halving_owners(size), size]
     count = len(edges) - 1
-    halves = _distances(count)[::-1]
+    halves = distances(count)[::-1]
     if member not in edges:
         idle = [Turn([], []) for _ in halves]
         return [Turn([(member - 1, range(size))], []), *idle, _result_for(member)]

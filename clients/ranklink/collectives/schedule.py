@@ -43,6 +43,11 @@ class Call:
     def nbytes(self) -> int:
         return self.count * self.itemsize
 
+    @property
+    def has_even_splits(self) -> bool:
+        """Whether it is an all-to-all in which this rank's blocks all have one length."""
+        return len({*self.out_splits, *self.in_splits}) == 1
+
 
 class Area(IntEnum):
     """Which memory a step uses. An operation that works in place has no input."""
@@ -50,6 +55,9 @@ class Area(IntEnum):
     INPUT = 0
     OUTPUT = 1
     SCRATCH = 2
+    SLOTS = 3
+    """In a group's segment, those of the round in which the members have last met."""
+    NEXT_SLOTS = 4
 
 
 class Pointer(NamedTuple):
@@ -103,7 +111,25 @@ class Divide(NamedTuple):
     length: int
 
 
-Step = Send | Receive | Reduce | Copy | Combine | Divide
+class Arrive(NamedTuple):
+    """In a segment: shows the others that this member has filled its next slot."""
+
+    length: int = 0
+
+
+class Await(NamedTuple):
+    """In a segment: waits until all have arrived."""
+
+    length: int = 0
+
+
+Step = Send | Receive | Reduce | Copy | Combine | Divide | Arrive | Await
+
+
+def fold(target: Pointer, operands: list[Pointer], length: int) -> list[Step]:
+    """Reduces two or more operands into the target, from the left."""
+    lefts = [operands[0], *[target] * (len(operands) - 2)]
+    return [Combine(target, *pair, length) for pair in zip(lefts, operands[1:], strict=True)]
 
 
 class Round(NamedTuple):

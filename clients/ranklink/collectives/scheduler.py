@@ -30,17 +30,17 @@ def schedule(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     """No rank finishes until it knows, if only indirectly, that all made the same call."""
     passes, scratch = payload(call, layout, choice, rank)
     if call.operation in _ONE_WAY or (call.count == 0 and call.operation is not Operation.BARRIER):
-        passes.append(_signals(patterns.BRUCK.gather(layout.size, rank)))
+        passes.append(signals(patterns.BRUCK.gather(layout.size, rank)))
     return Schedule(passes, scratch)
 
 
 def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     """The schedule without the final check that all ranks agree."""
     if call.operation is Operation.BARRIER:
-        return Schedule([_signals(_barrier(choice[layout.top], layout.size, rank))])
+        return Schedule([signals(_barrier(choice[layout.top], layout.size, rank))])
     if call.operation is Operation.ALL_TO_ALL:
         return Schedule([_all_to_all(call, layout, choice, rank)])
-    width = _pass_width(call, layout, choice)
+    width = pass_width(call, layout, choice)
     repeats, rest = divmod(call.count, width)
     passes, scratch = [], 0
     for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
@@ -52,7 +52,7 @@ def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
     return Schedule(passes, scratch)
 
 
-def _pass_width(call: Call, layout: Layout, choice: Choice) -> int:
+def pass_width(call: Call, layout: Layout, choice: Choice) -> int:
     nbytes, blocks = thresholds.MESSAGE, layout.size if call.operation.has_blocks else 1
     if not call.operation.has_blocks:
         tree, algorithms = compose.tree_of(layout, choice)
@@ -73,7 +73,7 @@ def _barrier(algorithm: Algorithm, size: int, rank: int) -> list[patterns.Turn]:
     return compose.PATTERNS[algorithm][0].gather(size, rank)
 
 
-def _signals(turns: list[patterns.Turn]) -> Pass:
+def signals(turns: list[patterns.Turn]) -> Pass:
     """A pass of empty messages."""
     rounds = []
     for turn in turns:

@@ -19,3 +19,7 @@ MESSAGE = 512 << 10
 """A large collective runs in passes, whose messages are about this long and stay in the cache."""
 SCRATCH = 16 << 20
 """No pass needs more scratch memory than this."""
+UNSLICED_IN_SEGMENT = 8 << 10
+"""Up to this size, each member that shares a segment reduces the whole buffer, in one round."""
+SCATTER_IN_SEGMENT = 2 << 20
+"""A larger whole goes by messages, which the receivers copy in place of the root."""

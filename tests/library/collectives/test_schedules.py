@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from ranklink.collectives import patterns, scheduler, selection, thresholds
+from ranklink.collectives import patterns, scheduler, selection, shortcuts, thresholds
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.preferences import Preference
@@ -30,7 +30,10 @@ def calls_of(operation, size, count, root=0):
 def prove(calls, layout, asked, **options):
     choice = selection.select(calls[0], layout, Preference(asked)).choice
     schedules = [scheduler.schedule(call, layout, choice, r) for r, call in enumerate(calls)]
-    Machine(calls, schedules, **options).run()
+    full = Machine(calls, schedules, **options).run()
+    shorter = [shortcuts.schedule(calls[r], layout, choice, r, s) for r, s in enumerate(schedules)]
+    if any(shorter):
+        assert Machine(calls, shorter, **options).run().orders() == full.orders()
 
 
 def cost(call, layout, asked, counted=Send):

@@ -20,6 +20,9 @@ constexpr uint64_t kLongBytes = 16 << 20;
 // A socket with the smallest buffer that Linux allows is full with this many messages.
 constexpr size_t kMessagesInFullSocket = 6;
 
+// Groups' segments that have come, and wait for those groups' next collectives.
+constexpr size_t kMaxShared = 1024;
+
 // Keeps the owner from finishing a revocation while a copy is under way.
 class GuardUse {
  public:
@@ -68,6 +71,10 @@ void ShmDirect::read_control_messages() {
       polling_flag_.emplace(received->file, sizeof(PollingFlag::Flag));
     }
     if (message.kind == ControlMessage::kMap && received->file) map(message, received->file);
+    if (message.kind == ControlMessage::kGroupSegment && received->file) {
+      if (shared_.size() < kMaxShared)
+        shared_.try_emplace(message.value, received->file, message.size);
+    }
   }
   if (count >= kMessagesInFullSocket) unmap_revoked();
 }
@@ -211,14 +218,23 @@ Outcome ShmDirect::copy(Direction direction, uint64_t token, std::span<const Ext
   return is_copied ? Outcome::kCopied : Outcome::kNotPossible;
 }
 
-Outcome ShmDirect::pull(Buffer into, uint64_t address, uint64_t total) {
+Outcome ShmDirect::pull(Buffer into, uint64_t address) {
   if (!has_seen_pid_) read_control_messages();
-  if (total < kLongBytes && is_peer_polling()) return Outcome::kNotPossible;
   const Extent extent{into, 0};
   const Outcome outcome = copy_by_syscall(Direction::kGet, address, {&extent, 1});
   // A sender that gave up may have reused its buffer while it was being read.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return theirs_.closed.load() ? Outcome::kNotPossible : outcome;
+}
+
+void ShmDirect::share(uint64_t context, const Fd& file, size_t size) {
+  socket_.send({.kind = ControlMessage::kGroupSegment, .value = context, .size = size}, file.get());
+}
+
+std::optional<Mapping> ShmDirect::take_shared(uint64_t context) {
+  read_control_messages();
+  auto found = shared_.extract(context);
+  return found ? std::optional(std::move(found.mapped())) : std::nullopt;
 }
 
 Outcome ShmDirect::copy_by_syscall(Direction direction, uint64_t base,

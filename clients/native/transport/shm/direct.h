@@ -33,7 +33,11 @@ class ShmDirect final : public DirectAccess {
   void allow_pulls(bool allowed) override;
   Outcome copy(Direction direction, uint64_t token, std::span<const Extent> extents,
                uint64_t total) override;
-  Outcome pull(Buffer into, uint64_t address, uint64_t total) override;
+  Outcome pull(Buffer into, uint64_t address) override;
+  bool is_peer_polling() const override;
+  void share(uint64_t context, const Fd& file, size_t size) override;
+  std::optional<Mapping> take_shared(uint64_t context) override;
+  void wake() override { socket_.send({.kind = ControlMessage::kDoorbell}); }
 
  private:
   struct Mapped {
@@ -42,7 +46,6 @@ class ShmDirect final : public DirectAccess {
   };
 
   void verify_pid(const ControlMessage& message);
-  bool is_peer_polling() const;
   void map(const ControlMessage& message, const Fd& file);
   void unmap_revoked();
   std::optional<uint32_t> find_guard(uint64_t token);
@@ -65,6 +68,7 @@ class ShmDirect final : public DirectAccess {
   std::unordered_map<uint64_t, uint32_t> found_;  // The peer's guards, by token.
   std::unordered_map<uint32_t, Mapped> mapped_;   // The peer's regions, by guard.
   uint32_t last_mapped_ = 0;
+  std::unordered_map<uint64_t, Mapping> shared_;  // By context, until they are taken.
 };
 
 }  // namespace ranklink

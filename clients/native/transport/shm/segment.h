@@ -40,8 +40,9 @@ struct ControlMessage {
     kDoorbell = 0,
     kPid = 1,  // Process `number` holds `value` at `address`.
     kMap = 2,  // The memfd in this packet is guard `number`'s region: token `value`, `size` bytes.
-    kUnmap = 3,        // Guard `number` is revoked.
-    kPollingFlag = 4,  // The memfd in this packet holds the sender's PollingFlag.
+    kUnmap = 3,         // Guard `number` is revoked.
+    kPollingFlag = 4,   // The memfd in this packet holds the sender's PollingFlag.
+    kGroupSegment = 5,  // The memfd in this packet, of `size` bytes, is for context `value`.
   };
 
   uint32_t kind;
