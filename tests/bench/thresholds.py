@@ -1,8 +1,10 @@
 """Times a collective on both sides of each threshold in collectives/thresholds.py.
 
 Run it as `ranklink run -n RANKS -- python -m tests.bench.thresholds`.
+With RANKLINK_TRANSPORT=tcp it times messages, and otherwise the segment.
 """
 
+import os
 import statistics
 import time
 from unittest import mock
@@ -18,8 +20,19 @@ SIZES = [4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB]
 NEVER_OR_ALWAYS = (0, 1 << 30)
 
 
-def cases(size):
+def segment_cases(size):
     """Each is a threshold, its values, the call and the buffer's sizes."""
+    yield "UNSLICED_IN_SEGMENT", NEVER_OR_ALWAYS, lambda g, b: g.all_reduce(b), SIZES
+    sizes = [MIB, 4 * MIB, 16 * MIB]
+    yield (
+        "SCATTER_IN_SEGMENT",
+        NEVER_OR_ALWAYS,
+        lambda g, b: g.scatter(np.split(b, size)[g.rank], b, 0),
+        sizes,
+    )
+
+
+def message_cases(size):
     small = "ONE_SHOT" if size <= thresholds.ONE_SHOT_MEMBERS else "HUB"
     yield small, NEVER_OR_ALWAYS, lambda g, b: g.all_reduce(b, algorithm="mesh"), SIZES
     if size > 2:
@@ -55,6 +68,7 @@ def compare(world, name, values, call, nbytes):
 
 
 with ranklink.init() as world:
+    cases = message_cases if os.environ.get("RANKLINK_TRANSPORT") == "tcp" else segment_cases
     for name, values, call, sizes in cases(world.size):
         for nbytes in sizes:
             medians = compare(world, name, values, call, nbytes)
