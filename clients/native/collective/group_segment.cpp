@@ -11,7 +11,7 @@ constexpr size_t kDirectoryBytes = 4096;
 // few, and then seldom, since channels may be connected late, or never.
 constexpr uint64_t kFirstTry = 2, kLastEagerTry = 8, kTryEvery = 64;
 // The variant of a member that will run this collective by messages.
-constexpr uint64_t kByMessages = UINT64_MAX;
+constexpr uint64_t kByMessages = UINT64_MAX >> 1;
 
 }  // namespace
 
@@ -19,7 +19,8 @@ constexpr uint64_t kByMessages = UINT64_MAX;
 struct GroupSegment::Header {
   std::atomic<uint64_t> round;
   Signature signature;
-  uint64_t variant;
+  uint64_t variant : 63;
+  bool has_new_frames : 1;  // On its default channels, since its last collective here.
 };
 
 struct GroupSegment::Directory {
@@ -87,7 +88,7 @@ void GroupSegment::try_to_join(uint64_t number) try {
 
 // If a channel has failed, the collective must fail as its messages would.
 bool GroupSegment::can_run(const Task& task) {
-  if (!task.program->in_segment || task.has_device) return false;
+  if (!task.program->in_segment || task.has_device || !has_written_all()) return false;
   Matcher& matcher = worker_.group_matcher();
   const uint64_t seals = matcher.seal_count();
   if (seals == seals_seen_) [[likely]]
@@ -96,6 +97,21 @@ bool GroupSegment::can_run(const Task& task) {
     if (matcher.seal_of(rank, collectives_of(context_))) return false;
   }
   seals_seen_ = seals;
+  return true;
+}
+
+// A collective's messages would follow this member's earlier frames, such as credit and seals. So
+// the others read those frames before they leave the collective.
+bool GroupSegment::has_written_all() {
+  uint64_t frames = 0;
+  for (const auto& channel : channels_) frames += channel ? channel->frames_pushed() : 0;
+  has_new_frames_ = frames != frames_seen_;
+  if (!has_new_frames_) [[likely]]
+    return true;
+  for (const auto& channel : channels_) {
+    if (channel && !channel->has_written_all()) return false;
+  }
+  frames_seen_ = frames;
   return true;
 }
 
@@ -130,6 +146,7 @@ void GroupSegment::arrive(const Signature& signature, uint64_t variant) {
   Header& own = header(member_);
   own.signature = signature;
   own.variant = variant;
+  own.has_new_frames = has_new_frames_;
   own.round.store(round_);
   auto& shown = directory().core[member_];
   if (const int core = sched_getcpu(); core != shown.load(std::memory_order_relaxed)) shown = core;
@@ -162,6 +179,8 @@ GroupSegment::Result GroupSegment::check_arrivals(const Signature& signature, ui
       result = Result::kMismatch;
     } else if (theirs.variant != variant) {
       result = Result::kNeedsMessages;
+    } else if (theirs.has_new_frames) {
+      channels_[arrivals_]->catch_up();
     }
   }
   has_met_ = true;

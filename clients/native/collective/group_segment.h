@@ -53,6 +53,7 @@ class GroupSegment {
 
   void try_to_join(uint64_t number);
   bool can_run(const Task& task);
+  bool has_written_all();
   void arrive(const Signature& signature, uint64_t variant);
   Result check_arrivals(const Signature& signature, uint64_t variant);
   bool has_arrived(size_t member) const;
@@ -73,6 +74,8 @@ class GroupSegment {
   bool is_in_use_ = false;
   bool is_armed_ = false;
   uint64_t seals_seen_ = 0;
+  uint64_t frames_seen_ = 0;
+  bool has_new_frames_ = false;
 
   uint64_t round_ = 0;  // Counts the times that the members have met.
   bool is_waiting_ = false;

@@ -196,6 +196,17 @@ bool Channel::with_direct(const std::function<void(DirectAccess&)>& use) {
   return true;
 }
 
+bool Channel::has_written_all() {
+  std::lock_guard lock(lock_);
+  return !protocol_.has_backlog();
+}
+
+void Channel::catch_up() {
+  std::lock_guard lock(lock_);
+  start_polling();
+  read_until_idle();
+}
+
 void Channel::grant(uint64_t token, const Region& region) {
   std::lock_guard lock(lock_);
   protocol_.local_memory().grant(token, region);
@@ -248,6 +259,10 @@ void Channel::close_after_reading(const Failure& why) {
 
 void Channel::read_remains() {
   read_events();
+  read_until_idle();
+}
+
+void Channel::read_until_idle() {
   for (int polls = 0, idle = 0; polls < kMaxFinalPolls && idle < 2 && !protocol_.failure();
        ++polls) {
     idle = progress() ? 0 : idle + 1;

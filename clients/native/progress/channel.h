@@ -65,6 +65,12 @@ class Channel final : public Activity,
 
   // Calls `use` with the transport's DirectAccess, and returns whether it has one.
   bool with_direct(const std::function<void(DirectAccess&)>& use);
+  // It rises with each frame for the peer, and needs no lock.
+  uint64_t frames_pushed() const { return protocol_.frames_pushed(); }
+  // Whether the transport has taken all of those frames.
+  bool has_written_all();
+  // Reads the frames that have arrived.
+  void catch_up();
 
   void grant(uint64_t token, const Region& region);
   bool revoke(uint64_t token);
@@ -121,6 +127,7 @@ class Channel final : public Activity,
   bool try_cancel(const RequestPtr& request, const Failure& why);
   void read_events();
   void read_remains();
+  void read_until_idle();
   Healing* healing() const { return transport_ ? transport_->healing() : nullptr; }
   bool poll_or_arm(Time now, Duration idle_limit);
   void start_work();

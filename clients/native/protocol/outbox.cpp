@@ -23,6 +23,7 @@ void finish(const Outbox::Entry& entry) {
 }  // namespace
 
 void Outbox::admit(Entry& entry) {
+  pushed_.store(pushed() + 1, std::memory_order_relaxed);
   if (entry.request) {
     ++entry.request->unwritten;
     if (entry.request->after) entry.after = entry.request->after;

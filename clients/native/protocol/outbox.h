@@ -46,6 +46,8 @@ class Outbox {
   bool is_writable() const { return !empty() && !awaits_device_; }
   size_t size() const { return entries_.size(); }
   size_t answers() const { return answers_; }
+  // How many frames were ever pushed. It needs no lock.
+  uint64_t pushed() const { return pushed_.load(std::memory_order_relaxed); }
   bool borrows(uint64_t region) const;
   bool has_lent_sends() const;
 
@@ -70,6 +72,7 @@ class Outbox {
   size_t front_written_ = 0;
   size_t answers_ = 0;
   uint64_t retired_bytes_ = 0;
+  std::atomic<uint64_t> pushed_ = 0;
   pool::Deque<Lent> lent_;
 };
 

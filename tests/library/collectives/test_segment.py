@@ -108,6 +108,22 @@ def test_one_rank_s_uneven_splits_send_all_to_messages(launch):
     launch(rank, 3)
 
 
+def test_what_a_rank_did_before_a_collective_is_known_after_it(launch):
+    def rank(group):
+        for _ in range(20):
+            subgroup = group.new_group(range(3))
+            in_segment(group)
+            if group.rank == 0:
+                subgroup.close()
+            group.all_reduce(np.zeros(1))
+            if group.rank > 0:
+                with raises(ranklink.PeerLost, cause="left", ranks=[0]):
+                    subgroup.send(b"x", 0)
+                subgroup.close()
+
+    launch(rank, 3)
+
+
 def test_ranks_that_sleep_or_compute_are_woken(launch):
     def rank(group):
         in_segment(group)
@@ -132,10 +148,13 @@ def test_a_rank_that_dies_or_leaves_is_named(launch):
             group.barrier()
         pair.barrier()
         if group.rank == 1:
-            return pair.close()
-        with raises(ranklink.PeerLost, cause="left", ranks=[1]):
-            pair.barrier()
-        return None
+            pair.close()
+            # Had it left the job too, the death would be named as the first cause.
+            group.recv(bytearray(1), 0)
+        else:
+            with raises(ranklink.PeerLost, cause="left", ranks=[1]):
+                pair.barrier()
+            group.send(b"x", 1)
 
     assert launch(rank, 3) == [None, None, KILLED]
 
