@@ -13,7 +13,7 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from ranklink import tls
+import ranklink.tls
 from ranklink.console import prepare as prepare_console
 from ranklink.errors import Error, InvalidArgument, Unavailable
 from ranklinkd import daemon
@@ -29,7 +29,7 @@ def main() -> int:
     try:
         settings, check_only = load(sys.argv[1:])
         keys = keys_of(settings)
-        if settings.encrypt and (obstacle := tls.obstacle()):
+        if settings.encrypt and (obstacle := ranklink.tls.obstacle()):
             raise Unavailable(f"encrypt is set, but {obstacle}")
         if check_only:
             print(f"the settings are valid; this node is {daemon.node_name(settings)}")
