@@ -47,9 +47,10 @@ def test_rdma_is_the_default_only_between_nodes(launch):
 
 def test_an_encrypted_job_takes_tcp_and_says_why(launch):
     def rank(group):
-        return downgraded(group, "no encryption"), group.create_channel(
-            1 - group.rank, "any"
-        ).encrypted
+        transport = downgraded(group, "no encryption")
+        reused = group.create_channel(1 - group.rank, "any")
+        group.barrier()
+        return transport, reused.encrypted
 
     assert launch(rank, RANKLINK_ENCRYPT=1) == [("tcp", True)] * 2
 

@@ -35,6 +35,9 @@ def values(hint):
         return st.lists(values(get_args(hint)[0]), max_size=2).map(tuple)
     if get_args(hint):
         return st.one_of(map(values, get_args(hint)))
+    if hint is float:
+        # NaN would differ from itself.
+        return st.floats(allow_nan=False)
     return st.integers(1, 2**32 - 1) if hint is int else st.from_type(hint)
 
 

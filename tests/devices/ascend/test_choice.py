@@ -68,7 +68,7 @@ def test_without_a_table_the_transport_is_passed_over_or_refused(on_hosts):
     assert on_hosts(rank, RANK_TABLE_FILE="", **WITH_CANN) == [("tcp", "")] * 2
 
 
-def test_an_encrypted_job_stages_its_tensors_over_tcp_and_says_why(on_hosts):
+def test_an_encrypted_job_stages_its_tensors_over_tcp_and_says_why(launch):
     def rank(group):
         with raises(ranklink.Unavailable, "cannot use ascend", "no encryption"):
             group.create_channel(1 - group.rank, "t", transport="ascend")
@@ -77,7 +77,7 @@ def test_an_encrypted_job_stages_its_tensors_over_tcp_and_says_why(on_hosts):
         assert "not Ascend NICs: it has no encryption" in note_of(channel)
         return channel.transport, channel.device_path, channel.encrypted
 
-    assert on_hosts(rank, RANKLINK_ENCRYPT=1, **WITH_CANN) == [("tcp", "staged", True)] * 2
+    assert launch(rank, RANKLINK_ENCRYPT=1) == [("tcp", "staged", True)] * 2
 
 
 def test_host_traffic_starts_nothing_in_cann_and_asyncio_sees_the_path(on_hosts):

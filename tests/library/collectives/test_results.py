@@ -173,6 +173,8 @@ def test_a_part_may_be_its_own_block_of_the_whole(launch):
 def test_sixty_four_mebibytes_need_little_extra_memory(launch, on):
     def rank(group):
         whole, part = np.ones(16 << 20, np.float32), np.full(4 << 20, 0, np.float32)
+        # The first call loads code and starts threads, whatever its size.
+        group.all_reduce(np.zeros(1, np.float32))
         before = resident_mib()
         group.all_reduce(whole)
         group.reduce(whole, 0, algorithm="ring")

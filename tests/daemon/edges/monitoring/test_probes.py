@@ -155,8 +155,12 @@ def serves_grpc(task):
     """Older releases of gRPC read their sockets in a thread of Python's, which waits in epoll."""
     if (task / "comm").read_text().strip() in ("event_engine", "lifeguard"):
         return True
-    eventually(lambda: psutil.Process(int(task.name)).status() == psutil.STATUS_SLEEPING)
-    return (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait")
+    # Just after a call, it may be asleep elsewhere: waiting for the interpreter's lock.
+    for _ in range(50):
+        if (task / "wchan").read_text() in ("ep_poll", "do_epoll_wait"):
+            return True
+        time.sleep(0.005)
+    return False
 
 
 @contextmanager
