@@ -412,6 +412,7 @@ class Program:
         in_segment: list[tuple[Any, int, int]],
         variant: int,
         scratch_bytes: int,
+        shortcut_scratch_bytes: int,
         algorithm: int,
         has_even_splits: bool,
     ) -> None:

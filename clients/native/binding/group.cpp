@@ -37,10 +37,11 @@ std::vector<Pass> passes_of(nb::handle entries) {
 }
 
 void make_program(ProgramHandle* self, nb::list passes, nb::list shortcut, nb::list in_segment,
-                  uint64_t variant, uint64_t scratch_bytes, uint16_t algorithm,
-                  bool has_even_splits) {
-  auto program = std::make_shared<Program>(
-      Program{passes_of(passes), scratch_bytes, algorithm, passes_of(shortcut), has_even_splits});
+                  uint64_t variant, uint64_t scratch_bytes, uint64_t shortcut_scratch_bytes,
+                  uint16_t algorithm, bool has_even_splits) {
+  auto program = std::make_shared<Program>(Program{passes_of(passes), scratch_bytes, algorithm,
+                                                   passes_of(shortcut), shortcut_scratch_bytes,
+                                                   has_even_splits});
   if (in_segment.size() > 0) program->in_segment = {passes_of(in_segment), variant};
   new (self) ProgramHandle{std::move(program)};
 }
@@ -152,7 +153,7 @@ void bind_group(nb::module_& module) {
   module.attr("SLOT_HEADER_BYTES") = GroupSegment::kHeaderBytes;
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", &make_program, "passes"_a, "shortcut"_a, "in_segment"_a, "variant"_a,
-           "scratch_bytes"_a, "algorithm"_a, "has_even_splits"_a);
+           "scratch_bytes"_a, "shortcut_scratch_bytes"_a, "algorithm"_a, "has_even_splits"_a);
   nb::class_<PlanHandle>(module, "Recording")
       .def(nb::init<>())
       .def_prop_ro("scratch_bytes", &scratch_bytes)

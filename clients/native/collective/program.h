@@ -63,6 +63,7 @@ struct Program {
   uint16_t algorithm;
   // Unless it is empty, it replaces `passes` in a group whose members all have shortcuts.
   std::vector<Pass> shortcut;
+  uint64_t shortcut_scratch_bytes;  // A plan's caller need not provide these.
   // For an all-to-all. If all have even splits, each has seen any mismatch before the last pass.
   bool has_even_splits;
   std::optional<InSegment> in_segment;

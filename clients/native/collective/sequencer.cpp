@@ -127,12 +127,15 @@ bool Sequencer::begin(const Task& task) {
     common_flags_ = Frame::kShortcuts | (task.program->has_even_splits ? Frame::kEvenSplits : 0);
   }
   const Run& run = runs_.front();
+  const uint64_t needed = std::max(task.program->scratch_bytes,
+                                   takes_shortcuts_ ? task.program->shortcut_scratch_bytes : 0);
   // The kernels run on the host, and so have no use for scratch memory on a device.
-  const bool has_scratch = run.recording && !run.recording->scratch.is_on_device();
+  const bool has_scratch = run.recording && !run.recording->scratch.is_on_device() &&
+                           run.recording->scratch.size >= needed;
   try {
-    if (!has_scratch && own_scratch_.size() < task.program->scratch_bytes) {
+    if (!has_scratch && own_scratch_.size() < needed) {
       own_scratch_ = {};
-      own_scratch_.resize(task.program->scratch_bytes);
+      own_scratch_.resize(needed);
     }
   } catch (const std::bad_alloc&) {
     stop({worker_.rank(), Failure{Code::kUnavailable, "there is no memory for scratch space"}});
@@ -356,10 +359,10 @@ void Sequencer::check_stall(Time now) {
   Matcher& matcher = worker_.group_matcher();
   if (const auto seal = matcher.failure_up_to(collectives_of(context_), number_))
     return stop({.failure = seal});
-  for (const int peer : segment_.awaited()) {
+  for (const int peer : segment_.is_waiting() ? ranks_ : std::span<const int>()) {
     const auto seal = matcher.seal_of(peer, collectives_of(context_));
-    // The peer may have arrived, and then closed, since it was listed.
-    if (seal && std::ranges::count(segment_.awaited(), peer)) return stop({peer, seal});
+    // Once all have arrived, a member may finish and close before this one has noticed.
+    if (seal && !segment_.awaited().empty()) return stop({peer, seal});
   }
   if (now - watched_since_ < kProbeAfter) return;
   if (std::exchange(probed_number_, number_) != number_) {

@@ -169,7 +169,8 @@ class _Planner:
         """Covers one pass of the schedule by messages, since its slices set the order."""
         has_output = self._call.operation is Operation.ALL_REDUCE or self._is_root
         slices = self._slices(start, length)
-        if len(slices) == 1 or length <= thresholds.UNSLICED_IN_SEGMENT:
+        # Two members would move as many bytes in slices, and in two rounds.
+        if len(slices) == 1 or self._size == 2 or length <= thresholds.UNSLICED_IN_SEGMENT:
             for at in range(start, start + length, _ROOM):
                 part = Interval(at, min(at + _ROOM, start + length))
                 yield from self._reduce_whole(part, slices, has_output=has_output)
@@ -184,8 +185,7 @@ class _Planner:
     def _slices(self, start: int, length: int) -> list[_Slice]:
         call, size = self._call, self._size
         whole = Interval(start, start + length)
-        # The order of two operands makes no difference.
-        if size == 2 or compose.is_one_shot(call, Algorithm.MESH, size):
+        if compose.is_one_shot(call, Algorithm.MESH, size):
             return [_Slice(whole, list(range(size)))]
         if compose.moves_whole(call, Algorithm.MESH, size):
             return [_Slice(whole, self._order(call.root))]

@@ -47,7 +47,8 @@ def load(
         shortcut=_tables(shortcut, call.itemsize, ranks),
         in_segment=_tables(shared, 1, ranks),
         variant=variant,
-        scratch_bytes=max(full.scratch, shortcut.scratch) * call.itemsize,
+        scratch_bytes=full.scratch * call.itemsize,
+        shortcut_scratch_bytes=shortcut.scratch * call.itemsize,
         algorithm=choice.code,
         has_even_splits=call.has_even_splits,
     )

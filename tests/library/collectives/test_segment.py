@@ -1,5 +1,6 @@
 """Collectives in a group's shared segment. The other tests reach it only after a few calls."""
 
+import signal
 import time
 from pathlib import Path
 
@@ -28,6 +29,9 @@ def run(group, operation, count, op, root, seed):
         (chance.standard_normal(n) * 10.0 ** chance.integers(-3, 4, n)).astype(np.float32)
         for n in (count, count * size * operation.has_blocks, 0)
     )
+    if op == "max":
+        # Of two zeros, the first is kept.
+        part, whole = part * 0, whole * 0
     match operation:
         case Operation.ALL_REDUCE:
             group.all_reduce(part, op)
@@ -59,11 +63,12 @@ def test_results_have_the_same_bits_as_by_messages(launch, size, repeats):
         for seed in range(rounds):
             for operation in list(Operation)[1:]:
                 count = int((3 << 18) ** ((seed % 8 + chance.random()) / 8))
-                op, root = chance.choice(["sum", "avg", "max"]), chance.integers(size)
-                call = operation, count, str(op), int(root), seed
-                # A group's first collective always goes by messages.
-                with group.new_group(range(size)) as fresh:
-                    assert run(group, *call) == run(fresh, *call), call
+                op, root = chance.choice(["sum", "avg"]), chance.integers(size)
+                for each in (str(op), "max") if "reduce" in operation else ("",):
+                    call = operation, count, each, int(root), seed
+                    # A group's first collective always goes by messages.
+                    with group.new_group(range(size)) as fresh:
+                        assert run(group, *call) == run(fresh, *call), call
 
     launch(rank, size)
 
@@ -157,6 +162,22 @@ def test_a_rank_that_dies_or_leaves_is_named(launch):
             group.send(b"x", 1)
 
     assert launch(rank, 3) == [None, None, KILLED]
+
+
+def test_a_failure_of_a_rank_that_has_arrived_need_not_wait_for_a_late_one(launch, flags):
+    def rank(group):
+        in_segment(group)
+        if group.rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        if group.rank == 2:
+            flags.wait("heard")
+        with pytest.raises(KeyboardInterrupt if group.rank == 0 else ranklink.Error) as raised:
+            group.barrier()
+        assert raised.type is not ranklink.Timeout
+        flags.set("heard") if group.rank == 1 else flags.wait("heard")
+
+    launch(rank, 3)
 
 
 def test_a_rank_that_comes_after_a_time_out_gets_that_error(launch):

@@ -15,11 +15,24 @@ def test_results_have_the_same_bits_as_by_the_full_schedule(launch, size):
         group.barrier()
         for seed, count in enumerate((1, 37, 1500, 150_000)):
             for operation in list(Operation)[1:]:
-                call = operation, count, "avg", seed % size, seed
+                call = operation, count, "max" if seed == 1 else "avg", seed % size, seed
                 with group.new_group(range(size)) as fresh:
                     assert run(group, *call) == run(fresh, *call), call
 
     launch(rank, size, RANKLINK_TRANSPORT="tcp")
+
+
+def test_a_plan_needs_no_scratch_for_a_shortcut(launch):
+    def rank(group):
+        out = np.zeros(group.size)
+        with group.capture(scratch=bytearray()) as plan:
+            group.all_gather(out, np.full(1, float(group.rank)))
+        for _ in range(3):
+            out[:] = -1
+            plan.run()
+            assert out.tolist() == [0, 1, 2, 3]
+
+    launch(rank, 4, RANKLINK_TRANSPORT="tcp")
 
 
 def test_every_rank_sees_a_mismatch(launch):
