@@ -55,14 +55,15 @@ def run(group, operation, count, op, root, seed):
 
 @pytest.mark.parametrize("size", [2, 3, 5, pytest.param(16, marks=pytest.mark.soak)])
 def test_results_have_the_same_bits_as_by_messages(launch, size, repeats):
-    rounds = repeats(8, 60)
+    # Each rank makes every rank's block, so a large group would spend minutes on its data.
+    rounds, most = repeats(8, 60), 3 << (18 if size < 8 else 14)
 
     def rank(group):
         chance = np.random.default_rng(size)
         in_segment(group)
         for seed in range(rounds):
             for operation in list(Operation)[1:]:
-                count = int((3 << 18) ** ((seed % 8 + chance.random()) / 8))
+                count = int(most ** ((seed % 8 + chance.random()) / 8))
                 op, root = chance.choice(["sum", "avg"]), chance.integers(size)
                 for each in (str(op), "max") if "reduce" in operation else ("",):
                     call = operation, count, each, int(root), seed
