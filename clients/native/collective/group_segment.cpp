@@ -89,15 +89,20 @@ void GroupSegment::try_to_join(uint64_t number) try {
 // If a channel has failed, the collective must fail as its messages would.
 bool GroupSegment::can_run(const Task& task) {
   if (!task.program->in_segment || task.has_device || !has_written_all()) return false;
-  Matcher& matcher = worker_.group_matcher();
-  const uint64_t seals = matcher.seal_count();
+  const uint64_t seals = worker_.group_matcher().seal_count();
   if (seals == seals_seen_) [[likely]]
     return true;
-  for (const int rank : ranks_) {
-    if (matcher.seal_of(rank, collectives_of(context_))) return false;
-  }
+  if (find_sealed()) return false;
   seals_seen_ = seals;
   return true;
+}
+
+std::optional<GroupSegment::Sealed> GroupSegment::find_sealed() const {
+  for (const int rank : ranks_) {
+    const auto seal = worker_.group_matcher().seal_of(rank, collectives_of(context_));
+    if (seal) return Sealed{rank, *seal};
+  }
+  return std::nullopt;
 }
 
 // A collective's messages would follow this member's earlier frames, such as credit and seals. So

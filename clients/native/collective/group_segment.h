@@ -25,6 +25,10 @@ class GroupSegment {
     int peer;
     Signature theirs;
   };
+  struct Sealed {
+    int peer;
+    Failure why;
+  };
 
   GroupSegment(Worker& worker, const std::vector<int>& ranks, int member, uint64_t context)
       : worker_(worker), ranks_(ranks), member_(member), context_(context) {}
@@ -41,6 +45,8 @@ class GroupSegment {
   bool awaits_other_cores() const { return awaits_other_cores_.load(std::memory_order_relaxed); }
   // The ranks that it waits for.
   std::vector<int> awaited() const;
+  // The first member that will send no more of this group's collectives, if there is one.
+  std::optional<Sealed> find_sealed() const;
   // Has a peer wake the progress thread. False if the wait has ended meanwhile.
   bool arm();
   void disarm();

@@ -334,8 +334,10 @@ NextPoll Sequencer::poll_in_background(Time now) {
   const bool moved = advance();
   if (!runs_.empty()) {
     check_stall(now);
-    if (moved) moved_in_background_at_ = now;
-    if (moved) return NextPoll::kAtOnce;
+    if (moved) {
+      moved_in_background_at_ = now;
+      return NextPoll::kAtOnce;
+    }
     const bool lingers = segment_.is_waiting() && now - moved_in_background_at_ < kSegmentLinger;
     if (lingers) return NextPoll::kAfterYield;
     arm_segment();
@@ -359,10 +361,10 @@ void Sequencer::check_stall(Time now) {
   Matcher& matcher = worker_.group_matcher();
   if (const auto seal = matcher.failure_up_to(collectives_of(context_), number_))
     return stop({.failure = seal});
-  for (const int peer : segment_.is_waiting() ? ranks_ : std::span<const int>()) {
-    const auto seal = matcher.seal_of(peer, collectives_of(context_));
+  if (segment_.is_waiting()) {
+    const auto sealed = segment_.find_sealed();
     // Once all have arrived, a member may finish and close before this one has noticed.
-    if (seal && !segment_.awaited().empty()) return stop({peer, seal});
+    if (sealed && !segment_.awaited().empty()) return stop({sealed->peer, sealed->why});
   }
   if (now - watched_since_ < kProbeAfter) return;
   if (std::exchange(probed_number_, number_) != number_) {

@@ -76,8 +76,8 @@ class Protocol {
            remote_memory_.has_puts_or_gets();
   }
   bool has_backlog() const { return sender_.has_queued() || is_writing() || is_copying(); }
-  // Whether there are bytes that the transport has not taken.
   uint64_t frames_pushed() const { return outbox_.pushed(); }
+  // Whether there are bytes that the transport has not taken.
   bool is_writing() const { return !outbox_.empty(); }
   // Whether receive() reads nothing more until a device has caught up.
   bool awaits_upload() const { return inbound_.has_header() && inbound_.left() == 0; }

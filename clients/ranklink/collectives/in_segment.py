@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ranklink import _native
-from ranklink.collectives import compose, ownership, scheduler, thresholds
+from ranklink.collectives import compose, ownership, patterns, scheduler, thresholds
 from ranklink.collectives.algorithms import Algorithm, Choice
 from ranklink.collectives.layout import Layout
 from ranklink.collectives.ownership import Interval
@@ -68,7 +68,7 @@ class _Planner:
         self._call, self._layout, self._choice = call, layout, choice
         self._rank, self._size, self._nbytes = rank, layout.size, nbytes
         self._is_root = rank == call.root
-        self._others = self._order(rank)[1:]
+        self._others = patterns.mesh_order(self._size, rank)[1:]
         # The smallest payloads share the header's cache line, and the others start on a line.
         self._data_at = _native.SLOT_HEADER_BYTES if nbytes < _LINE_BYTES else _LINE_BYTES
         self._block_room = _ROOM // (self._size - 1) // _LINE_BYTES * _LINE_BYTES
@@ -90,13 +90,8 @@ class _Planner:
                 return self._cut(self._block_room, self._all_to_all)
 
     def _cut(self, width: int, steps: Callable[[int, int], Iterator[Step]]) -> Iterator[Pass]:
-        repeats, rest = divmod(self._nbytes, width)
-        for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
-            if length and times:
-                yield Pass([Round(list(steps(start, length)))], times, length)
-
-    def _order(self, first: int) -> list[int]:
-        return [(first - step) % self._size for step in range(self._size)]
+        for start, length, repeats in scheduler.cut_passes(self._nbytes, width):
+            yield Pass([Round(list(steps(start, length)))], repeats, length)
 
     def _slot(self, member: int, at: int = 0) -> Pointer:
         return Pointer(Area.SLOTS, member * _native.SLOT_BYTES + self._data_at + at)
@@ -188,14 +183,15 @@ class _Planner:
         if compose.is_one_shot(call, Algorithm.MESH, size):
             return [_Slice(whole, list(range(size)))]
         if compose.moves_whole(call, Algorithm.MESH, size):
-            return [_Slice(whole, self._order(call.root))]
+            return [_Slice(whole, patterns.mesh_order(size, call.root))]
         count = length // call.itemsize
         edges = ownership.cut(Interval(0, count), size, compose.grain_of(call))
         return [
-            _Slice(Interval(start + low * call.itemsize, start + high * call.itemsize), order)
-            for (low, high), order in zip(
-                pairwise(edges), map(self._order, range(size)), strict=True
+            _Slice(
+                Interval(start + low * call.itemsize, start + high * call.itemsize),
+                patterns.mesh_order(size, owner),
             )
+            for owner, (low, high) in enumerate(pairwise(edges))
         ]
 
     def _reduce_whole(

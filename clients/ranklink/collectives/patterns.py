@@ -68,6 +68,11 @@ def _mesh(size: int, member: int) -> list[Turn]:
     return [Turn([(o, [o]) for o in others], [(o, [member]) for o in reversed(others)])]
 
 
+def mesh_order(size: int, owner: int) -> list[int]:
+    """The members in the order in which `_mesh` reduces their parts of the owner's slice."""
+    return [(owner - back) % size for back in range(size)]
+
+
 def distances(size: int) -> list[int]:
     return [1 << k for k in range((size - 1).bit_length())]
 

@@ -40,16 +40,20 @@ def payload(call: Call, layout: Layout, choice: Choice, rank: int) -> Schedule:
         return Schedule([signals(_barrier(choice[layout.top], layout.size, rank))])
     if call.operation is Operation.ALL_TO_ALL:
         return Schedule([_all_to_all(call, layout, choice, rank)])
-    width = pass_width(call, layout, choice)
-    repeats, rest = divmod(call.count, width)
     passes, scratch = [], 0
-    for start, length, times in ((0, width, repeats), (repeats * width, rest, 1)):
-        if length and times:
-            addresser = Addresser(call, rank, start, length)
-            exchanges = compose.Composer(call, layout, choice, rank, length).exchanges()
-            passes.append(Pass(addresser.rounds(exchanges), times, length))
-            scratch = max(scratch, addresser.scratch)
+    for start, length, repeats in cut_passes(call.count, pass_width(call, layout, choice)):
+        addresser = Addresser(call, rank, start, length)
+        exchanges = compose.Composer(call, layout, choice, rank, length).exchanges()
+        passes.append(Pass(addresser.rounds(exchanges), repeats, length))
+        scratch = max(scratch, addresser.scratch)
     return Schedule(passes, scratch)
+
+
+def cut_passes(total: int, width: int) -> list[tuple[int, int, int]]:
+    """The start, length and repeats of the full passes, and then of one for the rest."""
+    repeats, rest = divmod(total, width)
+    cuts = (0, width, repeats), (repeats * width, rest, 1)
+    return [(start, length, times) for start, length, times in cuts if length and times]
 
 
 def pass_width(call: Call, layout: Layout, choice: Choice) -> int:

@@ -115,7 +115,7 @@ def _reduce_scatter(count: int, size: int, rank: int) -> Schedule:
 
     steps = [*(Receive(member, block(member, 0), whole) for member in others), *pack]
     for owner in range(size):
-        operands = [block((owner - back) % size, owner) for back in range(size)]
+        operands = [block(member, owner) for member in patterns.mesh_order(size, owner)]
         steps += fold(part if owner == _HUB else operands[0], operands, count)
     results = (Send(member, block(member, member), count) for member in others)
     return Schedule([Pass([Round(steps), Round([*results, Divide(part, count)])])], size * whole)
